@@ -1,0 +1,9 @@
+exports_files(
+    [".clang-tidy"],
+    visibility = ["//tools:__subpackages__"],
+)
+
+package_group(
+    name = "internal",
+    packages = ["//..."],
+)

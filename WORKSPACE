@@ -1,0 +1,5 @@
+workspace(name = "tandem")
+
+load("//third_party:deps.bzl", "tandem_deps")
+
+tandem_deps()

@@ -1,0 +1,8 @@
+load(":defs.bzl", "tandem_library")
+
+tandem_library(
+    name = "sanitizer_options",
+    srcs = ["sanitizer_options.cc"],
+    visibility = ["//:internal"],
+    alwayslink = True,
+)

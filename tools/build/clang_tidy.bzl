@@ -1,0 +1,49 @@
+"""An aspect that runs clang-tidy once on each C++ source, as a cacheable action."""
+
+load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
+
+def _flags(target, ctx):
+    context = target[CcInfo].compilation_context
+    flags = ctx.actions.args()
+    flags.add_all(["-xc++", "-std=c++20", "-Wall", "-Wextra", "-Wthread-safety"])
+    flags.add_all(["-Wno-missing-field-initializers", "-Wno-sign-compare"])
+    flags.add_all(context.defines, format_each = "-D%s")
+    flags.add_all(context.includes, format_each = "-I%s")
+    flags.add_all(context.quote_includes, before_each = "-iquote")
+    flags.add_all(context.system_includes, before_each = "-isystem")
+    return flags
+
+def _clang_tidy_impl(target, ctx):
+    if CcInfo not in target:
+        return []
+    stamps = []
+    for source in getattr(ctx.rule.files, "srcs", []):
+        if source.extension != "cc":
+            continue
+        stamp = ctx.actions.declare_file("{}.tidy/{}".format(ctx.label.name, source.basename))
+        options = ctx.actions.args()
+        options.add_all([stamp, source, "--quiet"])
+        options.add(ctx.file._config, format = "--config-file=%s")
+        if ctx.rule.attr.testonly:
+            # The analyzer takes a minute on each file that uses GoogleMock.
+            options.add("--checks=-clang-analyzer-*")
+        options.add("--")
+        ctx.actions.run_shell(
+            command = 'stamp=$1; shift; clang-tidy-19 "$@" >"$stamp" 2>&1 || { cat "$stamp"; exit 1; }',
+            arguments = [options, _flags(target, ctx)],
+            inputs = depset(
+                ctx.rule.files.srcs + [ctx.file._config],
+                transitive = [target[CcInfo].compilation_context.headers],
+            ),
+            outputs = [stamp],
+            mnemonic = "ClangTidy",
+            progress_message = "Linting %s" % source.short_path,
+            use_default_shell_env = True,
+        )
+        stamps.append(stamp)
+    return [OutputGroupInfo(clang_tidy = depset(stamps))]
+
+clang_tidy = aspect(
+    implementation = _clang_tidy_impl,
+    attrs = {"_config": attr.label(default = "//:.clang-tidy", allow_single_file = True)},
+)

@@ -1,0 +1,49 @@
+"""The C++ rules as this repository uses them."""
+
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
+
+_COPTS = ["-std=c++20"]
+_SANITIZER_OPTIONS = Label("//tools/build:sanitizer_options")
+
+def tandem_library(name, copts = [], **kwargs):
+    """A library whose headers are included as "tandem/<package>/<file>"."""
+    cc_library(
+        name = name,
+        copts = _COPTS + copts,
+        include_prefix = "tandem/" + native.package_name(),
+        linkstatic = True,
+        **kwargs
+    )
+
+def tandem_binary(name, deps = [], **kwargs):
+    """A program."""
+    cc_binary(
+        name = name,
+        copts = _COPTS,
+        deps = deps + [_SANITIZER_OPTIONS],
+        **kwargs
+    )
+
+def tandem_benchmark(name, deps = [], **kwargs):
+    """A Google Benchmark program."""
+    tandem_binary(
+        name = name,
+        testonly = True,
+        deps = deps + [Label("@com_github_google_benchmark//:benchmark_main")],
+        **kwargs
+    )
+
+def tandem_test(name, deps = [], env = {}, tags = [], timeout = "moderate", **kwargs):
+    """A hermetic test: it sees no network but its own loopback interface."""
+    cc_test(
+        name = name,
+        # Optimising test bodies takes far longer than running them.
+        copts = _COPTS + ["-O0", "-U_FORTIFY_SOURCE"],
+        # The system's OpenMP runtime is not instrumented for TSan.
+        env = {"OMP_NUM_THREADS": "1"} | env,
+        size = "small",
+        tags = tags + ["block-network"],
+        timeout = timeout,
+        deps = deps + [_SANITIZER_OPTIONS],
+        **kwargs
+    )
