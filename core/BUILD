@@ -1,0 +1,88 @@
+load("//tools/build:defs.bzl", "tandem_library", "tandem_test")
+
+# Futures, devices, storage and tensors. Every component needs it.
+tandem_library(
+    name = "core",
+    srcs = [
+        "deadline.cc",
+        "device.cc",
+        "executor.cc",
+        "futex.cc",
+        "future.cc",
+        "future_state.cc",
+        "host_streams.cc",
+        "status.cc",
+        "storage.cc",
+        "tensor.cc",
+        "thread.cc",
+        "user_code.cc",
+    ],
+    hdrs = [
+        "deadline.h",
+        "device.h",
+        "dtype.h",
+        "executor.h",
+        "exit_code.h",
+        "futex.h",
+        "future.h",
+        "future_state.h",
+        "mutex.h",
+        "promise.h",
+        "reduce_op.h",
+        "ref.h",
+        "rows.h",
+        "status.h",
+        "storage.h",
+        "tensor.h",
+        "thread.h",
+        "user_code.h",
+    ],
+    linkopts = ["-pthread"],
+    visibility = ["//visibility:public"],
+    deps = [
+        "@com_google_absl//absl/base:core_headers",
+        "@com_google_absl//absl/cleanup",
+        "@com_google_absl//absl/container:inlined_vector",
+        "@com_google_absl//absl/functional:any_invocable",
+        "@com_google_absl//absl/functional:function_ref",
+        "@com_google_absl//absl/status",
+        "@com_google_absl//absl/status:statusor",
+        "@com_google_absl//absl/strings",
+        "@com_google_absl//absl/strings:cord",
+        "@com_google_absl//absl/strings:str_format",
+        "@com_google_absl//absl/time",
+        "@com_google_absl//absl/types:span",
+    ],
+)
+
+# Flags, --help and exit codes for command-line programs.
+tandem_library(
+    name = "program",
+    srcs = ["program.cc"],
+    hdrs = ["program.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":core",
+        "//core/os",
+        "@com_google_absl//absl/flags:commandlineflag",
+        "@com_google_absl//absl/flags:parse",
+        "@com_google_absl//absl/flags:reflection",
+        "@com_google_absl//absl/flags:usage",
+        "@com_google_absl//absl/functional:function_ref",
+        "@com_google_absl//absl/status",
+        "@com_google_absl//absl/strings",
+    ],
+)
+
+tandem_test(
+    name = "core_test",
+    srcs = [
+        "future_test.cc",
+        "tensor_test.cc",
+    ],
+    deps = [
+        ":core",
+        "//tests/harness:matchers",
+        "@com_google_googletest//:gtest_main",
+    ],
+)

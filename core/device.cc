@@ -1,0 +1,50 @@
+#include "tandem/core/device.h"
+
+#include <atomic>
+
+#include "tandem/core/status.h"
+
+namespace tandem {
+namespace {
+
+constinit std::atomic<uint64_t> next_stream_id = 1;
+
+}  // namespace
+
+internal::StreamImpl::StreamImpl() : id_(next_stream_id.fetch_add(1)) {}
+
+Device Stream::device() const { return Device(device_); }
+
+Future<> Stream::EnqueueFunction(HostFunction function) const {
+  if (impl_) return impl_->Enqueue(std::move(function));
+  return Future<>(CatchExceptions(std::move(function)));
+}
+
+Event Stream::Record() const { return impl_ ? impl_->Record() : Event(); }
+
+absl::Status Stream::Synchronize() const {
+  return impl_ ? impl_->Synchronize() : absl::OkStatus();
+}
+
+void internal::OrderStreamAfter(const Stream& stream,
+                                const Ref<FutureState>& state) {
+  if (stream.is_cpu()) {
+    state->Await(Deadline::Never());
+  } else if (!state->IsFinal()) {
+    stream.impl_->Wait(state);
+  }
+}
+
+std::string Device::name() const { return impl_ ? impl_->name() : "cpu"; }
+
+Stream Device::default_stream() const {
+  return impl_ ? Stream(impl_, impl_->default_stream()) : Stream();
+}
+
+absl::StatusOr<Stream> Device::NewStream() const {
+  if (!impl_) return Stream();
+  TANDEM_ASSIGN_OR_RETURN(Ref<internal::StreamImpl> stream, impl_->NewStream());
+  return Stream(impl_, std::move(stream));
+}
+
+}  // namespace tandem

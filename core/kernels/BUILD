@@ -1,0 +1,46 @@
+load("//tools/build:defs.bzl", "tandem_library", "tandem_test")
+
+# Instruction sets older than AVX2 take the portable code, which halves the time to compile.
+HIGHWAY_TARGETS = ["-DHWY_DISABLED_TARGETS='(HWY_SSSE3|HWY_SSE4)'"]
+
+tandem_library(
+    name = "kernels",
+    srcs = [
+        "elementwise.cc",
+        "reduce.cc",
+    ],
+    hdrs = [
+        "elementwise.h",
+        "reduce.h",
+    ],
+    copts = HIGHWAY_TARGETS + [
+        "-ftree-vectorize",
+        "-fvect-cost-model=dynamic",
+        "-funswitch-loops",
+        "-fno-trapping-math",
+        # Fusing would make results depend on the instruction set.
+        "-ffp-contract=off",
+    ],
+    # Each source includes itself.
+    textual_hdrs = [
+        "elementwise.cc",
+        "reduce.cc",
+    ],
+    visibility = ["//:internal"],
+    deps = [
+        "//core",
+        "@com_google_absl//absl/types:span",
+        "@com_google_highway//:hwy",
+    ],
+)
+
+tandem_test(
+    name = "kernels_test",
+    srcs = ["kernels_test.cc"],
+    deps = [
+        ":kernels",
+        "//core",
+        "@com_google_googletest//:gtest_main",
+        "@com_google_highway//:hwy",
+    ],
+)

@@ -1,0 +1,28 @@
+load("//tools/build:defs.bzl", "tandem_library")
+
+# Thin owners of what the kernel provides: descriptors, mappings, sockets and processes.
+tandem_library(
+    name = "os",
+    srcs = [
+        "fd.cc",
+        "memory.cc",
+        "process.cc",
+        "socket.cc",
+    ],
+    hdrs = [
+        "fd.h",
+        "memory.h",
+        "process.h",
+        "socket.h",
+        "unique_id.h",
+    ],
+    visibility = ["//:internal"],
+    deps = [
+        "//core",
+        "@com_google_absl//absl/functional:function_ref",
+        "@com_google_absl//absl/status",
+        "@com_google_absl//absl/status:statusor",
+        "@com_google_absl//absl/strings:str_format",
+        "@com_google_absl//absl/types:span",
+    ],
+)

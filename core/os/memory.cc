@@ -1,0 +1,67 @@
+#include "tandem/core/os/memory.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstdint>
+
+#include "tandem/core/status.h"
+
+namespace tandem {
+
+size_t PageSize() { return static_cast<size_t>(getpagesize()); }
+
+size_t PhysicalMemoryBytes() {
+  return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * PageSize();
+}
+
+absl::StatusOr<Fd> CreateMemoryFile(const char* label, size_t bytes) {
+  TANDEM_ASSIGN_OR_RETURN(
+      Fd file,
+      Fd::FromCall(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING),
+                   "memfd_create"));
+  if (ftruncate(file.get(), static_cast<off_t>(bytes)) != 0 ||
+      fcntl(file.get(), F_ADD_SEALS,
+            F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    return SystemError(
+        absl::StrFormat("cannot make a memory file of %d bytes", bytes));
+  }
+  return file;
+}
+
+absl::StatusOr<Mapping> Mapping::Reserve(size_t bytes, size_t alignment) {
+  void* start = mmap(nullptr, bytes + alignment, PROT_NONE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) {
+    return SystemError(
+        absl::StrFormat("cannot reserve %d bytes of addresses", bytes));
+  }
+  const auto address = reinterpret_cast<uintptr_t>(start);
+  const size_t skipped = RoundUp(address, alignment) - address;
+  std::byte* aligned = static_cast<std::byte*>(start) + skipped;
+  if (skipped > 0) munmap(start, skipped);
+  munmap(aligned + bytes, alignment - skipped);
+  return Mapping(aligned, bytes);
+}
+
+absl::StatusOr<Mapping> Mapping::OfFile(int fd) {
+  struct stat facts = {};
+  if (fstat(fd, &facts) != 0) return SystemError("fstat of a memory file");
+  const auto bytes = static_cast<size_t>(facts.st_size);
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                    MAP_SHARED | MAP_NORESERVE, fd, 0);
+  if (data == MAP_FAILED) {
+    return SystemError(
+        absl::StrFormat("cannot map %d bytes of shared memory", bytes));
+  }
+  madvise(data, bytes, MADV_DONTDUMP);
+  return Mapping(data, bytes);
+}
+
+Mapping::~Mapping() {
+  if (data_ != nullptr) munmap(data_, size_);
+}
+
+}  // namespace tandem

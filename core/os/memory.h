@@ -1,0 +1,63 @@
+#ifndef TANDEM_CORE_OS_MEMORY_H_
+#define TANDEM_CORE_OS_MEMORY_H_
+
+#include <cstddef>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "tandem/core/os/fd.h"
+
+namespace tandem {
+
+size_t PageSize();
+size_t PhysicalMemoryBytes();
+
+// `value` rounded to a multiple of `unit`, a power of two.
+constexpr size_t RoundDown(size_t value, size_t unit) {
+  return value & ~(unit - 1);
+}
+constexpr size_t RoundUp(size_t value, size_t unit) {
+  return RoundDown(value + unit - 1, unit);
+}
+
+// Makes a nameless file in memory, which ends with its last descriptor or
+// mapping, after `kill -9` too. It takes memory only where it is written. Its
+// size is sealed, so that no holder can make another fault by shrinking it.
+absl::StatusOr<Fd> CreateMemoryFile(const char* label, size_t bytes);
+
+// Owns a range of mapped addresses. Move-only.
+class Mapping {
+ public:
+  // Private addresses with no access and no memory behind them, starting at a
+  // multiple of `alignment`.
+  static absl::StatusOr<Mapping> Reserve(size_t bytes, size_t alignment);
+
+  // All of a memory file, shared, for reading and writing. It is left out of
+  // core dumps, which would otherwise fill in its holes.
+  static absl::StatusOr<Mapping> OfFile(int fd);
+
+  Mapping() = default;
+  Mapping(Mapping&& other) noexcept
+      : data_(std::exchange(other.data_, nullptr)),
+        size_(std::exchange(other.size_, 0)) {}
+  Mapping& operator=(Mapping other) noexcept {
+    std::swap(data_, other.data_);
+    std::swap(size_, other.size_);
+    return *this;
+  }
+  ~Mapping();
+
+  std::byte* data() const { return data_; }
+  size_t size() const { return size_; }
+
+ private:
+  Mapping(void* data, size_t size)
+      : data_(static_cast<std::byte*>(data)), size_(size) {}
+
+  std::byte* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+}  // namespace tandem
+
+#endif  // TANDEM_CORE_OS_MEMORY_H_

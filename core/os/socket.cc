@@ -1,0 +1,281 @@
+#include "tandem/core/os/socket.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstring>
+#include <memory>
+#include <utility>
+
+#include "absl/functional/function_ref.h"
+#include "tandem/core/future.h"
+#include "tandem/core/status.h"
+#include "tandem/core/thread.h"
+
+namespace tandem {
+namespace {
+
+constexpr int kSocketType = SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
+
+using AddressList = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
+
+absl::StatusOr<AddressList> LookUp(const std::string& host, int port,
+                                   int flags) {
+  const addrinfo hints = {.ai_flags = flags | AI_NUMERICSERV,
+                          .ai_socktype = SOCK_STREAM};
+  addrinfo* list = nullptr;
+  const int error =
+      getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &list);
+  if (error == 0) return AddressList(list, freeaddrinfo);
+  return absl::Status(error == EAI_AGAIN ? absl::StatusCode::kUnavailable
+                                         : absl::StatusCode::kInvalidArgument,
+                      absl::StrFormat("cannot resolve the host \"%s\": %s",
+                                      host, gai_strerror(error)));
+}
+
+absl::StatusOr<std::vector<std::string>> NumericAddresses(
+    const std::string& host, int flags) {
+  TANDEM_ASSIGN_OR_RETURN(const AddressList list, LookUp(host, 0, flags));
+  std::vector<std::string> addresses;
+  for (const addrinfo* entry = list.get(); entry != nullptr;
+       entry = entry->ai_next) {
+    std::array<char, NI_MAXHOST> text;
+    if (getnameinfo(entry->ai_addr, entry->ai_addrlen, text.data(), text.size(),
+                    nullptr, 0, NI_NUMERICHOST) == 0) {
+      addresses.emplace_back(text.data());
+    }
+  }
+  if (addresses.empty())
+    return InvalidArgument("the host \"%s\" has no IP address", host);
+  return addresses;
+}
+
+absl::Status Disconnected(int error_number) {
+  return absl::UnavailableError(error_number == 0
+                                    ? "the connection was closed"
+                                    : std::strerror(error_number));
+}
+
+// Repeats a nonblocking send or receive until it moves a byte.
+absl::StatusOr<size_t> Transfer(const Fd& socket, int event, Deadline deadline,
+                                absl::FunctionRef<ssize_t()> attempt) {
+  while (true) {
+    const ssize_t count = attempt();
+    if (count > 0) return count;
+    if (count == 0) return Disconnected(0);
+    if (errno == EAGAIN) {
+      TANDEM_RETURN_IF_ERROR(AwaitReady(socket.get(), event, deadline));
+    } else if (errno != EINTR) {
+      return Disconnected(errno);
+    }
+  }
+}
+
+// A client that retries a local port with no listener is sooner or later given
+// that very port as its own, and TCP then connects it to itself.
+bool IsConnectedToItself(const Fd& socket) {
+  sockaddr_storage local = {};
+  sockaddr_storage remote = {};
+  socklen_t length = sizeof(local);
+  return getsockname(socket.get(), reinterpret_cast<sockaddr*>(&local),
+                     &length) == 0 &&
+         getpeername(socket.get(), reinterpret_cast<sockaddr*>(&remote),
+                     &length) == 0 &&
+         std::memcmp(static_cast<void*>(&local), static_cast<void*>(&remote),
+                     length) == 0;
+}
+
+// Makes a local socket and applies `attach`, which is bind or connect.
+absl::StatusOr<Fd> AttachLocal(std::string_view name,
+                               int (*attach)(int, const sockaddr*, socklen_t)) {
+  sockaddr_un address = {.sun_family = AF_UNIX};
+  if (name.size() >= sizeof(address.sun_path)) {
+    return InvalidArgument("the socket name \"%s\" is too long", name);
+  }
+  name.copy(address.sun_path + 1,
+            name.size());  // A leading zero makes it abstract.
+  const auto length =
+      static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + name.size());
+  TANDEM_ASSIGN_OR_RETURN(
+      Fd local, Fd::FromCall(socket(AF_UNIX, kSocketType, 0), "socket"));
+  if (attach(local.get(), reinterpret_cast<const sockaddr*>(&address),
+             length) != 0) {
+    return SystemError(absl::StrFormat("local socket %s", name));
+  }
+  return local;
+}
+
+bool PeerIsSameUser(const Fd& socket) {
+  ucred peer = {};
+  socklen_t length = sizeof(peer);
+  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) ==
+             0 &&
+         peer.uid == geteuid();
+}
+
+// One byte of data, with room beside it for one descriptor.
+struct FdMessage {
+  char byte = 0;
+  iovec data = {&byte, 1};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control = {};
+  msghdr header = {.msg_iov = &data,
+                   .msg_iovlen = 1,
+                   .msg_control = control.data(),
+                   .msg_controllen = control.size()};
+};
+
+}  // namespace
+
+std::string HostPort(std::string_view host, int port) {
+  return host.find(':') == std::string_view::npos
+             ? absl::StrFormat("%s:%d", host, port)
+             : absl::StrFormat("[%s]:%d", host, port);
+}
+
+absl::StatusOr<std::vector<std::string>> Resolve(std::string_view host,
+                                                 Deadline deadline) {
+  if (auto numeric = NumericAddresses(std::string(host), AI_NUMERICHOST);
+      numeric.ok())
+    return numeric;
+  // A name look-up cannot be interrupted, so a thread that can be left does it.
+  Promise<std::vector<std::string>> promise;
+  const auto addresses = promise.future();
+  auto look_up = [name = std::string(host),
+                  promise = std::move(promise)]() mutable {
+    promise.Set(NumericAddresses(name, 0));
+  };
+  TANDEM_ASSIGN_OR_RETURN(std::thread thread,
+                          StartThread("tandem-resolve", std::move(look_up)));
+  if (!addresses.WaitFor(deadline.Remaining())) {
+    thread.detach();
+    return DeadlineExceeded("timed out resolving the host \"%s\"", host);
+  }
+  thread.join();
+  return addresses.Wait();
+}
+
+absl::StatusOr<Fd> ConnectTcp(const std::string& address, int port,
+                              Deadline deadline) {
+  TANDEM_ASSIGN_OR_RETURN(const AddressList target,
+                          LookUp(address, port, AI_NUMERICHOST));
+  TANDEM_ASSIGN_OR_RETURN(
+      Fd tcp,
+      Fd::FromCall(socket(target->ai_family, kSocketType, 0), "socket"));
+  const int on = 1;
+  setsockopt(tcp.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+  // So that a connection to itself never keeps the server from binding.
+  setsockopt(tcp.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+  int error =
+      connect(tcp.get(), target->ai_addr, target->ai_addrlen) == 0 ? 0 : errno;
+  if (error == EINPROGRESS) {
+    TANDEM_RETURN_IF_ERROR(AwaitReady(tcp.get(), POLLOUT, deadline));
+    socklen_t length = sizeof(error);
+    getsockopt(tcp.get(), SOL_SOCKET, SO_ERROR, &error, &length);
+  }
+  if (error != 0) return Disconnected(error);
+  if (IsConnectedToItself(tcp)) return Disconnected(ECONNREFUSED);
+  return tcp;
+}
+
+absl::StatusOr<Fd> ListenLocal(std::string_view name) {
+  TANDEM_ASSIGN_OR_RETURN(Fd listener, AttachLocal(name, bind));
+  if (listen(listener.get(), SOMAXCONN) != 0) return SystemError("listen");
+  return listener;
+}
+
+absl::StatusOr<Fd> AcceptLocal(const Fd& listener, Deadline deadline) {
+  while (true) {
+    TANDEM_RETURN_IF_ERROR(AwaitReady(listener.get(), POLLIN, deadline));
+    Fd peer(accept4(listener.get(), nullptr, nullptr,
+                    SOCK_NONBLOCK | SOCK_CLOEXEC));
+    if (peer.is_open()) {
+      if (PeerIsSameUser(peer)) return peer;
+    } else if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {
+      return SystemError("accept");
+    }
+    if (deadline.Expired()) return absl::DeadlineExceededError("timed out");
+  }
+}
+
+absl::StatusOr<Fd> ConnectLocal(std::string_view name) {
+  TANDEM_ASSIGN_OR_RETURN(Fd peer, AttachLocal(name, connect));
+  if (!PeerIsSameUser(peer)) {
+    return absl::PermissionDeniedError(
+        absl::StrFormat("local socket %s belongs to another user", name));
+  }
+  return peer;
+}
+
+absl::Status Send(const Fd& socket, std::string_view bytes, Deadline deadline) {
+  const auto attempt = [&] {
+    return send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  };
+  while (!bytes.empty()) {
+    TANDEM_ASSIGN_OR_RETURN(const size_t count,
+                            Transfer(socket, POLLOUT, deadline, attempt));
+    bytes.remove_prefix(count);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<size_t> ReceiveSome(const Fd& socket, absl::Span<char> buffer,
+                                   Deadline deadline) {
+  return Transfer(socket, POLLIN, deadline, [&] {
+    return recv(socket.get(), buffer.data(), buffer.size(), 0);
+  });
+}
+
+absl::Status Receive(const Fd& socket, absl::Span<char> buffer,
+                     Deadline deadline) {
+  while (!buffer.empty()) {
+    TANDEM_ASSIGN_OR_RETURN(const size_t count,
+                            ReceiveSome(socket, buffer, deadline));
+    buffer.remove_prefix(count);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SendFd(const Fd& socket, int fd, Deadline deadline) {
+  FdMessage message;
+  const cmsghdr rights = {.cmsg_len = CMSG_LEN(sizeof(fd)),
+                          .cmsg_level = SOL_SOCKET,
+                          .cmsg_type = SCM_RIGHTS};
+  std::memcpy(message.control.data(), &rights, sizeof(rights));
+  std::memcpy(message.control.data() + CMSG_LEN(0), &fd, sizeof(fd));
+  const auto attempt = [&] {
+    return sendmsg(socket.get(), &message.header, MSG_NOSIGNAL);
+  };
+  return Transfer(socket, POLLOUT, deadline, attempt).status();
+}
+
+absl::StatusOr<Fd> ReceiveFd(const Fd& socket, Deadline deadline) {
+  FdMessage message;
+  const auto attempt = [&] {
+    return recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC);
+  };
+  TANDEM_RETURN_IF_ERROR(Transfer(socket, POLLIN, deadline, attempt).status());
+  const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+  if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS ||
+      rights->cmsg_len != CMSG_LEN(sizeof(int))) {
+    return ResourceExhausted(
+        "no descriptor arrived; this process may be at its limit of open "
+        "files");
+  }
+  int fd = -1;
+  std::memcpy(&fd, CMSG_DATA(rights), sizeof(fd));
+  return Fd(fd);
+}
+
+bool HasHungUp(const Fd& socket) {
+  pollfd request = {.fd = socket.get(), .events = POLLRDHUP};
+  return poll(&request, 1, 0) > 0;
+}
+
+}  // namespace tandem

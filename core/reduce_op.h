@@ -1,0 +1,46 @@
+#ifndef TANDEM_CORE_REDUCE_OP_H_
+#define TANDEM_CORE_REDUCE_OP_H_
+
+#include <array>
+#include <cstddef>
+#include <string_view>
+
+#include "tandem/core/dtype.h"
+
+namespace tandem {
+
+// How elements are combined.
+//
+// Integers wrap, and their average is the wrapped sum divided towards zero. Min
+// and max propagate NaN. For bool, sum and max mean "or"; product and min mean
+// "and".
+enum class ReduceOp {
+  kSum,
+  kAverage,
+  kProduct,
+  kMin,
+  kMax,
+  kBitAnd,
+  kBitOr,
+  kBitXor
+};
+
+constexpr std::string_view NameOf(ReduceOp op) {
+  constexpr std::array<std::string_view, 8> kNames = {
+      "sum", "average", "product", "min",
+      "max", "bit-and", "bit-or",  "bit-xor"};
+  const auto index = static_cast<size_t>(op);
+  return index < kNames.size() ? kNames[index] : "invalid";
+}
+
+// Whether `op` means something for `dtype`.
+constexpr bool IsDefinedFor(ReduceOp op, DType dtype) {
+  const ReduceOp last =
+      IsFloatingPoint(dtype) ? ReduceOp::kMax : ReduceOp::kBitXor;
+  return op >= ReduceOp::kSum && op <= last &&
+         !(op == ReduceOp::kAverage && dtype == DType::kBool);
+}
+
+}  // namespace tandem
+
+#endif  // TANDEM_CORE_REDUCE_OP_H_

@@ -1,0 +1,217 @@
+#include "tandem/core/tensor.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "absl/strings/str_join.h"
+#include "tandem/core/rows.h"
+#include "tandem/core/status.h"
+
+namespace tandem {
+namespace {
+
+// The size of a contiguous tensor, after checking that it can exist.
+absl::StatusOr<size_t> CountBytes(absl::Span<const int64_t> shape,
+                                  DType dtype) {
+  if (!IsValid(dtype))
+    return InvalidArgument("%d is not a DType", static_cast<int>(dtype));
+  auto bytes = static_cast<int64_t>(SizeOf(dtype));
+  bool empty = false;
+  for (const int64_t extent : shape) {
+    if (extent < 0)
+      return InvalidArgument("the shape %s has a negative extent",
+                             ShapeToString(shape));
+    // The strides of an empty tensor must fit too, so zero does not excuse it.
+    if (__builtin_mul_overflow(bytes, std::max<int64_t>(extent, 1), &bytes)) {
+      return InvalidArgument("the shape %s needs more than 2^63 bytes",
+                             ShapeToString(shape));
+    }
+    empty |= extent == 0;
+  }
+  return empty ? 0 : static_cast<size_t>(bytes);
+}
+
+Dims ToDims(absl::Span<const int64_t> values) {
+  return {values.begin(), values.end()};
+}
+
+Dims RowMajorStrides(absl::Span<const int64_t> shape) {
+  Dims strides(shape.size());
+  int64_t stride = 1;
+  for (size_t dim = shape.size(); dim-- > 0;) {
+    strides[dim] = stride;
+    stride *= std::max<int64_t>(shape[dim], 1);
+  }
+  return strides;
+}
+
+}  // namespace
+
+std::string ShapeToString(absl::Span<const int64_t> shape) {
+  return absl::StrFormat("[%s]", absl::StrJoin(shape, ", "));
+}
+
+Tensor::Tensor(Storage storage, void* data, DType dtype, Dims shape,
+               Dims strides)
+    : storage_(std::move(storage)),
+      data_(data),
+      shape_(std::move(shape)),
+      strides_(std::move(strides)),
+      numel_(1),
+      dtype_(dtype) {
+  for (int dim = ndim(); dim-- > 0;) {
+    contiguous_ &= shape_[dim] == 1 || strides_[dim] == numel_;
+    numel_ *= shape_[dim];
+  }
+  contiguous_ |= numel_ == 0;
+}
+
+absl::StatusOr<Tensor> Tensor::Empty(absl::Span<const int64_t> shape,
+                                     DType dtype) {
+  return Empty(shape, dtype, Allocator());
+}
+
+absl::StatusOr<Tensor> Tensor::Empty(absl::Span<const int64_t> shape,
+                                     DType dtype, const Allocator& allocator) {
+  TANDEM_ASSIGN_OR_RETURN(const size_t bytes, CountBytes(shape, dtype));
+  TANDEM_ASSIGN_OR_RETURN(Storage storage, allocator.Allocate(bytes));
+  void* data = storage.data();
+  return Tensor(std::move(storage), data, dtype, ToDims(shape),
+                RowMajorStrides(shape));
+}
+
+absl::StatusOr<Tensor> Tensor::Zeros(absl::Span<const int64_t> shape,
+                                     DType dtype, const Allocator& allocator) {
+  TANDEM_ASSIGN_OR_RETURN(Tensor tensor, Empty(shape, dtype, allocator));
+  tensor.storage().stream().Enqueue(
+      [data = tensor.data<char>(), bytes = tensor.nbytes()] {
+        std::fill_n(data, bytes, 0);
+      });
+  return tensor;
+}
+
+absl::StatusOr<Tensor> Tensor::View(Storage storage,
+                                    absl::Span<const int64_t> shape,
+                                    DType dtype) {
+  TANDEM_ASSIGN_OR_RETURN(const size_t bytes, CountBytes(shape, dtype));
+  if (bytes > storage.size()) {
+    return InvalidArgument("View: %s%s needs %d bytes, and the storage has %d",
+                           NameOf(dtype), ShapeToString(shape), bytes,
+                           storage.size());
+  }
+  void* data = storage.data();
+  if (reinterpret_cast<uintptr_t>(data) % SizeOf(dtype) != 0) {
+    return InvalidArgument("View: the address %p is not aligned for %s", data,
+                           NameOf(dtype));
+  }
+  return Tensor(std::move(storage), data, dtype, ToDims(shape),
+                RowMajorStrides(shape));
+}
+
+bool Tensor::has_repeats() const {
+  if (contiguous_) return false;
+  for (int dim = 0; dim < ndim(); ++dim) {
+    if (strides_[dim] == 0 && shape_[dim] > 1) return true;
+  }
+  return false;
+}
+
+absl::Status Tensor::CheckDim(const char* operation, int dim) const {
+  if (dim >= 0 && dim < ndim()) return absl::OkStatus();
+  return InvalidArgument("%s: %s has no dimension %d", operation, Describe(),
+                         dim);
+}
+
+absl::StatusOr<Tensor> Tensor::Slice(int dim, int64_t begin,
+                                     int64_t end) const {
+  TANDEM_RETURN_IF_ERROR(CheckDim("Slice", dim));
+  if (begin < 0 || begin > end || end > shape_[dim]) {
+    return InvalidArgument(
+        "Slice: [%d, %d) is not a range of dimension %d of %s", begin, end, dim,
+        Describe());
+  }
+  Dims shape = shape_;
+  shape[dim] = end - begin;
+  const int64_t skipped =
+      numel_ == 0 || begin == end ? 0 : begin * strides_[dim];
+  return Tensor(storage_, data<char>() + skipped * SizeOf(dtype_), dtype_,
+                std::move(shape), strides_);
+}
+
+absl::StatusOr<Tensor> Tensor::Transpose(int dim_a, int dim_b) const {
+  TANDEM_RETURN_IF_ERROR(CheckDim("Transpose", dim_a));
+  TANDEM_RETURN_IF_ERROR(CheckDim("Transpose", dim_b));
+  Dims shape = shape_;
+  Dims strides = strides_;
+  std::swap(shape[dim_a], shape[dim_b]);
+  std::swap(strides[dim_a], strides[dim_b]);
+  return Tensor(storage_, data_, dtype_, std::move(shape), std::move(strides));
+}
+
+absl::StatusOr<Tensor> Tensor::Reshape(absl::Span<const int64_t> shape) const {
+  TANDEM_ASSIGN_OR_RETURN(const size_t bytes, CountBytes(shape, dtype_));
+  if (bytes != nbytes()) {
+    return InvalidArgument(
+        "Reshape: %s and %s differ in their number of elements", Describe(),
+        ShapeToString(shape));
+  }
+  if (!contiguous_)
+    return InvalidArgument("Reshape: this %s is not contiguous", Describe());
+  return Tensor(storage_, data_, dtype_, ToDims(shape), RowMajorStrides(shape));
+}
+
+absl::StatusOr<Tensor> Tensor::Expand(absl::Span<const int64_t> shape) const {
+  TANDEM_RETURN_IF_ERROR(CountBytes(shape, dtype_).status());
+  const int added = static_cast<int>(shape.size()) - ndim();
+  Dims strides(shape.size(), 0);
+  for (int dim = 0; dim < ndim(); ++dim) {
+    if (added < 0 || (shape_[dim] != 1 && shape_[dim] != shape[added + dim])) {
+      return InvalidArgument("Expand: %s does not broadcast to %s", Describe(),
+                             ShapeToString(shape));
+    }
+    if (shape_[dim] != 1) strides[added + dim] = strides_[dim];
+  }
+  return Tensor(storage_, data_, dtype_, ToDims(shape), std::move(strides));
+}
+
+absl::Status Tensor::CopyFrom(const Tensor& source) const {
+  if (dtype_ != source.dtype_ || shape_ != source.shape_) {
+    return InvalidArgument("CopyFrom: cannot copy %s into %s",
+                           source.Describe(), Describe());
+  }
+  if (has_repeats())
+    return InvalidArgument("CopyFrom: this %s repeats its elements",
+                           Describe());
+  if (!storage_.is_cpu() || !source.storage_.is_cpu()) {
+    return Unimplemented("CopyFrom: only tensors on the CPU can be copied");
+  }
+  VisitDType(dtype_, [&]<typename T>(std::type_identity<T>) {
+    ForEachRow<T, 2>({this, &source}, [](const auto& rows, int64_t length) {
+      const auto& [to, from] = rows;
+      if (to.stride == 1 && from.stride == 1) {
+        std::memmove(to.data, from.data, length * sizeof(T));
+      } else {
+        for (int64_t i = 0; i < length; ++i) to[i] = from[i];
+      }
+    });
+  });
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Tensor> Tensor::Clone() const {
+  TANDEM_ASSIGN_OR_RETURN(Tensor copy,
+                          Empty(shape_, dtype_, storage_.allocator()));
+  TANDEM_RETURN_IF_ERROR(copy.CopyFrom(*this));
+  return copy;
+}
+
+absl::StatusOr<Tensor> Tensor::Contiguous() const {
+  if (contiguous_) return *this;
+  return Clone();
+}
+
+std::string Tensor::Describe() const {
+  return absl::StrFormat("%s%s", NameOf(dtype_), ShapeToString(shape_));
+}
+
+}  // namespace tandem

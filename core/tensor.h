@@ -1,0 +1,127 @@
+#ifndef TANDEM_CORE_TENSOR_H_
+#define TANDEM_CORE_TENSOR_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "tandem/core/device.h"
+#include "tandem/core/dtype.h"
+#include "tandem/core/storage.h"
+
+namespace tandem {
+
+// One number for each dimension of a tensor.
+using Dims = absl::InlinedVector<int64_t, 4>;
+
+// As "[2, 3]".
+std::string ShapeToString(absl::Span<const int64_t> shape);
+
+// A typed, strided view of a Storage. Copies and views share the elements.
+//
+// A copyable handle. Its methods are thread-safe; access to the elements is for
+// the caller to synchronise.
+class Tensor {
+ public:
+  // float32, of shape [0].
+  Tensor() = default;
+
+  // New contiguous tensors. Without an allocator they are in CPU memory.
+  static absl::StatusOr<Tensor> Empty(absl::Span<const int64_t> shape,
+                                      DType dtype);
+  static absl::StatusOr<Tensor> Empty(absl::Span<const int64_t> shape,
+                                      DType dtype, const Allocator& allocator);
+  static absl::StatusOr<Tensor> Zeros(absl::Span<const int64_t> shape,
+                                      DType dtype,
+                                      const Allocator& allocator = {});
+
+  // A contiguous view of the start of `storage`.
+  static absl::StatusOr<Tensor> View(Storage storage,
+                                     absl::Span<const int64_t> shape,
+                                     DType dtype);
+
+  // A one-dimensional view of `values`, which the caller keeps alive until all
+  // work on them has ended. If T is const, the tensor must only be read.
+  template <typename T>
+  static Tensor Borrow(absl::Span<T> values) {
+    auto* data = const_cast<std::remove_cv_t<T>*>(values.data());
+    const auto count = static_cast<int64_t>(values.size());
+    return Tensor(Storage::Borrow(data, values.size() * sizeof(T)), data,
+                  DTypeOf<T>(), {count}, {1});
+  }
+
+  DType dtype() const { return dtype_; }
+  int ndim() const { return static_cast<int>(shape_.size()); }
+  absl::Span<const int64_t> shape() const { return shape_; }
+  absl::Span<const int64_t> strides() const {
+    return strides_;
+  }  // In elements.
+  int64_t numel() const { return numel_; }
+  size_t nbytes() const { return numel_ * SizeOf(dtype_); }
+  const Storage& storage() const { return storage_; }
+
+  // Whether the elements lie in row-major order with no gaps.
+  bool is_contiguous() const { return contiguous_; }
+
+  // Whether several indices name one element, as after Expand. Such a tensor
+  // cannot be an output.
+  bool has_repeats() const;
+
+  // The first element. T is not checked against dtype().
+  template <typename T = void>
+  T* data() const {
+    return static_cast<T*>(data_);
+  }
+
+  // The indices from `begin` up to `end` of dimension `dim`.
+  absl::StatusOr<Tensor> Slice(int dim, int64_t begin, int64_t end) const;
+
+  absl::StatusOr<Tensor> Transpose(int dim_a, int dim_b) const;
+
+  // The same elements in another shape. Requires a contiguous tensor.
+  absl::StatusOr<Tensor> Reshape(absl::Span<const int64_t> shape) const;
+
+  // Broadcasts to `shape` by NumPy's rules, without copying.
+  absl::StatusOr<Tensor> Expand(absl::Span<const int64_t> shape) const;
+
+  // See Storage::RecordStream. It protects the whole block, not only this view.
+  void RecordStream(const Stream& stream) const {
+    storage_.RecordStream(stream);
+  }
+
+  // Overwrites the elements with those of `source`, which has the same type and
+  // shape and does not overlap them. Both must be on the CPU.
+  absl::Status CopyFrom(const Tensor& source) const;
+
+  // A contiguous copy of a CPU tensor, from the same allocator.
+  absl::StatusOr<Tensor> Clone() const;
+
+  // This tensor if it is contiguous; otherwise Clone().
+  absl::StatusOr<Tensor> Contiguous() const;
+
+  // As "float32[2, 3]".
+  std::string Describe() const;
+
+ private:
+  Tensor(Storage storage, void* data, DType dtype, Dims shape, Dims strides);
+
+  absl::Status CheckDim(const char* operation, int dim) const;
+
+  Storage storage_;
+  void* data_ = nullptr;
+  Dims shape_ = {0};
+  Dims strides_ = {1};
+  int64_t numel_ = 0;
+  DType dtype_ = DType::kFloat32;
+  bool contiguous_ = true;
+};
+
+}  // namespace tandem
+
+#endif  // TANDEM_CORE_TENSOR_H_

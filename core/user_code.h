@@ -1,0 +1,47 @@
+// Where the library runs its users' callbacks and deleters: never on an I/O
+// thread, never under a library lock, and never by unbounded recursion.
+
+#ifndef TANDEM_CORE_USER_CODE_H_
+#define TANDEM_CORE_USER_CODE_H_
+
+#include <utility>
+
+#include "tandem/core/executor.h"
+
+namespace tandem::internal {
+
+// Runs `task` on this thread, unless a DeferUserCode is in scope. When called
+// from another such task, it runs after that one returns, so that a chain of
+// any length takes constant stack.
+void RunUserCode(Task task);
+
+// Runs the tasks that are queued behind this thread's current one. Call it
+// before blocking, since the wait may be for one of them.
+void RunQueuedUserCode();
+
+// Runs `task` and then destroys it.
+void RunIgnoringExceptions(Task task);
+
+// While in scope, sends this thread's RunUserCode calls to `executor`. Code
+// that finalises futures or drops Storage under a lock or on an I/O thread
+// holds one.
+class DeferUserCode {
+ public:
+  explicit DeferUserCode(Executor& executor)
+      : outer_(std::exchange(current_, &executor)) {}
+  DeferUserCode(const DeferUserCode&) = delete;
+  DeferUserCode& operator=(const DeferUserCode&) = delete;
+  ~DeferUserCode() { current_ = outer_; }
+
+  static Executor* current() { return current_; }
+
+ private:
+  static inline thread_local Executor* current_ =
+      nullptr;  // NOLINT(readability-identifier-naming)
+
+  Executor* outer_;
+};
+
+}  // namespace tandem::internal
+
+#endif  // TANDEM_CORE_USER_CODE_H_
