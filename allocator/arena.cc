@@ -1,0 +1,132 @@
+#include "tandem/allocator/arena.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "tandem/core/future.h"
+
+namespace tandem::allocator {
+
+Arena::Arena(std::shared_ptr<Backing> backing, size_t limit_bytes)
+    : limit_bytes_(limit_bytes),
+      ranges_(backing->layout().capacity),
+      pages_(std::move(backing)) {}
+
+Arena::~Arena() {
+  JoinAll(PendingEvents())
+      .OnReady([backing = pages_.backing()](const absl::Status&) {});
+}
+
+void Arena::Free(Range* range, uint64_t stream_id, PendingUses uses) {
+  const bool others_use_it =
+      std::any_of(uses.begin(), uses.end(), [&](const PendingUse& use) {
+        return use.stream_id != stream_id && !use.end.IsReady();
+      });
+  if (others_use_it) {
+    parked_.push_back({range, std::move(uses)});
+  } else {
+    Retire(range, std::move(uses));
+  }
+}
+
+void Arena::Trim(size_t keep_bytes) {
+  Unpark(/*unfinished_too=*/false);
+  order_.ForgetFinished();
+  ranges_.ForEachFree([&](const Range& range) {
+    if (pages_.committed_bytes() <= keep_bytes) return false;
+    order_.ForEachUnused(
+        range.offset(), range.end(),
+        [&](size_t begin, size_t end) { pages_.Release(begin, end); });
+    return true;
+  });
+}
+
+std::vector<Event> Arena::PendingEvents() const {
+  std::vector<Event> events;
+  const auto add = [&](size_t /*size*/, const PendingUses& uses) {
+    for (const PendingUse& use : uses) events.push_back(use.end);
+  };
+  for (const Parked& parked : parked_) add(parked.range->size(), parked.uses);
+  order_.ForEachPending(add);
+  return events;
+}
+
+std::string Arena::DescribeShortage(size_t live_bytes) const {
+  size_t pending_bytes = 0;
+  for (const Parked& parked : parked_) pending_bytes += parked.range->size();
+  order_.ForEachPending(
+      [&](size_t size, const PendingUses&) { pending_bytes += size; });
+
+  // A run counts only as far as the limit lets it have memory.
+  const size_t room = limit_bytes_ - pages_.committed_bytes();
+  size_t largest_run = 0;
+  ranges_.ForEachFree([&](const Range& range) {
+    const size_t missing = pages_.MissingBytes(range.offset(), range.end());
+    const size_t beyond_limit =
+        std::min(missing - std::min(missing, room), range.size());
+    largest_run = std::max(largest_run, range.size() - beyond_limit);
+    return true;
+  });
+  return absl::StrFormat(
+      "%d bytes are live, %d cached and %d pending on streams; the largest "
+      "free run is %d and the limit %d%s%s",
+      live_bytes, pages_.committed_bytes() - live_bytes - pending_bytes,
+      pending_bytes, largest_run, limit_bytes_,
+      backing_error_.ok() ? "" : "; the backing said: ",
+      backing_error_.message());
+}
+
+Arena::Range* Arena::TakeAfterReclaiming(Range* first_choice, size_t size,
+                                         bool can_wait) {
+  backing_error_ = absl::OkStatus();
+  Range* range = first_choice;
+  if (!parked_.empty()) {
+    if (range != nullptr) ranges_.Free(range);
+    Unpark(/*unfinished_too=*/can_wait);
+    range = ranges_.Take(size);
+  }
+  if (range == nullptr || Commit(*range)) return range;
+  ranges_.Free(range);
+  return nullptr;
+}
+
+// The range is already taken, so trimming spares its pages.
+bool Arena::Commit(const Range& range) {
+  const size_t missing = pages_.MissingBytes(range.offset(), range.end());
+  if (missing > limit_bytes_) return false;
+  if (pages_.committed_bytes() > limit_bytes_ - missing)
+    Trim(limit_bytes_ - missing);
+  if (pages_.committed_bytes() > limit_bytes_ - missing) return false;
+  if (pages_.Commit(range.offset(), range.end()).ok()) return true;
+  // The backing has a limit of its own.
+  Trim(0);
+  backing_error_ = pages_.Commit(range.offset(), range.end());
+  return backing_error_.ok();
+}
+
+// Streams finish in order, so looking at the oldest keeps the list short at a
+// constant cost for each request.
+void Arena::UnparkOldest() {
+  while (!parked_.empty() && AllDone(parked_.front().uses)) {
+    ranges_.Free(parked_.front().range);
+    parked_.pop_front();
+  }
+}
+
+void Arena::Unpark(bool unfinished_too) {
+  for (Parked& parked : std::exchange(parked_, {})) {
+    if (unfinished_too || AllDone(parked.uses)) {
+      Retire(parked.range, std::move(parked.uses));
+    } else {
+      parked_.push_back(std::move(parked));
+    }
+  }
+}
+
+void Arena::Retire(Range* range, PendingUses uses) {
+  order_.Retire(range->offset(), range->end(), std::move(uses));
+  ranges_.Free(range);
+}
+
+}  // namespace tandem::allocator

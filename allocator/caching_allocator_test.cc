@@ -1,0 +1,193 @@
+#include "tandem/allocator/caching_allocator.h"
+
+#include <algorithm>
+#include <cstring>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "tandem/allocator/host_backing.h"
+#include "tandem/core/tensor.h"
+#include "tandem/tests/harness/matchers.h"
+
+namespace tandem::allocator {
+namespace {
+
+using absl::StatusCode;
+using test::FailsWith;
+
+constexpr size_t kMiB = 1 << 20;
+
+bool IsFilledWith(const void* data, size_t size, char value) {
+  const char* bytes = static_cast<const char*>(data);
+  return size == 0 ||
+         (bytes[0] == value && std::memcmp(bytes, bytes + 1, size - 1) == 0);
+}
+
+TEST(CachingAllocatorTest, SteadyUseMakesNoBackingCall) {
+  for (const bool shared : {false, true}) {
+    Options options;
+    if (shared) options.backing = SharedBacking::Create(64 * kMiB).value();
+    ASSERT_OK_AND_ASSIGN(const CachingAllocator allocator,
+                         CachingAllocator::Create(Device::Cpu(), options));
+    size_t calls = 0;
+    for (int step = 0; step < 3; ++step) {
+      ASSERT_OK_AND_ASSIGN(const Storage small, allocator.Allocate(100));
+      ASSERT_OK_AND_ASSIGN(const Storage large, allocator.Allocate(5 * kMiB));
+      std::memset(large.data(), step, large.size());
+      EXPECT_EQ(reinterpret_cast<uintptr_t>(large.data()) % 64, 0);
+      EXPECT_EQ(allocator.stats().live_bytes, 5 * kMiB + 100);
+      if (step == 0) calls = allocator.stats().backing_calls;
+    }
+    allocator.Allocate(1).IgnoreError();
+    EXPECT_EQ(allocator.stats().backing_calls, calls);
+    EXPECT_EQ(allocator.stats().live_bytes, 0);
+    EXPECT_EQ(allocator.stats().peak_live_bytes, 5 * kMiB + 100);
+    allocator.Trim();
+    EXPECT_EQ(allocator.stats().reserved_bytes, 0);
+    EXPECT_EQ(allocator.stats().peak_reserved_bytes, 6 * kMiB);
+  }
+}
+
+TEST(CachingAllocatorTest, BlocksOutliveTheAllocator) {
+  const Storage block =
+      CachingAllocator::Create(Device::Cpu())->Allocate(kMiB).value();
+  std::memset(block.data(), 1, block.size());
+  EXPECT_OK(block.allocator().Allocate(kMiB));
+}
+
+TEST(CachingAllocatorTest, BadRequestsLeaveItUsable) {
+  ASSERT_OK_AND_ASSIGN(
+      const CachingAllocator allocator,
+      CachingAllocator::Create(Device::Cpu(), {.limit_bytes = 4 * kMiB}));
+  ASSERT_OK_AND_ASSIGN(const Storage held, allocator.Allocate(kMiB));
+  EXPECT_EQ(allocator.Allocate(0)->size(), 0);
+  EXPECT_THAT(
+      allocator.Allocate(SIZE_MAX),
+      FailsWith(StatusCode::kResourceExhausted, "18446744073709551615 bytes"));
+  EXPECT_THAT(allocator.Allocate(4 * kMiB),
+              FailsWith(StatusCode::kResourceExhausted,
+                        "4194304 bytes; 1048576 bytes are live, 1048576 cached "
+                        "and 0 pending.*largest free run is 3145728"));
+  EXPECT_THAT(allocator.Allocate(1, Device::HostStreams().default_stream()),
+              FailsWith(StatusCode::kInvalidArgument, "another device"));
+  EXPECT_THAT(CachingAllocator::Create(Device::Cpu(), {.alignment = 96}),
+              FailsWith(StatusCode::kInvalidArgument, "not 96"));
+  EXPECT_OK(allocator.Allocate(3 * kMiB));
+}
+
+TEST(CachingAllocatorTest, PagesComeBackFromBetweenLiveBlocksAtTheLimit) {
+  ASSERT_OK_AND_ASSIGN(
+      const CachingAllocator allocator,
+      CachingAllocator::Create(Device::Cpu(), {.limit_bytes = 32 * kMiB}));
+  std::vector<Storage> small;
+  std::vector<Storage> large;
+  for (int i = 0; i < 4; ++i) {
+    small.push_back(allocator.Allocate(64).value());
+    std::memset(small.back().data(), 9, 64);
+    large.push_back(allocator.Allocate(8 * kMiB - 64).value());
+  }
+  large.clear();
+  EXPECT_OK(allocator.Allocate(24 * kMiB));
+  EXPECT_LE(allocator.stats().peak_reserved_bytes, 32 * kMiB);
+  for (const Storage& block : small)
+    EXPECT_TRUE(IsFilledWith(block.data(), 64, 9));
+}
+
+class StalledStreamTest : public ::testing::Test {
+ protected:
+  StalledStreamTest() { stall_.future().WaitOn(stalled_); }
+
+  // Drops a block on which the stalled stream has a write queued.
+  void* DropBlockInUse(const Allocator& allocator, size_t bytes) {
+    const Tensor tensor =
+        Tensor::Empty({static_cast<int64_t>(bytes)}, DType::kInt8, allocator)
+            .value();
+    tensor.Slice(0, 10, 20)->RecordStream(stalled_);
+    stalled_.Enqueue(
+        [data = tensor.data(), bytes] { std::memset(data, 1, bytes); });
+    return tensor.data();
+  }
+
+  const Device device_ = Device::HostStreams();
+  const Stream stalled_ = device_.NewStream().value();
+  Promise<> stall_;
+};
+
+TEST_F(StalledStreamTest, NewOwnerTakesTheBlockByWaitingOnTheDevice) {
+  ASSERT_OK_AND_ASSIGN(const CachingAllocator allocator,
+                       CachingAllocator::Create(device_));
+  void* dropped = DropBlockInUse(allocator, 2 * kMiB);
+  ASSERT_OK_AND_ASSIGN(const Storage block, allocator.Allocate(2 * kMiB));
+  EXPECT_EQ(block.data(), dropped);
+  const Future<> written = device_.default_stream().Enqueue(
+      [block] { std::memset(block.data(), 2, block.size()); });
+  EXPECT_FALSE(written.WaitFor(absl::Milliseconds(20)));
+  stall_.Set();
+  ASSERT_OK(written.Wait());
+  ASSERT_OK(stalled_.Synchronize());
+  EXPECT_TRUE(IsFilledWith(block.data(), block.size(), 2));
+}
+
+TEST_F(StalledStreamTest, NewOwnerDoesNotWaitWhileOtherMemoryIsAtHand) {
+  ASSERT_OK_AND_ASSIGN(const CachingAllocator allocator,
+                       CachingAllocator::Create(device_));
+  void* dropped = DropBlockInUse(allocator, 1024);
+  EXPECT_NE(allocator.Allocate(1024)->data(), dropped);
+  EXPECT_OK(device_.default_stream().Synchronize());
+}
+
+TEST_F(StalledStreamTest, CpuBlockIsWithheldUntilTheStreamPasses) {
+  const Options options = {.limit_bytes = 2 * kMiB,
+                           .reclaim_timeout = absl::Milliseconds(10)};
+  ASSERT_OK_AND_ASSIGN(const CachingAllocator allocator,
+                       CachingAllocator::Create(Device::Cpu(), options));
+  void* dropped = DropBlockInUse(allocator, 2 * kMiB);
+  allocator.Trim();
+  EXPECT_THAT(allocator.Allocate(1),
+              FailsWith(StatusCode::kResourceExhausted, "2097152 pending"));
+  stall_.Set();
+  ASSERT_OK(stalled_.Synchronize());
+  EXPECT_EQ(allocator.Allocate(1)->data(), dropped);
+}
+
+TEST_F(StalledStreamTest, MemoryOutlivesTheAllocatorWhileAStreamUsesIt) {
+  DropBlockInUse(CachingAllocator::Create(device_).value(), kMiB);
+  stall_.Set();
+  EXPECT_OK(stalled_.Synchronize());
+}
+
+TEST(CachingAllocatorTest, ThreadsAndStreamsNeverShareBytes) {
+  const Device device = Device::HostStreams();
+  ASSERT_OK_AND_ASSIGN(const CachingAllocator allocator,
+                       CachingAllocator::Create(device));
+  const auto churn = [&](char mark) {
+    const Stream writer = device.NewStream().value();
+    const Stream reader = device.NewStream().value();
+    std::mt19937 random(mark);
+    for (int step = 0; step < 300; ++step) {
+      const Storage block =
+          allocator.Allocate(random() % 200'000, writer).value();
+      writer
+          .Enqueue([data = block.data(), size = block.size(), mark] {
+            std::fill_n(static_cast<char*>(data), size, mark);
+          })
+          .WaitOn(reader);
+      block.RecordStream(reader);
+      reader.Enqueue([data = block.data(), size = block.size(), mark] {
+        return IsFilledWith(data, size, mark)
+                   ? absl::OkStatus()
+                   : absl::DataLossError("overwritten");
+      });
+    }
+    EXPECT_OK(reader.Synchronize());
+  };
+  {
+    const std::jthread first(churn, 1);
+    const std::jthread second(churn, 2);
+  }
+  EXPECT_EQ(allocator.stats().live_bytes, 0);
+}
+
+}  // namespace
+}  // namespace tandem::allocator

@@ -1,0 +1,83 @@
+#ifndef TANDEM_ALLOCATOR_RANGES_H_
+#define TANDEM_ALLOCATOR_RANGES_H_
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+
+#include "absl/functional/function_ref.h"
+
+namespace tandem::allocator {
+
+// The first layer: which offsets of an address range are free. It touches no
+// memory, and both taking and freeing cost constant time.
+//
+// Free ranges are kept in size classes, 32 for each power of two (the TLSF
+// scheme), and merge with their neighbours at once. The free range at the very
+// end is used only when no other fits, which keeps the used part compact.
+//
+// Thread-compatible.
+class Ranges {
+ public:
+  class Range {
+   public:
+    size_t offset() const { return offset_; }
+    size_t size() const { return size_; }
+    size_t end() const { return offset_ + size_; }
+
+   private:
+    friend class Ranges;
+
+    size_t offset_ = 0;
+    size_t size_ = 0;
+    bool is_free_ = false;
+    Range* before_ = nullptr;  // Neighbours by address.
+    Range* after_ = nullptr;
+    Range* previous_ = nullptr;  // Neighbours in a size class.
+    Range* next_ = nullptr;
+  };
+
+  // Every size that this class takes is at least this large.
+  static constexpr size_t kMinSize = 64;
+
+  explicit Ranges(size_t capacity);
+  Ranges(const Ranges&) = delete;
+  Ranges& operator=(const Ranges&) = delete;
+
+  // Takes exactly `size` bytes, a multiple of kMinSize. Returns null only if no
+  // free range is that large.
+  Range* Take(size_t size);
+
+  void Free(Range* range);
+
+  // Visits the free ranges from the highest offset down, while `visit` returns
+  // true.
+  void ForEachFree(absl::FunctionRef<bool(const Range&)> visit) const;
+
+ private:
+  static constexpr int kClassBits = 5;
+  static constexpr int kClassesPerLevel = 1 << kClassBits;
+  static constexpr int kLevels = 64;
+
+  static int ClassOf(size_t size);
+
+  Range* FindFit(size_t size);
+  Range* FirstAbove(int size_class) const;
+  void List(Range* range);
+  void Unlist(Range* range);
+  Range* NewRange();
+  void Absorb(Range* range, Range* before);
+
+  std::deque<Range> nodes_;  // A deque never moves them.
+  Range* spare_nodes_ = nullptr;
+  Range* last_;  // Always free, in no class, and possibly empty.
+
+  uint64_t levels_in_use_ = 0;
+  std::array<uint32_t, kLevels> classes_in_use_ = {};
+  std::array<Range*, kLevels * kClassesPerLevel> classes_ = {};
+};
+
+}  // namespace tandem::allocator
+
+#endif  // TANDEM_ALLOCATOR_RANGES_H_
