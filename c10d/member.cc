@@ -1,0 +1,89 @@
+#include "tandem/c10d/member.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <climits>
+#include <fstream>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "tandem/core/thread.h"
+
+namespace tandem::c10d {
+namespace {
+
+bool ShareACore(const Member& a, const Member& b) {
+  if (a.kernel_id != b.kernel_id) return false;
+  for (size_t i = 0; i < std::min(a.core_mask.size(), b.core_mask.size());
+       ++i) {
+    if ((a.core_mask[i] & b.core_mask[i]) != 0) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+Member Member::ThisProcess(int rank) {
+  Member member = {.rank = rank, .pid = getpid()};
+  std::array<char, HOST_NAME_MAX + 1> host = {};
+  gethostname(host.data(), host.size() - 1);
+  member.host = host.data();
+
+  if (!(std::ifstream("/proc/sys/kernel/random/boot_id") >> member.kernel_id)) {
+    member.kernel_id = absl::BytesToHexString(member.host);
+  }
+  struct stat network = {};
+  stat("/proc/self/ns/net", &network);
+  member.network_id = std::to_string(network.st_ino);
+
+  const std::vector<int> cores = UsableCores();
+  member.core_mask.resize(cores.back() / CHAR_BIT + 1);
+  for (const int core : cores)
+    member.core_mask[core / CHAR_BIT] |=
+        static_cast<char>(1 << (core % CHAR_BIT));
+  return member;
+}
+
+std::optional<Member> Member::Parse(std::string_view text) {
+  const std::vector<std::string> fields =
+      absl::StrSplit(std::string(text), absl::MaxSplits(' ', 5));
+  Member member;
+  if (fields.size() != 6 || !absl::SimpleAtoi(fields[0], &member.rank) ||
+      !absl::SimpleAtoi(fields[1], &member.pid) ||
+      !absl::Base64Unescape(fields[4], &member.core_mask)) {
+    return std::nullopt;
+  }
+  member.kernel_id = fields[2];
+  member.network_id = fields[3];
+  member.host = fields[5];
+  return member;
+}
+
+std::string Member::Serialize() const {
+  return absl::StrFormat("%d %d %s %s %s %s", rank, pid, kernel_id, network_id,
+                         absl::Base64Escape(core_mask), host);
+}
+
+std::string Member::Describe() const {
+  return absl::StrFormat("rank %d (pid %d on %s)", rank, pid, host);
+}
+
+double CoreShare(absl::Span<const Member> members, int rank) {
+  const Member& self = members[rank];
+  int cores = 0;
+  for (const char bits : self.core_mask)
+    cores += std::popcount(static_cast<unsigned char>(bits));
+  const auto rivals = std::count_if(
+      members.begin(), members.end(),
+      [&](const Member& other) { return ShareACore(self, other); });
+  return static_cast<double>(cores) /
+         static_cast<double>(std::max<int64_t>(rivals, 1));
+}
+
+}  // namespace tandem::c10d

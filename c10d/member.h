@@ -1,0 +1,46 @@
+#ifndef TANDEM_C10D_MEMBER_H_
+#define TANDEM_C10D_MEMBER_H_
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/types/span.h"
+
+namespace tandem::c10d {
+
+// Who one rank of a group is, and where it really runs.
+struct Member {
+  static Member ThisProcess(int rank);
+
+  // The inverse of Serialize; nothing if `text` is malformed.
+  static std::optional<Member> Parse(std::string_view text);
+  std::string Serialize() const;
+
+  // Whether the two can reach each other's local sockets, and so share memory.
+  bool IsLocalTo(const Member& other) const {
+    return kernel_id == other.kernel_id && network_id == other.network_id;
+  }
+
+  bool IsSameProcessAs(const Member& other) const {
+    return IsLocalTo(other) && pid == other.pid;
+  }
+
+  // As "rank 2 (pid 4711 on node7)".
+  std::string Describe() const;
+
+  int rank = 0;
+  int pid = 0;
+  std::string host;
+  std::string kernel_id;   // Changes with every boot.
+  std::string network_id;  // Of the network namespace.
+  std::string core_mask;   // The cores it may use, one bit each.
+};
+
+// The cores that `rank` may use, divided by the members that compete for them.
+double CoreShare(absl::Span<const Member> members, int rank);
+
+}  // namespace tandem::c10d
+
+#endif  // TANDEM_C10D_MEMBER_H_

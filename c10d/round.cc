@@ -1,0 +1,113 @@
+#include "tandem/c10d/round.h"
+
+#include <utility>
+#include <vector>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "tandem/c10d/signature.h"
+#include "tandem/core/status.h"
+
+// A gate's log has a line "<rank> <escaped value>" for each arrival. Its
+// verdict is "<status code> " and then the log, or the error's message.
+
+namespace tandem::c10d {
+namespace {
+
+absl::Status Damaged() {
+  return DataLoss("the store holds a damaged rendezvous record");
+}
+
+absl::StatusOr<Contributions> ParseLog(const std::string& log) {
+  Contributions contributions;
+  for (const auto line : absl::StrSplit(log, '\n', absl::SkipEmpty())) {
+    const std::pair<std::string, std::string> fields =
+        absl::StrSplit(line, absl::MaxSplits(' ', 1));
+    int rank = 0;
+    if (!absl::SimpleAtoi(fields.first, &rank) ||
+        !absl::CUnescape(fields.second, &contributions[rank]))
+      return Damaged();
+  }
+  return contributions;
+}
+
+}  // namespace
+
+std::string EncodeFailure(const absl::Status& error) {
+  return absl::StrFormat("%d %s", static_cast<int>(error.code()),
+                         error.message());
+}
+
+absl::StatusOr<Contributions> DecodeVerdict(std::string_view verdict) {
+  const std::pair<std::string, std::string> fields =
+      absl::StrSplit(std::string(verdict), absl::MaxSplits(' ', 1));
+  int code = 0;
+  if (!absl::SimpleAtoi(fields.first, &code)) return Damaged();
+  if (code != 0)
+    return absl::Status(static_cast<absl::StatusCode>(code), fields.second);
+  return ParseLog(fields.second);
+}
+
+absl::StatusOr<std::string> Round::Claim(std::string_view ticket) {
+  return store_->CompareSet(ClaimKey(), "", ticket);
+}
+
+absl::Status Round::Arrive(int gate, std::string_view value) {
+  const std::string line = absl::StrFormat("%d %s\n", placement_.rank,
+                                           absl::CEscape(std::string(value)));
+  TANDEM_RETURN_IF_ERROR(store_->Append(GateKey(gate, "log"), line));
+  TANDEM_ASSIGN_OR_RETURN(const int64_t arrivals,
+                          store_->Add(GateKey(gate, "count"), 1));
+  if (arrivals != placement_.size) return absl::OkStatus();
+  TANDEM_ASSIGN_OR_RETURN(const std::string log,
+                          store_->Get(GateKey(gate, "log")));
+  return store_->CompareSet(GateKey(gate, "verdict"), "", "0 " + log).status();
+}
+
+absl::StatusOr<std::string> Round::Await(int gate, Deadline deadline) {
+  absl::StatusOr<std::string> verdict =
+      store_->Get(GateKey(gate, "verdict"), deadline.Remaining());
+  if (!absl::IsDeadlineExceeded(verdict.status())) return verdict;
+
+  TANDEM_ASSIGN_OR_RETURN(const Contributions arrived, ReadContributions(gate));
+  std::vector<int> missing;
+  for (int rank = 0; rank < placement_.size; ++rank) {
+    if (!arrived.contains(rank)) missing.push_back(rank);
+  }
+  return Shut(gate,
+              DeadlineExceeded(
+                  "rank %d gave up waiting: %s did not %s", placement_.rank,
+                  missing.empty() ? "the last rank" : DescribeRanks(missing),
+                  gate == 0 ? "arrive" : "finish starting"));
+}
+
+absl::StatusOr<std::string> Round::Shut(int gate, const absl::Status& error) {
+  return store_->CompareSet(GateKey(gate, "verdict"), "", EncodeFailure(error));
+}
+
+absl::StatusOr<int64_t> Round::CountArrivals(int gate) {
+  return store_->Add(GateKey(gate, "count"), 0);
+}
+
+absl::StatusOr<Contributions> Round::ReadContributions(int gate) {
+  TANDEM_ASSIGN_OR_RETURN(
+      const std::string log,
+      store_->Get(GateKey(gate, "log"), absl::ZeroDuration()));
+  return ParseLog(log);
+}
+
+void Round::DeleteClaim() { store_->Delete(ClaimKey()).IgnoreError(); }
+
+void Round::DeleteGates(int gates) {
+  for (int gate = 0; gate < gates; ++gate) {
+    for (const char* part : {"log", "count", "verdict"})
+      store_->Delete(GateKey(gate, part)).IgnoreError();
+  }
+}
+
+std::string Round::GateKey(int gate, std::string_view part) const {
+  return Key(absl::StrFormat("gate/%d/%s", gate, part));
+}
+
+}  // namespace tandem::c10d

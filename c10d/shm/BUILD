@@ -1,0 +1,53 @@
+load("//tools/build:defs.bzl", "tandem_library", "tandem_test")
+
+# The backend for ranks on one host.
+tandem_library(
+    name = "shm",
+    srcs = ["shm.cc"],
+    hdrs = ["shm.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":protocol",
+        "//allocator",
+        "//allocator:host_backing",
+        "//c10d:backend",
+        "//core",
+        "//core/os",
+        "@com_google_absl//absl/strings",
+    ],
+)
+
+tandem_library(
+    name = "protocol",
+    srcs = [
+        "channel.cc",
+        "collectives.cc",
+        "mesh.cc",
+    ],
+    hdrs = [
+        "channel.h",
+        "collectives.h",
+        "mesh.h",
+    ],
+    deps = [
+        "//c10d:backend",
+        "//core",
+        "//core/kernels",
+        "//core/os",
+        "@com_google_absl//absl/status",
+        "@com_google_absl//absl/status:statusor",
+        "@com_google_absl//absl/strings",
+        "@com_google_absl//absl/types:span",
+    ],
+)
+
+tandem_test(
+    name = "protocol_test",
+    srcs = ["protocol_test.cc"],
+    deps = [
+        ":protocol",
+        "//core/os",
+        "//tests/harness:matchers",
+        "@com_google_googletest//:gtest_main",
+    ],
+)

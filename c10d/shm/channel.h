@@ -1,0 +1,131 @@
+#ifndef TANDEM_C10D_SHM_CHANNEL_H_
+#define TANDEM_C10D_SHM_CHANNEL_H_
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "absl/status/status.h"
+#include "tandem/c10d/doorbell.h"
+#include "tandem/c10d/signature.h"
+
+namespace tandem::c10d::shm {
+
+// What a rank posts in one step. Flag, signature and a tiny payload share one
+// cache line, so a small collective moves one line in each direction.
+struct alignas(64) Message {
+  std::atomic<uint64_t>
+      stamp;  // The step's number plus one, once it is posted.
+  Signature signature;
+  alignas(8) std::array<std::byte, 32> payload;
+};
+static_assert(sizeof(Message) == 64);
+
+// One rank's end of the memory that all ranks of a group map.
+//
+// Every collective is a series of steps. In each, every rank posts one Message,
+// and may fill one slot; no rank starts the next until it has seen all the
+// posts of this one. That alone tells when a message or slot can be used again,
+// so there are no acknowledgements. The memory grows linearly with the ranks.
+//
+// Thread-compatible. Ranks write only their own lane, but for the slot bytes
+// that an algorithm assigns to them.
+class Channel {
+ public:
+  // Steps whose slots are live at once: one being filled, one being used by the
+  // peers, and one being read back.
+  static constexpr uint64_t kDepth = 4;
+
+  // The bytes that `ranks` ranks need. They start as zeros.
+  static size_t MemoryBytes(int ranks);
+
+  Channel(std::byte* memory, int rank, int ranks);
+
+  int rank() const { return rank_; }
+  int ranks() const { return ranks_; }
+  size_t slot_bytes() const { return slot_bytes_; }
+  Doorbell& doorbell() const { return header_->doorbell; }
+
+  // The number of the step that this rank posts next.
+  uint64_t next_step() const { return next_step_; }
+
+  Message& message(int rank, uint64_t step) const {
+    return lanes_[rank].mailboxes[step % kDepth].message;
+  }
+  std::byte* slot(int rank, uint64_t step) const {
+    return slots_ + (rank * kDepth + step % kDepth) * slot_bytes_;
+  }
+
+  // Publishes this rank's message and slot for the next step.
+  //
+  // Once any rank has failed, the step stalls instead. A rank that read a
+  // failed peer's memory thus never reports success.
+  void Post(const Signature& signature) {
+    const uint64_t step = next_step_++;
+    arrived_ = 0;
+    std::atomic_thread_fence(std::memory_order_acquire);
+    if (header_->failed_rank_plus_one.load(std::memory_order_relaxed) != 0)
+      return;
+    Message& own = message(rank_, step);
+    own.signature = signature;
+    own.stamp.store(next_step_);
+    // Sleepers can move only when the step is complete, so the last to post
+    // rings.
+    if (doorbell().HasListener() && AllPosted()) doorbell().Ring();
+  }
+
+  // Whether `rank` has posted the step that this rank posted last.
+  bool HasPosted(int rank) const {
+    return message(rank, next_step_ - 1).stamp.load() == next_step_;
+  }
+
+  bool AllPosted() {
+    while (arrived_ < ranks_ && HasPosted(arrived_)) ++arrived_;
+    return arrived_ == ranks_;
+  }
+
+  // Makes `cause` the group's failure, unless it has one.
+  void ReportFailure(const absl::Status& cause);
+  absl::Status failure() const;
+
+  void MarkClosed();
+  bool HasClosed(int rank) const { return lanes_[rank].closed.load(); }
+
+ private:
+  // Cores fetch cache lines in pairs, so independent words lie this far apart.
+  static constexpr size_t kSpacing = 128;
+
+  struct alignas(kSpacing) Header {
+    // Written only when a rank sleeps or fails, so it stays in every cache.
+    Doorbell doorbell;
+    std::atomic<int> failed_rank_plus_one;
+  };
+
+  struct alignas(kSpacing) Mailbox {
+    Message message;
+  };
+
+  struct Lane {
+    std::array<Mailbox, kDepth> mailboxes;
+    std::atomic<bool> closed;
+    absl::StatusCode failure_code;
+    std::array<char, 1016> failure_text;
+  };
+
+  static size_t SlotsOffset(int ranks);
+
+  const int rank_;
+  const int ranks_;
+  const size_t slot_bytes_;
+  Header* const header_;
+  Lane* const lanes_;
+  std::byte* const slots_;
+  uint64_t next_step_ = 0;
+  int arrived_ = 0;  // Ranks below this have posted the last step.
+};
+
+}  // namespace tandem::c10d::shm
+
+#endif  // TANDEM_C10D_SHM_CHANNEL_H_

@@ -1,0 +1,34 @@
+#ifndef TANDEM_C10D_SHM_MESH_H_
+#define TANDEM_C10D_SHM_MESH_H_
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "tandem/c10d/backend.h"
+#include "tandem/core/os/fd.h"
+#include "tandem/core/os/memory.h"
+
+namespace tandem::c10d::shm {
+
+// What one rank holds of the others on its host.
+struct Mesh {
+  struct Peer {
+    // It carries descriptors at the start. After that its only use is to hang
+    // up when the peer dies.
+    Fd socket;
+    Mapping pool;
+  };
+
+  Mapping channel;
+  std::vector<Peer> peers;  // By rank. This rank's own entry is empty.
+};
+
+// Connects every pair of ranks by a local socket, and passes around the memory
+// files of the channel and of each rank's pool. A connection is admitted only
+// from the same user, and with a secret that it can have got only from the
+// store.
+absl::StatusOr<Mesh> ConnectMesh(BackendContext& context, int pool_fd);
+
+}  // namespace tandem::c10d::shm
+
+#endif  // TANDEM_C10D_SHM_MESH_H_

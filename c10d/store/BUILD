@@ -1,0 +1,70 @@
+load("//tools/build:defs.bzl", "tandem_library", "tandem_test")
+
+# The Store interface, and the client and server of the TCP store.
+tandem_library(
+    name = "store",
+    srcs = [
+        "tcp_store.cc",
+        "tcp_store_server.cc",
+    ],
+    hdrs = [
+        "store.h",
+        "tcp_store.h",
+        "tcp_store_server.h",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":wire",
+        "//core",
+        "//core/os",
+        "@asio",
+        "@com_google_absl//absl/status",
+        "@com_google_absl//absl/status:statusor",
+        "@com_google_absl//absl/strings",
+        "@com_google_absl//absl/time",
+        "@com_google_absl//absl/types:span",
+    ],
+)
+
+tandem_library(
+    name = "wire",
+    srcs = [
+        "connection.cc",
+        "connection_pool.cc",
+        "key_table.cc",
+        "protocol.cc",
+    ],
+    hdrs = [
+        "connection.h",
+        "connection_pool.h",
+        "key_table.h",
+        "protocol.h",
+    ],
+    deps = [
+        "//core",
+        "//core/os",
+        "@com_google_absl//absl/container:flat_hash_map",
+        "@com_google_absl//absl/container:flat_hash_set",
+        "@com_google_absl//absl/functional:function_ref",
+        "@com_google_absl//absl/hash",
+        "@com_google_absl//absl/status",
+        "@com_google_absl//absl/status:statusor",
+        "@com_google_absl//absl/time",
+    ],
+)
+
+tandem_test(
+    name = "store_test",
+    srcs = [
+        "tcp_store_test.cc",
+        "wire_test.cc",
+    ],
+    deps = [
+        ":store",
+        "//core",
+        "//core/os",
+        "//tests/harness:matchers",
+        "//tests/harness:reserved_port",
+        "@com_google_googletest//:gtest_main",
+    ],
+)

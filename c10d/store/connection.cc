@@ -1,0 +1,97 @@
+#include "tandem/c10d/store/connection.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "tandem/c10d/store/protocol.h"
+#include "tandem/core/os/socket.h"
+
+namespace tandem::c10d {
+namespace {
+
+using protocol::Opcode;
+using protocol::Put;
+
+// How long past its deadline a wait gives the server to answer. Without it, a
+// short wait for a key that is already there would fail.
+constexpr absl::Duration kGrace = absl::Milliseconds(500);
+
+absl::Status NotAStore() {
+  return DataLoss("the reply does not follow the TCPStore protocol");
+}
+
+}  // namespace
+
+absl::Status StoreConnection::Handshake() {
+  std::string request;
+  Put(request, Opcode::kValidate);
+  Put(request, protocol::kMagic);
+  return SendAndConfirm(std::move(request));
+}
+
+absl::Status StoreConnection::Send(std::string_view request) {
+  return tandem::Send(socket_, request, deadline_);
+}
+
+absl::Status StoreConnection::SendAndConfirm(std::string request) {
+  const auto nonce = static_cast<uint32_t>(getpid());
+  Put(request, Opcode::kPing);
+  Put(request, nonce);
+  TANDEM_RETURN_IF_ERROR(Send(request));
+  TANDEM_ASSIGN_OR_RETURN(const uint32_t echo, Read<uint32_t>());
+  return echo == nonce ? absl::OkStatus() : NotAStore();
+}
+
+absl::StatusOr<bool> StoreConnection::Wait(std::string_view request) {
+  TANDEM_RETURN_IF_ERROR(Send(request));
+  const bool late = !AwaitReady(socket_.get(), POLLIN, deadline_).ok();
+  deadline_ = std::max(deadline_, Deadline::After(kGrace));
+  if (late)
+    TANDEM_RETURN_IF_ERROR(
+        Send(std::string(1, static_cast<char>(Opcode::kCancelWait))));
+
+  // If the wait ended before the server saw the cancellation, both are
+  // answered.
+  TANDEM_ASSIGN_OR_RETURN(uint8_t reply, Read<uint8_t>());
+  const bool ended = reply == protocol::kWaitEnded;
+  if (ended && late) {
+    TANDEM_ASSIGN_OR_RETURN(reply, Read<uint8_t>());
+  }
+  if (reply != (late ? protocol::kWaitCancelled : protocol::kWaitEnded))
+    return NotAStore();
+  return ended;
+}
+
+absl::StatusOr<std::string> StoreConnection::ReadBytes() {
+  TANDEM_ASSIGN_OR_RETURN(const uint64_t length, Read<uint64_t>());
+  if (length > protocol::kMaxMessageBytes) {
+    return ResourceExhausted("a value of %d bytes exceeds the limit of %d",
+                             length, protocol::kMaxMessageBytes);
+  }
+  std::string bytes(length, '\0');
+  TANDEM_RETURN_IF_ERROR(ReadInto(bytes.data(), bytes.size()));
+  return bytes;
+}
+
+void StoreConnection::Interrupt() { shutdown(socket_.get(), SHUT_RDWR); }
+
+absl::Status StoreConnection::ReadInto(char* destination, size_t count) {
+  // Reading ahead fetches a length and its bytes in one system call.
+  if (input_.empty() && count > 0) {
+    std::array<char, 1024> ahead;
+    TANDEM_ASSIGN_OR_RETURN(
+        const size_t received,
+        ReceiveSome(socket_, absl::MakeSpan(ahead), deadline_));
+    input_.assign(ahead.data(), received);
+  }
+  const size_t buffered = input_.copy(destination, count);
+  input_.erase(0, buffered);
+  return Receive(socket_, {destination + buffered, count - buffered},
+                 deadline_);
+}
+
+}  // namespace tandem::c10d

@@ -1,0 +1,64 @@
+#ifndef TANDEM_C10D_STORE_CONNECTION_H_
+#define TANDEM_C10D_STORE_CONNECTION_H_
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "tandem/core/deadline.h"
+#include "tandem/core/os/fd.h"
+#include "tandem/core/status.h"
+
+namespace tandem::c10d {
+
+// A client's socket to a TCPStore server, and the reading of replies from it.
+// After any error it is out of step and must be dropped.
+//
+// Thread-compatible, except for Interrupt.
+class StoreConnection {
+ public:
+  explicit StoreConnection(Fd socket) : socket_(std::move(socket)) {}
+
+  // Applies to the calls that follow.
+  void set_deadline(Deadline deadline) { deadline_ = deadline; }
+
+  // Introduces this client, and checks that a store answers.
+  absl::Status Handshake();
+
+  absl::Status Send(std::string_view request);
+
+  // For a request that has no reply: returns once the server has handled it.
+  absl::Status SendAndConfirm(std::string request);
+
+  // Sends a WAIT request. Returns false if the deadline passed first, in which
+  // case the wait was withdrawn and the connection is still in step.
+  absl::StatusOr<bool> Wait(std::string_view request);
+
+  template <typename T>
+  absl::StatusOr<T> Read() {
+    T value;
+    TANDEM_RETURN_IF_ERROR(
+        ReadInto(reinterpret_cast<char*>(&value), sizeof(value)));
+    return value;
+  }
+
+  absl::StatusOr<std::string> ReadBytes();
+
+  // Makes the current and all later calls fail. Thread-safe.
+  void Interrupt();
+
+ private:
+  absl::Status ReadInto(char* destination, size_t count);
+
+  Fd socket_;
+  Deadline deadline_ = Deadline::Never();
+  std::string input_;  // Received and not yet read.
+};
+
+}  // namespace tandem::c10d
+
+#endif  // TANDEM_C10D_STORE_CONNECTION_H_

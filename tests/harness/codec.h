@@ -1,0 +1,96 @@
+// Carries arguments and results between a test and its ranks. Both ends run the
+// same program, so plain values travel as their bytes.
+
+#ifndef TANDEM_TESTS_HARNESS_CODEC_H_
+#define TANDEM_TESTS_HARNESS_CODEC_H_
+
+#include <cstring>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+
+namespace tandem::test {
+
+template <typename T>
+struct Codec {
+  static_assert(std::is_trivially_copyable_v<T> && !std::is_pointer_v<T>,
+                "only plain values, strings, vectors, tuples and statuses can "
+                "cross between processes");
+
+  static void Encode(const T& value, std::string& out) {
+    out.append(reinterpret_cast<const char*>(&value), sizeof(T));
+  }
+  static T Decode(std::string_view& in) {
+    T value = {};
+    in.remove_prefix(in.copy(reinterpret_cast<char*>(&value), sizeof(T)));
+    return value;
+  }
+};
+
+template <typename Sequence>
+struct SequenceCodec {
+  using Element = typename Sequence::value_type;
+
+  static void Encode(const Sequence& values, std::string& out) {
+    Codec<size_t>::Encode(values.size(), out);
+    for (const Element& value : values) Codec<Element>::Encode(value, out);
+  }
+  static Sequence Decode(std::string_view& in) {
+    Sequence values;
+    for (size_t count = Codec<size_t>::Decode(in); count > 0; --count)
+      values.push_back(Codec<Element>::Decode(in));
+    return values;
+  }
+};
+template <>
+struct Codec<std::string> : SequenceCodec<std::string> {};
+template <typename T>
+struct Codec<std::vector<T>> : SequenceCodec<std::vector<T>> {};
+
+template <typename... T>
+struct Codec<std::tuple<T...>> {
+  static void Encode(const std::tuple<T...>& values, std::string& out) {
+    std::apply([&](const T&... value) { (Codec<T>::Encode(value, out), ...); },
+               values);
+  }
+  // Braces fix the order of evaluation.
+  static std::tuple<T...> Decode([[maybe_unused]] std::string_view& in) {
+    return std::tuple<T...>{Codec<T>::Decode(in)...};
+  }
+};
+
+template <>
+struct Codec<absl::Status> {
+  using Fields = Codec<std::tuple<absl::StatusCode, std::string>>;
+
+  static void Encode(const absl::Status& status, std::string& out) {
+    Fields::Encode({status.code(), std::string(status.message())}, out);
+  }
+  static absl::Status Decode(std::string_view& in) {
+    const auto [code, message] = Fields::Decode(in);
+    return {code, message};
+  }
+};
+
+template <typename T>
+struct Codec<absl::StatusOr<T>> {
+  static void Encode(const absl::StatusOr<T>& result, std::string& out) {
+    Codec<absl::Status>::Encode(result.status(), out);
+    if (result.ok()) Codec<T>::Encode(*result, out);
+  }
+  static absl::StatusOr<T> Decode(std::string_view& in) {
+    const absl::Status status = Codec<absl::Status>::Decode(in);
+    if (!status.ok()) return status;
+    return Codec<T>::Decode(in);
+  }
+};
+
+}  // namespace tandem::test
+
+#endif  // TANDEM_TESTS_HARNESS_CODEC_H_
