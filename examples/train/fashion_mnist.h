@@ -1,0 +1,44 @@
+#ifndef TANDEM_EXAMPLES_TRAIN_FASHION_MNIST_H_
+#define TANDEM_EXAMPLES_TRAIN_FASHION_MNIST_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "tandem/core/tensor.h"
+
+namespace example {
+
+inline constexpr int64_t kPixels = int64_t{28} * 28;
+inline constexpr int64_t kClasses = 10;
+
+struct Batch {
+  tandem::Tensor images;  // float32 [n, kPixels], from 0 to 1.
+  tandem::Tensor labels;  // int64 [n].
+};
+
+// Labelled images, kept as bytes until a batch needs them.
+struct Examples {
+  int64_t size() const { return std::ssize(labels); }
+  absl::StatusOr<Batch> Gather(absl::Span<const int64_t> indices,
+                               const tandem::Allocator& allocator) const;
+
+  std::vector<uint8_t> pixels;
+  std::vector<uint8_t> labels;
+};
+
+// Fashion-MNIST, by Han Xiao, Kashif Rasul and Roland Vollgraf of Zalando
+// Research.
+struct FashionMnist {
+  // Reads the four IDX files in `folder`, gzipped or not, and checks them.
+  static absl::StatusOr<FashionMnist> Load(const std::string& folder);
+
+  Examples train;
+  Examples test;
+};
+
+}  // namespace example
+
+#endif  // TANDEM_EXAMPLES_TRAIN_FASHION_MNIST_H_

@@ -1,0 +1,184 @@
+// Trains a classifier for Fashion-MNIST on several ranks, data-parallel.
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "absl/flags/flag.h"
+#include "tandem/allocator/caching_allocator.h"
+#include "tandem/autograd/autograd.h"
+#include "tandem/autograd/ddp/data_parallel.h"
+#include "tandem/c10d/c10d.h"
+#include "tandem/core/program.h"
+#include "tandem/core/status.h"
+#include "tandem/examples/train/fashion_mnist.h"
+#include "tandem/examples/train/mlp.h"
+#include "tandem/examples/train/progress_bar.h"
+#include "tandem/examples/train/report.h"
+
+ABSL_FLAG(int, ranks, 2,
+          "How many processes to start. Under a launcher, this is one of its "
+          "ranks instead.");
+ABSL_FLAG(int, epochs, 3, "Passes over the training set.");
+ABSL_FLAG(uint64_t, seed, 0,
+          "Seeds the weights and the order of the examples.");
+ABSL_FLAG(std::string, data, "/usr/share/datasets/fashion-mnist",
+          "The folder of the four IDX files.");
+ABSL_FLAG(std::string, backend, "",
+          "The process group's backend. By default TANDEM_BACKEND, or shm.");
+ABSL_FLAG(std::string, report, "", "A file to write the results to, as JSON.");
+
+namespace example {
+namespace {
+
+using tandem::Allocator;
+using tandem::Tensor;
+using tandem::autograd::Sgd;
+using tandem::autograd::Variable;
+using tandem::autograd::ddp::DataParallel;
+using tandem::c10d::ProcessGroup;
+
+constexpr int64_t kBatchSize = 64;  // On each rank.
+constexpr double kLearningRate = 0.1;
+
+absl::StatusOr<double> SumOverRanks(const ProcessGroup& group, double value) {
+  TANDEM_RETURN_IF_ERROR(
+      group.AllReduce(Tensor::Borrow(absl::MakeSpan(&value, 1))).Wait());
+  return value;
+}
+
+// Returns the mean loss. All ranks shuffle alike, and each takes its own
+// batches.
+absl::StatusOr<double> TrainEpoch(const ProcessGroup& group, const Mlp& model,
+                                  const Examples& examples,
+                                  const Allocator& allocator,
+                                  std::mt19937_64& random) {
+  std::vector<int64_t> order(examples.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::shuffle(order.begin(), order.end(), random);
+
+  const int64_t steps = examples.size() / (kBatchSize * group.size());
+  ProgressBar bar("training", steps, /*wanted=*/group.rank() == 0);
+  Sgd sgd(model.parameters, {.learning_rate = kLearningRate});
+  double total_loss = 0;
+  for (int64_t step = 0; step < steps; ++step) {
+    const int64_t first = (step * group.size() + group.rank()) * kBatchSize;
+    TANDEM_ASSIGN_OR_RETURN(
+        const Batch batch,
+        examples.Gather({&order[first], kBatchSize}, allocator));
+    const Variable loss = CrossEntropy(model(batch.images), batch.labels);
+    TANDEM_RETURN_IF_ERROR(Backward(loss));  // Also averages the gradients.
+    TANDEM_RETURN_IF_ERROR(sgd.Step());
+    sgd.ClearGrads();
+    total_loss += *loss.value().data<float>();
+    bar.Update(step + 1);
+  }
+  return SumOverRanks(group, total_loss / (steps * group.size()));
+}
+
+// Returns the share of `examples` that the model gets right.
+absl::StatusOr<double> Accuracy(const ProcessGroup& group, const Mlp& model,
+                                const Examples& examples,
+                                const Allocator& allocator) {
+  int64_t correct = 0;
+  for (int64_t first = group.rank() * kBatchSize; first < examples.size();
+       first += group.size() * kBatchSize) {
+    std::vector<int64_t> indices(std::min(kBatchSize, examples.size() - first));
+    std::iota(indices.begin(), indices.end(), first);
+    TANDEM_ASSIGN_OR_RETURN(const Batch batch,
+                            examples.Gather(indices, allocator));
+    const Variable logits = model(batch.images);
+    TANDEM_RETURN_IF_ERROR(logits.status());
+    for (size_t row = 0; row < indices.size(); ++row) {
+      const float* scores = logits.value().data<float>() + row * kClasses;
+      correct += std::max_element(scores, scores + kClasses) - scores ==
+                 examples.labels[indices[row]];
+    }
+  }
+  TANDEM_ASSIGN_OR_RETURN(const double total, SumOverRanks(group, correct));
+  return total / examples.size();
+}
+
+// The work of one rank.
+absl::Status Train(const ProcessGroup& group, const FashionMnist& data) {
+  if (data.train.size() < kBatchSize * group.size()) {
+    return tandem::InvalidArgument(
+        "%d training images are too few for %d ranks with batches of %d",
+        data.train.size(), group.size(), kBatchSize);
+  }
+  tandem::autograd::LimitMatMulThreads(group.cores_per_rank());
+  TANDEM_ASSIGN_OR_RETURN(
+      const Allocator allocator,
+      tandem::allocator::CachingAllocator::Create(tandem::Device::Cpu()));
+  std::mt19937_64 random(absl::GetFlag(FLAGS_seed));
+  TANDEM_ASSIGN_OR_RETURN(
+      const Mlp model,
+      Mlp::Create({kPixels, 256, 128, kClasses}, random, allocator));
+  TANDEM_ASSIGN_OR_RETURN(const DataParallel parallel,
+                          DataParallel::Create(group, model.parameters));
+
+  Report report;
+  const int epochs = absl::GetFlag(FLAGS_epochs);
+  for (int epoch = 1; epoch <= epochs; ++epoch) {
+    const tandem::Stopwatch stopwatch;
+    TANDEM_ASSIGN_OR_RETURN(
+        const double loss,
+        TrainEpoch(group, model, data.train, allocator, random));
+    report.epoch_seconds.push_back(absl::ToDoubleSeconds(stopwatch.Elapsed()));
+    TANDEM_ASSIGN_OR_RETURN(report.test_accuracy,
+                            Accuracy(group, model, data.test, allocator));
+    if (group.rank() == 0) {
+      absl::PrintF("epoch %d/%d: loss %.4f, test accuracy %.2f%%, %.3f s\n",
+                   epoch, epochs, loss, 100 * report.test_accuracy,
+                   report.epoch_seconds.back());
+    }
+  }
+
+  TANDEM_RETURN_IF_ERROR(report.Inspect(group, model.parameters));
+  const std::string report_path = absl::GetFlag(FLAGS_report);
+  if (group.rank() == 0 && !report_path.empty())
+    TANDEM_RETURN_IF_ERROR(report.Write(report_path));
+  return report.replicas_identical
+             ? group.Close()
+             : tandem::DataLoss("the ranks' models have drifted apart");
+}
+
+absl::Status Main(const tandem::CommandLine& line) {
+  if (absl::GetFlag(FLAGS_epochs) < 1) {
+    return tandem::InvalidArgument("--epochs must be at least 1, not %d",
+                                   absl::GetFlag(FLAGS_epochs));
+  }
+  TANDEM_ASSIGN_OR_RETURN(
+      const auto backend,
+      tandem::c10d::BackendByName(absl::GetFlag(FLAGS_backend)));
+  if (!tandem::c10d::StartedByLauncher()) {
+    // Checked here first, so that a fault is reported once and not by every
+    // rank.
+    TANDEM_RETURN_IF_ERROR(Report::CheckWritable(absl::GetFlag(FLAGS_report)));
+    TANDEM_RETURN_IF_ERROR(
+        FashionMnist::Load(absl::GetFlag(FLAGS_data)).status());
+    return tandem::c10d::Launch({.command = line.command,
+                                 .ranks = absl::GetFlag(FLAGS_ranks),
+                                 .prefix_output = false});
+  }
+  // Joining comes first, so that the peers learn of any failure after it.
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
+                          tandem::c10d::InitProcessGroup({.backend = backend}));
+  const absl::StatusOr<FashionMnist> data =
+      FashionMnist::Load(absl::GetFlag(FLAGS_data));
+  const absl::Status status = data.ok() ? Train(group, *data) : data.status();
+  if (!status.ok()) group.Abort(tandem::MessageOf(status));
+  return status;
+}
+
+}  // namespace
+}  // namespace example
+
+int main(int argc, char** argv) {
+  return tandem::RunProgram(
+      argc, argv,
+      {.usage = "Trains a classifier for Fashion-MNIST on several ranks."},
+      example::Main);
+}

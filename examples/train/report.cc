@@ -1,0 +1,66 @@
+#include "tandem/examples/train/report.h"
+
+#include <sys/resource.h>
+
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <system_error>
+
+#include "nlohmann/json.hpp"
+#include "tandem/core/status.h"
+
+namespace example {
+
+using tandem::ReduceOp;
+using tandem::Tensor;
+
+absl::Status Report::CheckWritable(const std::string& path) {
+  if (path.empty()) return absl::OkStatus();
+  std::error_code ignored;
+  const bool existed =
+      std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+  if (!std::ofstream(path, std::ios::app))
+    return tandem::SystemError("cannot write the report " + path);
+  if (!existed) std::filesystem::remove(path, ignored);
+  return absl::OkStatus();
+}
+
+absl::Status Report::Inspect(
+    const tandem::c10d::ProcessGroup& group,
+    absl::Span<const tandem::autograd::Variable> parameters) {
+  replicas_identical = true;
+  for (const auto& parameter : parameters) {
+    TANDEM_ASSIGN_OR_RETURN(const Tensor rank_zeros, parameter.value().Clone());
+    TANDEM_RETURN_IF_ERROR(group.Broadcast(rank_zeros, 0).Wait());
+    replicas_identical &=
+        std::memcmp(rank_zeros.data(), parameter.value().data(),
+                    rank_zeros.nbytes()) == 0;
+  }
+  TANDEM_RETURN_IF_ERROR(
+      group
+          .AllReduce(Tensor::Borrow(absl::MakeSpan(&replicas_identical, 1)),
+                     ReduceOp::kBitAnd)
+          .Wait());
+
+  rusage usage = {};
+  getrusage(RUSAGE_SELF, &usage);
+  peak_rss_bytes = int64_t{usage.ru_maxrss} * 1024;
+  return group
+      .AllReduce(Tensor::Borrow(absl::MakeSpan(&peak_rss_bytes, 1)),
+                 ReduceOp::kMax)
+      .Wait();
+}
+
+absl::Status Report::Write(const std::string& path) const {
+  const nlohmann::json json = {{"epoch_seconds", epoch_seconds},
+                               {"test_accuracy", test_accuracy},
+                               {"replicas_identical", replicas_identical},
+                               {"peak_rss_bytes", peak_rss_bytes}};
+  std::ofstream file(path);
+  file << json.dump(2) << '\n' << std::flush;
+  return file ? absl::OkStatus()
+              : tandem::SystemError("cannot write the report " + path);
+}
+
+}  // namespace example
