@@ -101,13 +101,18 @@ absl::StatusOr<double> Accuracy(const ProcessGroup& group, const Mlp& model,
   return total / examples.size();
 }
 
+absl::StatusOr<FashionMnist> LoadDataFor(int64_t ranks) {
+  TANDEM_ASSIGN_OR_RETURN(FashionMnist data,
+                          FashionMnist::Load(absl::GetFlag(FLAGS_data)));
+  if (data.train.size() >= kBatchSize * ranks) return data;
+  return tandem::InvalidArgument(
+      "%d training images are too few for %d ranks with batches of %d",
+      data.train.size(), ranks, kBatchSize);
+}
+
 // The work of one rank.
-absl::Status Train(const ProcessGroup& group, const FashionMnist& data) {
-  if (data.train.size() < kBatchSize * group.size()) {
-    return tandem::InvalidArgument(
-        "%d training images are too few for %d ranks with batches of %d",
-        data.train.size(), group.size(), kBatchSize);
-  }
+absl::Status Train(const ProcessGroup& group) {
+  TANDEM_ASSIGN_OR_RETURN(const FashionMnist data, LoadDataFor(group.size()));
   tandem::autograd::LimitMatMulThreads(group.cores_per_rank());
   TANDEM_ASSIGN_OR_RETURN(
       const Allocator allocator,
@@ -157,19 +162,16 @@ absl::Status Main(const tandem::CommandLine& line) {
     // Checked here first, so that a fault is reported once and not by every
     // rank.
     TANDEM_RETURN_IF_ERROR(Report::CheckWritable(absl::GetFlag(FLAGS_report)));
-    TANDEM_RETURN_IF_ERROR(
-        FashionMnist::Load(absl::GetFlag(FLAGS_data)).status());
+    TANDEM_RETURN_IF_ERROR(LoadDataFor(absl::GetFlag(FLAGS_ranks)).status());
     return tandem::c10d::Launch({.command = line.command,
                                  .ranks = absl::GetFlag(FLAGS_ranks),
                                  .prefix_output = false});
   }
-  // Joining comes first, so that the peers learn of any failure after it.
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
                           tandem::c10d::InitProcessGroup({.backend = backend}));
-  const absl::StatusOr<FashionMnist> data =
-      FashionMnist::Load(absl::GetFlag(FLAGS_data));
-  const absl::Status status = data.ok() ? Train(group, *data) : data.status();
-  if (!status.ok()) group.Abort(tandem::MessageOf(status));
+  absl::Status status = Train(group);
+  if (!status.ok())
+    group.Abort(tandem::MessageOf(status));  // Tells the peers why.
   return status;
 }
 

@@ -1,0 +1,37 @@
+load("//tools/build:defs.bzl", "tandem_test")
+
+# Scenarios with ranks as real processes.
+tandem_test(
+    name = "distributed_test",
+    srcs = [
+        "collectives_test.cc",
+        "data_parallel_test.cc",
+        "failure_test.cc",
+        "harness_test.cc",
+        "rendezvous_test.cc",
+    ],
+    deps = [
+        "//autograd",
+        "//autograd/ddp",
+        "//tests/harness",
+    ],
+)
+
+# The programs, run as their users run them.
+tandem_test(
+    name = "programs_test",
+    srcs = [
+        "launch_test.cc",
+        "train_test.cc",
+    ],
+    data = [
+        "//examples/train",
+        "//tools/collective_bench",
+        "//tools/launch",
+    ],
+    deps = [
+        "//tests/harness",
+        "@com_google_absl//absl/strings",
+        "@nlohmann_json//:json",
+    ],
+)

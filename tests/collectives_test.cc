@@ -1,0 +1,284 @@
+#include <algorithm>
+#include <atomic>
+#include <latch>
+#include <numeric>
+#include <random>
+#include <thread>
+#include <tuple>
+#include <vector>
+
+#include "tandem/tests/harness/matchers.h"
+#include "tandem/tests/harness/ranks.h"
+
+namespace tandem::test {
+namespace {
+
+using absl::StatusCode;
+using c10d::ProcessGroup;
+using ::testing::Each;
+using ::testing::ElementsAre;
+using ::testing::FieldsAre;
+using ::testing::IsEmpty;
+
+Tensor Counting(absl::Span<const int64_t> shape, int first,
+                const Allocator& allocator = {}) {
+  Tensor tensor = Tensor::Empty(shape, DType::kInt32, allocator).value();
+  std::iota(tensor.data<int>(), tensor.data<int>() + tensor.numel(), first);
+  return tensor;
+}
+
+std::vector<int> Values(const Tensor& tensor) {
+  return {tensor.data<int>(), tensor.data<int>() + tensor.numel()};
+}
+
+enum class Memory { kOrdinary, kPooled, kMixed };
+
+// Returns the element counts at which a result was wrong. They lie on both
+// sides of each size at which the algorithm changes.
+absl::StatusOr<std::vector<int>> FindWrongSizes(const Rank& rank,
+                                                Memory memory) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  const bool pooled = memory == Memory::kPooled ||
+                      (memory == Memory::kMixed && rank.index() % 2 == 0);
+  const Allocator allocator = pooled ? group.allocator() : Allocator();
+  const int ranks = group.size();
+  std::vector<int> wrong;
+  for (const int count : {0, 1, 8, 9, 2048, 2049, 16'384, 16'385, 300'001}) {
+    // Each rank's tensor starts at another place in a page.
+    const auto input = [&] {
+      return Counting({count + rank.index()}, 999 * rank.index(), allocator)
+          .Slice(0, rank.index(), count + rank.index())
+          .value();
+    };
+    const Tensor sum = input();
+    const Tensor copy = input();
+    TANDEM_RETURN_IF_ERROR(JoinAll({group.AllReduce(sum), group.Barrier(),
+                                    group.Broadcast(copy, ranks - 1)})
+                               .Wait());
+    for (int i = 0; i < count; ++i) {
+      if (sum.data<int>()[i] == 500 * ranks * (ranks - 1) + ranks * i &&
+          copy.data<int>()[i] == 1000 * (ranks - 1) + i)
+        continue;
+      wrong.push_back(count);
+      break;
+    }
+  }
+  TANDEM_RETURN_IF_ERROR(group.Close());
+  return wrong;
+}
+
+class SizesTest : public ::testing::TestWithParam<std::tuple<int, Memory>> {};
+INSTANTIATE_TEST_SUITE_P(Shm, SizesTest,
+                         ::testing::Combine(::testing::Values(1, 2, 3, 5),
+                                            ::testing::Values(Memory::kOrdinary,
+                                                              Memory::kPooled,
+                                                              Memory::kMixed)));
+
+TEST_P(SizesTest, AllReduceAndBroadcastAreRight) {
+  const auto [ranks, memory] = GetParam();
+  EXPECT_THAT(RunRanks(ranks, FindWrongSizes, memory),
+              Each(IsOkAndHolds(IsEmpty())));
+}
+
+TEST(CollectivesTest, ManyMoreRanksThanCores) {
+  EXPECT_THAT(RunRanks(19, FindWrongSizes, Memory::kMixed),
+              Each(IsOkAndHolds(IsEmpty())));
+}
+
+absl::StatusOr<std::tuple<std::vector<float>, std::vector<float>>>
+SumAloneAndEmbedded(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  std::mt19937 random(rank.index());
+  std::vector<float> large(100'000);
+  for (float& value : large)
+    value = std::normal_distribution<float>(0, 1e3)(random);
+  std::vector<float> alone(large.begin() + 77'777, large.begin() + 77'877);
+  TANDEM_RETURN_IF_ERROR(
+      group.AllReduce(Tensor::Borrow(absl::MakeSpan(alone)), ReduceOp::kAverage)
+          .Wait());
+  TANDEM_RETURN_IF_ERROR(
+      group.AllReduce(Tensor::Borrow(absl::MakeSpan(large)), ReduceOp::kAverage)
+          .Wait());
+  return std::tuple(
+      alone, std::vector(large.begin() + 77'777, large.begin() + 77'877));
+}
+
+TEST(CollectivesTest, FloatsGetTheSameBitsOnEveryRankAndAtEverySize) {
+  const auto outcomes = RunRanks(4, SumAloneAndEmbedded);
+  ASSERT_OK(outcomes[0]);
+  const std::vector<float>& expected = std::get<0>(*outcomes[0]);
+  EXPECT_THAT(outcomes, Each(IsOkAndHolds(FieldsAre(expected, expected))));
+}
+
+absl::StatusOr<std::vector<int>> UseColumns(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  const Tensor matrix = Counting({2, 3}, 10 * rank.index());
+  // The second must see the result of the first, for which no one waits.
+  if (rank.index() == 1) TANDEM_RETURN_IF_ERROR(rank.Await("issued"));
+  group.AllReduce(*matrix.Slice(1, 0, 1));
+  group.AllReduce(*matrix.Slice(1, 0, 1));
+  const Future<> last = group.Broadcast(*matrix.Slice(1, 2, 3), 0);
+  rank.Open("issued");
+  TANDEM_RETURN_IF_ERROR(last.Wait());
+  return Values(matrix);
+}
+
+TEST(CollectivesTest, StridedTensorsArePackedInOrder) {
+  EXPECT_THAT(RunRanks(2, UseColumns),
+              ElementsAre(IsOkAndHolds(ElementsAre(20, 1, 2, 32, 4, 5)),
+                          IsOkAndHolds(ElementsAre(20, 11, 2, 32, 14, 5))));
+}
+
+absl::StatusOr<bool> ProbeBarrier(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  if (rank.index() == 2) TANDEM_RETURN_IF_ERROR(rank.Await("gave up"));
+  const Future<> barrier = group.Barrier();
+  const bool passed_early =
+      rank.index() == 0 &&
+      (barrier.WaitFor(absl::Milliseconds(20)) || barrier.IsReady());
+  if (rank.index() == 0) rank.Open("gave up");
+  TANDEM_RETURN_IF_ERROR(barrier.Wait());
+  return passed_early;
+}
+
+TEST(CollectivesTest, BarrierWaitsForAllAndSurvivesAnAbandonedWait) {
+  EXPECT_THAT(RunRanks(3, ProbeBarrier), Each(IsOkAndHolds(false)));
+}
+
+absl::Status IgnoreTheFuture(const Rank& rank, bool after_idling) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  // An injected delay, in which the helper parks.
+  if (after_idling) absl::SleepFor(absl::Milliseconds(30));
+  const Future<> future = group.AllReduce(Counting({1'000'000}, 0));
+  if (rank.index() == 0) return rank.Await("finished");
+  TANDEM_RETURN_IF_ERROR(future.Wait());
+  rank.Open("finished");
+  return absl::OkStatus();
+}
+
+TEST(FuturesTest, WorkThatNobodyWaitsForCompletes) {
+  for (const bool after_idling : {false, true})
+    EXPECT_THAT(RunRanks(2, IgnoreTheFuture, after_idling), Each(IsOk()));
+}
+
+absl::StatusOr<std::vector<int>> ChainPastABlockedCallback(const Rank& rank) {
+  std::latch release(1);
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  const Tensor tensor = Counting({2}, rank.index());
+  if (rank.index() == 1) TANDEM_RETURN_IF_ERROR(rank.Await("attached"));
+  // Rank 0's barrier cannot be final yet, so this cannot run on its own thread.
+  const Future<> blocked = group.Barrier().Then([&] {
+    if (rank.index() == 0) release.wait();
+  });
+  const Future<> chained = group.AllReduce(tensor).Then(
+      [&] { return group.AllReduce(tensor).Wait(); });
+  rank.Open("attached");
+  const absl::Status status = chained.Wait();
+  release.count_down();
+  TANDEM_RETURN_IF_ERROR(JoinAll({Future<>(status), blocked}).Wait());
+  return Values(tensor);
+}
+
+TEST(FuturesTest, CallbacksMayBlockAndIssueCollectives) {
+  EXPECT_THAT(RunRanks(2, ChainPastABlockedCallback),
+              Each(IsOkAndHolds(ElementsAre(2, 6))));
+}
+
+absl::StatusOr<std::vector<int>> DropTheGroupWithWorkPending(const Rank& rank,
+                                                             bool in_callback) {
+  const Tensor tensor = Counting({2}, rank.index());
+  Future<> future;
+  {
+    TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+    future = group.AllReduce(tensor);
+    if (in_callback)
+      future = future.Then(
+          [group, tensor] { return group.AllReduce(tensor, ReduceOp::kMax); });
+  }
+  TANDEM_RETURN_IF_ERROR(future.Wait());
+  return Values(tensor);
+}
+
+TEST(FuturesTest, PendingWorkOutlivesTheLastHandle) {
+  EXPECT_THAT(RunRanks(2, DropTheGroupWithWorkPending, false),
+              Each(IsOkAndHolds(ElementsAre(1, 3))));
+  EXPECT_THAT(RunRanks(2, DropTheGroupWithWorkPending, true),
+              Each(IsOkAndHolds(ElementsAre(1, 3))));
+}
+
+absl::StatusOr<std::vector<int>> UseAGroupOnEachThread(const Rank& rank) {
+  std::vector<int> totals(3);
+  std::vector<std::thread> threads;
+  threads.reserve(3);
+  for (int id = 0; id < 3; ++id) {
+    threads.emplace_back([&, id] {
+      const ProcessGroup group =
+          rank.Join({.name = std::to_string(id)}).value();
+      for (int i = 0; i < 200; ++i) {
+        int value = id + rank.index();
+        if (group.AllReduce(Tensor::Borrow(absl::MakeSpan(&value, 1)))
+                .Wait()
+                .ok())
+          totals[id] += value;
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  return totals;
+}
+
+TEST(FuturesTest, GroupsOnSeveralThreadsDoNotCrossTalk) {
+  EXPECT_THAT(RunRanks(2, UseAGroupOnEachThread),
+              Each(IsOkAndHolds(ElementsAre(200, 600, 1000))));
+}
+
+absl::StatusOr<int> WaitFromSeveralThreads(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  std::atomic<int> right = 0;
+  {
+    std::vector<std::jthread> waiters;
+    for (int i = 0; i < 40; ++i) {
+      const Tensor tensor = Counting({30'000}, i);
+      waiters.emplace_back(
+          [&right, tensor, i, future = group.AllReduce(tensor)] {
+            if (future.Wait().ok() &&
+                tensor.data<int>()[29'999] == 2 * (29'999 + i))
+              ++right;
+          });
+    }
+  }
+  return right.load();
+}
+
+TEST(FuturesTest, SeveralThreadsWaitOnOneGroup) {
+  EXPECT_THAT(RunRanks(2, WaitFromSeveralThreads), Each(IsOkAndHolds(40)));
+}
+
+absl::StatusOr<std::vector<absl::Status>> MakeBadCalls(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  const Tensor floats = Tensor::Zeros({1}, DType::kFloat32).value();
+  std::vector<absl::Status> statuses = {
+      group.AllReduce(floats, ReduceOp::kBitOr).Wait(),
+      group.Broadcast(floats, 2).Wait(),
+      group.AllReduce(*floats.Expand({4})).Wait(),
+      group.AllReduce(floats).Wait(),
+      group.Close(),
+      group.Close(),
+      group.Barrier().Wait()};
+  return statuses;
+}
+
+TEST(CollectivesTest, GroupSurvivesACallThatEveryRankRefuses) {
+  const auto invalid = [](const char* pattern) {
+    return FailsWith(StatusCode::kInvalidArgument, pattern);
+  };
+  EXPECT_THAT(
+      RunRanks(2, MakeBadCalls),
+      Each(IsOkAndHolds(ElementsAre(
+          invalid("AllReduce: .*bit-or is not defined for float32"),
+          invalid("Broadcast: root 2"), invalid("repeats"), IsOk(), IsOk(),
+          IsOk(), FailsWith(StatusCode::kFailedPrecondition, "closed")))));
+}
+
+}  // namespace
+}  // namespace tandem::test

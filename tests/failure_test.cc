@@ -1,0 +1,209 @@
+#include <algorithm>
+#include <string>
+#include <thread>
+#include <tuple>
+#include <vector>
+
+#include "tandem/tests/harness/matchers.h"
+#include "tandem/tests/harness/ranks.h"
+
+namespace tandem::test {
+namespace {
+
+using absl::StatusCode;
+using c10d::ProcessGroup;
+using ::testing::Each;
+using ::testing::ElementsAre;
+using ::testing::FieldsAre;
+
+constexpr int64_t kLarge = 100'000;
+
+Tensor Ones(int64_t count, const Allocator& allocator = {}) {
+  Tensor tensor = Tensor::Empty({count}, DType::kFloat32, allocator).value();
+  std::fill_n(tensor.data<float>(), count, 1);
+  return tensor;
+}
+
+bool AllAre(const Tensor& tensor, float value) {
+  return std::count(tensor.data<float>(), tensor.data<float>() + tensor.numel(),
+                    value) == tensor.numel();
+}
+
+// Rank 1 differs from the others in `field`.
+absl::StatusOr<std::tuple<absl::Status, absl::Status, bool>> Disagree(
+    const Rank& rank, const std::string& field) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  const auto differs = [&](const char* name) {
+    return rank.index() == 1 && field == name;
+  };
+  const Tensor ones = Ones(kLarge, group.allocator());
+  TANDEM_ASSIGN_OR_RETURN(
+      const Tensor tensor,
+      Tensor::View(ones.storage(), {differs("count") ? 3 : kLarge},
+                   differs("type") ? DType::kInt32 : DType::kFloat32));
+  if (differs("refusal")) group.AllReduce(tensor, ReduceOp::kBitAnd);
+  const Future<> future =
+      field == "root" ? group.Broadcast(tensor, differs("root") ? 1 : 0)
+      : differs("collective")
+          ? group.Barrier()
+          : group.AllReduce(
+                tensor, differs("reduction") ? ReduceOp::kMax : ReduceOp::kSum);
+  const absl::Status status = future.Wait();
+  return std::tuple(status, group.Barrier().Wait(), AllAre(ones, 1));
+}
+
+TEST(AgreementTest, MismatchFailsEveryRankBeforeAnyDataIsUsed) {
+  for (const auto& [field, message] :
+       std::vector<std::pair<std::string, std::string>>{
+           {"count", "element count: 100000 on ranks 0, 2; 3 on rank 1"},
+           {"type", "element type: float32 on ranks 0, 2; int32 on rank 1"},
+           {"reduction", "reduction: sum on ranks 0, 2; max on rank 1"},
+           {"root", "root: 0 on ranks 0, 2; 1 on rank 1"},
+           {"collective",
+            "collective: AllReduce on ranks 0, 2; Barrier on rank 1"},
+           {"refusal",
+            "collective: AllReduce on ranks 0, 2; a refused call on rank 1"}}) {
+    const auto named = FailsWith(StatusCode::kFailedPrecondition, message);
+    EXPECT_THAT(RunRanks(3, Disagree, field),
+                Each(IsOkAndHolds(FieldsAre(named, named, true))))
+        << field;
+  }
+}
+
+// Rank 1 issues nothing.
+absl::StatusOr<std::vector<absl::Status>> QueueWorkWithoutRankOne(
+    const Rank& rank, absl::Duration timeout) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
+                          rank.Join({.timeout = timeout}));
+  TANDEM_RETURN_IF_ERROR(group.Barrier().Wait());
+  std::vector<Future<>> futures;
+  if (rank.index() != 1)
+    futures = {group.AllReduce(Ones(kLarge)), group.Barrier()};
+  rank.Open("ready " + std::to_string(rank.index()));
+  if (rank.index() == 1) return rank.Await("never");
+  // Rank 2 only chains, so its helper must notice.
+  if (rank.index() == 2) futures[0] = futures[0].Then([] {});
+  return std::vector{futures[0].Wait(), futures[1].Wait(), group.Close()};
+}
+
+void AwaitReady(const RankProcesses& ranks, int count) {
+  for (int rank = 0; rank < count; ++rank)
+    ASSERT_OK(ranks.Await("ready " + std::to_string(rank)));
+}
+
+TEST(LostRankTest, KilledRankFailsAllPendingWorkAndIsNamed) {
+  Ranks ranks(3, QueueWorkWithoutRankOne, kPatience);
+  AwaitReady(ranks, 3);
+  ranks.Kill(1);
+  const auto named = FailsWith(
+      StatusCode::kUnavailable,
+      "rank 1 \\(pid " + std::to_string(ranks.pid(1)) + " on .*\\) died");
+  for (const int survivor : {0, 2})
+    EXPECT_THAT(ranks.outcome(survivor), IsOkAndHolds(Each(named)));
+}
+
+TEST(LostRankTest, StoppedRankIsNamedAtTheDeadline) {
+  Ranks ranks(3, QueueWorkWithoutRankOne, absl::Seconds(3));
+  AwaitReady(ranks, 3);
+  ranks.Stop(1);
+  const auto named =
+      FailsWith(StatusCode::kDeadlineExceeded,
+                "after 3s: rank 1 [^;]* last seen in Barrier #0$");
+  for (const int survivor : {0, 2})
+    EXPECT_THAT(ranks.outcome(survivor), IsOkAndHolds(Each(named)));
+}
+
+absl::Status ReduceUntilItFails(const Rank& rank, bool pooled) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  const Tensor tensor =
+      Ones(2'000'000, pooled ? group.allocator() : Allocator());
+  TANDEM_RETURN_IF_ERROR(group.Barrier().Wait());
+  rank.Open("ready " + std::to_string(rank.index()));
+  while (true)
+    TANDEM_RETURN_IF_ERROR(group.AllReduce(tensor, ReduceOp::kMax).Wait());
+}
+
+TEST(LostRankTest, StoresHostKilledAmidLargeTransfersIsNamed) {
+  RanksOptions options(3);
+  options.rank_zero_hosts = true;
+  for (const bool pooled : {false, true}) {
+    Ranks ranks(options, ReduceUntilItFails, pooled);
+    AwaitReady(ranks, 3);
+    ranks.Kill(0);
+    for (const int survivor : {1, 2})
+      EXPECT_THAT(ranks.outcome(survivor),
+                  FailsWith(StatusCode::kUnavailable, "rank 0 .* died"));
+  }
+}
+
+absl::Status LeaveAfterOneBarrier(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  TANDEM_RETURN_IF_ERROR(Annotate(group.Barrier().Wait(), "first"));
+  return rank.index() == 0 ? group.Close() : group.Barrier().Wait();
+}
+
+TEST(LostRankTest, RankThatClosesTooSoonIsNamed) {
+  RanksOptions options(3);
+  options.rank_zero_hosts = true;
+  const auto named =
+      FailsWith(StatusCode::kUnavailable,
+                "^(Barrier #1|the group has failed).*rank 0 .* has closed");
+  EXPECT_THAT(RunRanks(options, LeaveAfterOneBarrier),
+              ElementsAre(::testing::_, named, named));
+}
+
+// Both ranks expose their tensors. Rank 1 is stopped before it can reduce, and
+// resumes after rank 0 has failed and put its tensor to other use.
+absl::StatusOr<std::tuple<absl::Status, bool>> ResumeAfterTheFailure(
+    const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  const Tensor block = Ones(kLarge, group.allocator());
+  if (rank.index() == 0) TANDEM_RETURN_IF_ERROR(rank.Await("stopped"));
+  const Future<> future = group.AllReduce(*block.Slice(0, 5, kLarge - 5));
+  if (rank.index() == 1) {
+    rank.Open("exposed");
+    const absl::Status status = future.Wait();
+    rank.Open("resumed");
+    return std::tuple(status, true);
+  }
+  group.Abort("gave up");
+  const absl::Status status = future.Wait();
+  std::fill_n(block.data<float>(), kLarge, 7);
+  rank.Open("reused");
+  TANDEM_RETURN_IF_ERROR(rank.Await("resumed"));
+  return std::tuple(status, AllAre(block, 7));
+}
+
+TEST(LostRankTest, ResumedRankCannotWriteToAFailedPeersTensor) {
+  Ranks ranks(2, ResumeAfterTheFailure);
+  ASSERT_OK(ranks.Await("exposed"));
+  ranks.Stop(1);
+  ranks.Open("stopped");
+  ASSERT_OK(ranks.Await("reused"));
+  ranks.Resume(1);
+  EXPECT_THAT(ranks.outcomes(),
+              Each(IsOkAndHolds(FieldsAre(
+                  FailsWith(StatusCode::kCancelled, "gave up"), true))));
+}
+
+absl::Status AbortFromAnotherThread(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  if (rank.index() == 2) TANDEM_RETURN_IF_ERROR(rank.Await("aborted"));
+  const Future<> barrier = group.Barrier();
+  const std::jthread aborter([&] {
+    if (rank.index() != 1) return;
+    group.Abort("first reason");
+    group.Abort("second reason");
+    rank.Open("aborted");
+  });
+  return barrier.Wait();
+}
+
+TEST(AbortTest, EveryRankGetsTheFirstReason) {
+  EXPECT_THAT(RunRanks(3, AbortFromAnotherThread),
+              Each(FailsWith(StatusCode::kCancelled,
+                             "rank 1 .* aborted: first reason")));
+}
+
+}  // namespace
+}  // namespace tandem::test
