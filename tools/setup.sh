@@ -60,8 +60,11 @@ create_conda_prefix() {
   fi
   say "installing from conda-forge into $prefix: $*"
   rm -rf "$prefix"
-  "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@" >&2 &&
-    touch "$prefix/.complete"
+  if ! "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@" >&2; then
+    say "$conda could not install $*"
+    return 1
+  fi
+  touch "$prefix/.complete"
 }
 
 # Prints a folder that holds the given conda-forge packages, and installs them on first use.

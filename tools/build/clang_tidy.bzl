@@ -1,6 +1,6 @@
 """An aspect that runs clang-tidy once on each C++ source, as a cacheable action."""
 
-load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
+load("@rules_cc//cc:defs.bzl", "CcInfo")
 
 def _flags(target, ctx):
     context = target[CcInfo].compilation_context
