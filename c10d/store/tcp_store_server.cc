@@ -162,19 +162,19 @@ class Server final : public TcpStoreServer {
   }
 
   absl::Status Run() {
-    TANDEM_ASSIGN_OR_RETURN(thread_,
-                            StartThread(
-                                "tandem-store",
-                                [this] {
-                                  AcceptAll();
-                                  while (!io_.stopped()) {
-                                    try {
-                                      io_.run();
-                                    } catch (...) {  // NOLINT(bugprone-empty-catch):
-                                                     // it costs one connection.
-                                    }
-                                  }
-                                }));
+    TANDEM_ASSIGN_OR_RETURN(
+        thread_, StartThread(
+                     "tandem-store",
+                     [this] {
+                       AcceptAll();
+                       while (!io_.stopped()) {
+                         try {
+                           io_.run();
+                         } catch (...) {  // NOLINT(bugprone-empty-catch):
+                                          // it costs one connection.
+                         }
+                       }
+                     }));
     return absl::OkStatus();
   }
 
