@@ -14,11 +14,13 @@ void AllocateAndFree(benchmark::State& state) {
       CachingAllocator::Create(Device::Cpu()).value();
   std::mt19937 random(0);
   std::vector<Storage> live(2 * state.range(0));
-  for (Storage& block : live)
+  for (Storage& block : live) {
     block = allocator.Allocate(64 + random() % 2048).value();
+  }
   for (size_t i = 0; i < live.size(); i += 2) live[i] = Storage();
-  for ([[maybe_unused]] auto iteration : state)
+  for ([[maybe_unused]] auto iteration : state) {
     benchmark::DoNotOptimize(allocator.Allocate(512));
+  }
 }
 BENCHMARK(AllocateAndFree)->Arg(1'000)->Arg(1'000'000);
 

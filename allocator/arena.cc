@@ -88,15 +88,37 @@ Arena::Range* Arena::TakeAfterReclaiming(Range* first_choice, size_t size,
   }
   if (range == nullptr || Commit(*range)) return range;
   ranges_.Free(range);
+  range = TakeCheapest(size);
+  if (Commit(*range)) return range;
+  ranges_.Free(range);
   return nullptr;
+}
+
+// Size classes can miss a hole that fits, and know nothing of pages. So before
+// it fails, a request looks at every free range for the one that lacks least
+// memory. Requires that one fits.
+Arena::Range* Arena::TakeCheapest(size_t size) {
+  const Range* cheapest = nullptr;
+  size_t least_missing = SIZE_MAX;
+  ranges_.ForEachFree([&](const Range& range) {
+    if (range.size() < size) return true;
+    const size_t missing =
+        pages_.MissingBytes(range.offset(), range.offset() + size);
+    if (missing < least_missing) cheapest = &range;
+    least_missing = std::min(least_missing, missing);
+    return least_missing > 0;
+  });
+  return ranges_.TakeFrom(
+      *cheapest, size);  // NOLINT(clang-analyzer-core.NonNullParamChecker)
 }
 
 // The range is already taken, so trimming spares its pages.
 bool Arena::Commit(const Range& range) {
   const size_t missing = pages_.MissingBytes(range.offset(), range.end());
   if (missing > limit_bytes_) return false;
-  if (pages_.committed_bytes() > limit_bytes_ - missing)
+  if (pages_.committed_bytes() > limit_bytes_ - missing) {
     Trim(limit_bytes_ - missing);
+  }
   if (pages_.committed_bytes() > limit_bytes_ - missing) return false;
   if (pages_.Commit(range.offset(), range.end()).ok()) return true;
   // The backing has a limit of its own.

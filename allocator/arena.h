@@ -46,8 +46,9 @@ class Arena {
         pages_.MissingBytes(range->offset(), range->end()) > 0) {
       range = TakeAfterReclaiming(range, size, /*can_wait=*/stream_id != 0);
     }
-    if (range != nullptr && !order_.empty())
+    if (range != nullptr && !order_.empty()) {
       waits = order_.Claim(range->offset(), range->end(), stream_id);
+    }
     return range;
   }
 
@@ -73,6 +74,7 @@ class Arena {
   };
 
   Range* TakeAfterReclaiming(Range* first_choice, size_t size, bool can_wait);
+  Range* TakeCheapest(size_t size);
   bool Commit(const Range& range);
   void UnparkOldest();
   void Unpark(bool unfinished_too);

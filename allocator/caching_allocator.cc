@@ -172,8 +172,10 @@ absl::StatusOr<CachingAllocator> CachingAllocator::Create(const Device& device,
     // are: it goes to the end, and pages come back from the middle.
     constexpr size_t kMinAddresses = size_t{1} << 30;
     const size_t usable = std::min(*options.limit_bytes, PhysicalMemoryBytes());
-    TANDEM_ASSIGN_OR_RETURN(options.backing, NewPrivateBacking(std::max(
-                                                 2 * usable, kMinAddresses)));
+    TANDEM_ASSIGN_OR_RETURN(
+        options.backing,
+        NewPrivateBacking(
+            std::min(std::max(2 * usable, kMinAddresses), AddressBudget())));
   }
   const Backing::Layout layout = options.backing->layout();
   if (!std::has_single_bit(layout.page_size) ||

@@ -90,8 +90,9 @@ TEST(CachingAllocatorTest, PagesComeBackFromBetweenLiveBlocksAtTheLimit) {
   large.clear();
   EXPECT_OK(allocator.Allocate(24 * kMiB));
   EXPECT_LE(allocator.stats().peak_reserved_bytes, 32 * kMiB);
-  for (const Storage& block : small)
+  for (const Storage& block : small) {
     EXPECT_TRUE(IsFilledWith(block.data(), 64, 9));
+  }
 }
 
 class StalledStreamTest : public ::testing::Test {
@@ -187,6 +188,20 @@ TEST(CachingAllocatorTest, ThreadsAndStreamsNeverShareBytes) {
     const std::jthread second(churn, 2);
   }
   EXPECT_EQ(allocator.stats().live_bytes, 0);
+}
+
+TEST(CachingAllocatorTest, AnyHoleThatFitsIsFoundAtTheLimit) {
+  ASSERT_OK_AND_ASSIGN(
+      const CachingAllocator allocator,
+      CachingAllocator::Create(Device::Cpu(), {.limit_bytes = 2 * kMiB}));
+  std::vector<Storage> blocks;
+  for (const size_t bytes : {kMiB / 2 + 64, size_t{64}, kMiB / 2, kMiB - 128}) {
+    blocks.push_back(allocator.Allocate(bytes).value());
+  }
+  // Both holes are in one size class, and the newer is too small.
+  blocks[0] = Storage();
+  blocks[2] = Storage();
+  EXPECT_OK(allocator.Allocate(kMiB / 2 + 64));
 }
 
 }  // namespace

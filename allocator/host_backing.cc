@@ -31,8 +31,10 @@ class PrivateBacking final : public Backing {
   }
 
   absl::Status Commit(size_t offset, size_t bytes) override {
-    if (mprotect(mapping_.data() + offset, bytes, PROT_READ | PROT_WRITE) == 0)
+    if (mprotect(mapping_.data() + offset, bytes, PROT_READ | PROT_WRITE) ==
+        0) {
       return absl::OkStatus();
+    }
     return SystemError("mprotect");
   }
 

@@ -45,8 +45,9 @@ TEST(RangesTest, RandomUseMatchesAModel) {
     }
     if (end < kCapacity) gaps.emplace_back(end, kCapacity);
     ASSERT_EQ(FreeRuns(ranges), gaps);
-    for (const auto& gap : gaps)
+    for (const auto& gap : gaps) {
       largest = std::max(largest, gap.second - gap.first);
+    }
 
     if (live.empty() || random() % 5 < 3) {
       const size_t size =

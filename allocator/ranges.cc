@@ -11,8 +11,12 @@ Ranges::Ranges(size_t capacity) : last_(&nodes_.emplace_back()) {
 }
 
 Ranges::Range* Ranges::Take(size_t size) {
-  Range* source = FindFit(size);
-  if (source == nullptr) return nullptr;
+  const Range* source = FindFit(size);
+  return source == nullptr ? nullptr : TakeFrom(*source, size);
+}
+
+Ranges::Range* Ranges::TakeFrom(const Range& free_range, size_t size) {
+  auto* source = const_cast<Range*>(&free_range);  // It is one of nodes_.
   if (source != last_) {
     Unlist(source);
     if (source->size_ == size) {

@@ -49,6 +49,9 @@ class Ranges {
   // free range is that large.
   Range* Take(size_t size);
 
+  // Takes them from the start of `free_range`, which is large enough.
+  Range* TakeFrom(const Range& free_range, size_t size);
+
   void Free(Range* range);
 
   // Visits the free ranges from the highest offset down, while `visit` returns

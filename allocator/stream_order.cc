@@ -21,8 +21,9 @@ std::vector<Event> StreamOrder::Claim(size_t begin, size_t end,
   while (next != spans_.end() && next->second.begin < end) {
     auto& [span_end, span] = *next;
     for (const PendingUse& use : span.uses) {
-      if (use.stream_id != stream_id && !use.end.IsReady())
+      if (use.stream_id != stream_id && !use.end.IsReady()) {
         waits.push_back(use.end);
+      }
     }
     // What sticks out on either side keeps its uses.
     if (span.begin < begin) spans_.emplace(begin, span);

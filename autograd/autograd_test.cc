@@ -36,8 +36,9 @@ void CheckGradients(const std::vector<Dims>& shapes, const Function& function,
   std::vector<Variable> inputs;
   for (const Dims& shape : shapes) {
     const Tensor tensor = Tensor::Empty(shape, DTypeOf<T>()).value();
-    for (int64_t i = 0; i < tensor.numel(); ++i)
+    for (int64_t i = 0; i < tensor.numel(); ++i) {
       tensor.data<T>()[i] = std::uniform_real_distribution<T>(-1, 1)(random);
+    }
     inputs.push_back(Variable::Parameter(tensor));
   }
   ASSERT_OK(Backward(function(inputs)));

@@ -25,10 +25,12 @@ absl::StatusOr<BlasMatrix> ForBlas(const Tensor& matrix) {
   const auto shape = matrix.shape();
   const auto strides = matrix.strides();
   if (matrix.is_contiguous()) return BlasMatrix{matrix, 'N', shape[1]};
-  if (strides[1] == 1 && strides[0] >= shape[1])
+  if (strides[1] == 1 && strides[0] >= shape[1]) {
     return BlasMatrix{matrix, 'N', strides[0]};
-  if (strides[0] == 1 && strides[1] >= shape[0])
+  }
+  if (strides[0] == 1 && strides[1] >= shape[0]) {
     return BlasMatrix{matrix, 'T', strides[1]};
+  }
   TANDEM_ASSIGN_OR_RETURN(Tensor packed, matrix.Clone());
   return BlasMatrix{std::move(packed), 'N', shape[1]};
 }
@@ -41,9 +43,10 @@ absl::StatusOr<Tensor> MatMul(const Tensor& a, const Tensor& b) {
         "%s and %s are not matrices of shapes [m, k] and [k, n]", a.Describe(),
         b.Describe());
   }
-  if (a.dtype() != DType::kFloat32)
+  if (a.dtype() != DType::kFloat32) {
     return Unimplemented("only float32 is supported, not %s",
                          NameOf(a.dtype()));
+  }
   const int64_t m = a.shape()[0];
   const int64_t k = a.shape()[1];
   const int64_t n = b.shape()[1];
@@ -66,8 +69,9 @@ absl::StatusOr<Tensor> MatMul(const Tensor& a, const Tensor& b) {
 }
 
 void LimitThreads(int threads) {
-  if (omp_set_num_threads != nullptr)
+  if (omp_set_num_threads != nullptr) {
     omp_set_num_threads(std::clamp(threads, 1, omp_get_max_threads()));
+  }
 }
 
 }  // namespace tandem::autograd::math

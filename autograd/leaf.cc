@@ -40,8 +40,9 @@ void Leaf::Clear() {
 
 absl::Status Leaf::Bind(const std::shared_ptr<const Binding>& binding) {
   const MutexLock lock(mutex_);
-  if (!binding_.expired())
+  if (!binding_.expired()) {
     return FailedPrecondition("its gradient is already being reduced");
+  }
   if (grad_) {
     TANDEM_RETURN_IF_ERROR(binding->buffer.CopyFrom(*grad_));
     grad_ = binding->buffer;

@@ -41,8 +41,9 @@ absl::StatusOr<Tensor> Combine(ReduceOp op, const Tensor& a, const Tensor& b) {
             kernels::Reduce(DTypeOf<T>(), op, {x.data, y.data},
                             {static_cast<void*>(out.data)}, length);
           } else {
-            for (int64_t i = 0; i < length; ++i)
+            for (int64_t i = 0; i < length; ++i) {
               out[i] = op == ReduceOp::kSum ? x[i] + y[i] : x[i] * y[i];
+            }
           }
         });
   });
@@ -100,8 +101,9 @@ void AddScaled(double scale, const Tensor& x, const Tensor& y) {
         for (int64_t i = 0; i < length; ++i) total += from[i];
         to[0] += static_cast<T>(scale * total);
       } else {
-        for (int64_t i = 0; i < length; ++i)
+        for (int64_t i = 0; i < length; ++i) {
           to[i] += static_cast<T>(scale) * from[i];
+        }
       }
     });
   });

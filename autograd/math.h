@@ -22,8 +22,9 @@ absl::Status CheckOperand(const Tensor& tensor);
 // Calls `visit(std::type_identity<T>())` with an operand's element type.
 template <typename F>
 auto VisitReal(const Tensor& operand, F visit) {
-  if (operand.dtype() == DType::kFloat32)
+  if (operand.dtype() == DType::kFloat32) {
     return visit(std::type_identity<float>());
+  }
   return visit(std::type_identity<double>());
 }
 

@@ -16,8 +16,7 @@ Variable Variable::Constant(Tensor value) {
 
 Variable Variable::Parameter(Tensor value) {
   absl::Status status = math::CheckOperand(value);
-  if (status.ok() && value.has_repeats())
-    status = InvalidArgument("this %s repeats its elements", value.Describe());
+  if (status.ok()) status = value.CheckWritable();
   if (!status.ok()) return Failed(Annotate(status, "Parameter"));
   const Ref<Leaf> leaf = MakeRef<Leaf>();
   Variable parameter = Computed(std::move(value), {leaf});
@@ -58,13 +57,15 @@ absl::Status CheckParameters(absl::Span<const Variable> variables) {
     const Variable& variable = variables[index];
     TANDEM_RETURN_IF_ERROR(
         Annotate(variable.status(), absl::StrFormat("parameter %d", index)));
-    if (variable.leaf() == nullptr)
+    if (variable.leaf() == nullptr) {
       return InvalidArgument("variable %d was not made by Variable::Parameter",
                              index);
+    }
     const size_t first =
         indices.try_emplace(variable.leaf(), index).first->second;
-    if (first != index)
+    if (first != index) {
       return InvalidArgument("parameters %d and %d are the same", first, index);
+    }
   }
   return absl::OkStatus();
 }
@@ -76,8 +77,9 @@ absl::Status Backward(const Variable& loss, const BackwardOptions& options) {
         "Backward: the loss must have one element, and is %s",
         loss.value().Describe());
   }
-  if (!loss.requires_grad())
+  if (!loss.requires_grad()) {
     return InvalidArgument("Backward: the loss depends on no parameter");
+  }
   TANDEM_ASSIGN_OR_RETURN(Tensor one, math::OnesLike(loss.value()));
   return engine::RunBackward(
       {{loss.edge(), MakeRef<TensorGradient>(std::move(one))}}, options);

@@ -51,6 +51,7 @@ tandem_library(
     visibility = ["//visibility:public"],
     deps = [
         "//core",
+        "//core/os",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/strings",

@@ -36,8 +36,9 @@ class Doorbell {
     // means that someone else has just done so.
     uint32_t word = word_.load();
     if ((word & kHasListener) != 0 &&
-        word_.compare_exchange_strong(word, word + 1))
+        word_.compare_exchange_strong(word, word + 1)) {
       FutexWakeAll(word_);
+    }
   }
 
  private:

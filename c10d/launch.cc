@@ -30,12 +30,15 @@ constexpr char kLoopback[] = "127.0.0.1";
 sigset_t ForwardedSignals() {
   sigset_t signals;
   sigemptyset(&signals);
-  for (const int number : {SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP})
+  for (const int number :
+       {SIGINT, SIGTERM, SIGQUIT, SIGPIPE, SIGUSR1, SIGUSR2, SIGTSTP}) {
     sigaddset(&signals, number);
+  }
   struct sigaction hangup = {};
   sigaction(SIGHUP, nullptr, &hangup);
-  if (hangup.sa_handler != SIG_IGN)
+  if (hangup.sa_handler != SIG_IGN) {
     sigaddset(&signals, SIGHUP);  // Unless under nohup.
+  }
   return signals;
 }
 
@@ -56,12 +59,12 @@ class Job {
     }
     std::vector<LineRelay> relays;
     std::vector<Fd> write_ends;
-    for (const int destination : {STDOUT_FILENO, STDERR_FILENO}) {
+    for (Outlet& outlet : outlets_) {
       if (!options_.prefix_output) break;
       std::array<int, 2> ends;
       if (pipe2(ends.data(), O_CLOEXEC) != 0) return SystemError("pipe");
       fcntl(ends[0], F_SETFL, O_NONBLOCK);
-      relays.emplace_back(Fd(ends[0]), destination,
+      relays.emplace_back(Fd(ends[0]), outlet,
                           absl::StrFormat("[rank %d] ", index));
       spawn.outputs.push_back(write_ends.emplace_back(ends[1]).get());
     }
@@ -71,22 +74,28 @@ class Job {
   }
 
   absl::Status Supervise(const Fd& signals) {
-    while (std::any_of(ranks_.begin(), ranks_.end(),
-                       [](const Rank& rank) { return rank.running; })) {
+    while (HasWork()) {
       std::vector<pollfd> watched = {{signals.get(), POLLIN}};
       for (const Rank& rank : ranks_) {
         if (rank.running) watched.push_back({rank.process.exit_fd(), POLLIN});
-        for (const LineRelay& relay : rank.relays)
-          watched.push_back({relay.fd(), POLLIN});
+        for (const LineRelay& relay : rank.relays) {
+          watched.push_back({relay.source_fd(), POLLIN});
+        }
+      }
+      for (const Outlet& outlet : outlets_) {
+        watched.push_back({outlet.blocked_fd(), POLLOUT});
       }
       poll(watched.data(), watched.size(), kill_at_.RemainingPollMillis());
 
-      signalfd_siginfo received;
-      while (read(signals.get(), &received, sizeof(received)) > 0)
-        OnSignal(static_cast<int>(received.ssi_signo));
       for (Rank& rank : ranks_) Tend(rank);
-      if (!failures_.empty() && !options_.keep_going && !stopping_)
+      for (Outlet& outlet : outlets_) outlet.Flush();
+      signalfd_siginfo received;
+      while (read(signals.get(), &received, sizeof(received)) > 0) {
+        OnSignal(static_cast<int>(received.ssi_signo));
+      }
+      if (!failures_.empty() && !options_.keep_going && !stopping_) {
         StopAll(SIGTERM);
+      }
       if (kill_at_.Expired()) KillAll();
     }
     return Verdict();
@@ -104,6 +113,14 @@ class Job {
     const Rank* rank;
     ExitStatus exit;
   };
+
+  bool HasWork() const {
+    const bool has_output =
+        outlets_[0].blocked_fd() >= 0 || outlets_[1].blocked_fd() >= 0;
+    return (has_output && !drop_output_) ||
+           std::any_of(ranks_.begin(), ranks_.end(),
+                       [](const Rank& rank) { return rank.running; });
+  }
 
   void Tend(Rank& rank) {
     if (!rank.running) return;
@@ -146,6 +163,7 @@ class Job {
   void KillAll() {
     SignalAll(SIGKILL);
     kill_at_ = Deadline::Never();
+    drop_output_ = interrupted_by_ != 0;
   }
 
   absl::Status Verdict() {
@@ -157,9 +175,9 @@ class Job {
     }
     // Of ranks found dead together, one that was killed is the likelier cause.
     if (!options_.keep_going) {
-      std::stable_partition(
-          failures_.begin(), failures_.end(),
-          [](const Failure& failure) { return failure.exit.signal != 0; });
+      std::ranges::sort(failures_, {}, [](const Failure& failure) {
+        return std::pair(failure.exit.signal == 0, failure.rank->index);
+      });
     }
     const auto describe = [](std::string* out, const Failure& failure) {
       absl::StrAppendFormat(out, "rank %d (pid %d) %s", failure.rank->index,
@@ -174,6 +192,9 @@ class Job {
   }
 
   const LaunchOptions& options_;
+  std::array<Outlet, 2> outlets_ = {Outlet(STDOUT_FILENO),
+                                    Outlet(STDERR_FILENO)};
+  bool drop_output_ = false;  // Rather than wait for a stalled reader.
   std::vector<Rank> ranks_;
   std::vector<Failure> failures_;  // In the order found.
   bool stopping_ = false;
@@ -187,6 +208,10 @@ absl::Status Launch(const LaunchOptions& options) {
   if (options.ranks < 1 || options.ranks > kMaxLocalRanks) {
     return InvalidArgument("the number of ranks must be from 1 to %d, not %d",
                            kMaxLocalRanks, options.ranks);
+  }
+  if (options.grace < absl::ZeroDuration()) {
+    return InvalidArgument("the grace period must not be negative, and is %s",
+                           absl::FormatDuration(options.grace));
   }
   const sigset_t forwarded = ForwardedSignals();
   sigset_t previous;
@@ -202,8 +227,9 @@ absl::Status Launch(const LaunchOptions& options) {
   TANDEM_ASSIGN_OR_RETURN(const auto server,
                           TcpStoreServer::Start(kLoopback, options.port));
   Job job(options);
-  for (int rank = 0; rank < options.ranks; ++rank)
+  for (int rank = 0; rank < options.ranks; ++rank) {
     TANDEM_RETURN_IF_ERROR(job.StartRank(rank, server->port()));
+  }
   return job.Supervise(signals);
 }
 

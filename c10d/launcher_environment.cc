@@ -50,8 +50,9 @@ absl::StatusOr<std::string> ReadText(const char* name) {
 absl::StatusOr<int> ReadNumber(const char* name, int min, int max) {
   TANDEM_ASSIGN_OR_RETURN(const std::string text, ReadText(name));
   int number = 0;
-  if (absl::SimpleAtoi(text, &number) && number >= min && number <= max)
+  if (absl::SimpleAtoi(text, &number) && number >= min && number <= max) {
     return number;
+  }
   return InvalidArgument(
       "the environment variable %s is \"%s\"; it must be a whole number from "
       "%d to %d",
@@ -72,15 +73,23 @@ absl::StatusOr<Placement> PlacementFromEnvironment() {
   TANDEM_ASSIGN_OR_RETURN(const int size,
                           ReadNumber(launcher->size, 1, kMaxRanks));
   const absl::StatusOr<int> rank = ReadNumber(launcher->rank, 0, size - 1);
-  if (!rank.ok())
+  if (!rank.ok()) {
     return InvalidArgument("%s (%s is %d)", rank.status().message(),
                            launcher->size, size);
+  }
   return Placement{*rank, size};
 }
 
 absl::StatusOr<StoreAddress> StoreAddressFromEnvironment() {
   StoreAddress address;
-  TANDEM_ASSIGN_OR_RETURN(address.host, ReadText("MASTER_ADDR"));
+  const absl::StatusOr<std::string> host = ReadText("MASTER_ADDR");
+  if (!host.ok()) {
+    return InvalidArgument(
+        "%s; on one host, set MASTER_ADDR=127.0.0.1 and MASTER_PORT to a free "
+        "port",
+        host.status().message());
+  }
+  address.host = *host;
   TANDEM_ASSIGN_OR_RETURN(address.port, ReadNumber("MASTER_PORT", 1, 65535));
   address.hosted_by_launcher = ReadText(kAgentStore).value_or("") == "True";
   return address;

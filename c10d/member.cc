@@ -13,10 +13,17 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "tandem/core/os/process.h"
 #include "tandem/core/thread.h"
 
 namespace tandem::c10d {
 namespace {
+
+std::string NamespaceId(const char* path) {
+  struct stat facts = {};
+  stat(path, &facts);
+  return std::to_string(facts.st_ino);
+}
 
 bool ShareACore(const Member& a, const Member& b) {
   if (a.kernel_id != b.kernel_id) return false;
@@ -38,36 +45,43 @@ Member Member::ThisProcess(int rank) {
   if (!(std::ifstream("/proc/sys/kernel/random/boot_id") >> member.kernel_id)) {
     member.kernel_id = absl::BytesToHexString(member.host);
   }
-  struct stat network = {};
-  stat("/proc/self/ns/net", &network);
-  member.network_id = std::to_string(network.st_ino);
+  member.network_id = NamespaceId("/proc/self/ns/net");
+  member.pid_space_id = NamespaceId("/proc/self/ns/pid");
 
   const std::vector<int> cores = UsableCores();
   member.core_mask.resize(cores.back() / CHAR_BIT + 1);
-  for (const int core : cores)
+  for (const int core : cores) {
     member.core_mask[core / CHAR_BIT] |=
         static_cast<char>(1 << (core % CHAR_BIT));
+  }
   return member;
 }
 
 std::optional<Member> Member::Parse(std::string_view text) {
   const std::vector<std::string> fields =
-      absl::StrSplit(std::string(text), absl::MaxSplits(' ', 5));
+      absl::StrSplit(std::string(text), absl::MaxSplits(' ', 6));
   Member member;
-  if (fields.size() != 6 || !absl::SimpleAtoi(fields[0], &member.rank) ||
+  if (fields.size() != 7 || !absl::SimpleAtoi(fields[0], &member.rank) ||
       !absl::SimpleAtoi(fields[1], &member.pid) ||
-      !absl::Base64Unescape(fields[4], &member.core_mask)) {
+      !absl::Base64Unescape(fields[5], &member.core_mask)) {
     return std::nullopt;
   }
   member.kernel_id = fields[2];
   member.network_id = fields[3];
-  member.host = fields[5];
+  member.pid_space_id = fields[4];
+  member.host = fields[6];
   return member;
 }
 
 std::string Member::Serialize() const {
-  return absl::StrFormat("%d %d %s %s %s %s", rank, pid, kernel_id, network_id,
+  return absl::StrFormat("%d %d %s %s %s %s %s", rank, pid, kernel_id,
+                         network_id, pid_space_id,
                          absl::Base64Escape(core_mask), host);
+}
+
+bool Member::SeesDead(const Member& other) const {
+  return kernel_id == other.kernel_id && pid_space_id == other.pid_space_id &&
+         HasEnded(other.pid);
 }
 
 std::string Member::Describe() const {
@@ -77,8 +91,9 @@ std::string Member::Describe() const {
 double CoreShare(absl::Span<const Member> members, int rank) {
   const Member& self = members[rank];
   int cores = 0;
-  for (const char bits : self.core_mask)
+  for (const char bits : self.core_mask) {
     cores += std::popcount(static_cast<unsigned char>(bits));
+  }
   const auto rivals = std::count_if(
       members.begin(), members.end(),
       [&](const Member& other) { return ShareACore(self, other); });

@@ -27,15 +27,20 @@ struct Member {
     return IsLocalTo(other) && pid == other.pid;
   }
 
+  // Whether `other` is known to have ended. Only a process of the same kernel
+  // and pid namespace can be.
+  bool SeesDead(const Member& other) const;
+
   // As "rank 2 (pid 4711 on node7)".
   std::string Describe() const;
 
   int rank = 0;
   int pid = 0;
   std::string host;
-  std::string kernel_id;   // Changes with every boot.
-  std::string network_id;  // Of the network namespace.
-  std::string core_mask;   // The cores it may use, one bit each.
+  std::string kernel_id;     // Changes with every boot.
+  std::string network_id;    // Of the network namespace.
+  std::string pid_space_id;  // Of the pid namespace.
+  std::string core_mask;     // The cores it may use, one bit each.
 };
 
 // The cores that `rank` may use, divided by the members that compete for them.

@@ -20,9 +20,10 @@ constexpr int kMaxCallbackThreads = 64;
 
 absl::StatusOr<Placement> PlacementFor(const InitOptions& options) {
   if (!options.rank && !options.size) return PlacementFromEnvironment();
-  if (!options.rank || !options.size)
+  if (!options.rank || !options.size) {
     return InvalidArgument(
         "the options must give both rank and size, or neither");
+  }
   if (*options.size < 1 || *options.size > kMaxRanks || *options.rank < 0 ||
       *options.rank >= *options.size) {
     return InvalidArgument(
@@ -44,11 +45,7 @@ absl::Status Validate(const Request& request, int size) {
     return InvalidArgument("the reduction %s is not defined for %s",
                            NameOf(signature.op()), NameOf(tensor.dtype()));
   }
-  if (request.writes && tensor.has_repeats()) {
-    return InvalidArgument(
-        "this %s repeats its elements, so it cannot be written",
-        tensor.Describe());
-  }
+  if (request.writes) TANDEM_RETURN_IF_ERROR(tensor.CheckWritable());
   if (!tensor.storage().is_cpu()) {
     return Unimplemented("the tensor is on %s, and only the CPU is supported",
                          tensor.storage().stream().device().name());
@@ -71,8 +68,9 @@ class ProcessGroup::State {
     TANDEM_ASSIGN_OR_RETURN(
         std::unique_ptr<Backend> backend,
         CatchExceptions([&] { return options.backend(*rendezvous); }));
-    if (backend == nullptr)
+    if (backend == nullptr) {
       return InvalidArgument("the backend's factory returned null");
+    }
     std::unique_ptr<State> state(new State(std::move(rendezvous)));
     TANDEM_ASSIGN_OR_RETURN(
         state->scheduler_, Scheduler::Start(std::move(backend),
@@ -101,9 +99,8 @@ class ProcessGroup::State {
     scheduler_->Drain();
     std::call_once(close_once_, [&] {
       close_status_ = scheduler_->Close();
-      if (!close_status_.ok()) return rendezvous_->Abandon(close_status_);
-      close_status_ =
-          rendezvous_->Leave([&] { return scheduler_->CheckPeers(); });
+      close_status_.Update(rendezvous_->Leave(
+          close_status_, [&] { return scheduler_->CheckPeers(); }));
     });
     return close_status_;
   }
@@ -167,15 +164,16 @@ absl::StatusOr<ProcessGroup> ProcessGroup::Create(const InitOptions& options) {
       });
     }
     // Through the store, so that it needs nothing from the backend.
-    if (status.ok()) status = rendezvous->Exchange("").status();
+    if (status.ok()) status = rendezvous->Complete();
     if (status.ok()) return ProcessGroup(*state);
     if (state.ok()) (*state)->scheduler().Abort(status);
-    rendezvous->Abandon(status);
+    rendezvous->Leave(status, absl::OkStatus).IgnoreError();
     return status;
   };
   absl::StatusOr<ProcessGroup> group = create();
-  if (!group.ok())
+  if (!group.ok()) {
     return Annotate(group.status(), "cannot create the process group");
+  }
   return group;
 }
 

@@ -26,6 +26,13 @@ constexpr std::string_view kLeft = "left";
 // After an error, how long rank 0 stays for the others to learn of it.
 constexpr absl::Duration kLinger = absl::Seconds(1);
 
+// How long an orderly end waits for a store that does not answer.
+constexpr absl::Duration kPatienceWithStore = absl::Seconds(10);
+
+absl::Status ClosedTooSoon() {
+  return Cancelled("the group was closed during its creation");
+}
+
 // The verdict on a round that a newer one has replaced.
 absl::Status Superseded() { return absl::AbortedError("superseded"); }
 
@@ -63,9 +70,9 @@ absl::StatusOr<std::shared_ptr<Rendezvous>> Rendezvous::Join(
                             StoreAddressFromEnvironment());
     TANDEM_RETURN_IF_ERROR(rendezvous->Connect());
   }
-  const absl::Status status = rendezvous->Meet();
+  absl::Status status = rendezvous->Meet();
   if (status.ok()) return rendezvous;
-  rendezvous->Abandon(status);
+  rendezvous->Leave(status, absl::OkStatus).IgnoreError();
   return status;
 }
 
@@ -81,61 +88,82 @@ Rendezvous::Rendezvous(const Options& options)
 absl::StatusOr<std::vector<std::string>> Rendezvous::Exchange(
     std::string_view value) {
   TANDEM_RETURN_IF_ERROR(round_->Arrive(gates_passed_, value));
-  TANDEM_ASSIGN_OR_RETURN(const std::string verdict,
-                          round_->Await(gates_passed_, deadline_));
+  const auto check_members = [&] {
+    for (const Member& member : members_) {
+      TANDEM_RETURN_IF_ERROR(CheckAlive(member));
+    }
+    return absl::OkStatus();
+  };
+  TANDEM_ASSIGN_OR_RETURN(
+      const std::string verdict,
+      round_->Await(gates_passed_, deadline_, check_members));
   TANDEM_ASSIGN_OR_RETURN(Contributions contributions, DecodeVerdict(verdict));
   ++gates_passed_;
   std::vector<std::string> values(placement_.size);
-  for (int rank = 0; rank < placement_.size; ++rank)
+  for (int rank = 0; rank < placement_.size; ++rank) {
     values[rank] = std::move(contributions[rank]);
+  }
   return values;
 }
 
-absl::Status Rendezvous::Leave(absl::FunctionRef<absl::Status()> check_peers) {
-  // Errors are ignored here: a store that is gone needs no tidying.
-  const std::string left = round_->Key(kLeft);
-  if (!RankZeroHosts()) round_->DeleteClaim();
-  if (store_->Add(left, 1).value_or(0) == placement_.size && !RankZeroHosts()) {
-    round_->DeleteGates(gates_passed_);
-    store_->Delete(round_->Key(kOutcome)).IgnoreError();
-    store_->Delete(left).IgnoreError();
-  }
-  const auto all_are_gone = [&] {
-    return store_->Add(left, 0).value_or(placement_.size) >= placement_.size ||
-           !check_peers().ok();
-  };
-  absl::Status status;
-  if (server_ != nullptr &&
-      !PollUntil(Deadline::After(timeout_), all_are_gone)) {
-    status = DeadlineExceeded(
-        "closed the store although not all ranks had left within %s",
-        absl::FormatDuration(timeout_));
-  }
+absl::Status Rendezvous::Complete() {
+  const MutexLock lock(leaving_);
+  if (!round_) return ClosedTooSoon();
+  TANDEM_RETURN_IF_ERROR(Exchange("").status());
+  complete_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status Rendezvous::Leave(absl::Status cause,
+                               absl::FunctionRef<absl::Status()> check_peers) {
+  const MutexLock lock(leaving_);
+  if (cause.ok() && !complete_) cause = ClosedTooSoon();
+  // A store that is gone needs no tidying, and one that hangs must not hold
+  // this rank for its whole timeout. A wait for no keys tells.
+  const bool store_answers =
+      round_ &&
+      store_->Wait({}, cause.ok() ? kPatienceWithStore : kLinger).ok();
+  absl::Status status =
+      store_answers ? LeaveStore(cause, check_peers) : absl::OkStatus();
   round_.reset();
   store_.reset();
   server_.reset();
   return status;
 }
 
-void Rendezvous::Abandon(const absl::Status& error) {
-  // After a timeout the store itself may be what hangs.
-  if (round_ && (server_ != nullptr || !absl::IsDeadlineExceeded(error))) {
+absl::Status Rendezvous::LeaveStore(
+    const absl::Status& cause, absl::FunctionRef<absl::Status()> check_peers) {
+  if (!complete_) {
     // This rank may have failed just as its gate opened for the others.
-    const absl::Status cause = Annotate(error, self_.Describe());
-    for (const int gate : {gates_passed_, gates_passed_ + 1})
-      round_->Shut(gate, cause).IgnoreError();
-    const std::string left = round_->Key(kLeft);
-    store_->Add(left, 1).IgnoreError();
-    if (server_ != nullptr) {
-      PollUntil(Deadline::After(kLinger), [&] {
-        return store_->Add(left, 0).value_or(0) >=
-               round_->CountArrivals(0).value_or(0);
-      });
+    for (const int gate : {gates_passed_, gates_passed_ + 1}) {
+      round_->Shut(gate, Annotate(cause, self_.Describe())).IgnoreError();
     }
   }
-  round_.reset();
-  store_.reset();
-  server_.reset();
+  const std::string left = round_->Key(kLeft);
+  const bool tidy = complete_ && !RankZeroHosts();
+  if (tidy) round_->DeleteClaim();
+  if (store_->Add(left, 1).value_or(0) == placement_.size && tidy) {
+    round_->DeleteGates(gates_passed_);
+    store_->Delete(round_->Key(kOutcome)).IgnoreError();
+    store_->Delete(left).IgnoreError();
+  }
+  if (server_ == nullptr) return absl::OkStatus();
+
+  const auto all_are_gone = [&] {
+    return store_->Add(left, 0).value_or(0) >=
+               round_->CountArrivals(0).value_or(0) ||
+           (cause.ok() && !check_peers().ok());
+  };
+  if (PollUntil(Deadline::After(cause.ok() ? timeout_ : kLinger),
+                all_are_gone)) {
+    return absl::OkStatus();
+  }
+  return DeadlineExceeded("closed the store before all ranks had left it");
+}
+
+absl::Status Rendezvous::CheckAlive(const Member& member) const {
+  if (!self_.SeesDead(member)) return absl::OkStatus();
+  return Unavailable("%s died", member.Describe());
 }
 
 absl::Status Rendezvous::Connect() {
@@ -144,7 +172,10 @@ absl::Status Rendezvous::Connect() {
         server_, TcpStoreServer::Start(address_->host, address_->port));
   }
   auto store =
-      TcpStore::Connect(address_->host, address_->port, {.timeout = timeout_});
+      TcpStore::Connect(address_->host, address_->port,
+                        {.timeout = timeout_,
+                         .connect_timeout = absl::Ceil(
+                             deadline_.Remaining(), absl::Milliseconds(100))});
   if (absl::IsDeadlineExceeded(store.status()) && RankZeroHosts()) {
     return Annotate(store.status(), "rank 0 did not arrive");
   }
@@ -156,8 +187,9 @@ absl::Status Rendezvous::Meet() {
   absl::StatusOr<std::string> outcome = rank() == 0 ? Lead() : Follow();
   // A rank 0 whose round was replaced follows too, and so exposes the double
   // claim.
-  while (outcome.ok() && *outcome == EncodeFailure(Superseded()))
+  while (outcome.ok() && *outcome == EncodeFailure(Superseded())) {
     outcome = Follow();
+  }
   TANDEM_RETURN_IF_ERROR(outcome.status());
   return Admit(*outcome);
 }
@@ -184,10 +216,18 @@ absl::StatusOr<std::string> Rendezvous::Lead() {
             .status());
   }
 
-  TANDEM_ASSIGN_OR_RETURN(const std::string verdict,
-                          round_->Await(0, deadline_));
+  const auto check_arrivals = [&] {
+    for (const auto& [rank, ticket] :
+         round_->ReadContributions(0).value_or(Contributions())) {
+      TANDEM_RETURN_IF_ERROR(CheckAlive(HolderOf(ticket).value_or(self_)));
+    }
+    return absl::OkStatus();
+  };
+  TANDEM_ASSIGN_OR_RETURN(std::string verdict,
+                          round_->Await(0, deadline_, check_arrivals));
   if (verdict == EncodeFailure(Superseded())) return verdict;
-  if (absl::IsFailedPrecondition(DecodeVerdict(verdict).status())) {
+  if (const absl::Status error = DecodeVerdict(verdict).status();
+      !error.ok() && !absl::IsDeadlineExceeded(error)) {
     PollUntil(Deadline::After(kLinger), [&] {
       return round_->CountArrivals(0).value_or(placement_.size) >=
              placement_.size;
@@ -205,8 +245,9 @@ absl::StatusOr<std::string> Rendezvous::Follow() {
   TANDEM_ASSIGN_OR_RETURN(const std::string announcement, AwaitAnnouncement());
   const auto [id, size_text] = SplitAtSpace(announcement);
   int leaders_size = 0;
-  if (!absl::SimpleAtoi(size_text, &leaders_size))
+  if (!absl::SimpleAtoi(size_text, &leaders_size)) {
     return DataLoss("the store holds a damaged announcement");
+  }
   TANDEM_RETURN_IF_ERROR(Enter(id, leaders_size));
 
   const std::string outcome_key = round_->Key(kOutcome);
@@ -214,8 +255,8 @@ absl::StatusOr<std::string> Rendezvous::Follow() {
       store_->Get(outcome_key, deadline_.Remaining());
   if (!absl::IsDeadlineExceeded(outcome.status())) return outcome;
   // Shut the gate, naming the missing ranks, and let rank 0 pass that on.
-  TANDEM_ASSIGN_OR_RETURN(const std::string verdict,
-                          round_->Await(0, deadline_));
+  TANDEM_ASSIGN_OR_RETURN(std::string verdict,
+                          round_->Await(0, deadline_, absl::OkStatus));
   if (!DecodeVerdict(verdict).ok()) return verdict;
   outcome = store_->Get(outcome_key, kLinger);
   if (!outcome.ok()) return Annotate(outcome.status(), "rank 0 did not answer");
@@ -250,8 +291,9 @@ absl::StatusOr<std::string> Rendezvous::AwaitAnnouncement() {
                               absl::FormatDuration(timeout_));
     }
     if (!absl::IsUnavailable(announcement.status()) || !RankZeroHosts() ||
-        deadline_.Expired())
+        deadline_.Expired()) {
       return announcement;
+    }
     TANDEM_RETURN_IF_ERROR(Connect());
   }
 }
@@ -270,8 +312,9 @@ absl::Status Rendezvous::Enter(const std::string& id, int leaders_size) {
                            DescribeHolderOf(holder), self_.Describe());
   }
   // Before arriving, or this arrival might open the gate.
-  if (!conflict.ok())
+  if (!conflict.ok()) {
     TANDEM_RETURN_IF_ERROR(round_->Shut(0, conflict).status());
+  }
   return round_->Arrive(0, ticket_);
 }
 
@@ -285,8 +328,9 @@ absl::Status Rendezvous::Admit(std::string_view outcome) {
   }
   for (int rank = 0; rank < placement_.size; ++rank) {
     std::optional<Member> member = HolderOf(tickets[rank]);
-    if (!member)
+    if (!member) {
       return DataLoss("the store holds a damaged record of rank %d", rank);
+    }
     members_.push_back(*std::move(member));
   }
   gates_passed_ = 1;

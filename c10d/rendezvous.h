@@ -14,6 +14,7 @@
 #include "tandem/c10d/launcher_environment.h"
 #include "tandem/c10d/round.h"
 #include "tandem/c10d/store/tcp_store_server.h"
+#include "tandem/core/mutex.h"
 
 namespace tandem::c10d {
 
@@ -24,7 +25,8 @@ namespace tandem::c10d {
 // that rank 0 then writes. A round that a killed job left behind thus admits no
 // one, and the next rank 0 sends its joiners on to the new one.
 //
-// Thread-compatible. The const methods are thread-safe once Join has returned.
+// Thread-safe once Join has returned, but for Exchange, which is for the thread
+// that creates the group.
 class Rendezvous final : public BackendContext {
  public:
   // See InitOptions.
@@ -45,12 +47,17 @@ class Rendezvous final : public BackendContext {
   absl::StatusOr<std::vector<std::string>> Exchange(
       std::string_view value) override;
 
-  // The orderly end. The last rank to leave deletes the group's keys. A rank
-  // that hosts the store first waits for the others, until `check_peers` fails.
-  absl::Status Leave(absl::FunctionRef<absl::Status()> check_peers);
+  // The barrier that ends creation.
+  absl::Status Complete();
 
-  // The end after `error`. Ranks that still wait at a gate are told of it.
-  void Abandon(const absl::Status& error);
+  // Ends this rank's part; only the first call counts. `cause` is why, or OK
+  // for an orderly end. Ranks that are still creating the group are told of it.
+  //
+  // The last rank to leave deletes the group's keys. A rank that hosts the
+  // store first waits for the others, until `check_peers` fails; after an
+  // error, briefly.
+  absl::Status Leave(absl::Status cause,
+                     absl::FunctionRef<absl::Status()> check_peers);
 
  private:
   explicit Rendezvous(const Options& options);
@@ -62,6 +69,9 @@ class Rendezvous final : public BackendContext {
   absl::StatusOr<std::string> AwaitAnnouncement();
   absl::Status Enter(const std::string& id, int leaders_size);
   absl::Status Admit(std::string_view outcome);
+  absl::Status CheckAlive(const Member& member) const;
+  absl::Status LeaveStore(const absl::Status& cause,
+                          absl::FunctionRef<absl::Status()> check_peers);
   Round RoundFor(std::string_view id) const;
   std::string AnnouncementKey() const { return prefix_ + "round"; }
   bool RankZeroHosts() const {
@@ -74,6 +84,10 @@ class Rendezvous final : public BackendContext {
   const std::string prefix_;
   const Member self_;
   const std::string ticket_;  // A unique id, a space, and self_.
+
+  // A published group may be closed while its creation is still at the barrier.
+  Mutex leaving_;
+  bool complete_ = false;
 
   std::optional<StoreAddress> address_;     // Unless the options gave a store.
   std::unique_ptr<TcpStoreServer> server_;  // On the rank that hosts it.

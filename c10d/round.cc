@@ -1,5 +1,6 @@
 #include "tandem/c10d/round.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -26,8 +27,9 @@ absl::StatusOr<Contributions> ParseLog(const std::string& log) {
         absl::StrSplit(line, absl::MaxSplits(' ', 1));
     int rank = 0;
     if (!absl::SimpleAtoi(fields.first, &rank) ||
-        !absl::CUnescape(fields.second, &contributions[rank]))
+        !absl::CUnescape(fields.second, &contributions[rank])) {
       return Damaged();
+    }
   }
   return contributions;
 }
@@ -44,8 +46,9 @@ absl::StatusOr<Contributions> DecodeVerdict(std::string_view verdict) {
       absl::StrSplit(std::string(verdict), absl::MaxSplits(' ', 1));
   int code = 0;
   if (!absl::SimpleAtoi(fields.first, &code)) return Damaged();
-  if (code != 0)
+  if (code != 0) {
     return absl::Status(static_cast<absl::StatusCode>(code), fields.second);
+  }
   return ParseLog(fields.second);
 }
 
@@ -65,10 +68,18 @@ absl::Status Round::Arrive(int gate, std::string_view value) {
   return store_->CompareSet(GateKey(gate, "verdict"), "", "0 " + log).status();
 }
 
-absl::StatusOr<std::string> Round::Await(int gate, Deadline deadline) {
-  absl::StatusOr<std::string> verdict =
-      store_->Get(GateKey(gate, "verdict"), deadline.Remaining());
-  if (!absl::IsDeadlineExceeded(verdict.status())) return verdict;
+absl::StatusOr<std::string> Round::Await(
+    int gate, Deadline deadline, absl::FunctionRef<absl::Status()> check) {
+  constexpr absl::Duration kCheckInterval = absl::Milliseconds(500);
+  do {
+    absl::StatusOr<std::string> verdict =
+        store_->Get(GateKey(gate, "verdict"),
+                    std::min(deadline.Remaining(), kCheckInterval));
+    if (!absl::IsDeadlineExceeded(verdict.status())) return verdict;
+    if (const absl::Status error = check(); !error.ok()) {
+      return Shut(gate, error);
+    }
+  } while (!deadline.Expired());
 
   TANDEM_ASSIGN_OR_RETURN(const Contributions arrived, ReadContributions(gate));
   std::vector<int> missing;
@@ -101,8 +112,9 @@ void Round::DeleteClaim() { store_->Delete(ClaimKey()).IgnoreError(); }
 
 void Round::DeleteGates(int gates) {
   for (int gate = 0; gate < gates; ++gate) {
-    for (const char* part : {"log", "count", "verdict"})
+    for (const char* part : {"log", "count", "verdict"}) {
       store_->Delete(GateKey(gate, part)).IgnoreError();
+    }
   }
 }
 

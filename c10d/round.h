@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tandem/c10d/launcher_environment.h"
@@ -48,8 +49,10 @@ class Round {
   absl::Status Arrive(int gate, std::string_view value);
 
   // These return the verdict that stands. At the deadline, Await shuts the gate
-  // and names the ranks that did not come.
-  absl::StatusOr<std::string> Await(int gate, Deadline deadline);
+  // and names the ranks that did not come. Until then it calls `check` every
+  // half second, and shuts the gate with any error from that.
+  absl::StatusOr<std::string> Await(int gate, Deadline deadline,
+                                    absl::FunctionRef<absl::Status()> check);
   absl::StatusOr<std::string> Shut(int gate, const absl::Status& error);
 
   absl::StatusOr<int64_t> CountArrivals(int gate);

@@ -20,6 +20,10 @@ constexpr absl::Duration kHelperPatience = absl::Microseconds(50);
 // A process that is killed rings no bell, so sleepers look this often.
 constexpr absl::Duration kPeerCheckInterval = absl::Milliseconds(50);
 
+// A longer gap between two looks means that this process was suspended, as by
+// Ctrl-Z. Its peers most likely were too, so the timeout starts again.
+constexpr absl::Duration kSuspensionGap = absl::Seconds(1);
+
 constexpr absl::Duration kHelperInterval = absl::Milliseconds(1);
 constexpr int kIdleLooksBeforeParking = 4;
 
@@ -42,19 +46,22 @@ class Scheduler::Work final : public internal::ValueState<void> {
     operation.data = contiguous.data<std::byte>();
     operation.bytes = contiguous.nbytes();
     storage_ = contiguous.storage();
-    if (packed != nullptr)
+    if (packed != nullptr) {
       packing_ = {*request.tensor, *packed, request.reads, request.writes};
+    }
   }
 
   // Not done at issue: earlier operations may still be writing the tensor.
   void Pack() const {
-    if (packing_ && packing_->reads)
+    if (packing_ && packing_->reads) {
       packing_->packed.CopyFrom(packing_->strided).IgnoreError();
+    }
   }
 
   void Finish(absl::Status status) {
-    if (packing_ && packing_->writes && status.ok())
+    if (packing_ && packing_->writes && status.ok()) {
       status = packing_->strided.CopyFrom(packing_->packed);
+    }
     packing_.reset();
     storage_ = Storage();
     Finalize(std::move(status));
@@ -83,6 +90,24 @@ class Scheduler::Work final : public internal::ValueState<void> {
   std::optional<Packing> packing_;
 };
 
+// Takes the lock ahead of threads that advance a long operation, which would
+// otherwise retake it between steps before a sleeper could wake.
+class ABSL_SCOPED_LOCKABLE Scheduler::PriorityLock {
+ public:
+  explicit PriorityLock(Scheduler& scheduler)
+      ABSL_EXCLUSIVE_LOCK_FUNCTION(scheduler.mutex_)
+      : mutex_(scheduler.mutex_) {
+    const bool contended = scheduler.HasPending();
+    if (contended) scheduler.priority_callers_.fetch_add(1);
+    scheduler.mutex_.lock();
+    if (contended) scheduler.priority_callers_.fetch_sub(1);
+  }
+  ~PriorityLock() ABSL_UNLOCK_FUNCTION() { mutex_.unlock(); }
+
+ private:
+  Mutex& mutex_;
+};
+
 absl::StatusOr<std::shared_ptr<Scheduler>> Scheduler::Start(
     std::unique_ptr<Backend> backend, Options options) {
   auto scheduler = std::make_shared<Scheduler>(std::move(backend), options);
@@ -103,16 +128,18 @@ Future<> Scheduler::Submit(const Request& request) {
   if (request.tensor != nullptr && !request.tensor->is_contiguous()) {
     auto room = Tensor::Empty(request.tensor->shape(), request.tensor->dtype(),
                               backend_->allocator());
-    if (!room.ok())
+    if (!room.ok()) {
       return Refuse(Annotate(room.status(), "cannot pack a strided tensor"));
+    }
     packed = *std::move(room);
   }
 
-  const MutexLock lock(mutex_);
+  const PriorityLock lock(*this);
   if (!failure_.ok()) return Future<>(failure_);
-  if (closed_)
+  if (closed_) {
     return Future<>(FailedPrecondition("%s: the group is closed",
                                        NameOf(request.signature.kind)));
+  }
   Ref<Work> work = RecycledWork();
   const uint64_t sequence = issued_.load(std::memory_order_relaxed);
   work->Prepare(request, sequence, packed ? &*packed : nullptr);
@@ -133,7 +160,7 @@ Future<> Scheduler::Refuse(absl::Status error) {
 }
 
 void Scheduler::Abort(const absl::Status& cause) {
-  const MutexLock lock(mutex_);
+  const PriorityLock lock(*this);
   if (oldest_ || !closed_) Fail(cause);
 }
 
@@ -174,6 +201,9 @@ Ref<Scheduler::Work> Scheduler::RecycledWork() {
 }
 
 bool Scheduler::Advance() {
+  while (priority_callers_.load(std::memory_order_relaxed) > 0) {
+    std::this_thread::yield();
+  }
   const MutexLock lock(mutex_);
   return AdvanceLocked();
 }
@@ -197,15 +227,20 @@ void Scheduler::Drive(absl::Duration patience, Deadline deadline,
                       absl::FunctionRef<bool()> is_over) {
   Spinner spinner(options_.crowded, patience);
   do {
-    if (Advance() || (!spinner.Pause() && SleepOrGiveUp(deadline, is_over)))
+    if (Advance() || (!spinner.Pause() && SleepOrGiveUp(deadline, is_over))) {
       spinner.Reset();
+    }
   } while (!is_over() &&
            (deadline == Deadline::Never() || !deadline.Expired()));
 }
 
 void Scheduler::DriveAsWaiter(const Work& work, Deadline deadline) {
   waiters_.fetch_add(1);
-  Drive(kWaiterPatience, deadline, [&] { return work.IsFinal(); });
+  const auto is_over = [&] { return work.IsFinal(); };
+  Drive(kWaiterPatience, deadline, is_over);
+  // A loop of short waits never gets as far as sleeping, and keeps the helper
+  // away, so it must look for failures here. The deadline has passed.
+  if (!is_over()) SleepOrGiveUp(deadline, is_over);
   waiters_.fetch_sub(1);
   if (helper_parked_.load() && HasPending()) SummonHelper();
 }
@@ -221,7 +256,10 @@ bool Scheduler::SleepOrGiveUp(Deadline deadline,
     // In this order: a peer that left after doing its part has failed no one.
     const absl::Status peers = backend_->CheckPeers();
     if (AdvanceLocked()) return true;
-    if (!deadline_) deadline_ = Deadline::After(options_.timeout);
+    if (!deadline_ || next_look_.Expired()) {
+      deadline_ = Deadline::After(options_.timeout);
+    }
+    next_look_ = Deadline::After(kSuspensionGap);
     if (!peers.ok()) {
       Fail(peers);
     } else if (deadline_->Expired()) {
@@ -255,8 +293,9 @@ void Scheduler::Fail(const absl::Status& cause) {
   if (!failure_.ok()) return;
   failure_ = Annotate(cause, "the group has failed");
   backend_->Fail(cause);
-  while (oldest_)
+  while (oldest_) {
     FinishOldest(Annotate(cause, oldest_->operation.signature.Describe()));
+  }
   backend_->doorbell().Ring();
 }
 

@@ -72,6 +72,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   absl::Status CheckPeers();
 
  private:
+  class PriorityLock;
   class Work;
 
   Ref<Work> RecycledWork() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -102,6 +103,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   bool oldest_has_begun_ ABSL_GUARDED_BY(mutex_) = false;
   // Set when the oldest first sleeps, which keeps the clock off the fast path.
   std::optional<Deadline> deadline_ ABSL_GUARDED_BY(mutex_);
+  Deadline next_look_ ABSL_GUARDED_BY(mutex_) = Deadline::Never();
   std::array<Ref<Work>, 16> recent_ ABSL_GUARDED_BY(mutex_);
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
@@ -111,6 +113,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::atomic<uint64_t> issued_ = 0;
   std::atomic<uint64_t> finished_ = 0;
 
+  std::atomic<int> priority_callers_ = 0;
   std::atomic<int> waiters_ = 0;
   std::atomic<bool> helper_parked_ = false;
   std::atomic<bool> helper_stopping_ = false;

@@ -83,8 +83,9 @@ absl::Status CheckAgreement(absl::Span<const Signature> by_rank) {
 std::string DescribeRanks(absl::Span<const int> ranks) {
   std::vector<std::string> runs;
   for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1)
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) {
       ++last;
+    }
     runs.push_back(first == last
                        ? std::to_string(ranks[first])
                        : absl::StrFormat("%d-%d", ranks[first], ranks[last]));

@@ -24,15 +24,25 @@ class ThreadPool::Workers : public std::enable_shared_from_this<Workers> {
   }
 
   void Stop() {
-    std::vector<std::thread> threads;
-    {
-      const MutexLock lock(mutex_);
-      stopping_ = true;
-      threads.swap(threads_);
-      wake_.SignalAll();
+    mutex_.lock();
+    stopping_ = true;
+    wake_.SignalAll();
+    if (threads_.empty()) {
+      // No thread could be started, so this one stands in.
+      ++running_;
+      ++available_;
+      Work();
     }
-    if (threads.empty()) Work();
-    for (std::thread& thread : threads) JoinUnlessSelf(thread);
+    // The remaining tasks may still recruit more.
+    while (!threads_.empty()) {
+      std::thread thread = std::move(threads_.back());
+      threads_.pop_back();
+      mutex_.unlock();
+      JoinUnlessSelf(thread);
+      mutex_.lock();
+    }
+    abandoned_ = true;
+    mutex_.unlock();
   }
 
  private:
@@ -41,17 +51,19 @@ class ThreadPool::Workers : public std::enable_shared_from_this<Workers> {
   void RecruitWorker() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (available_ > 0) {
       wake_.Signal();
-    } else if (!stopping_ && threads_.size() < max_threads_) {
-      auto thread = StartThread("tandem-pool",
-                                [self = shared_from_this()] { self->Work(); });
+    } else if (running_ < max_threads_) {
+      auto thread = StartThread("tandem-pool", [self = shared_from_this()] {
+        const MutexLock lock(self->mutex_);
+        self->Work();
+      });
       if (!thread.ok()) return;
       threads_.push_back(*std::move(thread));
+      ++running_;
       ++available_;
     }
   }
 
-  void Work() {
-    mutex_.lock();
+  void Work() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     while (true) {
       while (tasks_.empty() && !stopping_) wake_.Wait(mutex_);
       if (tasks_.empty()) break;
@@ -64,16 +76,23 @@ class ThreadPool::Workers : public std::enable_shared_from_this<Workers> {
       mutex_.lock();
       ++available_;
     }
-    mutex_.unlock();
+    --available_;
+    --running_;
+    // If a task destroyed the pool, threads recruited since have no joiner.
+    if (abandoned_) {
+      for (std::thread& thread : std::exchange(threads_, {})) thread.detach();
+    }
   }
 
-  const size_t max_threads_;
+  const int max_threads_;
   Mutex mutex_;
   CondVar wake_;
   std::deque<Task> tasks_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::thread> threads_ ABSL_GUARDED_BY(mutex_);
+  int running_ ABSL_GUARDED_BY(mutex_) = 0;
   int available_ ABSL_GUARDED_BY(mutex_) = 0;  // Threads starting or idle.
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  bool abandoned_ ABSL_GUARDED_BY(mutex_) = false;  // Stop has returned.
 };
 
 ThreadPool::ThreadPool(int max_threads)

@@ -33,8 +33,9 @@ Future<> JoinAll(absl::Span<const Future<>> futures) {
   return CountDown(futures, /*fail_fast=*/false)
       .Then([futures = std::vector(futures.begin(), futures.end())] {
         absl::Status first_error;
-        for (const Future<>& future : futures)
+        for (const Future<>& future : futures) {
           first_error.Update(future.Wait());
+        }
         return first_error;
       });
 }

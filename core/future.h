@@ -25,8 +25,9 @@ template <typename T>
 Future<std::vector<T>> Collect(std::vector<Future<T>> futures) {
   std::vector<Future<>> ends;
   ends.reserve(futures.size());
-  for (const Future<T>& future : futures)
+  for (const Future<T>& future : futures) {
     ends.push_back(future.Then([](const T&) {}));
+  }
   return JoinFailFast(ends).Then([futures = std::move(futures)] {
     std::vector<T> values;
     values.reserve(futures.size());

@@ -23,9 +23,10 @@ TEST(FutureTest, GivesEveryWaiterTheValue) {
   const Future<std::string> future = promise.future();
   std::vector<std::jthread> waiters;
   waiters.reserve(3);
-  for (int i = 0; i < 3; ++i)
+  for (int i = 0; i < 3; ++i) {
     waiters.emplace_back(
         [future] { EXPECT_THAT(future.Wait(), IsOkAndHolds("done")); });
+  }
   promise.Set("done");
 }
 
@@ -106,8 +107,9 @@ TEST(FutureTest, LongChainRunsAndIsFreedInConstantStack) {
   for (const bool fulfil : {true, false}) {
     auto promise = std::make_unique<Promise<int>>();
     Future<int> last = promise->future();
-    for (int i = 0; i < 200'000; ++i)
+    for (int i = 0; i < 200'000; ++i) {
       last = last.Then([](int x) { return x + 1; });
+    }
     if (fulfil) promise->Set(0);
     promise.reset();
     EXPECT_EQ(last.Wait().value_or(-1), fulfil ? 200'000 : -1);
@@ -160,9 +162,24 @@ TEST(JoinTest, CollectKeepsTheOrderOfItsList) {
 TEST(ThreadPoolTest, BlockedTasksDoNotHoldUpTheNext) {
   std::latch all_running(4);
   ThreadPool pool(4);
-  for (int i = 0; i < 4; ++i)
+  for (int i = 0; i < 4; ++i) {
     pool.Execute([&] { all_running.arrive_and_wait(); });
+  }
   all_running.wait();
+}
+
+TEST(ThreadPoolTest, TasksMayWaitForEachOtherWhileItIsDestroyed) {
+  for (int round = 0; round < 200; ++round) {
+    Promise<> second_ran;
+    const Future<> second = second_ran.future();
+    bool in_time = false;
+    {
+      ThreadPool pool(2);
+      pool.Execute([&] { in_time = second.WaitFor(absl::Seconds(10)); });
+      pool.Execute([&] { second_ran.Set(); });
+    }
+    ASSERT_TRUE(in_time);
+  }
 }
 
 TEST(ThreadPoolTest, OneThreadKeepsOrderAndSurvivesAnException) {
@@ -170,8 +187,9 @@ TEST(ThreadPoolTest, OneThreadKeepsOrderAndSurvivesAnException) {
   {
     ThreadPool pool(1);
     pool.Execute([] { throw std::runtime_error("dropped"); });
-    for (int i = 0; i < 3; ++i)
+    for (int i = 0; i < 3; ++i) {
       pool.Execute([&order, i] { order.push_back(i); });
+    }
   }
   EXPECT_THAT(order, ElementsAre(0, 1, 2));
 }

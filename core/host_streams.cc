@@ -70,7 +70,7 @@ class HostStream final : public internal::StreamImpl {
   }
 
   static inline thread_local const HostStream* running_on_this_thread_ =
-      nullptr;  // NOLINT(readability-identifier-naming)
+      nullptr;
 
   const std::shared_ptr<Executor> callbacks_;
   std::atomic<size_t> unfinished_ = 0;

@@ -23,8 +23,9 @@ namespace {
 void PrintHelp(std::string_view usage) {
   std::map<std::string, const absl::CommandLineFlag*> flags;
   for (const auto& [name, flag] : absl::GetAllFlags()) {
-    if (!absl::StrContains(flag->Filename(), "absl/"))
+    if (!absl::StrContains(flag->Filename(), "absl/")) {
       flags[std::string(name)] = flag;
+    }
   }
   absl::PrintF("%s\n\nFlags:\n", usage);
   for (const auto& [name, flag] : flags) {

@@ -186,8 +186,9 @@ class Future {
     if constexpr (std::is_void_v<T>) {
       return state_ ? state_->status() : absl::OkStatus();
     } else {
-      if (!state_)
+      if (!state_) {
         return absl::FailedPreconditionError("this Future was moved from");
+      }
       if (!state_->status().ok()) return state_->status();
       return *state_->value;
     }
@@ -237,8 +238,9 @@ class Promise {
     return *this;
   }
   ~Promise() {
-    if (IsPending())
+    if (IsPending()) {
       Set(absl::CancelledError("the promise was dropped without a result"));
+    }
   }
 
   Future<T> future() const { return future_; }
@@ -248,10 +250,14 @@ class Promise {
     if (!IsPending()) return;
     // A waiter or callback may destroy this promise as soon as it is final.
     const Ref<internal::ValueState<T>> state = future_.state_;
-    if constexpr (!std::is_void_v<T>) {
-      if (result.ok()) state->value.emplace(*std::move(result));
+    if constexpr (std::is_void_v<T>) {
+      state->Finalize(std::move(result));
+    } else if (result.ok()) {
+      state->value.emplace(*std::move(result));
+      state->Finalize(absl::OkStatus());
+    } else {
+      state->Finalize(std::move(result).status());
     }
-    state->Finalize(Future<T>::StatusOf(result));
   }
 
   void Set()

@@ -69,8 +69,8 @@ class Ref {
   Ref(Ref&& other) noexcept : object_(other.release()) {}
 
   template <std::derived_from<T> U>
-  Ref(Ref<U> other)
-      : object_(other.release()) {}  // NOLINT(google-explicit-constructor)
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  Ref(Ref<U> other) : object_(other.release()) {}
 
   Ref& operator=(Ref other) noexcept {
     std::swap(object_, other.object_);

@@ -48,14 +48,16 @@ void ForEachRow(const std::array<const Tensor*, N>& tensors, F visit) {
   Dims index(outer_dims, 0);
   const auto move = [&](size_t dim, int64_t steps) {
     index[dim] += steps;
-    for (size_t i = 0; i < N; ++i)
+    for (size_t i = 0; i < N; ++i) {
       rows[i].data += steps * tensors[i]->strides()[dim];
+    }
   };
   while (true) {
     visit(rows, length);
     size_t dim = outer_dims;
-    for (; dim > 0 && index[dim - 1] + 1 == shape[dim - 1]; --dim)
+    for (; dim > 0 && index[dim - 1] + 1 == shape[dim - 1]; --dim) {
       move(dim - 1, -index[dim - 1]);
+    }
     if (dim == 0) return;
     move(dim - 1, 1);
   }

@@ -108,6 +108,11 @@ class Storage {
   static Storage Borrow(void* data, size_t size) {
     return {data, size, nullptr};
   }
+  static Storage Borrow(const void* data, size_t size) {
+    Storage storage = Borrow(const_cast<void*>(data), size);
+    storage.read_only_ = true;
+    return storage;
+  }
 
   // Memory from elsewhere, on `stream`'s device. `deleter` is called once, on
   // the thread that drops the last handle or on one of the library's.
@@ -117,6 +122,9 @@ class Storage {
 
   void* data() const { return data_; }
   size_t size() const { return size_; }
+
+  // Whether it borrows const memory, which the library then refuses to write.
+  bool is_read_only() const { return read_only_; }
 
   // The stream that the bytes were allocated on.
   Stream stream() const { return owner_ ? owner_->stream() : Stream(); }
@@ -142,6 +150,7 @@ class Storage {
   void* data_ = nullptr;
   size_t size_ = 0;
   Ref<StorageOwner> owner_;
+  bool read_only_ = false;
 };
 
 }  // namespace tandem

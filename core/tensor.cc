@@ -13,14 +13,16 @@ namespace {
 // The size of a contiguous tensor, after checking that it can exist.
 absl::StatusOr<size_t> CountBytes(absl::Span<const int64_t> shape,
                                   DType dtype) {
-  if (!IsValid(dtype))
+  if (!IsValid(dtype)) {
     return InvalidArgument("%d is not a DType", static_cast<int>(dtype));
+  }
   auto bytes = static_cast<int64_t>(SizeOf(dtype));
   bool empty = false;
   for (const int64_t extent : shape) {
-    if (extent < 0)
+    if (extent < 0) {
       return InvalidArgument("the shape %s has a negative extent",
                              ShapeToString(shape));
+    }
     // The strides of an empty tensor must fit too, so zero does not excuse it.
     if (__builtin_mul_overflow(bytes, std::max<int64_t>(extent, 1), &bytes)) {
       return InvalidArgument("the shape %s needs more than 2^63 bytes",
@@ -108,12 +110,17 @@ absl::StatusOr<Tensor> Tensor::View(Storage storage,
                 RowMajorStrides(shape));
 }
 
-bool Tensor::has_repeats() const {
-  if (contiguous_) return false;
-  for (int dim = 0; dim < ndim(); ++dim) {
-    if (strides_[dim] == 0 && shape_[dim] > 1) return true;
+absl::Status Tensor::CheckWritable() const {
+  if (storage_.is_read_only()) {
+    return InvalidArgument("this %s borrows read-only memory", Describe());
   }
-  return false;
+  for (int dim = 0; !contiguous_ && dim < ndim(); ++dim) {
+    if (strides_[dim] == 0 && shape_[dim] > 1) {
+      return InvalidArgument(
+          "this %s repeats its elements, so it cannot be written", Describe());
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Tensor::CheckDim(const char* operation, int dim) const {
@@ -155,8 +162,9 @@ absl::StatusOr<Tensor> Tensor::Reshape(absl::Span<const int64_t> shape) const {
         "Reshape: %s and %s differ in their number of elements", Describe(),
         ShapeToString(shape));
   }
-  if (!contiguous_)
+  if (!contiguous_) {
     return InvalidArgument("Reshape: this %s is not contiguous", Describe());
+  }
   return Tensor(storage_, data_, dtype_, ToDims(shape), RowMajorStrides(shape));
 }
 
@@ -179,9 +187,7 @@ absl::Status Tensor::CopyFrom(const Tensor& source) const {
     return InvalidArgument("CopyFrom: cannot copy %s into %s",
                            source.Describe(), Describe());
   }
-  if (has_repeats())
-    return InvalidArgument("CopyFrom: this %s repeats its elements",
-                           Describe());
+  TANDEM_RETURN_IF_ERROR(Annotate(CheckWritable(), "CopyFrom"));
   if (!storage_.is_cpu() || !source.storage_.is_cpu()) {
     return Unimplemented("CopyFrom: only tensors on the CPU can be copied");
   }

@@ -52,8 +52,8 @@ class Tensor {
   static Tensor Borrow(absl::Span<T> values) {
     auto* data = const_cast<std::remove_cv_t<T>*>(values.data());
     const auto count = static_cast<int64_t>(values.size());
-    return Tensor(Storage::Borrow(data, values.size() * sizeof(T)), data,
-                  DTypeOf<T>(), {count}, {1});
+    return Tensor(Storage::Borrow(values.data(), values.size() * sizeof(T)),
+                  data, DTypeOf<T>(), {count}, {1});
   }
 
   DType dtype() const { return dtype_; }
@@ -69,9 +69,9 @@ class Tensor {
   // Whether the elements lie in row-major order with no gaps.
   bool is_contiguous() const { return contiguous_; }
 
-  // Whether several indices name one element, as after Expand. Such a tensor
-  // cannot be an output.
-  bool has_repeats() const;
+  // Fails unless the tensor can be an output: its memory is not read-only, and
+  // no two indices name one element, as they do after Expand.
+  absl::Status CheckWritable() const;
 
   // The first element. T is not checked against dtype().
   template <typename T = void>

@@ -36,8 +36,7 @@ class DeferUserCode {
   static Executor* current() { return current_; }
 
  private:
-  static inline thread_local Executor* current_ =
-      nullptr;  // NOLINT(readability-identifier-naming)
+  static inline thread_local Executor* current_ = nullptr;
 
   Executor* outer_;
 };

@@ -4,6 +4,7 @@ load("//tools/build:defs.bzl", "tandem_test")
 tandem_test(
     name = "distributed_test",
     srcs = [
+        "backend_test.cc",
         "collectives_test.cc",
         "data_parallel_test.cc",
         "failure_test.cc",
@@ -11,6 +12,7 @@ tandem_test(
         "rendezvous_test.cc",
     ],
     deps = [
+        "//allocator",
         "//autograd",
         "//autograd/ddp",
         "//tests/harness",

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <latch>
 #include <numeric>
@@ -57,8 +58,9 @@ absl::StatusOr<std::vector<int>> FindWrongSizes(const Rank& rank,
                                .Wait());
     for (int i = 0; i < count; ++i) {
       if (sum.data<int>()[i] == 500 * ranks * (ranks - 1) + ranks * i &&
-          copy.data<int>()[i] == 1000 * (ranks - 1) + i)
+          copy.data<int>()[i] == 1000 * (ranks - 1) + i) {
         continue;
+      }
       wrong.push_back(count);
       break;
     }
@@ -90,8 +92,9 @@ SumAloneAndEmbedded(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   std::mt19937 random(rank.index());
   std::vector<float> large(100'000);
-  for (float& value : large)
+  for (float& value : large) {
     value = std::normal_distribution<float>(0, 1e3)(random);
+  }
   std::vector<float> alone(large.begin() + 77'777, large.begin() + 77'877);
   TANDEM_RETURN_IF_ERROR(
       group.AllReduce(Tensor::Borrow(absl::MakeSpan(alone)), ReduceOp::kAverage)
@@ -157,8 +160,9 @@ absl::Status IgnoreTheFuture(const Rank& rank, bool after_idling) {
 }
 
 TEST(FuturesTest, WorkThatNobodyWaitsForCompletes) {
-  for (const bool after_idling : {false, true})
+  for (const bool after_idling : {false, true}) {
     EXPECT_THAT(RunRanks(2, IgnoreTheFuture, after_idling), Each(IsOk()));
+  }
 }
 
 absl::StatusOr<std::vector<int>> ChainPastABlockedCallback(const Rank& rank) {
@@ -191,9 +195,10 @@ absl::StatusOr<std::vector<int>> DropTheGroupWithWorkPending(const Rank& rank,
   {
     TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
     future = group.AllReduce(tensor);
-    if (in_callback)
+    if (in_callback) {
       future = future.Then(
           [group, tensor] { return group.AllReduce(tensor, ReduceOp::kMax); });
+    }
   }
   TANDEM_RETURN_IF_ERROR(future.Wait());
   return Values(tensor);
@@ -218,8 +223,9 @@ absl::StatusOr<std::vector<int>> UseAGroupOnEachThread(const Rank& rank) {
         int value = id + rank.index();
         if (group.AllReduce(Tensor::Borrow(absl::MakeSpan(&value, 1)))
                 .Wait()
-                .ok())
+                .ok()) {
           totals[id] += value;
+        }
       }
     });
   }
@@ -242,8 +248,9 @@ absl::StatusOr<int> WaitFromSeveralThreads(const Rank& rank) {
       waiters.emplace_back(
           [&right, tensor, i, future = group.AllReduce(tensor)] {
             if (future.Wait().ok() &&
-                tensor.data<int>()[29'999] == 2 * (29'999 + i))
+                tensor.data<int>()[29'999] == 2 * (29'999 + i)) {
               ++right;
+            }
           });
     }
   }
@@ -278,6 +285,23 @@ TEST(CollectivesTest, GroupSurvivesACallThatEveryRankRefuses) {
           invalid("AllReduce: .*bit-or is not defined for float32"),
           invalid("Broadcast: root 2"), invalid("repeats"), IsOk(), IsOk(),
           IsOk(), FailsWith(StatusCode::kFailedPrecondition, "closed")))));
+}
+
+absl::Status UseConstants(const Rank& rank) {
+  static constexpr std::array<int, 2> kConstants = {1, 2};
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  const Tensor constants = Tensor::Borrow(absl::MakeSpan(kConstants));
+  TANDEM_RETURN_IF_ERROR(Annotate(
+      group.Broadcast(rank.index() == 0 ? constants : Counting({2}, 0), 0)
+          .Wait(),
+      "as input"));
+  return group.AllReduce(*constants.Slice(0, 0, 1)).Wait();
+}
+
+TEST(CollectivesTest, BorrowedConstantsAreReadButNeverWritten) {
+  EXPECT_THAT(
+      RunRanks(2, UseConstants),
+      Each(FailsWith(StatusCode::kInvalidArgument, "^AllReduce: .*read-only")));
 }
 
 }  // namespace

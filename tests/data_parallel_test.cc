@@ -89,8 +89,9 @@ absl::StatusOr<std::vector<float>> UseAnotherParameterOnEachRank(
   std::vector<float> gradients;
   const auto pass = [&] {
     const absl::Status status = Backward(p[rank.index()] * p[rank.index()]);
-    for (const Variable& parameter : p)
+    for (const Variable& parameter : p) {
       gradients.push_back(*parameter.grad().value().data<float>());
+    }
     return status;
   };
   {
@@ -139,11 +140,12 @@ absl::Status FailBackwardOnRankOne(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   const std::vector<Variable> p = {Scalar(3), Scalar(5)};
   const Variable square = p[0] * p[0];
-  if (rank.index() == 1)
+  if (rank.index() == 1) {
     TANDEM_RETURN_IF_ERROR(Backward(square));  // It frees the node.
+  }
   TANDEM_ASSIGN_OR_RETURN(const DataParallel parallel,
                           DataParallel::Create(group, p));
-  const absl::Status status = Backward(square + p[1]);
+  absl::Status status = Backward(square + p[1]);
   rank.Open("ended " + std::to_string(rank.index()));
   TANDEM_RETURN_IF_ERROR(rank.Await("ended 0"));
   return status;
@@ -174,8 +176,9 @@ ReduceForeignGradients(const Rank& rank) {
   const absl::Status twice = reducer.MarkReady(1);
   TANDEM_RETURN_IF_ERROR(reducer.Finish());
   std::vector<double> averages(3);
-  for (size_t index = 0; index < 3; ++index)
+  for (size_t index = 0; index < 3; ++index) {
     averages[index] = reducer.gradient(index).data<double>()[9];
+  }
   return std::tuple(
       reducer.num_buckets(),
       reducer.gradient(0).storage().allocator() == group.allocator(), averages,

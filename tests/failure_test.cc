@@ -77,8 +77,9 @@ absl::StatusOr<std::vector<absl::Status>> QueueWorkWithoutRankOne(
                           rank.Join({.timeout = timeout}));
   TANDEM_RETURN_IF_ERROR(group.Barrier().Wait());
   std::vector<Future<>> futures;
-  if (rank.index() != 1)
+  if (rank.index() != 1) {
     futures = {group.AllReduce(Ones(kLarge)), group.Barrier()};
+  }
   rank.Open("ready " + std::to_string(rank.index()));
   if (rank.index() == 1) return rank.Await("never");
   // Rank 2 only chains, so its helper must notice.
@@ -87,8 +88,9 @@ absl::StatusOr<std::vector<absl::Status>> QueueWorkWithoutRankOne(
 }
 
 void AwaitReady(const RankProcesses& ranks, int count) {
-  for (int rank = 0; rank < count; ++rank)
+  for (int rank = 0; rank < count; ++rank) {
     ASSERT_OK(ranks.Await("ready " + std::to_string(rank)));
+  }
 }
 
 TEST(LostRankTest, KilledRankFailsAllPendingWorkAndIsNamed) {
@@ -98,8 +100,9 @@ TEST(LostRankTest, KilledRankFailsAllPendingWorkAndIsNamed) {
   const auto named = FailsWith(
       StatusCode::kUnavailable,
       "rank 1 \\(pid " + std::to_string(ranks.pid(1)) + " on .*\\) died");
-  for (const int survivor : {0, 2})
+  for (const int survivor : {0, 2}) {
     EXPECT_THAT(ranks.outcome(survivor), IsOkAndHolds(Each(named)));
+  }
 }
 
 TEST(LostRankTest, StoppedRankIsNamedAtTheDeadline) {
@@ -109,8 +112,9 @@ TEST(LostRankTest, StoppedRankIsNamedAtTheDeadline) {
   const auto named =
       FailsWith(StatusCode::kDeadlineExceeded,
                 "after 3s: rank 1 [^;]* last seen in Barrier #0$");
-  for (const int survivor : {0, 2})
+  for (const int survivor : {0, 2}) {
     EXPECT_THAT(ranks.outcome(survivor), IsOkAndHolds(Each(named)));
+  }
 }
 
 absl::Status ReduceUntilItFails(const Rank& rank, bool pooled) {
@@ -119,8 +123,9 @@ absl::Status ReduceUntilItFails(const Rank& rank, bool pooled) {
       Ones(2'000'000, pooled ? group.allocator() : Allocator());
   TANDEM_RETURN_IF_ERROR(group.Barrier().Wait());
   rank.Open("ready " + std::to_string(rank.index()));
-  while (true)
+  while (true) {
     TANDEM_RETURN_IF_ERROR(group.AllReduce(tensor, ReduceOp::kMax).Wait());
+  }
 }
 
 TEST(LostRankTest, StoresHostKilledAmidLargeTransfersIsNamed) {
@@ -130,9 +135,10 @@ TEST(LostRankTest, StoresHostKilledAmidLargeTransfersIsNamed) {
     Ranks ranks(options, ReduceUntilItFails, pooled);
     AwaitReady(ranks, 3);
     ranks.Kill(0);
-    for (const int survivor : {1, 2})
+    for (const int survivor : {1, 2}) {
       EXPECT_THAT(ranks.outcome(survivor),
                   FailsWith(StatusCode::kUnavailable, "rank 0 .* died"));
+    }
   }
 }
 
@@ -203,6 +209,24 @@ TEST(AbortTest, EveryRankGetsTheFirstReason) {
   EXPECT_THAT(RunRanks(3, AbortFromAnotherThread),
               Each(FailsWith(StatusCode::kCancelled,
                              "rank 1 .* aborted: first reason")));
+}
+
+absl::Status CloseWhileTheHostIsStopped(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  rank.Open("ready " + std::to_string(rank.index()));
+  TANDEM_RETURN_IF_ERROR(rank.Await(rank.index() == 0 ? "never" : "stopped"));
+  group.Abort("enough");
+  return group.Close();
+}
+
+TEST(LostRankTest, CloseDoesNotWaitForAStoppedStore) {
+  RanksOptions options(2);
+  options.rank_zero_hosts = true;
+  Ranks ranks(options, CloseWhileTheHostIsStopped);
+  AwaitReady(ranks, 2);
+  ranks.Stop(0);
+  ranks.Open("stopped");
+  EXPECT_THAT(ranks.outcome(1), FailsWith(StatusCode::kCancelled, "enough"));
 }
 
 }  // namespace

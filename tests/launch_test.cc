@@ -41,9 +41,10 @@ std::map<pid_t, Fd> AwaitTwoRanks(Command& launcher) {
 }
 
 void ExpectAllEnd(const std::map<pid_t, Fd>& processes) {
-  for (const auto& [pid, exit] : processes)
+  for (const auto& [pid, exit] : processes) {
     EXPECT_OK(AwaitReady(exit.get(), POLLIN, Deadline::After(kPatience)))
         << pid;
+  }
 }
 
 TEST(LaunchTest, GivesRanksTheirPlaceAndPrefixesEveryLine) {
@@ -115,6 +116,19 @@ TEST(LaunchTest, NoRankOutlivesTheLauncher) {
               signal != SIGKILL);
     ExpectAllEnd(ranks);
   }
+}
+
+TEST(LaunchTest, ReaderThatStallsDoesNotKeepAFailureFromStoppingTheJob) {
+  Command launcher(
+      Launching("trap 'exec yes' USR1; echo up; sleep infinity & wait"));
+  const auto ranks = AwaitTwoRanks(launcher);
+  ASSERT_FALSE(ranks.empty());
+  launcher.process().Signal(SIGUSR1);
+  ASSERT_TRUE(launcher.ReadUntil("] y\n"));
+  // Nothing is read from here on.
+  kill(ranks.begin()->first, SIGKILL);
+  ExpectAllEnd(ranks);
+  EXPECT_EQ(launcher.Finish().code, 128 + SIGKILL);
 }
 
 TEST(LaunchTest, BadInputGetsOneClearMessage) {

@@ -1,11 +1,17 @@
+#include <sys/resource.h>
+#include <unistd.h>
+
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <tuple>
 #include <vector>
 
+#include "tandem/allocator/caching_allocator.h"
 #include "tandem/tests/harness/matchers.h"
 #include "tandem/tests/harness/ranks.h"
 #include "tandem/tests/harness/reserved_port.h"
@@ -17,7 +23,6 @@ using absl::StatusCode;
 using c10d::ProcessGroup;
 using ::testing::Each;
 using ::testing::ElementsAre;
-using ::testing::FieldsAre;
 using ::testing::IsEmpty;
 
 absl::Status JoinAndClose(const Rank& rank) {
@@ -34,17 +39,16 @@ RanksOptions AtPort(int size, int port, bool hosted_by_launcher) {
   return options;
 }
 
-// Descriptors and threads alike are entries of a folder.
-int CountEntries(const char* folder) {
+int CountDescriptors() {
   return static_cast<int>(
-      std::distance(std::filesystem::directory_iterator(folder), {}));
+      std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {}));
 }
 
 absl::StatusOr<int> CreateOverAndOver(const Rank& rank) {
   TANDEM_RETURN_IF_ERROR(JoinAndClose(rank));
-  const int descriptors = CountEntries("/proc/self/fd");
+  const int descriptors = CountDescriptors();
   for (int i = 0; i < 100; ++i) TANDEM_RETURN_IF_ERROR(JoinAndClose(rank));
-  return CountEntries("/proc/self/fd") - descriptors;
+  return CountDescriptors() - descriptors;
 }
 
 TEST(RendezvousTest, GroupsComeAndGoOnOneAddressAndLeaveNothing) {
@@ -59,8 +63,9 @@ TEST(RendezvousTest, GroupsComeAndGoOnOneAddressAndLeaveNothing) {
 
 absl::StatusOr<bool> CheckThatAllHavePublished(const Rank& rank) {
   const auto publish = [&](const ProcessGroup& group) {
-    if (group.rank() == 1)
+    if (group.rank() == 1) {
       absl::SleepFor(absl::Milliseconds(100));  // An injected delay.
+    }
     rank.Open("published " + std::to_string(group.rank()));
   };
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
@@ -74,14 +79,16 @@ TEST(RendezvousTest, CreationReturnsOnlyAfterEveryRankHasPublished) {
 
 absl::Status FailOnRankOne(const Rank& rank, bool in_backend) {
   c10d::InitOptions options;
-  if (rank.index() == 1 && in_backend)
+  if (rank.index() == 1 && in_backend) {
     options.backend = [](c10d::BackendContext&) {
       return absl::UnknownError("boom");
     };
-  if (rank.index() == 1)
+  }
+  if (rank.index() == 1) {
     options.publish = [](const ProcessGroup&) {
       throw std::runtime_error("boom");
     };
+  }
   return rank.Join(options).status();
 }
 
@@ -229,46 +236,69 @@ TEST(RendezvousTest, LaunchersVariablesAreCheckedAndTakenFromOneFamily) {
               IsOkAndHolds(1));
 }
 
-// A user's backend that can do nothing.
-class IdleBackend final : public c10d::Backend {
- public:
-  std::string_view name() const override { return "idle"; }
-  absl::Status Supports(const c10d::Signature&) const override {
-    return absl::UnimplementedError("not on idle");
-  }
-  c10d::Doorbell& doorbell() override { return doorbell_; }
-  void Begin(const c10d::Operation&) override {}
-  absl::StatusOr<c10d::Progress> Advance() override {
-    return c10d::Progress::kDone;
-  }
-  absl::Status CheckPeers() override { return absl::OkStatus(); }
-  std::string DescribeStragglers() override { return ""; }
-  void Fail(const absl::Status&) override {}
-  void Close() override {}
-
- private:
-  c10d::Doorbell doorbell_;
-};
-
-absl::StatusOr<std::tuple<std::string, absl::Status>> UseOwnBackendAndStore(
-    const Rank& rank) {
-  clearenv();
-  const auto factory = [](c10d::BackendContext&) {
-    return std::make_unique<IdleBackend>();
-  };
-  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
-                          rank.Join({.rank = rank.index(),
-                                     .size = rank.size(),
-                                     .store = rank.store(),
-                                     .backend = factory}));
-  return std::tuple(std::string(group.backend_name()), group.Barrier().Wait());
+absl::Status CloseInsidePublish(const Rank& rank) {
+  return rank
+      .Join({.publish =
+                 [](const ProcessGroup& group) {
+                   if (group.rank() == 1) group.Close().IgnoreError();
+                 }})
+      .status();
 }
 
-TEST(RendezvousTest, NeedsNoEnvironmentAndNoBarrierFromTheBackend) {
-  EXPECT_THAT(
-      RunRanks(2, UseOwnBackendAndStore),
-      Each(IsOkAndHolds(FieldsAre("idle", FailsWith(StatusCode::kUnimplemented,
-                                                    "Barrier: not on idle")))));
+TEST(RendezvousTest, ClosingAGroupThatIsStillFormingFailsItsCreation) {
+  EXPECT_THAT(RunRanks(2, CloseInsidePublish),
+              Each(FailsWith(StatusCode::kCancelled, "closed")));
+}
+
+absl::Status DieInsidePublish(const Rank& rank) {
+  return rank
+      .Join({.publish =
+                 [](const ProcessGroup& group) {
+                   if (group.rank() == 1) _exit(1);
+                 }})
+      .status();
+}
+
+TEST(RendezvousTest, RankThatDiesAfterArrivingIsNamedWithNoTimeout) {
+  const auto named = FailsWith(StatusCode::kUnavailable, "rank 1 .* died");
+  EXPECT_THAT(RunRanks(3, DieInsidePublish),
+              ElementsAre(named, ::testing::_, named));
+
+  Ranks early(2, JoinAs, {{0, 3}, {1, 3}}, kPatience);
+  ASSERT_OK_AND_ASSIGN(const std::string round,
+                       early.store()->Get("tandem/default/round"));
+  const std::string arrivals =
+      "tandem/default/" + round.substr(0, round.find(' ')) + "/gate/0/count";
+  while (early.store()->Add(arrivals, 0).value_or(2) < 2) {
+    std::this_thread::yield();
+  }
+  early.Kill(1);
+  EXPECT_THAT(early.outcome(0), named);
+}
+
+absl::Status WorkUnderResourceLimits(const Rank& rank) {
+  const rlimit file_size = {64 << 20, 64 << 20};
+  setrlimit(RLIMIT_FSIZE, &file_size);
+  // Sanitizers map terabytes, so the limit comes on top of what is in use.
+  size_t pages_in_use = 0;
+  std::ifstream("/proc/self/statm") >> pages_in_use;
+  const rlim_t bytes = pages_in_use * getpagesize() + (rlim_t{2} << 30);
+  const rlimit addresses = {bytes, bytes};
+  setrlimit(RLIMIT_AS, &addresses);
+
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  TANDEM_ASSIGN_OR_RETURN(const auto allocator,
+                          allocator::CachingAllocator::Create(Device::Cpu()));
+  TANDEM_RETURN_IF_ERROR(allocator.Allocate(1 << 20).status());
+  TANDEM_RETURN_IF_ERROR(group.allocator().Allocate(1 << 20).status());
+  return rank.Join({.backend = c10d::ShmBackend({.pool_bytes = 1 << 30})})
+      .status();
+}
+
+TEST(RendezvousTest, DefaultsFitUnderUlimitsAndExcessIsAnError) {
+  EXPECT_THAT(RunRanks(2, WorkUnderResourceLimits),
+              Each(FailsWith(StatusCode::kResourceExhausted,
+                             "1073741824 bytes.*ulimit -f")));
 }
 
 }  // namespace

@@ -28,8 +28,9 @@ std::string Idx(const std::vector<uint32_t>& extents,
                 const std::string& items) {
   std::string file = {0, 0, 8, static_cast<char>(extents.size())};
   for (const uint32_t extent : extents) {
-    for (const int shift : {24, 16, 8, 0})
+    for (const int shift : {24, 16, 8, 0}) {
       file += static_cast<char>(extent >> shift);
+    }
   }
   return file + items;
 }

@@ -40,8 +40,11 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
             return self->EndPass(status);
           });
     } else if (current != &pass) {
-      return FailedPrecondition(
-          "DataParallel: two backward passes reached its parameters at once");
+      // This one has written to buckets that the other is reducing.
+      constexpr char kReason[] =
+          "two backward passes reached its parameters at once";
+      reducer_.group().Abort(kReason);
+      return FailedPrecondition("DataParallel: %s", kReason);
     }
     return reducer_.MarkReady(index);
   }
@@ -74,15 +77,17 @@ absl::StatusOr<DataParallel> DataParallel::Create(
     TANDEM_RETURN_IF_ERROR(CheckParameters(parameters));
     std::vector<Tensor> values;
     values.reserve(parameters.size());
-    for (const Variable& parameter : parameters)
+    for (const Variable& parameter : parameters) {
       values.push_back(parameter.value());
+    }
     TANDEM_ASSIGN_OR_RETURN(Reducer reducer,
                             Reducer::Create(group, values, options));
     auto state =
         std::make_shared<State>(std::move(parameters), std::move(reducer));
     TANDEM_RETURN_IF_ERROR(state->BindLeaves());
-    for (const Tensor& value : values)
+    for (const Tensor& value : values) {
       TANDEM_RETURN_IF_ERROR(group.Broadcast(value, 0).Wait());
+    }
     return state;
   };
   absl::StatusOr<std::shared_ptr<State>> state = create();

@@ -29,8 +29,9 @@ absl::StatusOr<std::optional<size_t>> FirstDifference(
 uint64_t Fingerprint(const Tensor& tensor) {
   constexpr uint64_t kOddMultiplier = 0x9E3779B97F4A7C15;
   uint64_t hash = static_cast<uint64_t>(tensor.dtype()) + 1;
-  for (const int64_t extent : tensor.shape())
+  for (const int64_t extent : tensor.shape()) {
     hash = hash * kOddMultiplier + static_cast<uint64_t>(extent) + 1;
+  }
   return hash;
 }
 
@@ -44,8 +45,9 @@ absl::Status CheckRanksAgree(const c10d::ProcessGroup& group,
         group.rank(), parameters.size());
   }
   std::vector<uint64_t> fingerprints;
-  for (const Tensor& parameter : parameters)
+  for (const Tensor& parameter : parameters) {
     fingerprints.push_back(Fingerprint(parameter));
+  }
   TANDEM_ASSIGN_OR_RETURN(index,
                           FirstDifference(group, std::move(fingerprints)));
   if (index) {
@@ -97,8 +99,9 @@ absl::StatusOr<Reducer> Reducer::Create(c10d::ProcessGroup group,
 absl::Status Reducer::AddBucket(absl::Span<const Tensor> parameters,
                                 size_t begin, size_t end) {
   int64_t count = 0;
-  for (size_t index = begin; index < end; ++index)
+  for (size_t index = begin; index < end; ++index) {
     count += PaddedCount(parameters[index]);
+  }
   TANDEM_ASSIGN_OR_RETURN(
       Tensor values,
       Tensor::Zeros({count}, parameters[begin].dtype(), group_.allocator()));
@@ -117,13 +120,15 @@ absl::Status Reducer::AddBucket(absl::Span<const Tensor> parameters,
 }
 
 absl::Status Reducer::MarkReady(size_t index) {
-  if (index >= gradients_.size())
+  if (index >= gradients_.size()) {
     return InvalidArgument("there is no gradient %d among %d", index,
                            gradients_.size());
+  }
   Slot& slot = gradients_[index];
-  if (std::exchange(slot.ready, true))
+  if (std::exchange(slot.ready, true)) {
     return FailedPrecondition("gradient %d was marked ready twice in one step",
                               index);
+  }
   ++buckets_[slot.bucket].ready;
   while (started_.size() < buckets_.size()) {
     const Bucket& next = buckets_[started_.size()];

@@ -42,6 +42,7 @@ class Reducer {
   Reducer(Reducer&&) = default;
   Reducer& operator=(Reducer&&) = default;
 
+  const c10d::ProcessGroup& group() const { return group_; }
   size_t num_gradients() const { return gradients_.size(); }
   size_t num_buckets() const { return buckets_.size(); }
 

@@ -22,9 +22,10 @@ class LocalPass final : public Pass {
 
   absl::Status Run(absl::Span<const Root> roots) {
     absl::Status status = CatchExceptions([&] { return RunNodes(roots); });
-    if (running_ != nullptr)
+    if (running_ != nullptr) {
       status =
           Annotate(status, absl::StrFormat("backward of %s", running_->name()));
+    }
     gradients_.clear();
     // By index, since a callback may add another.
     for (size_t i = 0; i < final_callbacks_.size();
@@ -77,8 +78,9 @@ class LocalPass final : public Pass {
       // A node that only this edge holds cannot be met again, so most nodes
       // skip the hash table.
       size_t index = tasks_.size();
-      if (!node->IsUnique())
+      if (!node->IsUnique()) {
         index = shared_tasks.try_emplace(node, index).first->second;
+      }
       if (index == tasks_.size()) {
         tasks_.push_back({node, gradients_.size()});
         gradients_.resize(gradients_.size() + node->num_results());
@@ -91,8 +93,9 @@ class LocalPass final : public Pass {
     for (size_t i = 0; i < tasks_.size();
          ++i) {  // NOLINT(modernize-loop-convert): it grows.
       tasks_[i].first_target = targets_.size();
-      for (const Edge& edge : tasks_[i].node->edges())
+      for (const Edge& edge : tasks_[i].node->edges()) {
         TANDEM_RETURN_IF_ERROR(follow(edge));
+      }
     }
     return absl::OkStatus();
   }
@@ -127,8 +130,9 @@ class LocalPass final : public Pass {
     } else if (gradient) {
       TANDEM_ASSIGN_OR_RETURN(total, total->Plus(*gradient));
     }
-    if (--task.awaited == 0)
+    if (--task.awaited == 0) {
       (task.node->edges().empty() ? ready_sinks_ : ready_).push_back(index);
+    }
     return absl::OkStatus();
   }
 

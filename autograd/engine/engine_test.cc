@@ -39,8 +39,9 @@ class Doubler final : public Node {
   absl::Status Apply(Pass& pass, absl::Span<Ref<Gradient>> results,
                      absl::Span<Ref<Gradient>> operands) override {
     if (body_) body_(pass, Number::Of(*results[0]));
-    for (Ref<Gradient>& operand : operands)
+    for (Ref<Gradient>& operand : operands) {
       operand = MakeRef<Number>(2 * Number::Of(*results[0]));
+    }
     return absl::OkStatus();
   }
   void ReleaseSaved() override { released = true; }
@@ -131,8 +132,9 @@ TEST(EngineTest, PassesNestAndRunSideBySide) {
     EXPECT_THAT(seen, ElementsAre(2));
   })});
   const auto run = [&] {
-    for (int i = 0; i < 100; ++i)
+    for (int i = 0; i < 100; ++i) {
       EXPECT_OK(RunFrom(shared, {.keep_graph = true}));
+    }
   };
   const std::jthread other(run);
   run();

@@ -13,8 +13,9 @@ thread_local bool deleting = false;
 void Node::Destroy() {
   next_to_delete_ = std::exchange(nodes_to_delete, this);
   if (std::exchange(deleting, true)) return;
-  while (nodes_to_delete != nullptr)
+  while (nodes_to_delete != nullptr) {
     delete std::exchange(nodes_to_delete, nodes_to_delete->next_to_delete_);
+  }
   deleting = false;
 }
 

@@ -66,8 +66,9 @@ class Channel {
     const uint64_t step = next_step_++;
     arrived_ = 0;
     std::atomic_thread_fence(std::memory_order_acquire);
-    if (header_->failed_rank_plus_one.load(std::memory_order_relaxed) != 0)
+    if (header_->failed_rank_plus_one.load(std::memory_order_relaxed) != 0) {
       return;
+    }
     Message& own = message(rank_, step);
     own.signature = signature;
     own.stamp.store(next_step_);

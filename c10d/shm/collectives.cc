@@ -64,8 +64,9 @@ bool Collectives::IsSource(int rank) const {
 void Collectives::PostFirstStep() {
   const size_t bytes = operation_->bytes;
   if (IsSmall()) {
-    if (bytes > 0 && IsSource(rank_))
+    if (bytes > 0 && IsSource(rank_)) {
       std::memcpy(SmallPayload(rank_), operation_->data, bytes);
+    }
     return Post();
   }
 
@@ -101,8 +102,9 @@ absl::Status Collectives::ReadFirstStep() {
   if (!agreed) {
     pages_open_to_peers_ = {};  // Every rank finds the same, and stops here.
     std::vector<Signature> signatures(ranks);
-    for (int rank = 0; rank < ranks; ++rank)
+    for (int rank = 0; rank < ranks; ++rank) {
       signatures[rank] = channel_.message(rank, first_step_).signature;
+    }
     TANDEM_RETURN_IF_ERROR(CheckAgreement(signatures));
     return DataLoss("the group's shared memory was overwritten");
   }
@@ -130,8 +132,9 @@ bool Collectives::FinishSmall() {
   if (operation_->bytes == 0) return true;
   void* const own = operation_->data;
   if (signature.kind == Collective::kAllReduce) {
-    for (int rank = 0; rank < channel_.ranks(); ++rank)
+    for (int rank = 0; rank < channel_.ranks(); ++rank) {
       operands_[rank] = rank == rank_ ? own : SmallPayload(rank);
+    }
     kernels::Reduce(signature.dtype(), signature.op(),
                     {operands_.data(), operands_.size()}, {&own, 1},
                     signature.count);
@@ -224,8 +227,9 @@ Collectives::Run Collectives::Exposed(int rank, uint64_t chunk,
   const Extent pages = WholePages(rank);
   std::byte* const edges = channel_.slot(rank, first_step_);
   if (offset < pages.begin) return {edges + offset, pages.begin - offset};
-  if (offset >= pages.end)
+  if (offset >= pages.end) {
     return {edges + page_size_ + (offset - pages.end), rest};
+  }
   return {pools_[rank].data() + pool_offsets_[rank] + offset,
           pages.end - offset};
 }
@@ -235,8 +239,9 @@ void Collectives::CopyChunk(uint64_t chunk, Direction direction) const {
   if (!IsStaged(rank_) || !IsSource(rank_)) return;
   const Extent whole = Chunk(chunk);
   std::byte* const slot = channel_.slot(rank_, first_step_ + chunk);
-  if (operation_->signature.kind != Collective::kAllReduce)
+  if (operation_->signature.kind != Collective::kAllReduce) {
     return Copy(whole, slot, direction);
+  }
   const Extent own = OwnShare(chunk);  // No peer needs it.
   Copy({whole.begin, own.begin}, slot, direction);
   Copy({own.end, whole.end}, slot + (own.end - whole.begin), direction);

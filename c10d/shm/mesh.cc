@@ -27,12 +27,14 @@ absl::Status CallLowerRanks(BackendContext& context,
         absl::StrSplit(addresses[peer], ' ');
     absl::StatusOr<Fd> socket = ConnectLocal(address.first);
     absl::Status status = socket.status();
-    if (status.ok())
+    if (status.ok()) {
       status = Send(*socket, Greeting(address.second, context.rank()),
                     context.deadline());
-    if (!status.ok())
+    }
+    if (!status.ok()) {
       return Unavailable("cannot reach %s: %s",
                          context.members()[peer].Describe(), status.message());
+    }
     mesh.peers[peer].socket = *std::move(socket);
   }
   return absl::OkStatus();
@@ -73,9 +75,10 @@ absl::Status SwapMemory(BackendContext& context, int pool_fd,
                         const Fd& channel_file, int peer, Mesh& mesh) {
   const Fd& socket = mesh.peers[peer].socket;
   TANDEM_RETURN_IF_ERROR(SendFd(socket, pool_fd, context.deadline()));
-  if (channel_file.is_open())
+  if (channel_file.is_open()) {
     TANDEM_RETURN_IF_ERROR(
         SendFd(socket, channel_file.get(), context.deadline()));
+  }
   TANDEM_ASSIGN_OR_RETURN(mesh.peers[peer].pool,
                           ReceiveMapping(socket, context.deadline()));
   if (peer == 0) {

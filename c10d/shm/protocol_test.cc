@@ -26,9 +26,10 @@ class World {
   explicit World(int ranks) : memory_(NewMemory(Channel::MemoryBytes(ranks))) {
     std::vector<absl::Span<std::byte>> pools;
     pools.reserve(ranks);
-    for (int rank = 0; rank < ranks; ++rank)
+    for (int rank = 0; rank < ranks; ++rank) {
       pools.emplace_back(pools_.emplace_back(NewMemory(kPoolBytes)).data(),
                          kPoolBytes);
+    }
     for (int rank = 0; rank < ranks; ++rank) {
       channels_.push_back(
           std::make_unique<Channel>(memory_.data(), rank, ranks));
@@ -87,14 +88,16 @@ void RunRandomOperations(World& world, int rank, int ranks) {
         OperationOn(reduces ? Collective::kAllReduce : Collective::kBroadcast,
                     data, count, root);
     world.rank(rank).Begin(operation);
-    while (world.rank(rank).Advance().value() != Progress::kDone)
+    while (world.rank(rank).Advance().value() != Progress::kDone) {
       std::this_thread::yield();
+    }
 
     size_t wrong = 0;
     for (size_t i = 0; i < count; ++i) {
       uint32_t expected = 0;
-      for (int peer = 0; peer < ranks; ++peer)
+      for (int peer = 0; peer < ranks; ++peer) {
         expected += reduces || peer == root ? ValueAt(peer, round, i) : 0;
+      }
       wrong += data[i] != expected ? 1 : 0;
     }
     EXPECT_EQ(wrong, 0) << "round " << round << ", " << count << " elements";
@@ -108,8 +111,9 @@ TEST(ProtocolTest, RandomOperationsOnMixedMemoryGiveTheSerialResult) {
     World world(ranks);
     std::vector<std::jthread> threads;
     threads.reserve(ranks);
-    for (int rank = 0; rank < ranks; ++rank)
+    for (int rank = 0; rank < ranks; ++rank) {
       threads.emplace_back(RunRandomOperations, std::ref(world), rank, ranks);
+    }
   }
 }
 
@@ -145,8 +149,9 @@ TEST(ProtocolTest, ReaderOfAFailedRootNeverSucceeds) {
   }
   ASSERT_OK(world.rank(0).Advance());  // The root has now made its last post.
   world.channel(0).ReportFailure(absl::DeadlineExceededError("too slow"));
-  for (int i = 0; i < 5; ++i)
+  for (int i = 0; i < 5; ++i) {
     EXPECT_NE(world.rank(1).Advance().value(), Progress::kDone);
+  }
   EXPECT_EQ(world.channel(1).failure(),
             absl::DeadlineExceededError("too slow"));
 }

@@ -24,8 +24,9 @@ std::vector<absl::Span<std::byte>> PoolsOf(const shm::Mesh& mesh, int rank,
                                            const SharedBacking& own) {
   std::vector<absl::Span<std::byte>> pools;
   pools.reserve(mesh.peers.size());
-  for (const shm::Mesh::Peer& peer : mesh.peers)
+  for (const shm::Mesh::Peer& peer : mesh.peers) {
     pools.emplace_back(peer.pool.data(), peer.pool.size());
+  }
   pools[rank] = {own.layout().base, own.layout().capacity};
   return pools;
 }
@@ -92,8 +93,9 @@ class Shm final : public Backend {
       // In this order, since a rank that closes hangs up afterwards.
       const bool hung_up = HasHungUp(mesh_.peers[peer.rank].socket);
       if (channel_.HasClosed(peer.rank)) {
-        if (closed.ok())
+        if (closed.ok()) {
           closed = Unavailable("%s has closed the group", peer.Describe());
+        }
       } else if (hung_up) {
         return Unavailable("%s died, or exited without closing the group",
                            peer.Describe());
@@ -121,9 +123,10 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateShm(const ShmOptions& options,
           member.Describe(), members[0].Describe());
     }
   }
-  constexpr size_t kAddressBudget = size_t{16} << 40;
+  const size_t affordable = std::min({PhysicalMemoryBytes(), MaxFileBytes(),
+                                      AddressBudget() / members.size()});
   const size_t pool_bytes = options.pool_bytes.value_or(
-      std::min(PhysicalMemoryBytes(), kAddressBudget / members.size()));
+      std::max<size_t>(RoundDown(affordable, allocator::kHostPageSize), 1));
   TANDEM_ASSIGN_OR_RETURN(std::shared_ptr<SharedBacking> pool,
                           SharedBacking::Create(pool_bytes));
   // Blocks that start on a page leave less to stage: see

@@ -11,7 +11,8 @@ namespace tandem::c10d {
 struct ShmOptions {
   // The most that group.allocator() can hold on this rank. Every rank maps that
   // many addresses, but no memory, for each rank. By default it is the
-  // machine's memory, or less where the addresses would pass 16 TiB in all.
+  // machine's memory, or less if ulimits or 16 TiB of addresses in all require
+  // it.
   std::optional<size_t> pool_bytes;
 };
 

@@ -16,10 +16,6 @@ namespace {
 using protocol::Opcode;
 using protocol::Put;
 
-// How long past its deadline a wait gives the server to answer. Without it, a
-// short wait for a key that is already there would fail.
-constexpr absl::Duration kGrace = absl::Milliseconds(500);
-
 absl::Status NotAStore() {
   return DataLoss("the reply does not follow the TCPStore protocol");
 }
@@ -50,9 +46,10 @@ absl::StatusOr<bool> StoreConnection::Wait(std::string_view request) {
   TANDEM_RETURN_IF_ERROR(Send(request));
   const bool late = !AwaitReady(socket_.get(), POLLIN, deadline_).ok();
   deadline_ = std::max(deadline_, Deadline::After(kGrace));
-  if (late)
+  if (late) {
     TANDEM_RETURN_IF_ERROR(
         Send(std::string(1, static_cast<char>(Opcode::kCancelWait))));
+  }
 
   // If the wait ended before the server saw the cancellation, both are
   // answered.
@@ -61,8 +58,9 @@ absl::StatusOr<bool> StoreConnection::Wait(std::string_view request) {
   if (ended && late) {
     TANDEM_ASSIGN_OR_RETURN(reply, Read<uint8_t>());
   }
-  if (reply != (late ? protocol::kWaitCancelled : protocol::kWaitEnded))
+  if (reply != (late ? protocol::kWaitCancelled : protocol::kWaitEnded)) {
     return NotAStore();
+  }
   return ended;
 }
 

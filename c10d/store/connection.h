@@ -21,6 +21,10 @@ namespace tandem::c10d {
 // Thread-compatible, except for Interrupt.
 class StoreConnection {
  public:
+  // The least time that the server gets to answer, whatever the deadline.
+  // Without it, a short wait for a key that is already there would fail.
+  static constexpr absl::Duration kGrace = absl::Milliseconds(500);
+
   explicit StoreConnection(Fd socket) : socket_(std::move(socket)) {}
 
   // Applies to the calls that follow.
@@ -40,7 +44,7 @@ class StoreConnection {
 
   template <typename T>
   absl::StatusOr<T> Read() {
-    T value;
+    T value = 0;
     TANDEM_RETURN_IF_ERROR(
         ReadInto(reinterpret_cast<char*>(&value), sizeof(value)));
     return value;

@@ -80,7 +80,7 @@ absl::Status ConnectionPool::With(
     lent_.push_back(connection.get());
   }
   connection->set_deadline(deadline);
-  const absl::Status status = use(*connection);
+  absl::Status status = use(*connection);
 
   const MutexLock lock(mutex_);
   std::erase(lent_, connection.get());
@@ -107,6 +107,7 @@ absl::StatusOr<std::unique_ptr<StoreConnection>> ConnectionPool::Acquire(
       return connection;
     }
   }
+  deadline = std::max(deadline, Deadline::After(StoreConnection::kGrace));
   // The server has answered before, so a refusal means that it is gone.
   TANDEM_ASSIGN_OR_RETURN(Fd socket, ConnectTcp(address_, port_, deadline));
   auto connection = std::make_unique<StoreConnection>(std::move(socket));

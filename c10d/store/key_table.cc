@@ -139,8 +139,9 @@ absl::StatusOr<int64_t> KeyTable::Increase(std::string_view key,
   char* end = nullptr;
   errno = 0;
   const int64_t current = std::strtoll(text.c_str(), &end, 10);
-  if (end == text.c_str() || errno != 0)
+  if (end == text.c_str() || errno != 0) {
     return InvalidArgument("the value is not a number");
+  }
   const auto total = static_cast<int64_t>(static_cast<uint64_t>(current) +
                                           static_cast<uint64_t>(amount));
   text = std::to_string(total);
@@ -181,8 +182,9 @@ absl::Status KeyTable::PutValues(const protocol::Request& request,
 absl::Status KeyTable::PutKeys(std::string& reply) const {
   const size_t start = reply.size();
   Put<uint64_t>(reply, values_.size());
-  for (const auto& [key, value] : values_)
+  for (const auto& [key, value] : values_) {
     TANDEM_RETURN_IF_ERROR(PutBytesWithinLimit(reply, start, key));
+  }
   return absl::OkStatus();
 }
 

@@ -40,8 +40,9 @@ class Reader {
 
   absl::StatusOr<size_t> result() const {
     if (!error_.ok()) return error_;
-    if (length_ > kMaxMessageBytes)
+    if (length_ > kMaxMessageBytes) {
       return InvalidArgument("a request exceeds %d bytes", kMaxMessageBytes);
+    }
     return length_;
   }
 
@@ -78,8 +79,9 @@ class Reader {
 absl::StatusOr<size_t> ParseRequest(std::string_view bytes, Request& request) {
   Reader reader(bytes);
   const auto opcode = reader.Integer<uint8_t>();
-  if (opcode >= kFields.size())
+  if (opcode >= kFields.size()) {
     return InvalidArgument("%d is not an opcode", opcode);
+  }
   request.opcode = static_cast<Opcode>(opcode);
   request.keys.clear();
   request.values.clear();

@@ -56,8 +56,9 @@ class TcpStore::Call {
   }
 
   Call& Keys(absl::Span<const std::string> keys) {
-    if (!IsWithin(keys.size(), protocol::kMaxKeysPerRequest, "keys"))
+    if (!IsWithin(keys.size(), protocol::kMaxKeysPerRequest, "keys")) {
       return *this;
+    }
     Integer<uint64_t>(keys.size());
     for (const std::string& key : keys) Key(key);
     other_keys_ = keys.empty() ? 0 : keys.size() - 1;
@@ -66,8 +67,9 @@ class TcpStore::Call {
   }
 
   Call& Value(std::string_view value) {
-    if (IsWithin(value.size(), protocol::kMaxValueBytes, "bytes of value"))
+    if (IsWithin(value.size(), protocol::kMaxValueBytes, "bytes of value")) {
       protocol::PutBytes(request_, value);
+    }
     return *this;
   }
 
@@ -110,17 +112,19 @@ class TcpStore::Call {
 
   absl::Status Fail(const absl::Status& cause) const {
     std::string keys = first_key_ ? Quote(*first_key_) : "";
-    if (other_keys_ > 0)
+    if (other_keys_ > 0) {
       absl::StrAppendFormat(&keys, " and %d more", other_keys_);
+    }
     return Annotate(cause, absl::StrFormat("%s(%s) on the store at %s", name_,
                                            keys, store_.endpoint_));
   }
 
  private:
   bool IsWithin(size_t count, size_t limit, const char* what) {
-    if (count > limit)
+    if (count > limit) {
       error_.Update(
           InvalidArgument("%d %s exceed the limit of %d", count, what, limit));
+    }
     return error_.ok();
   }
 
@@ -136,11 +140,14 @@ absl::StatusOr<std::shared_ptr<TcpStore>> TcpStore::Connect(
     std::string_view host, int port, const TcpStoreOptions& options) {
   std::string endpoint = HostPort(host, port);
   const std::string context = "cannot connect to the store at " + endpoint;
-  if (port < 1 || port > 65535)
+  if (port < 1 || port > 65535) {
     return InvalidArgument("%s: a port is from 1 to 65535", context);
+  }
   auto pool = std::make_unique<ConnectionPool>(port);
   TANDEM_RETURN_IF_ERROR(Annotate(
-      pool->Open(host, options.timeout, options.handshake_timeout), context));
+      pool->Open(host, options.connect_timeout.value_or(options.timeout),
+                 options.handshake_timeout),
+      context));
   return std::shared_ptr<TcpStore>(
       new TcpStore(std::move(endpoint), options.timeout, std::move(pool)));
 }
@@ -182,8 +189,9 @@ absl::StatusOr<std::string> TcpStore::Get(std::string_view key,
       TANDEM_ASSIGN_OR_RETURN(std::string value, connection.ReadBytes());
       TANDEM_ASSIGN_OR_RETURN(const uint8_t presence,
                               connection.Read<uint8_t>());
-      if (!value.empty() || presence == protocol::kAllPresent)
+      if (!value.empty() || presence == protocol::kAllPresent) {
         return MaybeValue(std::move(value));
+      }
     }
   };
   TANDEM_ASSIGN_OR_RETURN(MaybeValue value,
@@ -257,8 +265,9 @@ absl::StatusOr<std::vector<std::string>> TcpStore::ListKeys() {
         return ResourceExhausted("the keys exceed the limit of %d bytes",
                                  protocol::kMaxMessageBytes);
       }
-      if (key.starts_with(kKeyPrefix))
+      if (key.starts_with(kKeyPrefix)) {
         keys.push_back(key.substr(kKeyPrefix.size()));
+      }
     }
     return keys;
   };

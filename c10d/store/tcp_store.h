@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,8 +19,11 @@ namespace tandem::c10d {
 class ConnectionPool;
 
 struct TcpStoreOptions {
-  // For connecting, and for each call that is given no timeout of its own.
+  // For each call that is given no timeout of its own.
   absl::Duration timeout = absl::Minutes(5);
+
+  // How long to wait for the server to start. By default, `timeout`.
+  std::optional<absl::Duration> connect_timeout;
 
   // How long a listener may accept connections without answering as a store.
   absl::Duration handshake_timeout = absl::Seconds(5);

@@ -151,8 +151,9 @@ class Server final : public TcpStoreServer {
     // Asio's own sockets would be inherited by the programs that we start.
     const int listener =
         socket(endpoint.protocol().family(), SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (listener < 0)
+    if (listener < 0) {
       throw asio::system_error(errno, asio::error::get_system_category());
+    }
     acceptor_ = tcp::acceptor(io_, endpoint.protocol(), listener);
     acceptor_.set_option(tcp::acceptor::reuse_address(true));
     acceptor_.non_blocking(true);
@@ -188,8 +189,9 @@ class Server final : public TcpStoreServer {
                  [this, fd = Fd(client)]() mutable { Admit(std::move(fd)); });
     }
     const auto resume = [this](asio::error_code) { AcceptAll(); };
-    if (errno == EAGAIN)
+    if (errno == EAGAIN) {
       return acceptor_.async_wait(tcp::acceptor::wait_read, resume);
+    }
     // Out of descriptors, most likely. The clients wait in the backlog.
     retry_.expires_after(std::chrono::milliseconds(10));
     retry_.async_wait(resume);
@@ -221,7 +223,7 @@ absl::StatusOr<std::unique_ptr<TcpStoreServer>> StartOn(
   } catch (const asio::system_error& error) {
     if (error.code() == asio::error::address_in_use) {
       return absl::AlreadyExistsError(
-          "the port is taken by another program or job");
+          "the port is taken by another program, job or open group");
     }
     return absl::UnavailableError(error.code().message());
   }
@@ -233,8 +235,9 @@ absl::StatusOr<std::unique_ptr<TcpStoreServer>> TcpStoreServer::Start(
     std::string_view host, int port) {
   const std::string context =
       absl::StrFormat("cannot host a store on %s", HostPort(host, port));
-  if (port < 0 || port > 65535)
+  if (port < 0 || port > 65535) {
     return InvalidArgument("%s: a port is from 0 to 65535", context);
+  }
   const auto addresses = Resolve(host, Deadline::After(absl::Seconds(30)));
   absl::Status error = addresses.status();
   // Clients try a name's addresses in the same order.

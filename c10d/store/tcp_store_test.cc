@@ -92,7 +92,8 @@ TEST_F(TcpStoreTest, AddToTextIsAnErrorForThatCallAlone) {
   ASSERT_OK(store_->Set("text", "abc"));
   EXPECT_THAT(store_->Add("text", 1),
               FailsWith(StatusCode::kUnavailable, "Add.*not a number"));
-  EXPECT_THAT(store_->Get("text"), IsOkAndHolds("abc"));
+  // That cost the connection, so this also shows that a new one is given time.
+  EXPECT_THAT(store_->Get("text", absl::ZeroDuration()), IsOkAndHolds("abc"));
 }
 
 TEST_F(TcpStoreTest, LostServerAndCloseEndAWait) {

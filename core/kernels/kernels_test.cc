@@ -92,8 +92,9 @@ TEST_P(KernelTest, EveryTypeAndReductionMatchesASerialLoop) {
                    << NameOf(op) << " of " << NameOf(dtype));
       VisitDType(dtype, [op]<typename T>(std::type_identity<T>) {
         for (const int ranks : {1, 2, 3}) {
-          for (const size_t count : {0, 1, 643})
+          for (const size_t count : {0, 1, 643}) {
             CheckAgainstReference<T>(op, ranks, count);
+          }
         }
       });
     }

@@ -48,8 +48,9 @@ HWY_INLINE size_t ReduceVectors(D d, const Inputs& inputs,
           result, hn::LoadU(d, static_cast<const T*>(inputs[k]) + i));
     }
     if constexpr (op == ReduceOp::kAverage) result = hn::Div(result, divisor);
-    for (void* output : outputs)
+    for (void* output : outputs) {
       hn::StoreU(result, d, static_cast<T*>(output) + i);
+    }
   }
   return i;
 }

@@ -2,10 +2,13 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdint>
+#include <fstream>
 
 #include "tandem/core/status.h"
 
@@ -17,7 +20,32 @@ size_t PhysicalMemoryBytes() {
   return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * PageSize();
 }
 
+size_t AddressBudget() {
+  rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
+  getrlimit(RLIMIT_AS, &limit);
+  size_t pages_in_use = 0;
+  if (limit.rlim_cur != RLIM_INFINITY) {
+    std::ifstream("/proc/self/statm") >> pages_in_use;
+  }
+  const size_t left =
+      limit.rlim_cur -
+      std::min<size_t>(limit.rlim_cur, pages_in_use * PageSize());
+  return std::min(left / 4, size_t{16} << 40);
+}
+
+size_t MaxFileBytes() {
+  rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
+  getrlimit(RLIMIT_FSIZE, &limit);
+  return limit.rlim_cur;
+}
+
 absl::StatusOr<Fd> CreateMemoryFile(const char* label, size_t bytes) {
+  // The kernel would answer with a fatal signal.
+  if (bytes > MaxFileBytes()) {
+    return ResourceExhausted(
+        "cannot make a memory file of %d bytes: ulimit -f allows %d", bytes,
+        MaxFileBytes());
+  }
   TANDEM_ASSIGN_OR_RETURN(
       Fd file,
       Fd::FromCall(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING),

@@ -12,6 +12,13 @@ namespace tandem {
 size_t PageSize();
 size_t PhysicalMemoryBytes();
 
+// The most addresses that one allocator or group should reserve by default: a
+// quarter of what `ulimit -v` leaves, and at most 16 TiB.
+size_t AddressBudget();
+
+// `ulimit -f`, which limits memory files too.
+size_t MaxFileBytes();
+
 // `value` rounded to a multiple of `unit`, a power of two.
 constexpr size_t RoundDown(size_t value, size_t unit) {
   return value & ~(unit - 1);

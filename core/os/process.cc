@@ -24,19 +24,22 @@ std::vector<std::string> MergeEnvironment(
   std::vector<std::string> merged;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
-    if (!overrides.contains(std::string(text.substr(0, text.find('=')))))
+    if (!overrides.contains(std::string(text.substr(0, text.find('='))))) {
       merged.emplace_back(text);
+    }
   }
-  for (const auto& [name, value] : overrides)
+  for (const auto& [name, value] : overrides) {
     merged.push_back(absl::StrFormat("%s=%s", name, value));
+  }
   return merged;
 }
 
 std::vector<char*> NullTerminated(const std::vector<std::string>& strings) {
   std::vector<char*> pointers;
   pointers.reserve(strings.size() + 1);
-  for (const std::string& text : strings)
+  for (const std::string& text : strings) {
     pointers.push_back(const_cast<char*>(text.c_str()));
+  }
   pointers.push_back(nullptr);
   return pointers;
 }
@@ -50,8 +53,9 @@ std::vector<char*> NullTerminated(const std::vector<std::string>& strings) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent) _exit(127);  // It died before the line above.
 
-  for (const int number : {SIGINT, SIGTERM, SIGQUIT, SIGPIPE})
+  for (const int number : {SIGINT, SIGTERM, SIGQUIT, SIGPIPE}) {
     signal(number, SIG_DFL);
+  }
   // Outside the terminal's foreground group, writing to it could stop us.
   signal(SIGTTOU, SIG_IGN);
   sigset_t none;
@@ -71,6 +75,10 @@ std::vector<char*> NullTerminated(const std::vector<std::string>& strings) {
   const int error = errno;
   [[maybe_unused]] const ssize_t written = write(report, &error, sizeof(error));
   _exit(127);
+}
+
+int OpenPidFd(pid_t pid) {
+  return static_cast<int>(syscall(SYS_pidfd_open, pid, 0));
 }
 
 ExitStatus Reap(pid_t pid) {
@@ -93,6 +101,14 @@ std::string SignalName(int signal) {
   const char* name = sigabbrev_np(signal);
   return name != nullptr ? absl::StrFormat("SIG%s", name)
                          : absl::StrFormat("signal %d", signal);
+}
+
+bool HasEnded(pid_t pid) {
+  const Fd process(OpenPidFd(pid));
+  if (!process.is_open()) return errno == ESRCH;
+  return AwaitReady(process.get(), POLLIN,
+                    Deadline::After(absl::ZeroDuration()))
+      .ok();
 }
 
 absl::StatusOr<std::string> ThisProgram() {
@@ -121,9 +137,10 @@ absl::StatusOr<Process> Process::Spawn(const Options& options) {
   const pid_t parent = getpid();
   const pid_t pid = fork();
   if (pid < 0) return SystemError("fork");
-  if (pid == 0)
+  if (pid == 0) {
     BecomeChild(parent, descriptors, child_report.get(), argv.data(),
                 envp.data());
+  }
   child_report = Fd();
 
   // A successful exec closes the pipe with nothing written.
@@ -133,8 +150,7 @@ absl::StatusOr<Process> Process::Spawn(const Options& options) {
     return SystemError(absl::StrFormat("cannot run %s", options.command[0]),
                        error);
   }
-  auto pidfd = Fd::FromCall(static_cast<int>(syscall(SYS_pidfd_open, pid, 0)),
-                            "pidfd_open");
+  auto pidfd = Fd::FromCall(OpenPidFd(pid), "pidfd_open");
   if (!pidfd.ok()) {
     Reap(pid);
     return pidfd.status();
@@ -163,8 +179,9 @@ void Process::Stop() const {
 }
 
 std::optional<ExitStatus> Process::Wait(Deadline deadline) {
-  if (!exit_status_ && AwaitReady(pidfd_.get(), POLLIN, deadline).ok())
+  if (!exit_status_ && AwaitReady(pidfd_.get(), POLLIN, deadline).ok()) {
     exit_status_ = Reap(pid_);
+  }
   return exit_status_;
 }
 

@@ -31,6 +31,9 @@ struct ExitStatus {
 // As "SIGTERM".
 std::string SignalName(int signal);
 
+// Whether any process has exited, reaped or not.
+bool HasEnded(pid_t pid);
+
 // The path of the running program.
 absl::StatusOr<std::string> ThisProgram();
 

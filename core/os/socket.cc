@@ -52,8 +52,9 @@ absl::StatusOr<std::vector<std::string>> NumericAddresses(
       addresses.emplace_back(text.data());
     }
   }
-  if (addresses.empty())
+  if (addresses.empty()) {
     return InvalidArgument("the host \"%s\" has no IP address", host);
+  }
   return addresses;
 }
 
@@ -142,8 +143,9 @@ std::string HostPort(std::string_view host, int port) {
 absl::StatusOr<std::vector<std::string>> Resolve(std::string_view host,
                                                  Deadline deadline) {
   if (auto numeric = NumericAddresses(std::string(host), AI_NUMERICHOST);
-      numeric.ok())
+      numeric.ok()) {
     return numeric;
+  }
   // A name look-up cannot be interrupted, so a thread that can be left does it.
   Promise<std::vector<std::string>> promise;
   const auto addresses = promise.future();

@@ -1,4 +1,4 @@
-#include "tandem/examples/train/fashion_mnist.h"
+#include "fashion_mnist.h"
 
 #include <sys/stat.h>
 #include <zlib.h>
@@ -47,15 +47,17 @@ absl::StatusOr<std::vector<uint8_t>> ReadItems(gzFile file, bool images) {
   TANDEM_ASSIGN_OR_RETURN(const std::vector<uint8_t> header,
                           ReadUpTo(file, header_bytes));
   std::array<size_t, 4> words = {};
-  for (size_t i = 0; i < header.size(); ++i)
+  for (size_t i = 0; i < header.size(); ++i) {
     words[i / 4] = words[i / 4] << 8 | header[i];
+  }
   if (header.size() >= 4 && words[0] != 0x0800 + dimensions) {
     return InvalidArgument(
         "it is not an IDX file of %s: it starts with 0x%08x, not 0x%08x",
         images ? "images" : "labels", words[0], 0x0800 + dimensions);
   }
-  if (header.size() < header_bytes)
+  if (header.size() < header_bytes) {
     return DataLoss("it is truncated: it has only %d bytes", header.size());
+  }
   if (images && (words[2] != 28 || words[3] != 28)) {
     return InvalidArgument("its images are %d by %d, not 28 by 28", words[2],
                            words[3]);
@@ -66,12 +68,14 @@ absl::StatusOr<std::vector<uint8_t>> ReadItems(gzFile file, bool images) {
   const size_t expected = words[1] * (images ? kPixels : 1);
   TANDEM_ASSIGN_OR_RETURN(std::vector<uint8_t> items,
                           ReadUpTo(file, expected + 1));
-  if (items.size() < expected)
+  if (items.size() < expected) {
     return DataLoss("it is truncated: it has %d of %d bytes of data",
                     items.size(), expected);
-  if (items.size() > expected)
+  }
+  if (items.size() > expected) {
     return DataLoss("it has more data than the %d items that its header gives",
                     words[1]);
+  }
   return items;
 }
 
@@ -79,11 +83,13 @@ absl::StatusOr<std::vector<uint8_t>> ReadItems(gzFile file, bool images) {
 absl::StatusOr<std::vector<uint8_t>> ReadFile(std::string& path, bool images) {
   struct stat facts = {};
   if (stat((path + ".gz").c_str(), &facts) == 0 ||
-      stat(path.c_str(), &facts) != 0)
+      stat(path.c_str(), &facts) != 0) {
     path += ".gz";
-  if (S_ISFIFO(facts.st_mode))
+  }
+  if (S_ISFIFO(facts.st_mode)) {
     return InvalidArgument("%s: it is a pipe, and every rank must read it",
                            path);
+  }
   const std::unique_ptr<gzFile_s, decltype(&gzclose)> file(
       gzopen(path.c_str(), "rbe"), gzclose);
   if (file == nullptr) {
@@ -142,6 +148,9 @@ absl::StatusOr<Batch> Examples::Gather(
 }
 
 absl::StatusOr<FashionMnist> FashionMnist::Load(const std::string& folder) {
+  if (folder.empty()) {
+    return InvalidArgument("no folder was given for the data");
+  }
   FashionMnist data;
   TANDEM_ASSIGN_OR_RETURN(data.train, ReadExamples(folder + "/train"));
   TANDEM_ASSIGN_OR_RETURN(data.test, ReadExamples(folder + "/t10k"));

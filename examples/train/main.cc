@@ -7,16 +7,16 @@
 #include <vector>
 
 #include "absl/flags/flag.h"
+#include "fashion_mnist.h"
+#include "mlp.h"
+#include "progress_bar.h"
+#include "report.h"
 #include "tandem/allocator/caching_allocator.h"
 #include "tandem/autograd/autograd.h"
 #include "tandem/autograd/ddp/data_parallel.h"
 #include "tandem/c10d/c10d.h"
 #include "tandem/core/program.h"
 #include "tandem/core/status.h"
-#include "tandem/examples/train/fashion_mnist.h"
-#include "tandem/examples/train/mlp.h"
-#include "tandem/examples/train/progress_bar.h"
-#include "tandem/examples/train/report.h"
 
 ABSL_FLAG(int, ranks, 2,
           "How many processes to start. Under a launcher, this is one of its "
@@ -28,6 +28,8 @@ ABSL_FLAG(std::string, data, "/usr/share/datasets/fashion-mnist",
           "The folder of the four IDX files.");
 ABSL_FLAG(std::string, backend, "",
           "The process group's backend. By default TANDEM_BACKEND, or shm.");
+ABSL_FLAG(absl::Duration, timeout, absl::Minutes(1),
+          "How long a rank waits for another, as in 30s.");
 ABSL_FLAG(std::string, report, "", "A file to write the results to, as JSON.");
 
 namespace example {
@@ -112,8 +114,13 @@ absl::StatusOr<FashionMnist> LoadDataFor(int64_t ranks) {
 
 // The work of one rank.
 absl::Status Train(const ProcessGroup& group) {
+  const std::string report_path =
+      group.rank() == 0 ? absl::GetFlag(FLAGS_report) : "";
+  TANDEM_RETURN_IF_ERROR(Report::CheckWritable(report_path));
   TANDEM_ASSIGN_OR_RETURN(const FashionMnist data, LoadDataFor(group.size()));
-  tandem::autograd::LimitMatMulThreads(group.cores_per_rank());
+  // Products this small gain nothing from threads. Give a larger model
+  // group.cores_per_rank().
+  tandem::autograd::LimitMatMulThreads(1);
   TANDEM_ASSIGN_OR_RETURN(
       const Allocator allocator,
       tandem::allocator::CachingAllocator::Create(tandem::Device::Cpu()));
@@ -142,9 +149,7 @@ absl::Status Train(const ProcessGroup& group) {
   }
 
   TANDEM_RETURN_IF_ERROR(report.Inspect(group, model.parameters));
-  const std::string report_path = absl::GetFlag(FLAGS_report);
-  if (group.rank() == 0 && !report_path.empty())
-    TANDEM_RETURN_IF_ERROR(report.Write(report_path));
+  if (!report_path.empty()) TANDEM_RETURN_IF_ERROR(report.Write(report_path));
   return report.replicas_identical
              ? group.Close()
              : tandem::DataLoss("the ranks' models have drifted apart");
@@ -167,11 +172,14 @@ absl::Status Main(const tandem::CommandLine& line) {
                                  .ranks = absl::GetFlag(FLAGS_ranks),
                                  .prefix_output = false});
   }
-  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
-                          tandem::c10d::InitProcessGroup({.backend = backend}));
+  TANDEM_ASSIGN_OR_RETURN(
+      const ProcessGroup group,
+      tandem::c10d::InitProcessGroup(
+          {.timeout = absl::GetFlag(FLAGS_timeout), .backend = backend}));
   absl::Status status = Train(group);
-  if (!status.ok())
+  if (!status.ok()) {
     group.Abort(tandem::MessageOf(status));  // Tells the peers why.
+  }
   return status;
 }
 

@@ -35,7 +35,8 @@ class ProgressBar {
 
   void Draw(const std::string& text) const {
     if (!visible_) return;
-    absl::PrintF("\r%s\033[K", text);
+    // With wrapping off, a narrow terminal cuts the line short.
+    absl::PrintF("\r\033[K\033[?7l%s\033[?7h", text);
     std::fflush(stdout);
   }
 

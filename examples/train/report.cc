@@ -1,4 +1,4 @@
-#include "tandem/examples/train/report.h"
+#include "report.h"
 
 #include <sys/resource.h>
 
@@ -20,8 +20,9 @@ absl::Status Report::CheckWritable(const std::string& path) {
   std::error_code ignored;
   const bool existed =
       std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
-  if (!std::ofstream(path, std::ios::app))
+  if (!std::ofstream(path, std::ios::app)) {
     return tandem::SystemError("cannot write the report " + path);
+  }
   if (!existed) std::filesystem::remove(path, ignored);
   return absl::OkStatus();
 }

@@ -19,9 +19,10 @@ int main() {
 
   const Variable x = Variable::Parameter(value);
   absl::Status status = Backward(x * x);
-  if (status.ok())
+  if (status.ok()) {
     status =
         group.AllReduce(*x.grad(), tandem::c10d::ReduceOp::kAverage).Wait();
+  }
   if (!status.ok()) {
     std::cerr << status << '\n';
     return 1;

@@ -43,8 +43,9 @@ struct SequenceCodec {
   }
   static Sequence Decode(std::string_view& in) {
     Sequence values;
-    for (size_t count = Codec<size_t>::Decode(in); count > 0; --count)
+    for (size_t count = Codec<size_t>::Decode(in); count > 0; --count) {
       values.push_back(Codec<Element>::Decode(in));
+    }
     return values;
   }
 };
@@ -85,7 +86,7 @@ struct Codec<absl::StatusOr<T>> {
     if (result.ok()) Codec<T>::Encode(*result, out);
   }
   static absl::StatusOr<T> Decode(std::string_view& in) {
-    const absl::Status status = Codec<absl::Status>::Decode(in);
+    absl::Status status = Codec<absl::Status>::Decode(in);
     if (!status.ok()) return status;
     return Codec<T>::Decode(in);
   }

@@ -20,8 +20,9 @@ namespace tandem::test {
 Command::Command(std::vector<std::string> command,
                  std::map<std::string, std::string> environment) {
   std::array<int, 2> ends;
-  if (pipe2(ends.data(), O_CLOEXEC) != 0)
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) {
     throw std::system_error(errno, std::generic_category(), "pipe");
+  }
   pipe_ = Fd(ends[0]);
   const Fd writer(ends[1]);
   process_.emplace(Process::Spawn({std::move(command),
@@ -40,8 +41,9 @@ std::map<pid_t, Fd> Command::Children() const {
     if (!absl::SimpleAtoi(entry.path().filename().string(), &pid)) continue;
     std::ifstream status(entry.path() / "status");
     for (std::string line; std::getline(status, line);) {
-      if (line == parent_line)
+      if (line == parent_line) {
         children[pid] = Fd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0)));
+      }
     }
   }
   return children;
@@ -63,8 +65,9 @@ Command::Ending Command::Finish() {
 }
 
 bool Command::ReadMore() {
-  if (!AwaitReady(pipe_.get(), POLLIN, Deadline::After(kPatience)).ok())
+  if (!AwaitReady(pipe_.get(), POLLIN, Deadline::After(kPatience)).ok()) {
     return false;
+  }
   std::array<char, 4096> buffer;
   const ssize_t count =
       TEMP_FAILURE_RETRY(read(pipe_.get(), buffer.data(), buffer.size()));

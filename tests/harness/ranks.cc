@@ -79,8 +79,9 @@ RankProcesses::RankProcesses(const RanksOptions& options, Trampoline trampoline,
   const int port = state_->server->port();
   store_ = c10d::TcpStore::Connect(kLoopback, port).value();
   c10d::StoreAddress address = {kLoopback, port, /*hosted_by_launcher=*/true};
-  if (options.rank_zero_hosts)
+  if (options.rank_zero_hosts) {
     address = {kLoopback, state_->rank_zeros_port.emplace().number(), false};
+  }
 
   std::string call;
   Codec<Call>::Encode(

@@ -59,8 +59,8 @@ class Rank : public Latches {
 };
 
 struct RanksOptions {
-  RanksOptions(int world_size)
-      : size(world_size) {}  // NOLINT(google-explicit-constructor)
+  // NOLINTNEXTLINE(google-explicit-constructor): a size alone is enough.
+  RanksOptions(int world_size) : size(world_size) {}
 
   int size;
   // Whether rank 0 hosts the job's store, as it does with no launcher.

@@ -3,6 +3,6 @@ load(":defs.bzl", "tandem_library")
 tandem_library(
     name = "sanitizer_options",
     srcs = ["sanitizer_options.cc"],
-    visibility = ["//:internal"],
+    visibility = ["//visibility:public"],
     alwayslink = True,
 )

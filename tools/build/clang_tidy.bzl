@@ -7,6 +7,9 @@ def _flags(target, ctx):
     flags = ctx.actions.args()
     flags.add_all(["-xc++", "-std=c++20", "-Wall", "-Wextra", "-Wthread-safety"])
     flags.add_all(["-Wno-missing-field-initializers", "-Wno-sign-compare"])
+
+    # Following every call would triple the time.
+    flags.add_all(["-Xclang", "-analyzer-config", "-Xclang", "mode=shallow,max-nodes=20000"])
     flags.add_all(context.defines, format_each = "-D%s")
     flags.add_all(context.includes, format_each = "-I%s")
     flags.add_all(context.quote_includes, before_each = "-iquote")

@@ -3,7 +3,6 @@
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 
 _COPTS = ["-std=c++20"]
-_SANITIZER_OPTIONS = Label("//tools/build:sanitizer_options")
 
 def tandem_library(name, copts = [], **kwargs):
     """A library whose headers are included as "tandem/<package>/<file>"."""
@@ -15,12 +14,11 @@ def tandem_library(name, copts = [], **kwargs):
         **kwargs
     )
 
-def tandem_binary(name, deps = [], **kwargs):
+def tandem_binary(name, **kwargs):
     """A program."""
     cc_binary(
         name = name,
         copts = _COPTS,
-        deps = deps + [_SANITIZER_OPTIONS],
         **kwargs
     )
 
@@ -33,7 +31,7 @@ def tandem_benchmark(name, deps = [], **kwargs):
         **kwargs
     )
 
-def tandem_test(name, deps = [], env = {}, tags = [], timeout = "moderate", **kwargs):
+def tandem_test(name, env = {}, tags = [], timeout = "moderate", **kwargs):
     """A hermetic test: it sees no network but its own loopback interface."""
     cc_test(
         name = name,
@@ -44,6 +42,5 @@ def tandem_test(name, deps = [], env = {}, tags = [], timeout = "moderate", **kw
         size = "small",
         tags = tags + ["block-network"],
         timeout = timeout,
-        deps = deps + [_SANITIZER_OPTIONS],
         **kwargs
     )

@@ -125,8 +125,9 @@ absl::Status Main(const CommandLine& line) {
     if (samples.empty()) return DataLoss("wrong result for %d bytes", bytes);
     std::ranges::sort(samples, {}, &Sample::microseconds);
     const double median = samples[samples.size() / 2].microseconds;
-    if (group.rank() == 0)
+    if (group.rank() == 0) {
       absl::PrintF("%12d %14.3f %10.2f\n", bytes, median, bytes / median / 1e3);
+    }
   }
   const std::string report = absl::GetFlag(FLAGS_report);
   if (group.rank() == 0 && !report.empty() && !WriteReport(report, by_size)) {

@@ -52,8 +52,9 @@ inline constexpr size_t kTimeUseFromBytes = size_t{64} << 10;
 inline void ReadOnce(std::span<const float> values) {
   constexpr size_t kPerLine = 64 / sizeof(float);
   const volatile float* data = values.data();
-  for (size_t i = 0; i < values.size(); i += kPerLine)
+  for (size_t i = 0; i < values.size(); i += kPerLine) {
     static_cast<void>(data[i] + 0);
+  }
 }
 
 struct Sample {
@@ -73,8 +74,9 @@ inline std::vector<Sample> Measure(Subject& subject, int rank,
   for (size_t i = 0; i < input.size(); ++i) input[i] = InputValue(rank, i);
   subject.Run();
   bool wrong = false;
-  for (size_t i = 0; i < input.size(); ++i)
+  for (size_t i = 0; i < input.size(); ++i) {
     wrong |= subject.output()[i] != subject.Expected(i);
+  }
   if (subject.MaxOverRanks(wrong ? 1 : 0) > 0) return {};
 
   const bool time_use = input.size_bytes() >= kTimeUseFromBytes;

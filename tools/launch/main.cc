@@ -8,7 +8,8 @@ ABSL_FLAG(int, port, 0,
           "The store's port on 127.0.0.1. With 0 the kernel chooses.");
 ABSL_FLAG(bool, keep_going, false, "Let the other ranks go on when one fails.");
 ABSL_FLAG(absl::Duration, grace, tandem::c10d::LaunchOptions().grace,
-          "How long ranks have between being told to stop and being killed.");
+          "How long ranks have between being told to stop and being killed, as "
+          "in 3s or 1m.");
 
 int main(int argc, char** argv) {
   constexpr tandem::ProgramOptions kProgram = {
@@ -18,9 +19,10 @@ int main(int argc, char** argv) {
       .takes_operands = true};
   return tandem::RunProgram(
       argc, argv, kProgram, [](const tandem::CommandLine& line) {
-        if (line.operands.empty())
+        if (line.operands.empty()) {
           return tandem::InvalidArgument(
               "name a program after \"--\"; see --help");
+        }
         return tandem::c10d::Launch(
             {.command = line.operands,
              .ranks = absl::GetFlag(FLAGS_ranks),

@@ -17,7 +17,7 @@ def main() -> int:
     parser.add_argument(
         "groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; all by default"
     )
-    parser.add_argument("--rounds", type=int, default=5, help="rounds of each case (default 5)")
+    parser.add_argument("--rounds", type=int, default=3, help="rounds of each case (default 3)")
     flags = parser.parse_args()
     for group in flags.groups:
         if group not in GROUPS:

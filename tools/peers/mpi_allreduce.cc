@@ -74,8 +74,9 @@ int main(int argc, char** argv) {
   const bool ok =
       !samples.empty() &&
       (rank != 0 || tandem::bench::WriteReport(argv[3], {{bytes, samples}}));
-  if (!ok)
+  if (!ok) {
     std::cerr << "mpi_allreduce: wrong result, or cannot write the report\n";
+  }
   MPI_Finalize();
   return ok ? 0 : 1;
 }
