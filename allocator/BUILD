@@ -2,10 +2,18 @@ load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library", "tandem_tes
 
 tandem_library(
     name = "allocator",
-    srcs = ["caching_allocator.cc"],
+    srcs = [
+        "caching_allocator.cc",
+        "memory_resource.cc",
+        "snapshot.cc",
+        "trace.cc",
+    ],
     hdrs = [
         "caching_allocator.h",
+        "memory_resource.h",
+        "snapshot.h",
         "stats.h",
+        "trace.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
@@ -15,6 +23,7 @@ tandem_library(
         "//core",
         "//core/os",
         "@com_google_absl//absl/status:statusor",
+        "@com_google_absl//absl/strings",
         "@com_google_absl//absl/time",
     ],
 )
@@ -68,6 +77,7 @@ tandem_test(
     name = "allocator_test",
     srcs = [
         "caching_allocator_test.cc",
+        "insight_test.cc",
         "layers_test.cc",
     ],
     deps = [

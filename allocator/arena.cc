@@ -7,10 +7,23 @@
 #include "tandem/core/future.h"
 
 namespace tandem::allocator {
+namespace {
+
+// The small zone gets only addresses beyond the limit, so that the largest
+// block still fits in the main one.
+size_t SmallZoneBytes(const Backing::Layout& layout, size_t limit_bytes) {
+  constexpr size_t kMaxBytes = size_t{64} << 30;
+  const size_t spare = layout.capacity - std::min(layout.capacity, limit_bytes);
+  return std::min(spare / 4, kMaxBytes) / layout.page_size * layout.page_size;
+}
+
+}  // namespace
 
 Arena::Arena(std::shared_ptr<Backing> backing, size_t limit_bytes)
     : limit_bytes_(limit_bytes),
-      ranges_(backing->layout().capacity),
+      small_zone_end_(SmallZoneBytes(backing->layout(), limit_bytes)),
+      small_zone_(0, small_zone_end_),
+      main_zone_(small_zone_end_, backing->layout().capacity),
       pages_(std::move(backing)) {}
 
 Arena::~Arena() {
@@ -33,7 +46,7 @@ void Arena::Free(Range* range, uint64_t stream_id, PendingUses uses) {
 void Arena::Trim(size_t keep_bytes) {
   Unpark(/*unfinished_too=*/false);
   order_.ForgetFinished();
-  ranges_.ForEachFree([&](const Range& range) {
+  ForEachFree([&](const Range& range) {
     if (pages_.committed_bytes() <= keep_bytes) return false;
     order_.ForEachUnused(
         range.offset(), range.end(),
@@ -61,7 +74,7 @@ std::string Arena::DescribeShortage(size_t live_bytes) const {
   // A run counts only as far as the limit lets it have memory.
   const size_t room = limit_bytes_ - pages_.committed_bytes();
   size_t largest_run = 0;
-  ranges_.ForEachFree([&](const Range& range) {
+  ForEachFree([&](const Range& range) {
     const size_t missing = pages_.MissingBytes(range.offset(), range.end());
     const size_t beyond_limit =
         std::min(missing - std::min(missing, room), range.size());
@@ -77,30 +90,37 @@ std::string Arena::DescribeShortage(size_t live_bytes) const {
       backing_error_.message());
 }
 
+void Arena::ForEachFree(absl::FunctionRef<bool(const Range&)> visit) const {
+  bool go_on = true;
+  main_zone_.ForEachFree(
+      [&](const Range& range) { return go_on = visit(range); });
+  if (go_on) small_zone_.ForEachFree(visit);
+}
+
 Arena::Range* Arena::TakeAfterReclaiming(Range* first_choice, size_t size,
                                          bool can_wait) {
   backing_error_ = absl::OkStatus();
   Range* range = first_choice;
   if (!parked_.empty()) {
-    if (range != nullptr) ranges_.Free(range);
+    if (range != nullptr) Free(range);
     Unpark(/*unfinished_too=*/can_wait);
-    range = ranges_.Take(size);
+    range = TakeFromZone(size);
   }
-  if (range == nullptr || Commit(*range)) return range;
-  ranges_.Free(range);
+  if (range != nullptr && Commit(*range)) return range;
+  if (range != nullptr) Free(range);
   range = TakeCheapest(size);
-  if (Commit(*range)) return range;
-  ranges_.Free(range);
+  if (range == nullptr || Commit(*range)) return range;
+  Free(range);
   return nullptr;
 }
 
 // Size classes can miss a hole that fits, and know nothing of pages. So before
 // it fails, a request looks at every free range for the one that lacks least
-// memory. Requires that one fits.
+// memory.
 Arena::Range* Arena::TakeCheapest(size_t size) {
   const Range* cheapest = nullptr;
   size_t least_missing = SIZE_MAX;
-  ranges_.ForEachFree([&](const Range& range) {
+  ForEachFree([&](const Range& range) {
     if (range.size() < size) return true;
     const size_t missing =
         pages_.MissingBytes(range.offset(), range.offset() + size);
@@ -108,8 +128,8 @@ Arena::Range* Arena::TakeCheapest(size_t size) {
     least_missing = std::min(least_missing, missing);
     return least_missing > 0;
   });
-  return ranges_.TakeFrom(
-      *cheapest, size);  // NOLINT(clang-analyzer-core.NonNullParamChecker)
+  return cheapest == nullptr ? nullptr
+                             : ZoneOf(*cheapest).TakeFrom(*cheapest, size);
 }
 
 // The range is already taken, so trimming spares its pages.
@@ -131,7 +151,7 @@ bool Arena::Commit(const Range& range) {
 // constant cost for each request.
 void Arena::UnparkOldest() {
   while (!parked_.empty() && AllDone(parked_.front().uses)) {
-    ranges_.Free(parked_.front().range);
+    Free(parked_.front().range);
     parked_.pop_front();
   }
 }
@@ -148,7 +168,7 @@ void Arena::Unpark(bool unfinished_too) {
 
 void Arena::Retire(Range* range, PendingUses uses) {
   order_.Retire(range->offset(), range->end(), std::move(uses));
-  ranges_.Free(range);
+  Free(range);
 }
 
 }  // namespace tandem::allocator

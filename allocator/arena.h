@@ -25,6 +25,10 @@ namespace tandem::allocator {
 // does not depend on how far ahead the host runs. The CPU has no queue to wait
 // in, so there a block stays parked until its uses end.
 //
+// Once it holds much memory, small blocks get a zone of addresses to
+// themselves. One that lives long then cannot split the holes that large ones
+// need.
+//
 // Thread-compatible, and never blocks.
 class Arena {
  public:
@@ -41,7 +45,7 @@ class Arena {
   // then wait for `waits`. Returns null if nothing fits after reclaiming.
   Range* Take(size_t size, uint64_t stream_id, std::vector<Event>& waits) {
     if (!parked_.empty()) UnparkOldest();
-    Range* range = ranges_.Take(size);
+    Range* range = TakeFromZone(size);
     if (range == nullptr ||
         pages_.MissingBytes(range->offset(), range->end()) > 0) {
       range = TakeAfterReclaiming(range, size, /*can_wait=*/stream_id != 0);
@@ -53,7 +57,7 @@ class Arena {
   }
 
   // Frees a range that no stream uses.
-  void Free(Range* range) { ranges_.Free(range); }
+  void Free(Range* range) { ZoneOf(*range).Free(range); }
 
   // Frees a range that was taken for `stream_id` and still has `uses`.
   void Free(Range* range, uint64_t stream_id, PendingUses uses);
@@ -64,6 +68,10 @@ class Arena {
   // The ends of all uses that keep freed memory from being reclaimed.
   std::vector<Event> PendingEvents() const;
 
+  void ForEachParked(absl::FunctionRef<void(const Range&)> visit) const {
+    for (const Parked& parked : parked_) visit(*parked.range);
+  }
+
   // For the error after a failed Take.
   std::string DescribeShortage(size_t live_bytes) const;
 
@@ -73,6 +81,23 @@ class Arena {
     PendingUses uses;
   };
 
+  static constexpr size_t kMaxSmallBytes = size_t{1} << 20;
+
+  // The second zone wastes up to a page, which from here on is little.
+  static constexpr size_t kMinPagesForSmallZone = 32;
+
+  Ranges& ZoneOf(const Range& range) {
+    return range.offset() < small_zone_end_ ? small_zone_ : main_zone_;
+  }
+
+  Range* TakeFromZone(size_t size) {
+    const bool segregate = size <= kMaxSmallBytes &&
+                           pages_.committed_pages() >= kMinPagesForSmallZone;
+    Range* range = segregate ? small_zone_.Take(size) : nullptr;
+    return range != nullptr ? range : main_zone_.Take(size);
+  }
+
+  void ForEachFree(absl::FunctionRef<bool(const Range&)> visit) const;
   Range* TakeAfterReclaiming(Range* first_choice, size_t size, bool can_wait);
   Range* TakeCheapest(size_t size);
   bool Commit(const Range& range);
@@ -81,7 +106,9 @@ class Arena {
   void Retire(Range* range, PendingUses uses);
 
   const size_t limit_bytes_;
-  Ranges ranges_;
+  const size_t small_zone_end_;
+  Ranges small_zone_;
+  Ranges main_zone_;
   StreamOrder order_;
   PageTable pages_;
   std::deque<Parked> parked_;   // Oldest first.

@@ -14,6 +14,27 @@
 #include "tandem/core/status.h"
 
 namespace tandem::allocator {
+namespace {
+
+// A Trace while it is being recorded.
+struct Recording {
+  void Add(TraceEvent event) {
+    event.microseconds = absl::ToInt64Microseconds(since_start.Elapsed());
+    if (trace.events.size() < max_events) {
+      trace.events.push_back(event);
+    } else {
+      ++trace.dropped_events;
+    }
+  }
+
+  size_t max_events;
+  Stopwatch since_start;
+  Trace trace;
+};
+
+thread_local bool in_pressure_callback = false;
+
+}  // namespace
 
 class CachingAllocator::Impl final : public AllocatorImpl {
  public:
@@ -24,6 +45,7 @@ class CachingAllocator::Impl final : public AllocatorImpl {
             std::min(options.backing->layout().capacity, *options.limit_bytes)),
         alignment_(options.alignment),
         reclaim_timeout_(options.reclaim_timeout),
+        on_pressure_(options.on_pressure),
         arena_(options.backing, *options.limit_bytes) {}
 
   absl::StatusOr<Storage> Allocate(size_t bytes,
@@ -32,12 +54,10 @@ class CachingAllocator::Impl final : public AllocatorImpl {
     Block* block = TakeBlock(bytes, stream, waits);
     if (block == nullptr) {
       TANDEM_ASSIGN_OR_RETURN(block,
-                              TakeBlockAfterWaiting(bytes, stream, waits));
+                              TakeBlockUnderPressure(bytes, stream, waits));
     }
     for (const Event& event : waits) event.WaitOn(stream);
-    void* data =
-        block->range == nullptr ? nullptr : base_ + block->range->offset();
-    return Storage(data, bytes, block->Open(*this, stream));
+    return Storage(DataOf(block->range), bytes, block->Open(*this, stream));
   }
 
   Stats stats() {
@@ -50,6 +70,44 @@ class CachingAllocator::Impl final : public AllocatorImpl {
   void Trim() {
     const MutexLock lock(mutex_);
     arena_.Trim(0);
+  }
+
+  void StartTrace(size_t max_events) {
+    const MutexLock lock(mutex_);
+    std::vector<TraceEvent> live;
+    for (const Block& block : blocks_) {
+      if (block.id != 0) live.push_back(EventFor(block, /*is_free=*/false));
+    }
+    std::ranges::sort(live, {}, &TraceEvent::id);
+    recording_ = Recording{max_events};
+    for (const TraceEvent& event : live) recording_->Add(event);
+  }
+
+  Trace StopTrace() {
+    const MutexLock lock(mutex_);
+    return recording_ ? std::exchange(recording_, std::nullopt)->trace
+                      : Trace();
+  }
+
+  Snapshot TakeSnapshot() {
+    std::vector<Snapshot::Segment> runs;
+    std::vector<Snapshot::Block> taken;
+    const auto base = reinterpret_cast<uintptr_t>(base_);
+    const MutexLock lock(mutex_);
+    arena_.pages().ForEachCommittedRun([&](size_t begin, size_t end) {
+      runs.push_back({base + begin, end - begin});
+    });
+    arena_.ForEachParked([&](const Arena::Range& range) {
+      taken.push_back(
+          {base + range.offset(), range.size(), 0, Snapshot::State::kPending});
+    });
+    for (const Block& block : blocks_) {
+      if (block.id == 0 || block.range == nullptr) continue;
+      taken.push_back({base + block.range->offset(), block.range->size(),
+                       block.bytes, Snapshot::State::kLive});
+    }
+    return {Snapshot::Arrange(std::move(runs), std::move(taken)),
+            recording_ ? recording_->trace : Trace()};
   }
 
  private:
@@ -67,24 +125,34 @@ class CachingAllocator::Impl final : public AllocatorImpl {
 
     Arena::Range* range = nullptr;  // Null if no bytes were asked for.
     size_t bytes = 0;
+    uint64_t id = 0;  // Zero while it is spare.
+    uint64_t stream_id = 0;
     Block* next_spare = nullptr;
 
    private:
     void Destroy() override {
       // Dropping this may destroy the allocator, and this block with it.
       const Ref<Impl> allocator = std::move(allocator_);
-      const uint64_t stream_id = stream().id();
       PendingUses uses;
       if (HasUses()) {
         ConsumeUses([&](const Stream& user) {
           uses.push_back({user.id(), user.Record()});
         });
       }
-      allocator->Free(*this, stream_id, uses);
+      allocator->Free(*this, uses);
     }
 
     Ref<Impl> allocator_;
   };
+
+  std::byte* DataOf(const Arena::Range* range) const {
+    return range == nullptr ? nullptr : base_ + range->offset();
+  }
+
+  TraceEvent EventFor(const Block& block, bool is_free) const {
+    return {is_free, block.id, block.bytes, block.stream_id,
+            reinterpret_cast<uintptr_t>(DataOf(block.range))};
+  }
 
   Block* TakeBlock(size_t bytes, const Stream& stream,
                    std::vector<Event>& waits) {
@@ -101,16 +169,48 @@ class CachingAllocator::Impl final : public AllocatorImpl {
             : std::exchange(spare_blocks_, spare_blocks_->next_spare);
     block->range = range;
     block->bytes = bytes;
+    block->id = ++last_id_;
+    block->stream_id = stream.id();
+    if (recording_) recording_->Add(EventFor(*block, /*is_free=*/false));
     live_bytes_ += bytes;
     peak_live_bytes_ = std::max(peak_live_bytes_, live_bytes_);
     return block;
   }
 
-  // The last resort: waits, without the lock, for one pending use after another
-  // and searches again after each.
-  absl::StatusOr<Block*> TakeBlockAfterWaiting(size_t bytes,
-                                               const Stream& stream,
-                                               std::vector<Event>& waits) {
+  // The slow end of the reclaim sequence, which runs without the lock and
+  // searches again after each step. Waiting comes before the callback, since it
+  // costs the program nothing that it had cached.
+  absl::StatusOr<Block*> TakeBlockUnderPressure(size_t bytes,
+                                                const Stream& stream,
+                                                std::vector<Event>& waits) {
+    const Deadline deadline = Deadline::After(reclaim_timeout_);
+    if (Block* block = TakeBlockAfterWaiting(bytes, stream, waits, deadline)) {
+      return block;
+    }
+    absl::Status relief;
+    if (on_pressure_ && bytes <= max_request_ && !in_pressure_callback) {
+      in_pressure_callback = true;
+      relief = CatchExceptions([&] {
+        on_pressure_(bytes);
+        return absl::OkStatus();
+      });
+      in_pressure_callback = false;
+      if (Block* block =
+              TakeBlockAfterWaiting(bytes, stream, waits, deadline)) {
+        return block;
+      }
+    }
+    const MutexLock lock(mutex_);
+    return ResourceExhausted(
+        "out of memory on %s: cannot allocate %d bytes; %s%s%s",
+        stream.device().name(), bytes, arena_.DescribeShortage(live_bytes_),
+        relief.ok() ? "" : "; the pressure callback failed: ",
+        relief.message());
+  }
+
+  // Waits for one pending use after another, until the request fits.
+  Block* TakeBlockAfterWaiting(size_t bytes, const Stream& stream,
+                               std::vector<Event>& waits, Deadline deadline) {
     std::vector<Event> pending;
     if (bytes <= max_request_) {
       const MutexLock lock(mutex_);
@@ -119,26 +219,23 @@ class CachingAllocator::Impl final : public AllocatorImpl {
     // A stalled stream must not hide the progress of another, so no single wait
     // is long.
     constexpr absl::Duration kSlice = absl::Milliseconds(10);
-    const Deadline deadline = Deadline::After(reclaim_timeout_);
     while (true) {
       std::erase_if(pending,
                     [](const Event& event) { return event.IsReady(); });
       if (Block* block = TakeBlock(bytes, stream, waits)) return block;
-      if (pending.empty() || deadline.Expired()) break;
+      if (pending.empty() || deadline.Expired()) return nullptr;
       pending.front().WaitFor(std::min(kSlice, deadline.Remaining()));
     }
-    const MutexLock lock(mutex_);
-    return ResourceExhausted(
-        "out of memory on %s: cannot allocate %d bytes; %s",
-        stream.device().name(), bytes, arena_.DescribeShortage(live_bytes_));
   }
 
-  void Free(Block& block, uint64_t stream_id, PendingUses& uses) {
+  void Free(Block& block, PendingUses& uses) {
     const MutexLock lock(mutex_);
+    if (recording_) recording_->Add(EventFor(block, /*is_free=*/true));
+    block.id = 0;
     if (block.range != nullptr && uses.empty()) {
       arena_.Free(block.range);
     } else if (block.range != nullptr) {
-      arena_.Free(block.range, stream_id, std::move(uses));
+      arena_.Free(block.range, block.stream_id, std::move(uses));
     }
     live_bytes_ -= block.bytes;
     block.next_spare = std::exchange(spare_blocks_, &block);
@@ -148,11 +245,14 @@ class CachingAllocator::Impl final : public AllocatorImpl {
   const size_t max_request_;
   const size_t alignment_;
   const absl::Duration reclaim_timeout_;
+  const std::function<void(size_t)> on_pressure_;
 
   Mutex mutex_;
   Arena arena_ ABSL_GUARDED_BY(mutex_);
   std::deque<Block> blocks_ ABSL_GUARDED_BY(mutex_);
   Block* spare_blocks_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  uint64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<Recording> recording_ ABSL_GUARDED_BY(mutex_);
   size_t live_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t peak_live_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };
@@ -191,6 +291,16 @@ absl::StatusOr<CachingAllocator> CachingAllocator::Create(const Device& device,
 Stats CachingAllocator::stats() const { return state().stats(); }
 
 void CachingAllocator::Trim() const { state().Trim(); }
+
+void CachingAllocator::StartTrace(size_t max_events) const {
+  state().StartTrace(max_events);
+}
+
+Trace CachingAllocator::StopTrace() const { return state().StopTrace(); }
+
+Snapshot CachingAllocator::TakeSnapshot() const {
+  return state().TakeSnapshot();
+}
 
 CachingAllocator::Impl& CachingAllocator::state() const {
   return *static_cast<Impl*>(impl());

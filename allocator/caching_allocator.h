@@ -2,13 +2,16 @@
 #define TANDEM_ALLOCATOR_CACHING_ALLOCATOR_H_
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <optional>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "tandem/allocator/backing.h"
+#include "tandem/allocator/snapshot.h"
 #include "tandem/allocator/stats.h"
+#include "tandem/allocator/trace.h"
 #include "tandem/core/device.h"
 #include "tandem/core/storage.h"
 
@@ -29,6 +32,13 @@ struct Options {
   // How long a request may wait for streams to finish with freed memory before
   // it reports that there is none.
   absl::Duration reclaim_timeout = absl::Seconds(30);
+
+  // Is given the size of a request that would otherwise fail, so that it can
+  // free blocks or make another library give up memory. It runs once for the
+  // request, on that thread and under no lock, perhaps on several threads at
+  // once. Its own allocations call no such callback. It must not own a handle
+  // to this allocator or its blocks, which would then keep each other alive.
+  std::function<void(size_t bytes)> on_pressure;
 };
 
 // An Allocator that keeps freed memory for reuse, in stream order.
@@ -48,6 +58,15 @@ class CachingAllocator : public Allocator {
 
   // Returns every page that no block or stream uses to the backing.
   void Trim() const;
+
+  // Records allocations and frees, at 48 bytes each, until there are
+  // `max_events`. It discards any recording in progress.
+  void StartTrace(size_t max_events = size_t{1} << 22) const;
+
+  // Ends the recording and returns it; empty if there was none.
+  Trace StopTrace() const;
+
+  Snapshot TakeSnapshot() const;
 
  private:
   class Impl;

@@ -95,6 +95,14 @@ TEST(CachingAllocatorTest, PagesComeBackFromBetweenLiveBlocksAtTheLimit) {
   }
 }
 
+TEST(CachingAllocatorTest, SmallBlocksDoNotSplitTheHolesOfLargeOnes) {
+  ASSERT_OK_AND_ASSIGN(const CachingAllocator allocator,
+                       CachingAllocator::Create(Device::Cpu()));
+  const void* hole = allocator.Allocate(100 * kMiB)->data();
+  ASSERT_OK_AND_ASSIGN(const Storage small, allocator.Allocate(64));
+  EXPECT_EQ(allocator.Allocate(100 * kMiB)->data(), hole);
+}
+
 class StalledStreamTest : public ::testing::Test {
  protected:
   StalledStreamTest() { stall_.future().WaitOn(stalled_); }

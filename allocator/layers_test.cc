@@ -31,7 +31,7 @@ Runs FreeRuns(const Ranges& ranges) {
 
 TEST(RangesTest, RandomUseMatchesAModel) {
   constexpr size_t kCapacity = 1 << 20;
-  Ranges ranges(kCapacity);
+  Ranges ranges(0, kCapacity);
   std::map<size_t, Ranges::Range*> live;
   std::mt19937 random(1);
   for (int step = 0; step < 10'000; ++step) {
@@ -65,7 +65,7 @@ TEST(RangesTest, RandomUseMatchesAModel) {
 }
 
 TEST(RangesTest, PrefersAHoleToTheEnd) {
-  Ranges ranges(1 << 20);
+  Ranges ranges(0, 1 << 20);
   Ranges::Range* first = ranges.Take(8256);
   ranges.Take(64);
   ranges.Free(first);

@@ -1,6 +1,7 @@
 #include "tandem/allocator/page_table.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "tandem/core/status.h"
@@ -8,14 +9,28 @@
 namespace tandem::allocator {
 
 PageTable::PageTable(std::shared_ptr<Backing> backing)
-    : backing_(std::move(backing)), page_size_(backing_->layout().page_size) {}
+    : backing_(std::move(backing)),
+      page_size_(backing_->layout().page_size),
+      page_bits_(std::countr_zero(page_size_)) {}
 
 size_t PageTable::CountMissing(size_t begin, size_t end) const {
-  size_t missing = 0;
-  for (size_t page = begin / page_size_; page * page_size_ < end; ++page) {
-    if (!IsCommitted(page)) missing += page_size_;
+  const size_t first_page = begin / page_size_;
+  const size_t end_page = (end + page_size_ - 1) / page_size_;
+  size_t missing = end_page - first_page;
+  for (size_t page = first_page; page < std::min(end_page, committed_.size());
+       ++page) {
+    if (committed_[page]) --missing;
   }
-  return missing;
+  return missing * page_size_;
+}
+
+void PageTable::ForEachCommittedRun(
+    absl::FunctionRef<void(size_t begin, size_t end)> visit) const {
+  for (size_t page = 0; page < committed_.size();) {
+    const size_t run_end = EndOfRun(page, committed_.size());
+    if (committed_[page]) visit(page * page_size_, run_end * page_size_);
+    page = run_end;
+  }
 }
 
 absl::Status PageTable::Commit(size_t begin, size_t end) {
@@ -58,9 +73,6 @@ void PageTable::MarkRun(size_t page, size_t end, bool committed) {
       committed ? committed_bytes_ + bytes : committed_bytes_ - bytes;
   peak_committed_bytes_ = std::max(peak_committed_bytes_, committed_bytes_);
   ++backing_calls_;
-
-  solid_end_ = std::min(solid_end_, page * page_size_);
-  while (IsCommitted(solid_end_ / page_size_)) solid_end_ += page_size_;
 }
 
 }  // namespace tandem::allocator

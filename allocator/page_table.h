@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "tandem/allocator/backing.h"
 
@@ -20,12 +21,15 @@ class PageTable {
 
   const std::shared_ptr<Backing>& backing() const { return backing_; }
   size_t committed_bytes() const { return committed_bytes_; }
+  size_t committed_pages() const { return committed_bytes_ >> page_bits_; }
   size_t peak_committed_bytes() const { return peak_committed_bytes_; }
   size_t backing_calls() const { return backing_calls_; }
 
   // How much Commit(begin, end) would add.
   size_t MissingBytes(size_t begin, size_t end) const {
-    return end <= solid_end_ ? 0 : CountMissing(begin, end);
+    const size_t page = begin >> page_bits_;
+    const bool within_one_page = (end - 1) >> page_bits_ == page;
+    return within_one_page && IsCommitted(page) ? 0 : CountMissing(begin, end);
   }
 
   // Puts memory behind every page that the bytes touch.
@@ -33,6 +37,10 @@ class PageTable {
 
   // Takes it away from every page that lies wholly inside them.
   void Release(size_t begin, size_t end);
+
+  // In ascending order.
+  void ForEachCommittedRun(
+      absl::FunctionRef<void(size_t begin, size_t end)> visit) const;
 
  private:
   size_t CountMissing(size_t begin, size_t end) const;
@@ -46,8 +54,8 @@ class PageTable {
 
   const std::shared_ptr<Backing> backing_;
   const size_t page_size_;
+  const int page_bits_;
   std::vector<bool> committed_;  // Up to the highest page ever committed.
-  size_t solid_end_ = 0;         // Every byte below it has memory.
   size_t committed_bytes_ = 0;
   size_t peak_committed_bytes_ = 0;
   size_t backing_calls_ = 0;

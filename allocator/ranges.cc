@@ -5,8 +5,9 @@
 
 namespace tandem::allocator {
 
-Ranges::Ranges(size_t capacity) : last_(&nodes_.emplace_back()) {
-  last_->size_ = capacity;
+Ranges::Ranges(size_t begin, size_t end) : last_(&nodes_.emplace_back()) {
+  last_->offset_ = begin;
+  last_->size_ = end - begin;
   last_->is_free_ = true;
 }
 

@@ -41,7 +41,7 @@ class Ranges {
   // Every size that this class takes is at least this large.
   static constexpr size_t kMinSize = 64;
 
-  explicit Ranges(size_t capacity);
+  Ranges(size_t begin, size_t end);
   Ranges(const Ranges&) = delete;
   Ranges& operator=(const Ranges&) = delete;
 

@@ -1,0 +1,52 @@
+load("//tools/build:defs.bzl", "tandem_binary", "tandem_library", "tandem_test")
+
+tandem_binary(
+    name = "replay",
+    srcs = ["main.cc"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":parts",
+        "//core",
+        "//core:program",
+        "@com_google_absl//absl/flags:flag",
+        "@com_google_absl//absl/strings",
+    ],
+)
+
+tandem_library(
+    name = "parts",
+    srcs = [
+        "csv.cc",
+        "plot.cc",
+        "replay.cc",
+        "trace_reader.cc",
+    ],
+    hdrs = [
+        "csv.h",
+        "plot.h",
+        "replay.h",
+        "trace_reader.h",
+    ],
+    deps = [
+        "//allocator",
+        "//core",
+        "@com_google_absl//absl/container:flat_hash_map",
+        "@com_google_absl//absl/status",
+        "@com_google_absl//absl/status:statusor",
+        "@com_google_absl//absl/strings",
+        "@com_google_absl//absl/strings:str_format",
+        "@com_google_absl//absl/types:span",
+        "@nlohmann_json//:json",
+    ],
+)
+
+tandem_test(
+    name = "replay_test",
+    srcs = ["replay_test.cc"],
+    data = [":replay"] + glob(["traces/*.csv"]),
+    deps = [
+        ":parts",
+        "//allocator",
+        "//tests/harness",
+    ],
+)
