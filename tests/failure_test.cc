@@ -73,6 +73,11 @@ TEST(AgreementTest, MismatchFailsEveryRankBeforeAnyDataIsUsed) {
 // Rank 1 issues nothing.
 absl::StatusOr<std::vector<absl::Status>> QueueWorkWithoutRankOne(
     const Rank& rank, absl::Duration timeout) {
+  // The timeout holds for joining too, so it must not cover a slow start.
+  rank.Open("started " + std::to_string(rank.index()));
+  for (int peer = 0; peer < rank.size(); ++peer) {
+    TANDEM_RETURN_IF_ERROR(rank.Await("started " + std::to_string(peer)));
+  }
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
                           rank.Join({.timeout = timeout}));
   TANDEM_RETURN_IF_ERROR(group.Barrier().Wait());

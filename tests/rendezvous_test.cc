@@ -125,11 +125,11 @@ TEST(RendezvousTest, ConflictsAreToldToAllWithNoTimeout) {
 }
 
 TEST(RendezvousTest, MissingRanksAreNamed) {
-  EXPECT_THAT(RunRanks(1, JoinAs, {{0, 4}}, absl::Milliseconds(500)),
+  EXPECT_THAT(RunRanks(1, JoinAs, {{0, 4}}, absl::Seconds(2)),
               Each(FailsWith(StatusCode::kDeadlineExceeded,
                              "ranks 1-3 did not arrive")));
   EXPECT_THAT(
-      RunRanks(1, JoinAs, {{1, 2}}, absl::Milliseconds(500)),
+      RunRanks(1, JoinAs, {{1, 2}}, absl::Seconds(2)),
       Each(FailsWith(StatusCode::kDeadlineExceeded, "rank 0 did not arrive")));
 }
 

@@ -52,7 +52,7 @@ class Shm final : public Backend {
   absl::StatusOr<Progress> Advance() override { return collectives_.Advance(); }
 
   absl::Status CheckPeers() override {
-    const absl::Status departure = FindDeparture();
+    absl::Status departure = FindDeparture();
     // Read last: a peer that left because of a failure reported it beforehand.
     TANDEM_RETURN_IF_ERROR(channel_.failure());
     return departure;
