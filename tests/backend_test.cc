@@ -1,11 +1,13 @@
 // The front end over a user's own backend.
 
+#include <algorithm>
 #include <cstdlib>
 #include <memory>
 #include <string>
 #include <thread>
 #include <tuple>
 
+#include "tandem/core/thread.h"
 #include "tandem/tests/harness/matchers.h"
 #include "tandem/tests/harness/ranks.h"
 
@@ -69,6 +71,20 @@ TEST(BackendTest, CreationNeedsNoEnvironmentAndNoBarrier) {
       RunRanks(2, JoinWithNoEnvironment),
       Each(IsOkAndHolds(FieldsAre("stuck", FailsWith(StatusCode::kUnimplemented,
                                                      "Barrier: not here")))));
+}
+
+absl::StatusOr<int> CountOwnCores(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
+                          rank.Join({.backend = StuckBackend::Create}));
+  return group.cores_per_rank();
+}
+
+TEST(BackendTest, RanksOnOneHostDivideItsCores) {
+  const int cores = static_cast<int>(UsableCores().size());
+  for (const int ranks : {1, 3}) {
+    EXPECT_THAT(RunRanks(ranks, CountOwnCores),
+                Each(IsOkAndHolds(std::max(cores / ranks, 1))));
+  }
 }
 
 absl::StatusOr<bool> WaitOnceAndBriefly(const Rank& rank) {
