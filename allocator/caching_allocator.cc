@@ -85,8 +85,8 @@ class CachingAllocator::Impl final : public AllocatorImpl {
 
   Trace StopTrace() {
     const MutexLock lock(mutex_);
-    return recording_ ? std::exchange(recording_, std::nullopt)->trace
-                      : Trace();
+    if (!recording_) return {};
+    return std::move(std::exchange(recording_, std::nullopt)->trace);
   }
 
   Snapshot TakeSnapshot() {
