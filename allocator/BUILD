@@ -3,36 +3,41 @@ load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library", "tandem_tes
 tandem_library(
     name = "allocator",
     srcs = [
+        "cache.cc",
         "caching_allocator.cc",
+        "exporter.cc",
         "memory_resource.cc",
+        "options.cc",
+        "sharing.cc",
         "snapshot.cc",
+        "stream_checker.cc",
         "trace.cc",
     ],
     hdrs = [
+        "cache.h",
         "caching_allocator.h",
+        "exporter.h",
         "memory_resource.h",
+        "options.h",
+        "sharing.h",
+        "sharing_protocol.h",
         "snapshot.h",
         "stats.h",
+        "stream_checker.h",
         "trace.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
-        ":backing",
         ":host_backing",
         ":layers",
         "//core",
         "//core/os",
+        "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/strings",
+        "@com_google_absl//absl/strings:str_format",
         "@com_google_absl//absl/time",
     ],
-)
-
-tandem_library(
-    name = "backing",
-    hdrs = ["backing.h"],
-    visibility = ["//visibility:public"],
-    deps = ["@com_google_absl//absl/status"],
 )
 
 tandem_library(
@@ -41,7 +46,6 @@ tandem_library(
     hdrs = ["host_backing.h"],
     visibility = ["//c10d/shm:__pkg__"],
     deps = [
-        ":backing",
         "//core",
         "//core/os",
         "@com_google_absl//absl/status",
@@ -54,22 +58,30 @@ tandem_library(
     srcs = [
         "arena.cc",
         "page_table.cc",
+        "paged_space.cc",
         "ranges.cc",
+        "segmented_space.cc",
         "stream_order.cc",
     ],
     hdrs = [
         "arena.h",
         "page_table.h",
         "ranges.h",
+        "space.h",
+        "spin_lock.h",
         "stream_order.h",
     ],
     deps = [
-        ":backing",
         "//core",
+        "//core/os",
+        "@com_google_absl//absl/base:core_headers",
+        "@com_google_absl//absl/cleanup",
         "@com_google_absl//absl/container:inlined_vector",
         "@com_google_absl//absl/functional:function_ref",
         "@com_google_absl//absl/status",
+        "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/strings:str_format",
+        "@com_google_absl//absl/time",
     ],
 )
 
@@ -93,6 +105,9 @@ tandem_test(
 
 tandem_benchmark(
     name = "allocator_benchmark",
-    srcs = ["allocator_benchmark.cc"],
+    srcs = [
+        "allocator_benchmark.cc",
+        "benchmark_method.h",
+    ],
     deps = [":allocator"],
 )

@@ -2,13 +2,12 @@
 #define TANDEM_ALLOCATOR_CACHING_ALLOCATOR_H_
 
 #include <cstddef>
-#include <functional>
-#include <memory>
 #include <optional>
 
+#include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/time/time.h"
-#include "tandem/allocator/backing.h"
+#include "tandem/allocator/options.h"
+#include "tandem/allocator/sharing.h"
 #include "tandem/allocator/snapshot.h"
 #include "tandem/allocator/stats.h"
 #include "tandem/allocator/trace.h"
@@ -17,35 +16,11 @@
 
 namespace tandem::allocator {
 
-struct Options {
-  // The most memory to hold from the backing. By default, as much as the
-  // machine has.
-  std::optional<size_t> limit_bytes;
-
-  // Where the memory comes from; it must serve no other allocator. By default,
-  // private host memory with addresses for twice the limit.
-  std::shared_ptr<Backing> backing;
-
-  // Every block starts at a multiple of this: a power of two from 64 to 4096.
-  size_t alignment = 64;
-
-  // How long a request may wait for streams to finish with freed memory before
-  // it reports that there is none.
-  absl::Duration reclaim_timeout = absl::Seconds(30);
-
-  // Is given the size of a request that would otherwise fail, so that it can
-  // free blocks or make another library give up memory. It runs once for the
-  // request, on that thread and under no lock, perhaps on several threads at
-  // once. Its own allocations call no such callback. It must not own a handle
-  // to this allocator or its blocks, which would then keep each other alive.
-  std::function<void(size_t bytes)> on_pressure;
-};
-
 // An Allocator that keeps freed memory for reuse, in stream order.
 //
 // A block is never given out while work that was queued on it could still
 // disturb its new owner: see Storage::RecordStream. A request fails, with
-// ResourceExhausted, only after unused pages were returned and pending uses
+// ResourceExhausted, only after unused memory was returned and pending uses
 // were waited for.
 //
 // A copyable, thread-safe handle. Blocks keep the allocator alive.
@@ -56,8 +31,22 @@ class CachingAllocator : public Allocator {
 
   Stats stats() const;
 
-  // Returns every page that no block or stream uses to the backing.
+  // Returns the memory that no block or stream uses to the backing.
   void Trim() const;
+
+  // Offers `block` to other processes. It must come from this allocator, whose
+  // memory must be shareable. The future is ready once the work queued so far
+  // on the block's stream has ended; later work is for the processes to order.
+  Future<Offer> Export(const Storage& block) const;
+
+  // From now on, sends the requests of streams that are capturing a CUDA graph
+  // to `pool`, which was made with Options::for_graphs. With no pool they fail.
+  absl::Status RouteCaptures(const std::optional<CachingAllocator>& pool) const;
+
+  // With Options::check_streams: waits for the streams that were busy when
+  // blocks were freed, and returns FailedPrecondition if one touched a block on
+  // which it was not recorded. After such a miss, every request fails too.
+  absl::Status CheckStreams() const;
 
   // Records allocations and frees, at 48 bytes each, until there are
   // `max_events`. It discards any recording in progress.
@@ -69,12 +58,8 @@ class CachingAllocator : public Allocator {
   Snapshot TakeSnapshot() const;
 
  private:
-  class Impl;
-
   explicit CachingAllocator(Ref<AllocatorImpl> impl)
       : Allocator(std::move(impl)) {}
-
-  Impl& state() const;
 };
 
 }  // namespace tandem::allocator

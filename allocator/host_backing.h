@@ -8,7 +8,9 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "tandem/allocator/backing.h"
+#include "tandem/core/backing.h"
+#include "tandem/core/device.h"
+#include "tandem/core/device_memory.h"
 #include "tandem/core/os/fd.h"
 #include "tandem/core/os/memory.h"
 
@@ -17,11 +19,17 @@ namespace tandem::allocator {
 // The size of a huge page on x86-64, and on Arm with 4 KiB pages.
 inline constexpr size_t kHostPageSize = size_t{2} << 20;
 
-// Memory of this process alone, in huge pages where the kernel allows.
-absl::StatusOr<std::shared_ptr<Backing>> NewPrivateBacking(size_t capacity);
+// The memory of `device`, which may be the host's.
+::tandem::internal::DeviceMemory& MemoryOf(const Device& device);
 
-// Memory in a nameless file, which other processes can map from its descriptor.
-class SharedBacking final : public Backing {
+// Memory of this process alone, in huge pages where the kernel allows.
+absl::StatusOr<std::shared_ptr<PagedBacking>> NewPrivateBacking(
+    size_t capacity);
+
+// Memory in one nameless file, which other processes can map from its
+// descriptor. Its blocks cannot be exported, so that Detach cuts off no one but
+// those.
+class SharedBacking final : public PagedBacking {
  public:
   static absl::StatusOr<std::shared_ptr<SharedBacking>> Create(size_t capacity);
 

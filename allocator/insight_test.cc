@@ -27,7 +27,7 @@ CachingAllocator NewAllocator(Options options = {}) {
 }
 
 // A device that several allocators draw on. It touches no memory.
-class RationedBacking final : public Backing {
+class RationedBacking final : public PagedBacking {
  public:
   explicit RationedBacking(size_t& free_bytes) : free_bytes_(free_bytes) {}
   Layout layout() const override {

@@ -14,6 +14,7 @@ namespace tandem::allocator {
 namespace {
 
 using ::testing::ElementsAre;
+using ::testing::FieldsAre;
 using ::testing::IsEmpty;
 using ::testing::Pair;
 using ::testing::SizeIs;
@@ -58,8 +59,9 @@ TEST(RangesTest, RandomUseMatchesAModel) {
       ASSERT_EQ(range->size(), size);
       ASSERT_TRUE(live.emplace(range->offset(), range).second);
     } else {
-      ranges.Free(live.extract(std::next(live.begin(), random() % live.size()))
-                      .mapped());
+      live.extract(std::next(live.begin(), random() % live.size()))
+          .mapped()
+          ->Free();
     }
   }
 }
@@ -68,7 +70,7 @@ TEST(RangesTest, PrefersAHoleToTheEnd) {
   Ranges ranges(0, 1 << 20);
   Ranges::Range* first = ranges.Take(8256);
   ranges.Take(64);
-  ranges.Free(first);
+  first->Free();
   EXPECT_EQ(ranges.Take(8256)->offset(), 0);
 }
 
@@ -95,17 +97,37 @@ TEST(StreamOrderTest, UsesFollowBytesThroughSplitsAndMerges) {
   EXPECT_TRUE(order.empty());
 }
 
-TEST(PageTableTest, CallsTheBackingOnceForEachRunThatChanges) {
-  constexpr size_t kPage = kHostPageSize;
-  PageTable pages(NewPrivateBacking(8 * kPage).value());
-  ASSERT_OK(pages.Commit(1, 4 * kPage + 1));
-  EXPECT_EQ(pages.committed_bytes(), 5 * kPage);
-  pages.Release(1, 3 * kPage + 1);
-  EXPECT_EQ(pages.MissingBytes(0, 6 * kPage), 3 * kPage);
-  EXPECT_EQ(pages.MissingBytes(kPage, kPage + 1), kPage);
-  ASSERT_OK(pages.Commit(0, 6 * kPage));
-  EXPECT_EQ(pages.MissingBytes(0, 6 * kPage), 0);
-  EXPECT_EQ(pages.backing_calls(), 4);
+TEST(RangesTest, SegmentsNeverMerge) {
+  Ranges ranges(0, 0);
+  ranges.AddSegment(4096, 1024);
+  ranges.AddSegment(5120, 1024);
+  ranges.AddSegment(1024, 512);
+  EXPECT_EQ(ranges.Take(2048), nullptr);
+  Ranges::Range* range = ranges.Take(768);
+  range->Free();
+  EXPECT_THAT(FreeRuns(ranges), ElementsAre(Pair(4096, 5120), Pair(5120, 6144),
+                                            Pair(1024, 1536)));
+  const Ranges::Range* middle = nullptr;
+  ranges.ForEachFree([&](const Ranges::Range& free_range) {
+    middle = &free_range;
+    return free_range.offset() != 5120;
+  });
+  ranges.RemoveSegment(*middle);
+  EXPECT_EQ(ranges.Take(1024)->offset(), 4096);
+  EXPECT_EQ(ranges.Take(1024), nullptr);
+  EXPECT_THAT(FreeRuns(ranges), ElementsAre(Pair(1024, 1536)));
+}
+
+TEST(PageTableTest, FindsTheRunsThatWouldChange) {
+  PageTable pages(/*base=*/1000, /*page_size=*/16);
+  pages.Mark({1000, 80}, /*committed=*/true);
+  EXPECT_THAT(pages.CommittedWithin(1001, 1049),
+              ElementsAre(FieldsAre(1016, 32)));
+  pages.Mark({1016, 32}, /*committed=*/false);
+  EXPECT_EQ(pages.MissingBytes(1000, 1096), 48);
+  EXPECT_EQ(pages.MissingBytes(1016, 1017), 16);
+  EXPECT_THAT(pages.MissingUnder(1001, 1081),
+              ElementsAre(FieldsAre(1016, 32), FieldsAre(1080, 16)));
 }
 
 TEST(SharedBackingTest, AnotherMappingSeesItUntilPagesAreDetached) {

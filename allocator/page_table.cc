@@ -2,77 +2,51 @@
 
 #include <algorithm>
 #include <bit>
-#include <utility>
-
-#include "tandem/core/status.h"
 
 namespace tandem::allocator {
 
-PageTable::PageTable(std::shared_ptr<Backing> backing)
-    : backing_(std::move(backing)),
-      page_size_(backing_->layout().page_size),
-      page_bits_(std::countr_zero(page_size_)) {}
+PageTable::PageTable(uintptr_t base, size_t page_size)
+    : base_(base), page_bits_(std::countr_zero(page_size)) {}
 
-size_t PageTable::CountMissing(size_t begin, size_t end) const {
-  const size_t first_page = begin / page_size_;
-  const size_t end_page = (end + page_size_ - 1) / page_size_;
-  size_t missing = end_page - first_page;
-  for (size_t page = first_page; page < std::min(end_page, committed_.size());
-       ++page) {
-    if (committed_[page]) --missing;
-  }
-  return missing * page_size_;
+std::vector<PageTable::Run> PageTable::MissingUnder(uintptr_t begin,
+                                                    uintptr_t end) const {
+  return Runs(PageOf(begin), PageOf(end - 1) + 1, /*committed=*/false);
 }
 
-void PageTable::ForEachCommittedRun(
-    absl::FunctionRef<void(size_t begin, size_t end)> visit) const {
-  for (size_t page = 0; page < committed_.size();) {
-    const size_t run_end = EndOfRun(page, committed_.size());
-    if (committed_[page]) visit(page * page_size_, run_end * page_size_);
-    page = run_end;
-  }
+std::vector<PageTable::Run> PageTable::CommittedWithin(uintptr_t begin,
+                                                       uintptr_t end) const {
+  return Runs(PageOf(begin + (size_t{1} << page_bits_) - 1),
+              std::min(PageOf(end), committed_.size()), /*committed=*/true);
 }
 
-absl::Status PageTable::Commit(size_t begin, size_t end) {
-  const size_t end_page = (end + page_size_ - 1) / page_size_;
-  for (size_t page = begin / page_size_; page < end_page;) {
-    const size_t run_end = EndOfRun(page, end_page);
-    if (!IsCommitted(page)) {
-      TANDEM_RETURN_IF_ERROR(
-          backing_->Commit(page * page_size_, (run_end - page) * page_size_));
-      MarkRun(page, run_end, /*committed=*/true);
+void PageTable::Mark(const Run& run, bool committed) {
+  const size_t end_page = PageOf(run.begin + run.bytes);
+  committed_.resize(std::max(committed_.size(), end_page));
+  std::fill(committed_.begin() + PageOf(run.begin),
+            committed_.begin() + end_page, committed ? 1 : 0);
+}
+
+size_t PageTable::CountMissing(uintptr_t begin, uintptr_t end) const {
+  const size_t first_page = PageOf(begin);
+  const size_t end_page = PageOf(end - 1) + 1;
+  const size_t present =
+      std::count(committed_.begin() + std::min(first_page, committed_.size()),
+                 committed_.begin() + std::min(end_page, committed_.size()), 1);
+  return (end_page - first_page - present) << page_bits_;
+}
+
+std::vector<PageTable::Run> PageTable::Runs(size_t page, size_t end_page,
+                                            bool committed) const {
+  std::vector<Run> runs;
+  while (page < end_page) {
+    const size_t first = page;
+    while (page < end_page && IsCommitted(page) == IsCommitted(first)) ++page;
+    if (IsCommitted(first) == committed) {
+      runs.push_back(
+          {base_ + (first << page_bits_), (page - first) << page_bits_});
     }
-    page = run_end;
   }
-  return absl::OkStatus();
-}
-
-void PageTable::Release(size_t begin, size_t end) {
-  const size_t end_page = std::min(end / page_size_, committed_.size());
-  for (size_t page = (begin + page_size_ - 1) / page_size_; page < end_page;) {
-    const size_t run_end = EndOfRun(page, end_page);
-    if (IsCommitted(page)) {
-      backing_->Release(page * page_size_, (run_end - page) * page_size_);
-      MarkRun(page, run_end, /*committed=*/false);
-    }
-    page = run_end;
-  }
-}
-
-size_t PageTable::EndOfRun(size_t page, size_t end) const {
-  size_t next = page + 1;
-  while (next < end && IsCommitted(next) == IsCommitted(page)) ++next;
-  return next;
-}
-
-void PageTable::MarkRun(size_t page, size_t end, bool committed) {
-  committed_.resize(std::max(committed_.size(), end));
-  for (size_t i = page; i < end; ++i) committed_[i] = committed;
-  const size_t bytes = (end - page) * page_size_;
-  committed_bytes_ =
-      committed ? committed_bytes_ + bytes : committed_bytes_ - bytes;
-  peak_committed_bytes_ = std::max(peak_committed_bytes_, committed_bytes_);
-  ++backing_calls_;
+  return runs;
 }
 
 }  // namespace tandem::allocator

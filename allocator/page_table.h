@@ -2,63 +2,53 @@
 #define TANDEM_ALLOCATOR_PAGE_TABLE_H_
 
 #include <cstddef>
-#include <memory>
+#include <cstdint>
 #include <vector>
-
-#include "absl/functional/function_ref.h"
-#include "absl/status/status.h"
-#include "tandem/allocator/backing.h"
 
 namespace tandem::allocator {
 
-// Remembers which pages of a Backing have memory, so that it is called only for
-// a change, and once for each run of pages. Arguments are byte offsets.
+// Remembers which pages of a PagedBacking have memory, so that it is called
+// only for a change, and once for each run of pages. Arguments are addresses.
 //
 // Thread-compatible.
 class PageTable {
  public:
-  explicit PageTable(std::shared_ptr<Backing> backing);
+  // Whole pages.
+  struct Run {
+    uintptr_t begin;
+    size_t bytes;
+  };
 
-  const std::shared_ptr<Backing>& backing() const { return backing_; }
-  size_t committed_bytes() const { return committed_bytes_; }
-  size_t committed_pages() const { return committed_bytes_ >> page_bits_; }
-  size_t peak_committed_bytes() const { return peak_committed_bytes_; }
-  size_t backing_calls() const { return backing_calls_; }
+  PageTable(uintptr_t base, size_t page_size);
 
-  // How much Commit(begin, end) would add.
-  size_t MissingBytes(size_t begin, size_t end) const {
-    const size_t page = begin >> page_bits_;
-    const bool within_one_page = (end - 1) >> page_bits_ == page;
+  // The size of the pages that the bytes touch, and that have no memory.
+  size_t MissingBytes(uintptr_t begin, uintptr_t end) const {
+    const size_t page = PageOf(begin);
+    const bool within_one_page = PageOf(end - 1) == page;
     return within_one_page && IsCommitted(page) ? 0 : CountMissing(begin, end);
   }
 
-  // Puts memory behind every page that the bytes touch.
-  absl::Status Commit(size_t begin, size_t end);
+  // Those pages, in ascending order.
+  std::vector<Run> MissingUnder(uintptr_t begin, uintptr_t end) const;
 
-  // Takes it away from every page that lies wholly inside them.
-  void Release(size_t begin, size_t end);
+  // The pages that lie wholly inside the bytes and have memory, likewise.
+  std::vector<Run> CommittedWithin(uintptr_t begin, uintptr_t end) const;
 
-  // In ascending order.
-  void ForEachCommittedRun(
-      absl::FunctionRef<void(size_t begin, size_t end)> visit) const;
+  void Mark(const Run& run, bool committed);
 
  private:
-  size_t CountMissing(size_t begin, size_t end) const;
-  bool IsCommitted(size_t page) const {
-    return page < committed_.size() && committed_[page];
+  size_t PageOf(uintptr_t address) const {
+    return (address - base_) >> page_bits_;
   }
+  bool IsCommitted(size_t page) const {
+    return page < committed_.size() && committed_[page] != 0;
+  }
+  size_t CountMissing(uintptr_t begin, uintptr_t end) const;
+  std::vector<Run> Runs(size_t page, size_t end_page, bool committed) const;
 
-  // The first page from `page` on whose state differs from it, at most `end`.
-  size_t EndOfRun(size_t page, size_t end) const;
-  void MarkRun(size_t page, size_t end, bool committed);
-
-  const std::shared_ptr<Backing> backing_;
-  const size_t page_size_;
+  const uintptr_t base_;
   const int page_bits_;
-  std::vector<bool> committed_;  // Up to the highest page ever committed.
-  size_t committed_bytes_ = 0;
-  size_t peak_committed_bytes_ = 0;
-  size_t backing_calls_ = 0;
+  std::vector<uint8_t> committed_;  // Up to the highest page ever committed.
 };
 
 }  // namespace tandem::allocator

@@ -5,7 +5,7 @@
 
 namespace tandem::allocator {
 
-Ranges::Ranges(size_t begin, size_t end) : last_(&nodes_.emplace_back()) {
+Ranges::Ranges(size_t begin, size_t end) : last_(NewRange()) {
   last_->offset_ = begin;
   last_->size_ = end - begin;
   last_->is_free_ = true;
@@ -50,6 +50,26 @@ void Ranges::Free(Range* range) {
     range = after;
   }
   if (range != last_) List(range);
+}
+
+// An empty range that is never free follows each segment, as a fence.
+void Ranges::AddSegment(size_t begin, size_t size) {
+  last_->offset_ = begin;
+  last_->size_ = size;
+  Range* segment = TakeFrom(*last_, size);
+  TakeFrom(*last_, 0);
+  Free(segment);
+}
+
+void Ranges::RemoveSegment(const Range& segment) {
+  auto* range = const_cast<Range*>(&segment);  // It is one of nodes_.
+  Range* fence = range->after_;
+  Unlist(range);
+  fence->after_->before_ = range->before_;
+  if (range->before_ != nullptr) range->before_->after_ = fence->after_;
+  fence->next_ = spare_nodes_;
+  range->next_ = fence;
+  spare_nodes_ = range;
 }
 
 void Ranges::ForEachFree(absl::FunctionRef<bool(const Range&)> visit) const {
@@ -117,7 +137,10 @@ void Ranges::Unlist(Range* range) {
 }
 
 Ranges::Range* Ranges::NewRange() {
-  if (spare_nodes_ == nullptr) return &nodes_.emplace_back();
+  if (spare_nodes_ == nullptr) {
+    nodes_.emplace_back().ranges_ = this;
+    return &nodes_.back();
+  }
   return std::exchange(spare_nodes_, spare_nodes_->next_);
 }
 

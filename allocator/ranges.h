@@ -26,9 +26,16 @@ class Ranges {
     size_t size() const { return size_; }
     size_t end() const { return offset_ + size_; }
 
+    // Takes `size` bytes from the start of a free range that is large enough.
+    Range* Take(size_t size) const { return ranges_->TakeFrom(*this, size); }
+
+    // Gives back one that was taken.
+    void Free() { ranges_->Free(this); }
+
    private:
     friend class Ranges;
 
+    Ranges* ranges_ = nullptr;
     size_t offset_ = 0;
     size_t size_ = 0;
     bool is_free_ = false;
@@ -49,12 +56,13 @@ class Ranges {
   // free range is that large.
   Range* Take(size_t size);
 
-  // Takes them from the start of `free_range`, which is large enough.
-  Range* TakeFrom(const Range& free_range, size_t size);
+  // Adds free bytes that never merge with others, to one that began empty.
+  void AddSegment(size_t begin, size_t size);
 
-  void Free(Range* range);
+  // Removes a free range that is a whole segment.
+  void RemoveSegment(const Range& segment);
 
-  // Visits the free ranges from the highest offset down, while `visit` returns
+  // Visits the free ranges from the last to the first, while `visit` returns
   // true.
   void ForEachFree(absl::FunctionRef<bool(const Range&)> visit) const;
 
@@ -65,6 +73,8 @@ class Ranges {
 
   static int ClassOf(size_t size);
 
+  Range* TakeFrom(const Range& free_range, size_t size);
+  void Free(Range* range);
   Range* FindFit(size_t size);
   Range* FirstAbove(int size_class) const;
   void List(Range* range);

@@ -11,7 +11,8 @@ bool AllDone(const PendingUses& uses) {
 }
 
 void StreamOrder::Retire(size_t begin, size_t end, PendingUses uses) {
-  if (!AllDone(uses)) spans_.emplace(end, Span{begin, std::move(uses)});
+  // Asking a GPU whether they have ended would cost more than noting them.
+  spans_.emplace(end, Span{begin, std::move(uses)});
 }
 
 std::vector<Event> StreamOrder::Claim(size_t begin, size_t end,
@@ -39,6 +40,11 @@ std::vector<Event> StreamOrder::Claim(size_t begin, size_t end,
 void StreamOrder::ForgetFinished() {
   std::erase_if(spans_,
                 [](const auto& entry) { return AllDone(entry.second.uses); });
+}
+
+bool StreamOrder::HasUses(size_t begin, size_t end) const {
+  const auto next = spans_.upper_bound(begin);
+  return next != spans_.end() && next->second.begin < end;
 }
 
 void StreamOrder::ForEachUnused(

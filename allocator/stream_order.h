@@ -16,6 +16,9 @@ namespace tandem::allocator {
 struct PendingUse {
   uint64_t stream_id;
   Event end;
+  // Whether the block's next owner can wait for it on the device. If not, the
+  // block is withheld until it ends.
+  bool awaitable = true;
 };
 using PendingUses = absl::InlinedVector<PendingUse, 1>;
 
@@ -41,6 +44,8 @@ class StreamOrder {
   std::vector<Event> Claim(size_t begin, size_t end, uint64_t stream_id);
 
   void ForgetFinished();
+
+  bool HasUses(size_t begin, size_t end) const;
 
   // Visits each longest run of the bytes on which no use is noted.
   void ForEachUnused(size_t begin, size_t end,

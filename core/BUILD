@@ -18,8 +18,10 @@ tandem_library(
         "user_code.cc",
     ],
     hdrs = [
+        "backing.h",
         "deadline.h",
         "device.h",
+        "device_memory.h",
         "dtype.h",
         "executor.h",
         "exit_code.h",
@@ -55,6 +57,19 @@ tandem_library(
     ],
 )
 
+# Tensors to and from other libraries.
+tandem_library(
+    name = "dlpack",
+    srcs = ["dlpack.cc"],
+    hdrs = ["dlpack.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":core",
+        "@com_google_absl//absl/status:statusor",
+        "@dlpack",
+    ],
+)
+
 # Flags, --help and exit codes for command-line programs.
 tandem_library(
     name = "program",
@@ -77,11 +92,13 @@ tandem_library(
 tandem_test(
     name = "core_test",
     srcs = [
+        "dlpack_test.cc",
         "future_test.cc",
         "tensor_test.cc",
     ],
     deps = [
         ":core",
+        ":dlpack",
         "//tests/harness:matchers",
         "@com_google_googletest//:gtest_main",
     ],

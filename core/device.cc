@@ -1,6 +1,7 @@
 #include "tandem/core/device.h"
 
 #include <atomic>
+#include <cstring>
 
 #include "tandem/core/status.h"
 
@@ -20,6 +21,20 @@ Future<> Stream::EnqueueFunction(HostFunction function) const {
   return Future<>(CatchExceptions(std::move(function)));
 }
 
+Future<> Stream::Copy(void* to, const void* from, size_t bytes) const {
+  if (bytes == 0) return Record();
+  if (impl_) return impl_->Copy(to, from, bytes);
+  std::memcpy(to, from, bytes);
+  return {};
+}
+
+Future<> Stream::Fill(void* to, uint8_t value, size_t bytes) const {
+  if (bytes == 0) return Record();
+  if (impl_) return impl_->Fill(to, value, bytes);
+  std::memset(to, value, bytes);
+  return {};
+}
+
 Event Stream::Record() const { return impl_ ? impl_->Record() : Event(); }
 
 absl::Status Stream::Synchronize() const {
@@ -31,7 +46,7 @@ void internal::OrderStreamAfter(const Stream& stream,
   if (stream.is_cpu()) {
     state->Await(Deadline::Never());
   } else if (!state->IsFinal()) {
-    stream.impl_->Wait(state);
+    stream.impl()->Wait(state);
   }
 }
 

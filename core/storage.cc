@@ -18,9 +18,11 @@ class KeptUntilUnused : public StorageOwner {
  private:
   void Destroy() final {
     if (!HasUses()) return Release();
-    // Each stream holds a reference in its queue; the last comes back here.
+    // Each use holds a reference until it ends; the last comes back here.
     const auto self = Ref<KeptUntilUnused>::Adopt(this);
-    ConsumeUses([&](const Stream& stream) { stream.Enqueue([self] {}); });
+    ConsumeUses([&](const Stream& stream) {
+      stream.Record().OnReady([self](const absl::Status&) {});
+    });
   }
 };
 

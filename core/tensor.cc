@@ -47,7 +47,60 @@ Dims RowMajorStrides(absl::Span<const int64_t> shape) {
   return strides;
 }
 
+void CopyElements(const Tensor& target, const Tensor& source) {
+  VisitDType(target.dtype(), [&]<typename T>(std::type_identity<T>) {
+    ForEachRow<T, 2>({&target, &source}, [](const auto& rows, int64_t length) {
+      const auto& [to, from] = rows;
+      if (to.stride == 1 && from.stride == 1) {
+        std::memmove(to.data, from.data, length * sizeof(T));
+      } else {
+        for (int64_t i = 0; i < length; ++i) to[i] = from[i];
+      }
+    });
+  });
+}
+
+absl::Status CheckCanCopy(const Stream& stream, const Tensor& tensor) {
+  const Device device = stream.device();
+  const Device home = tensor.storage().stream().device();
+  if (!home.has_host_memory() && home != device) {
+    return InvalidArgument("CopyFrom: a tensor is on %s, and the stream on %s",
+                           home.name(), device.name());
+  }
+  if (!device.has_host_memory() && !tensor.is_contiguous()) {
+    return Unimplemented("CopyFrom: %s cannot copy a %s that is not contiguous",
+                         device.name(), tensor.Describe());
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+absl::StatusOr<Footprint> FootprintOf(absl::Span<const int64_t> shape,
+                                      absl::Span<const int64_t> strides,
+                                      DType dtype) {
+  TANDEM_ASSIGN_OR_RETURN(const size_t packed_bytes, CountBytes(shape, dtype));
+  if (strides.empty()) return Footprint{packed_bytes};
+  if (strides.size() != shape.size()) {
+    return InvalidArgument("the strides %s do not fit the shape %s",
+                           ShapeToString(strides), ShapeToString(shape));
+  }
+  if (packed_bytes == 0) return Footprint();
+  Footprint footprint = {SizeOf(dtype)};
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    const auto stride = static_cast<size_t>(strides[dim]);
+    size_t reach = 0;
+    if (__builtin_mul_overflow(strides[dim] < 0 ? -stride : stride,
+                               (shape[dim] - 1) * SizeOf(dtype), &reach) ||
+        reach > INT64_MAX - footprint.bytes) {
+      return InvalidArgument("the strides %s span more than 2^63 bytes",
+                             ShapeToString(strides));
+    }
+    footprint.bytes += reach;
+    if (strides[dim] < 0) footprint.bytes_before += reach;
+  }
+  return footprint;
+}
 
 std::string ShapeToString(absl::Span<const int64_t> shape) {
   return absl::StrFormat("[%s]", absl::StrJoin(shape, ", "));
@@ -85,29 +138,42 @@ absl::StatusOr<Tensor> Tensor::Empty(absl::Span<const int64_t> shape,
 absl::StatusOr<Tensor> Tensor::Zeros(absl::Span<const int64_t> shape,
                                      DType dtype, const Allocator& allocator) {
   TANDEM_ASSIGN_OR_RETURN(Tensor tensor, Empty(shape, dtype, allocator));
-  tensor.storage().stream().Enqueue(
-      [data = tensor.data<char>(), bytes = tensor.nbytes()] {
-        std::fill_n(data, bytes, 0);
-      });
+  const Future<> filled =
+      tensor.storage().stream().Fill(tensor.data(), 0, tensor.nbytes());
+  if (filled.IsReady()) TANDEM_RETURN_IF_ERROR(filled.Wait());
   return tensor;
 }
 
 absl::StatusOr<Tensor> Tensor::View(Storage storage,
                                     absl::Span<const int64_t> shape,
                                     DType dtype) {
-  TANDEM_ASSIGN_OR_RETURN(const size_t bytes, CountBytes(shape, dtype));
-  if (bytes > storage.size()) {
-    return InvalidArgument("View: %s%s needs %d bytes, and the storage has %d",
-                           NameOf(dtype), ShapeToString(shape), bytes,
-                           storage.size());
+  return View(std::move(storage), shape, {}, 0, dtype);
+}
+
+absl::StatusOr<Tensor> Tensor::View(Storage storage,
+                                    absl::Span<const int64_t> shape,
+                                    absl::Span<const int64_t> strides,
+                                    size_t byte_offset, DType dtype) {
+  TANDEM_ASSIGN_OR_RETURN(const Footprint footprint,
+                          FootprintOf(shape, strides, dtype));
+  const size_t lowest = byte_offset - footprint.bytes_before;
+  if (byte_offset < footprint.bytes_before || lowest > storage.size()) {
+    return InvalidArgument(
+        "View: at offset %d, %s%s starts outside the storage's %d bytes",
+        byte_offset, NameOf(dtype), ShapeToString(shape), storage.size());
   }
-  void* data = storage.data();
+  if (footprint.bytes > storage.size() - lowest) {
+    return InvalidArgument("View: %s%s needs %d bytes, and the storage has %d",
+                           NameOf(dtype), ShapeToString(shape),
+                           lowest + footprint.bytes, storage.size());
+  }
+  void* data = static_cast<char*>(storage.data()) + byte_offset;
   if (reinterpret_cast<uintptr_t>(data) % SizeOf(dtype) != 0) {
     return InvalidArgument("View: the address %p is not aligned for %s", data,
                            NameOf(dtype));
   }
   return Tensor(std::move(storage), data, dtype, ToDims(shape),
-                RowMajorStrides(shape));
+                strides.empty() ? RowMajorStrides(shape) : ToDims(strides));
 }
 
 absl::Status Tensor::CheckWritable() const {
@@ -182,26 +248,42 @@ absl::StatusOr<Tensor> Tensor::Expand(absl::Span<const int64_t> shape) const {
   return Tensor(storage_, data_, dtype_, ToDims(shape), std::move(strides));
 }
 
-absl::Status Tensor::CopyFrom(const Tensor& source) const {
+absl::Status Tensor::CheckCopyFrom(const Tensor& source) const {
   if (dtype_ != source.dtype_ || shape_ != source.shape_) {
     return InvalidArgument("CopyFrom: cannot copy %s into %s",
                            source.Describe(), Describe());
   }
-  TANDEM_RETURN_IF_ERROR(Annotate(CheckWritable(), "CopyFrom"));
+  return Annotate(CheckWritable(), "CopyFrom");
+}
+
+absl::Status Tensor::CopyFrom(const Tensor& source) const {
+  TANDEM_RETURN_IF_ERROR(CheckCopyFrom(source));
   if (!storage_.is_cpu() || !source.storage_.is_cpu()) {
-    return Unimplemented("CopyFrom: only tensors on the CPU can be copied");
+    return InvalidArgument("CopyFrom: a tensor on a device needs a stream");
   }
-  VisitDType(dtype_, [&]<typename T>(std::type_identity<T>) {
-    ForEachRow<T, 2>({this, &source}, [](const auto& rows, int64_t length) {
-      const auto& [to, from] = rows;
-      if (to.stride == 1 && from.stride == 1) {
-        std::memmove(to.data, from.data, length * sizeof(T));
-      } else {
-        for (int64_t i = 0; i < length; ++i) to[i] = from[i];
-      }
-    });
-  });
+  CopyElements(*this, source);
   return absl::OkStatus();
+}
+
+Future<> Tensor::CopyFrom(const Tensor& source, const Stream& stream) const {
+  absl::Status status = CheckCopyFrom(source);
+  status.Update(CheckCanCopy(stream, *this));
+  status.Update(CheckCanCopy(stream, source));
+  if (!status.ok()) return Future<>(status);
+  RecordStream(stream);
+  source.RecordStream(stream);
+  if (contiguous_ && source.contiguous_) {
+    return stream.Copy(data_, source.data_, nbytes());
+  }
+  // Queued work that held the blocks would keep them from being reused in
+  // stream order.
+  const auto unowned = [](Tensor tensor) {
+    tensor.storage_ = Storage();
+    return tensor;
+  };
+  return stream.Enqueue([to = unowned(*this), from = unowned(source)] {
+    CopyElements(to, from);
+  });
 }
 
 absl::StatusOr<Tensor> Tensor::Clone() const {

@@ -23,6 +23,18 @@ using Dims = absl::InlinedVector<int64_t, 4>;
 // As "[2, 3]".
 std::string ShapeToString(absl::Span<const int64_t> shape);
 
+// The bytes that a tensor spans, from its lowest element to the end of its
+// highest.
+struct Footprint {
+  size_t bytes = 0;
+  size_t bytes_before = 0;  // Below the first element, by negative strides.
+};
+
+// Fails if no such tensor can exist. No strides means row-major order.
+absl::StatusOr<Footprint> FootprintOf(absl::Span<const int64_t> shape,
+                                      absl::Span<const int64_t> strides,
+                                      DType dtype);
+
 // A typed, strided view of a Storage. Copies and views share the elements.
 //
 // A copyable handle. Its methods are thread-safe; access to the elements is for
@@ -46,6 +58,13 @@ class Tensor {
                                      absl::Span<const int64_t> shape,
                                      DType dtype);
 
+  // Any view that lies inside `storage`. The strides are in elements, and none
+  // means row-major order. The first element is `byte_offset` from the start.
+  static absl::StatusOr<Tensor> View(Storage storage,
+                                     absl::Span<const int64_t> shape,
+                                     absl::Span<const int64_t> strides,
+                                     size_t byte_offset, DType dtype);
+
   // A one-dimensional view of `values`, which the caller keeps alive until all
   // work on them has ended. If T is const, the tensor must only be read.
   template <typename T>
@@ -59,9 +78,8 @@ class Tensor {
   DType dtype() const { return dtype_; }
   int ndim() const { return static_cast<int>(shape_.size()); }
   absl::Span<const int64_t> shape() const { return shape_; }
-  absl::Span<const int64_t> strides() const {
-    return strides_;
-  }  // In elements.
+  // In elements.
+  absl::Span<const int64_t> strides() const { return strides_; }
   int64_t numel() const { return numel_; }
   size_t nbytes() const { return numel_ * SizeOf(dtype_); }
   const Storage& storage() const { return storage_; }
@@ -99,6 +117,11 @@ class Tensor {
   // shape and does not overlap them. Both must be on the CPU.
   absl::Status CopyFrom(const Tensor& source) const;
 
+  // As above in the order of `stream`, which is recorded on both. Each is on
+  // the host or on that stream's device, and must be ready for work on it. A
+  // GPU copies only contiguous tensors.
+  Future<> CopyFrom(const Tensor& source, const Stream& stream) const;
+
   // A contiguous copy of a CPU tensor, from the same allocator.
   absl::StatusOr<Tensor> Clone() const;
 
@@ -112,6 +135,7 @@ class Tensor {
   Tensor(Storage storage, void* data, DType dtype, Dims shape, Dims strides);
 
   absl::Status CheckDim(const char* operation, int dim) const;
+  absl::Status CheckCopyFrom(const Tensor& source) const;
 
   Storage storage_;
   void* data_ = nullptr;

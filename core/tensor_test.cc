@@ -88,20 +88,19 @@ TEST(StorageTest, ForeignMemoryIsKeptUntilEveryRecordedStreamPasses) {
   Promise<> stall;
   stall.future().WaitOn(stalled);
   std::vector<int> values(8);
-  std::atomic<int> deleted = 0;
+  Promise<> deleted;
   {
     const Storage storage =
-        Storage::Wrap(values.data(), 32, [&] { ++deleted; });
+        Storage::Wrap(values.data(), 32, [&] { deleted.Set(); });
     Tensor::View(storage, {8}, DType::kInt32)
         ->Slice(0, 4, 6)
         ->RecordStream(stalled);
     storage.RecordStream(idle);
   }
   ASSERT_OK(idle.Synchronize());
-  EXPECT_EQ(deleted, 0);
+  EXPECT_FALSE(deleted.future().IsReady());
   stall.Set();
-  ASSERT_OK(stalled.Synchronize());
-  EXPECT_EQ(deleted, 1);
+  EXPECT_OK(deleted.future().Wait());
 }
 
 // Each value survives a round trip, and each midpoint goes to the even

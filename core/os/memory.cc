@@ -88,6 +88,26 @@ absl::StatusOr<Mapping> Mapping::OfFile(int fd) {
   return Mapping(data, bytes);
 }
 
+absl::Status Mapping::Overlay(size_t offset, int fd, size_t file_offset,
+                              size_t bytes) const {
+  struct stat facts = {};
+  if (fstat(fd, &facts) != 0) return SystemError("fstat of a memory file");
+  const auto file_bytes = static_cast<size_t>(facts.st_size);
+  if (offset > size_ || bytes > size_ - offset || file_offset > file_bytes ||
+      bytes > file_bytes - file_offset) {
+    return InvalidArgument(
+        "%d bytes at %d of a file of %d do not fit at %d of a mapping of %d",
+        bytes, file_offset, file_bytes, offset, size_);
+  }
+  if (mmap(data_ + offset, bytes, PROT_READ | PROT_WRITE,
+           MAP_SHARED | MAP_FIXED, fd,
+           static_cast<off_t>(file_offset)) == MAP_FAILED) {
+    return SystemError(
+        absl::StrFormat("cannot map %d bytes of shared memory", bytes));
+  }
+  return absl::OkStatus();
+}
+
 Mapping::~Mapping() {
   if (data_ != nullptr) munmap(data_, size_);
 }

@@ -57,6 +57,11 @@ class Mapping {
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
 
+  // Puts whole pages of a memory file at `offset`, shared, for reading and
+  // writing.
+  absl::Status Overlay(size_t offset, int fd, size_t file_offset,
+                       size_t bytes) const;
+
  private:
   Mapping(void* data, size_t size)
       : data_(static_cast<std::byte*>(data)), size_(size) {}

@@ -4,6 +4,9 @@ load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 
 _COPTS = ["-std=c++20"]
 
+# Optimising test bodies takes far longer than running them.
+_TEST_COPTS = ["-O0", "-U_FORTIFY_SOURCE"]
+
 def tandem_library(name, copts = [], **kwargs):
     """A library whose headers are included as "tandem/<package>/<file>"."""
     cc_library(
@@ -31,12 +34,21 @@ def tandem_benchmark(name, deps = [], **kwargs):
         **kwargs
     )
 
+def tandem_test_library(name, **kwargs):
+    """Test cases that run in every test which depends on them."""
+    tandem_library(
+        name = name,
+        testonly = True,
+        alwayslink = True,
+        copts = _TEST_COPTS,
+        **kwargs
+    )
+
 def tandem_test(name, env = {}, tags = [], timeout = "moderate", **kwargs):
     """A hermetic test: it sees no network but its own loopback interface."""
     cc_test(
         name = name,
-        # Optimising test bodies takes far longer than running them.
-        copts = _COPTS + ["-O0", "-U_FORTIFY_SOURCE"],
+        copts = _COPTS + _TEST_COPTS,
         # The system's OpenMP runtime is not instrumented for TSan.
         env = {"OMP_NUM_THREADS": "1"} | env,
         size = "small",

@@ -5,11 +5,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+import allocator
 import allreduce
 import train
 from workbench import CompareError
 
-GROUPS = {"train": train.compare, "allreduce": allreduce.compare}
+GROUPS = {"train": train.compare, "allreduce": allreduce.compare, "allocator": allocator.compare}
 
 
 def main() -> int:

@@ -15,11 +15,11 @@ constexpr size_t kCapacity = 2 * kMaxBytes;  // As the default backing has.
 
 // The allocator never touches its blocks, so their addresses need not be
 // mapped.
-class ImaginaryBacking final : public allocator::Backing {
+class ImaginaryBacking final : public PagedBacking {
  public:
   Layout layout() const override {
-    constexpr size_t kPageSize = size_t{2}
-                                 << 20;  // As on the host and on GPUs.
+    // As on the host and on GPUs.
+    constexpr size_t kPageSize = size_t{2} << 20;
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     return {reinterpret_cast<std::byte*>(uintptr_t{kPageSize}), kCapacity,
             kPageSize};

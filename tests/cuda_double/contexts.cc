@@ -1,0 +1,119 @@
+// Start-up, devices, contexts and errors.
+
+#include <cstdio>
+#include <cstdlib>
+#include <utility>
+
+#include "tests/cuda_double/machine.h"
+
+using tandem::cuda_double::Call;
+using tandem::cuda_double::kGpus;
+using tandem::cuda_double::kMemoryBytes;
+using tandem::cuda_double::ThisThread;
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+extern "C" {
+
+CUresult cuInit(unsigned /*flags*/) {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (visible != nullptr && *visible == '\0') return CUDA_ERROR_NO_DEVICE;
+  Call().machine.Start();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorName(CUresult error, const char** name) {
+  switch (error) {
+#define TANDEM_NAME(code) \
+  case code:              \
+    *name = #code;        \
+    return CUDA_SUCCESS
+    TANDEM_NAME(CUDA_ERROR_ILLEGAL_ADDRESS);
+    TANDEM_NAME(CUDA_ERROR_INVALID_VALUE);
+    TANDEM_NAME(CUDA_ERROR_LAUNCH_FAILED);
+    TANDEM_NAME(CUDA_ERROR_OUT_OF_MEMORY);
+#undef TANDEM_NAME
+    default:
+      *name = nullptr;
+      return CUDA_ERROR_INVALID_VALUE;
+  }
+}
+
+CUresult cuDeviceGetCount(int* count) {
+  if (!Call().machine.started) return CUDA_ERROR_NOT_INITIALIZED;
+  *count = kGpus;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  if (ordinal < 0 || ordinal >= kGpus) return CUDA_ERROR_INVALID_DEVICE;
+  *device = ordinal;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetName(char* name, int length, CUdevice /*device*/) {
+  std::snprintf(name, length, "the CUDA double, which is not a GPU");
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute,
+                              CUdevice device) {
+  switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
+      *value = device == 0 ? 1 : 0;
+      return CUDA_SUCCESS;
+    default:
+      return CUDA_ERROR_INVALID_VALUE;
+  }
+}
+
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice /*device*/) {
+  *bytes = kMemoryBytes;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  const Call call;
+  *context = &call.machine.contexts.at(device);
+  (*context)->active = true;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags,
+                                    int* active) {
+  *flags = 0;
+  *active = Call().machine.contexts.at(device).active ? 1 : 0;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+  const Call call;
+  ThisThread().contexts.push_back(context);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext* context) {
+  const Call call;
+  if (ThisThread().contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+  *context = call.context();
+  ThisThread().contexts.pop_back();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  const Call call;
+  *context = ThisThread().contexts.empty() ? nullptr : call.context();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  const Call call;
+  std::swap(*mode, ThisThread().capture_mode);
+  return CUDA_SUCCESS;
+}
+
+// Not the driver's: for tests of what Tandem asks of it.
+size_t TandemDoubleEventsCreated() { return Call().machine.events.size(); }
+
+}  // extern "C"
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

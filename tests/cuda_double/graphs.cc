@@ -1,0 +1,137 @@
+// Capturing and launching graphs.
+
+#include <algorithm>
+
+#include "tests/cuda_double/machine.h"
+
+using tandem::cuda_double::BlockingCapture;
+using tandem::cuda_double::Call;
+using tandem::cuda_double::Graph;
+
+// NOLINTBEGIN(readability-identifier-naming): cuda.h chose these names.
+struct CUgraph_st {
+  std::shared_ptr<const Graph> graph;
+};
+struct CUgraphExec_st {
+  std::shared_ptr<const Graph> graph;
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace {
+
+// Whether every node comes before one of `last`.
+bool IsJoined(const Graph& graph, std::set<size_t> last) {
+  for (size_t node = graph.nodes.size(); node-- > 0;) {
+    if (!last.contains(node)) return false;
+    last.insert(graph.nodes[node].after.begin(), graph.nodes[node].after.end());
+  }
+  return true;
+}
+
+// The order least like that of the capture shows a missing edge soonest.
+std::vector<size_t> NewestReadyFirst(const Graph& graph) {
+  std::vector<size_t> order;
+  std::set<size_t> done;
+  while (order.size() < graph.nodes.size()) {
+    size_t node = graph.nodes.size() - 1;
+    while (done.contains(node) ||
+           !std::ranges::includes(done, graph.nodes[node].after)) {
+      --node;
+    }
+    order.push_back(node);
+    done.insert(node);
+  }
+  return order;
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+extern "C" {
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+  const Call call;
+  TANDEM_DOUBLE_TRY(call.Check());
+  if (stream == CU_STREAM_LEGACY) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  if (call.Resolve(stream)->capture != nullptr) return CUDA_ERROR_ILLEGAL_STATE;
+  stream->capture =
+      std::make_shared<Graph>(call.machine.next_capture_id++, stream, mode);
+  call.machine.captures.push_back(stream->capture);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* result) {
+  const Call call;
+  TANDEM_DOUBLE_TRY(call.Check());
+  *result = nullptr;
+  const std::shared_ptr<Graph> graph = call.Resolve(stream)->capture;
+  if (graph == nullptr) return CUDA_ERROR_ILLEGAL_STATE;
+  if (graph->origin != stream) return CUDA_ERROR_STREAM_CAPTURE_UNMATCHED;
+  const bool joined = IsJoined(*graph, stream->last_nodes);
+  graph->capturing = false;
+  std::erase(call.machine.captures, graph);
+  for (CUstream_st& member : call.machine.streams) {
+    if (member.capture != graph) continue;
+    member.capture = nullptr;
+    member.last_nodes.clear();
+  }
+  if (graph->ruined) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+  if (!joined) return CUDA_ERROR_STREAM_CAPTURE_UNJOINED;
+  *result = new CUgraph_st{graph};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status,
+                                cuuint64_t* id, CUgraph* /*graph*/,
+                                const CUgraphNode** /*dependencies*/,
+                                const CUgraphEdgeData** /*edges*/,
+                                size_t* /*count*/) {
+  const Call call;
+  TANDEM_DOUBLE_TRY(call.Check());
+  stream = call.Resolve(stream);
+  if (BlockingCapture(call.machine, stream) != nullptr) {
+    return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+  }
+  if (stream->capture == nullptr) {
+    *status = CU_STREAM_CAPTURE_STATUS_NONE;
+  } else if (stream->capture->ruined) {
+    *status = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
+  } else {
+    *status = CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    *id = stream->capture->id;
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiate(
+    CUgraphExec* result, CUgraph graph,
+    unsigned long long /*flags*/) {  // NOLINT(google-runtime-int)
+  TANDEM_DOUBLE_TRY(Call().Check());
+  *result = new CUgraphExec_st{graph->graph};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+  const Call call;
+  TANDEM_DOUBLE_TRY(call.Check());
+  for (const size_t node : NewestReadyFirst(*executable->graph)) {
+    TANDEM_DOUBLE_TRY(call.Enqueue(call.Resolve(stream),
+                                   executable->graph->nodes[node].work));
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+  const Call call;
+  delete graph;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec executable) {
+  const Call call;
+  delete executable;
+  return CUDA_SUCCESS;
+}
+
+}  // extern "C"
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

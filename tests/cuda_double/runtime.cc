@@ -1,0 +1,57 @@
+// The CUDA runtime cannot run on the double, since it speaks to the driver
+// through private tables. This stands in for it, on GPU 0, so that the
+// benchmark's code is run. The times that come out mean nothing.
+
+#include <cuda_runtime_api.h>
+
+#include "tandem/core/cuda/context.h"
+
+namespace {
+
+using tandem::cuda::Context;
+using tandem::cuda::Driver;
+
+template <typename F, typename... Args>
+cudaError_t Forward(F Driver::* function, Args... arguments) {
+  static Context& context =
+      *Context::Open(*Driver::Load().value(), 0).value().release();
+  return static_cast<cudaError_t>(context.Call(function, arguments...));
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+extern "C" {
+
+cudaError_t cudaMalloc(void** data, size_t bytes) {
+  return Forward(&Driver::cuMemAlloc, reinterpret_cast<CUdeviceptr*>(data),
+                 bytes);
+}
+
+cudaError_t cudaFree(void* data) {
+  return Forward(&Driver::cuMemFree, tandem::cuda::ToDevicePointer(data));
+}
+
+cudaError_t cudaMallocAsync(void** data, size_t bytes,
+                            cudaStream_t /*stream*/) {
+  return cudaMalloc(data, bytes);
+}
+
+cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
+  Forward(&Driver::cuStreamSynchronize, stream);
+  return cudaFree(data);
+}
+
+cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t* pool, int /*device*/) {
+  *pool = nullptr;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t /*pool*/,
+                                    cudaMemPoolAttr /*attribute*/,
+                                    void* /*value*/) {
+  return cudaSuccess;
+}
+
+}  // extern "C"
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

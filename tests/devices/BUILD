@@ -1,0 +1,56 @@
+load("//tools/build:defs.bzl", "tandem_test", "tandem_test_library")
+
+# What every device and its allocators must do. The test that links it names the device.
+tandem_test_library(
+    name = "conformance",
+    srcs = [
+        "allocator_conformance.cc",
+        "conformance.cc",
+        "model_conformance.cc",
+        "sharing_conformance.cc",
+        "stream_conformance.cc",
+    ],
+    hdrs = ["conformance.h"],
+    deps = [
+        "//allocator",
+        "//core",
+        "//core:dlpack",
+        "//core/os",
+        "//tests/harness",
+    ],
+)
+
+tandem_test(
+    name = "host_streams_test",
+    srcs = ["host_streams_test.cc"],
+    deps = [":conformance"],
+)
+
+tandem_test_library(
+    name = "cuda_cases",
+    srcs = [
+        "cuda_graph_test.cc",
+        "cuda_test.cc",
+        "cuda_test.h",
+    ],
+    visibility = ["//tests/gpu:__pkg__"],
+    deps = [
+        ":conformance",
+        "//core/cuda",
+        "//core/cuda:internals",
+    ],
+)
+
+# On the double. //tests/gpu:bundle takes the same cases to a GPU.
+tandem_test(
+    name = "cuda_test",
+    data = [
+        "//tests/cuda_double:libcuda.so.1",
+        "@cuda//:driver_stub",
+    ],
+    env = {
+        "LD_LIBRARY_PATH": "tests/cuda_double",
+        "TANDEM_DRIVER_STUB": "$(rootpath @cuda//:driver_stub)",
+    },
+    deps = [":cuda_cases"],
+)

@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Unpacks the bundle and runs it as its user would, with the double for a driver.
+set -euo pipefail
+
+fail() {
+  echo "$*" >&2
+  exit 1
+}
+
+archive=$PWD/tests/gpu/tandem-gpu.tar.gz
+double=$PWD/tests/cuda_double
+benchmark=$PWD/tests/gpu/allocator_benchmark_on_double
+(($(stat --dereference --format=%s "$archive") < 50 << 20)) || fail "it is over 50 MiB"
+cd "$TEST_TMPDIR"
+tar -xf "$archive"
+
+outside=$(LD_LIBRARY_PATH=tandem-gpu/lib ldd tandem-gpu/bin/* |
+  awk '$2 == "=>" && $3 !~ /^tandem-gpu/ && $1 !~ /^lib[cm]\.so/')
+[[ -z $outside ]] || fail "it needs libraries that it does not hold: $outside"
+
+output=$(env -i PATH="$PATH" LD_LIBRARY_PATH="$double" GTEST_FILTER='SharingTest.*' tandem-gpu/run tests) ||
+  fail "$output"
+[[ $output == *"[       OK ] SharingTest"*"is the CUDA double"*"passed: cuda_test" ]] || fail "$output"
+
+! output=$(CUDA_VISIBLE_DEVICES='' tandem-gpu/run 2>&1) || fail "it passed with no GPU"
+[[ $output == "CUDA cannot be used: "* && $output != *$'\n'* ]] || fail "$output"
+
+output=$(LD_LIBRARY_PATH=$double "$benchmark" --benchmark_min_time=0.001 2>&1) || fail "$output"
+for contestant in Tandem CudaMalloc CudaMallocAsync; do
+  [[ $output == *"Churn<$contestant>"* ]] || fail "$output"
+done

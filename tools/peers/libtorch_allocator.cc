@@ -1,0 +1,22 @@
+// The cases of allocator/allocator_benchmark.cc, on libtorch's CPU allocator.
+
+#include <c10/core/CPUAllocator.h>
+
+#include "allocator/benchmark_method.h"
+
+namespace {
+
+struct Libtorch {
+  using Block = c10::DataPtr;
+
+  Block Allocate(size_t bytes) const { return allocator->allocate(bytes); }
+  static void* DataOf(const Block& block) { return block.get(); }
+
+  c10::Allocator* allocator = c10::GetCPUAllocator();
+};
+
+TANDEM_ALLOCATOR_BENCHMARKS(Libtorch);
+
+}  // namespace
+
+BENCHMARK_MAIN();
