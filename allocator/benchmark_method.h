@@ -68,6 +68,7 @@ void AllocateTouchAndFree(benchmark::State& state) {
 #define TANDEM_ALLOCATOR_BENCHMARKS(Contestant)                    \
   BENCHMARK(::tandem::allocator::AllocateAndFree<Contestant>)      \
       ->Name("AllocateAndFree")                                    \
+      ->Arg(0)                                                     \
       ->Arg(1'000)                                                 \
       ->Arg(1'000'000);                                            \
   BENCHMARK(::tandem::allocator::ReplaceOneOfMany<Contestant>)     \

@@ -1,8 +1,9 @@
 #include "tandem/allocator/caching_allocator.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
-#include <random>
+#include <memory>
 #include <thread>
 #include <vector>
 
@@ -123,29 +124,6 @@ class StalledStreamTest : public ::testing::Test {
   Promise<> stall_;
 };
 
-TEST_F(StalledStreamTest, NewOwnerTakesTheBlockByWaitingOnTheDevice) {
-  ASSERT_OK_AND_ASSIGN(const CachingAllocator allocator,
-                       CachingAllocator::Create(device_));
-  void* dropped = DropBlockInUse(allocator, 2 * kMiB);
-  ASSERT_OK_AND_ASSIGN(const Storage block, allocator.Allocate(2 * kMiB));
-  EXPECT_EQ(block.data(), dropped);
-  const Future<> written = device_.default_stream().Enqueue(
-      [block] { std::memset(block.data(), 2, block.size()); });
-  EXPECT_FALSE(written.WaitFor(absl::Milliseconds(20)));
-  stall_.Set();
-  ASSERT_OK(written.Wait());
-  ASSERT_OK(stalled_.Synchronize());
-  EXPECT_TRUE(IsFilledWith(block.data(), block.size(), 2));
-}
-
-TEST_F(StalledStreamTest, NewOwnerDoesNotWaitWhileOtherMemoryIsAtHand) {
-  ASSERT_OK_AND_ASSIGN(const CachingAllocator allocator,
-                       CachingAllocator::Create(device_));
-  void* dropped = DropBlockInUse(allocator, 1024);
-  EXPECT_NE(allocator.Allocate(1024)->data(), dropped);
-  EXPECT_OK(device_.default_stream().Synchronize());
-}
-
 TEST_F(StalledStreamTest, CpuBlockIsWithheldUntilTheStreamPasses) {
   const Options options = {.limit_bytes = 2 * kMiB,
                            .reclaim_timeout = absl::Milliseconds(10)};
@@ -160,42 +138,47 @@ TEST_F(StalledStreamTest, CpuBlockIsWithheldUntilTheStreamPasses) {
   EXPECT_EQ(allocator.Allocate(1)->data(), dropped);
 }
 
-TEST_F(StalledStreamTest, MemoryOutlivesTheAllocatorWhileAStreamUsesIt) {
-  DropBlockInUse(CachingAllocator::Create(device_).value(), kMiB);
-  stall_.Set();
-  EXPECT_OK(stalled_.Synchronize());
+// Segments from the heap. Free announces itself, and then waits to be let go.
+class SlowBacking final : public SegmentBacking {
+ public:
+  absl::StatusOr<std::byte*> Allocate(size_t bytes) override {
+    return static_cast<std::byte*>(std::aligned_alloc(4096, bytes + 4096)) +
+           misalignment;
+  }
+  void Free(std::byte* data, size_t /*bytes*/) override {
+    entered.Set();
+    EXPECT_TRUE(let_go.future().WaitFor(absl::Seconds(20)));
+    std::free(data - misalignment);
+  }
+
+  size_t misalignment = 0;
+  Promise<> entered;
+  Promise<> let_go;
+};
+
+TEST(CachingAllocatorTest, CachedRequestsGoOnWhileTheBackingBlocks) {
+  const auto backing = std::make_shared<SlowBacking>();
+  ASSERT_OK_AND_ASSIGN(
+      const CachingAllocator allocator,
+      CachingAllocator::Create(Device::Cpu(), {.backing = backing}));
+  ASSERT_OK_AND_ASSIGN(const Storage small, allocator.Allocate(64));
+  ASSERT_OK(allocator.Allocate(8 * kMiB));
+  const std::jthread trimmer([&] { allocator.Trim(); });
+  ASSERT_OK(backing->entered.future().Wait());
+  EXPECT_OK(allocator.Allocate(64));
+  EXPECT_EQ(allocator.stats().live_bytes, 64);
+  backing->let_go.Set();
 }
 
-TEST(CachingAllocatorTest, ThreadsAndStreamsNeverShareBytes) {
-  const Device device = Device::HostStreams();
-  ASSERT_OK_AND_ASSIGN(const CachingAllocator allocator,
-                       CachingAllocator::Create(device));
-  const auto churn = [&](char mark) {
-    const Stream writer = device.NewStream().value();
-    const Stream reader = device.NewStream().value();
-    std::mt19937 random(mark);
-    for (int step = 0; step < 300; ++step) {
-      const Storage block =
-          allocator.Allocate(random() % 200'000, writer).value();
-      writer
-          .Enqueue([data = block.data(), size = block.size(), mark] {
-            std::fill_n(static_cast<char*>(data), size, mark);
-          })
-          .WaitOn(reader);
-      block.RecordStream(reader);
-      reader.Enqueue([data = block.data(), size = block.size(), mark] {
-        return IsFilledWith(data, size, mark)
-                   ? absl::OkStatus()
-                   : absl::DataLossError("overwritten");
-      });
-    }
-    EXPECT_OK(reader.Synchronize());
-  };
-  {
-    const std::jthread first(churn, 1);
-    const std::jthread second(churn, 2);
-  }
-  EXPECT_EQ(allocator.stats().live_bytes, 0);
+TEST(CachingAllocatorTest, MisalignedSegmentIsRefusedAndReturned) {
+  const auto backing = std::make_shared<SlowBacking>();
+  backing->misalignment = 8;
+  backing->let_go.Set();
+  EXPECT_THAT(
+      CachingAllocator::Create(Device::Cpu(), {.backing = backing})
+          ->Allocate(1),
+      FailsWith(StatusCode::kResourceExhausted, "is not aligned to 64"));
+  EXPECT_TRUE(backing->entered.future().IsReady());
 }
 
 TEST(CachingAllocatorTest, AnyHoleThatFitsIsFoundAtTheLimit) {

@@ -8,7 +8,8 @@ from pathlib import Path
 import workbench
 
 CASES = {
-    "AllocateAndFree/1000": "512 B, among 1,000 live blocks",
+    "AllocateAndFree/0": "512 B, with no other live block",
+    "AllocateAndFree/1000": "512 B, among 1,000",
     "AllocateAndFree/1000000": "512 B, among 1,000,000",
     "ReplaceOneOfMany/1000": "mixed sizes, among 1,000",
     "ReplaceOneOfMany/1000000": "mixed sizes, among 1,000,000",

@@ -17,6 +17,8 @@ ABSL_FLAG(std::string, trace, "",
 ABSL_FLAG(std::string, limit_bytes, "",
           "The most memory that the allocator may hold. By default there is no "
           "limit.");
+ABSL_FLAG(bool, segments, false,
+          "Take memory in segments, as from cudaMalloc, instead of in pages.");
 ABSL_FLAG(std::string, plot, "",
           "A file to draw live and reserved memory in, as SVG.");
 ABSL_FLAG(std::string, report, "", "A file to write the results to, as JSON.");
@@ -65,7 +67,9 @@ absl::Status Main(const CommandLine& /*line*/) {
   TANDEM_ASSIGN_OR_RETURN(std::string content, ReadFile(path));
   const absl::StatusOr<Script> script = ParseTrace(std::move(content));
   TANDEM_RETURN_IF_ERROR(Annotate(script.status(), path));
-  TANDEM_ASSIGN_OR_RETURN(const Outcome outcome, Replay(*script, limit));
+  TANDEM_ASSIGN_OR_RETURN(
+      const Outcome outcome,
+      Replay(*script, limit, absl::GetFlag(FLAGS_segments)));
 
   // The way to a shortage is worth a picture too.
   if (const std::string plot = absl::GetFlag(FLAGS_plot); !plot.empty()) {

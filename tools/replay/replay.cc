@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <utility>
 
 #include "tandem/allocator/caching_allocator.h"
 #include "tandem/core/status.h"
@@ -30,10 +31,31 @@ class ImaginaryBacking final : public PagedBacking {
   void Release(size_t /*offset*/, size_t /*bytes*/) override {}
 };
 
+class ImaginarySegments final : public SegmentBacking {
+ public:
+  absl::StatusOr<std::byte*> Allocate(size_t bytes) override {
+    if (bytes > UINTPTR_MAX / 2 - next_) {
+      return absl::ResourceExhaustedError("the replay ran out of addresses");
+    }
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return reinterpret_cast<std::byte*>(std::exchange(next_, next_ + bytes));
+  }
+  void Free(std::byte* /*data*/, size_t /*bytes*/) override {}
+
+ private:
+  uintptr_t next_ = kUnit;
+};
+
+std::shared_ptr<Backing> NewBacking(bool segments) {
+  if (segments) return std::make_shared<ImaginarySegments>();
+  return std::make_shared<ImaginaryBacking>();
+}
+
 }  // namespace
 
 absl::StatusOr<Outcome> Replay(const Script& script,
-                               std::optional<size_t> limit_bytes) {
+                               std::optional<size_t> limit_bytes,
+                               bool segments) {
   // A host stream that is given no work starts no thread.
   const Device device = Device::HostStreams();
   std::vector<Stream> streams(script.streams);
@@ -45,7 +67,7 @@ absl::StatusOr<Outcome> Replay(const Script& script,
       allocator::CachingAllocator::Create(
           device,
           {.limit_bytes = std::min(limit_bytes.value_or(kMaxBytes), kMaxBytes),
-           .backing = std::make_shared<ImaginaryBacking>()}));
+           .backing = NewBacking(segments)}));
 
   Outcome outcome;
   std::vector<Storage> blocks(script.blocks);

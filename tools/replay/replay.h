@@ -33,9 +33,10 @@ struct Outcome {
 };
 
 // Runs `script` on the real allocator, over addresses with no memory behind
-// them. It may hold 32 TiB at most.
+// them. They come in pages, or in `segments`. It may hold 32 TiB at most.
 absl::StatusOr<Outcome> Replay(const Script& script,
-                               std::optional<size_t> limit_bytes);
+                               std::optional<size_t> limit_bytes,
+                               bool segments = false);
 
 }  // namespace tandem::replay
 
