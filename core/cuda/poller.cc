@@ -62,7 +62,7 @@ void Poller::Run() {
     const Stopwatch round;
     {
       const MutexLock lock(guard.mutex);
-      if (guard.exiting) return;
+      if (guard.exiting) break;
       const size_t finished = std::erase_if(watched, [](const auto& state) {
         state->Poll();
         return state->IsFinal();
@@ -75,6 +75,9 @@ void Poller::Run() {
               Deadline::After(std::max(PollInterval(since_change.Elapsed()),
                                        4 * round.Elapsed())));
   }
+  // Each refers to itself through its callbacks, and would show as a leak.
+  const MutexLock lock(mutex_);
+  arrivals_.insert(arrivals_.end(), watched.begin(), watched.end());
 }
 
 }  // namespace tandem::cuda

@@ -17,6 +17,8 @@ cc_binary(
     copts = [
         "-std=c++20",
         "-fPIC",
+        # LeakSanitizer crashes on the thread-local blocks that a loaded library gets otherwise.
+        "-ftls-model=initial-exec",
     ],
     linkopts = [
         "-pthread",
