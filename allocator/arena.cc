@@ -60,11 +60,17 @@ std::string Arena::DescribeShortage(size_t live_bytes) const {
   };
   for (const Parked& parked : parked_) add(parked.range->size(), parked.uses);
   order_.ForEachPending(add);
+  const size_t limit = space_->limit_bytes();
+  const size_t unit = space_->unit();
+  const std::string rounding =
+      limit % unit == 0 ? ""
+                        : absl::StrFormat(", which is %d in whole units of %d",
+                                          limit - limit % unit, unit);
   return absl::StrFormat(
       "%d bytes are live, %d cached and %d pending on streams; the largest "
-      "free run is %d and the limit %d%s%s",
+      "free run is %d and the limit %d%s%s%s",
       live_bytes, space_->held_bytes() - live_bytes - pending_bytes,
-      pending_bytes, space_->LargestFreeRun(), space_->limit_bytes(),
+      pending_bytes, space_->LargestFreeRun(), limit, rounding,
       backing_error_.ok() ? "" : "; the backing said: ",
       backing_error_.message());
 }

@@ -6,11 +6,17 @@
 #include "tandem/core/future.h"
 #include "tandem/core/os/memory.h"
 #include "tandem/core/status.h"
+#include "tandem/core/user_code.h"
 
 namespace tandem::allocator {
 namespace {
 
-thread_local bool in_pressure_callback = false;
+using ::tandem::internal::HostFunctionScope;
+using ::tandem::internal::RunUserCode;
+
+// While this thread runs a pressure callback: the bytes that it has freed, less
+// those that it has allocated.
+thread_local int64_t* relieved_bytes = nullptr;
 
 std::unique_ptr<Space> NewSpace(const Options& options, SpinLock& lock) {
   if (auto paged = std::dynamic_pointer_cast<PagedBacking>(options.backing)) {
@@ -24,7 +30,9 @@ std::unique_ptr<Space> NewSpace(const Options& options, SpinLock& lock) {
 }  // namespace
 
 Cache::Cache(const Device& device, const Options& options)
-    : AllocatorImpl(device),
+    : AllocatorImpl(options.memory == MemoryKind::kPinned ? Device::Cpu()
+                                                          : device),
+      calls_driver_(device.kind() == DeviceKind::kCuda),
       max_request_(*options.limit_bytes),
       alignment_(*options.alignment),
       reclaim_timeout_(options.reclaim_timeout),
@@ -45,6 +53,7 @@ inline Cache::Block* Cache::NewBlock(Arena::Range* range, size_t bytes,
   block->id = ++last_id_;
   block->stream_id = stream_id;
   if (recording_) recording_->Add(EventFor(*block, /*is_free=*/false));
+  if (relieved_bytes != nullptr) *relieved_bytes -= static_cast<int64_t>(bytes);
   live_bytes_ += bytes;
   peak_live_bytes_ = std::max(peak_live_bytes_, live_bytes_);
   if (live_blocks_++ == 0) self_ = Ref<Cache>::Share(this);
@@ -55,6 +64,9 @@ inline Ref<Cache> Cache::Recycle(Block& block) {
   if (recording_) recording_->Add(EventFor(block, /*is_free=*/true));
   block.id = 0;
   live_bytes_ -= block.bytes;
+  if (relieved_bytes != nullptr) {
+    *relieved_bytes += static_cast<int64_t>(block.bytes);
+  }
   block.next_spare = std::exchange(spare_blocks_, &block);
   return --live_blocks_ == 0 ? std::move(self_) : nullptr;
 }
@@ -73,6 +85,10 @@ inline Cache::Block* Cache::TakeCached(Request& request) {
 }
 
 absl::StatusOr<Storage> Cache::Allocate(size_t bytes, const Stream& stream) {
+  if (calls_driver_ && HostFunctionScope::active()) {
+    return FailedPrecondition(
+        "Allocate: a host function on a GPU may not call it");
+  }
   if (stream.IsCapturing() != for_graphs_) {
     return AllocateElsewhere(bytes, stream);
   }
@@ -118,23 +134,42 @@ Cache::Block* Cache::TakeGrowing(Request& request) {
 }
 
 // Waits for one pending use after another, until the request fits.
-Cache::Block* Cache::TakeAfterWaiting(Request& request, Deadline deadline) {
+Cache::Block* Cache::TakeAfterWaiting(Request& request) {
   if (request.bytes > max_request_) return nullptr;
-  std::vector<Event> pending;
-  {
-    const SpinLockHolder holder(lock_);
-    pending = arena_.PendingEvents();
-  }
+  const Deadline deadline = Deadline::After(reclaim_timeout_);
   // A stalled stream must not hide the progress of another, so no single wait
   // is long.
   constexpr absl::Duration kSlice = absl::Milliseconds(10);
+  std::vector<Event> pending;
+  std::optional<uint64_t> frees_seen;
   while (true) {
-    std::erase_if(pending, [](const Event& event) { return event.IsReady(); });
-    if (Block* block = TakeCached(request)) return block;
-    if (Block* block = TakeGrowing(request)) return block;
+    bool changed = false;
+    {
+      const SpinLockHolder holder(lock_);
+      const uint64_t frees = last_id_ - live_blocks_;
+      // Other threads may free blocks for ever. Those are waited for only if
+      // the memory held would do.
+      if (!frees_seen ||
+          (frees != *frees_seen &&
+           arena_.space().held_bytes() - live_bytes_ >= request.bytes)) {
+        pending = arena_.PendingEvents();
+        changed = true;
+      }
+      frees_seen = frees;
+    }
+    changed |= std::erase_if(pending, std::mem_fn(&Event::IsReady)) > 0;
     // Captured work does not end while the capture goes on.
-    if (pending.empty() || for_graphs_ || deadline.Expired()) return nullptr;
-    pending.front().WaitFor(std::min(kSlice, deadline.Remaining()));
+    const bool is_last = for_graphs_ || deadline.Expired();
+    if (Block* block = TakeCached(request)) return block;
+    // A try that fails may take all of a device's memory for a moment, so each
+    // needs a reason.
+    if (changed || is_last) {
+      if (Block* block = TakeGrowing(request)) return block;
+    }
+    if (is_last || (pending.empty() && !changed)) return nullptr;
+    if (!pending.empty()) {
+      pending.front().WaitFor(std::min(kSlice, deadline.Remaining()));
+    }
   }
 }
 
@@ -142,17 +177,20 @@ Cache::Block* Cache::TakeAfterWaiting(Request& request, Deadline deadline) {
 // costs the program nothing that it had cached.
 absl::StatusOr<Cache::Block*> Cache::TakeByReclaiming(Request& request) {
   if (Block* block = TakeGrowing(request)) return block;
-  const Deadline deadline = Deadline::After(reclaim_timeout_);
-  if (Block* block = TakeAfterWaiting(request, deadline)) return block;
+  if (Block* block = TakeAfterWaiting(request)) return block;
   absl::Status relief;
-  if (on_pressure_ && request.bytes <= max_request_ && !in_pressure_callback) {
-    in_pressure_callback = true;
+  bool go_on = on_pressure_ && request.bytes <= max_request_ &&
+               relieved_bytes == nullptr;
+  while (go_on) {
+    int64_t relieved = 0;
+    relieved_bytes = &relieved;
     relief = CatchExceptions([&] {
       on_pressure_(request.bytes);
       return absl::OkStatus();
     });
-    in_pressure_callback = false;
-    if (Block* block = TakeAfterWaiting(request, deadline)) return block;
+    relieved_bytes = nullptr;
+    if (Block* block = TakeAfterWaiting(request)) return block;
+    go_on = relieved > 0 && relief.ok();
   }
   const SpinLockHolder holder(lock_);
   // A device that has failed, say, is not out of memory.
@@ -169,6 +207,7 @@ absl::StatusOr<Cache::Block*> Cache::TakeByReclaiming(Request& request) {
 }
 
 void Cache::Block::Destroy() {
+  if (HostFunctionScope::active()) return RunUserCode([this] { Destroy(); });
   Ref<Cache> last_hold;  // Dropping it may destroy the cache, and this block.
   if (!HasUses() && !cache_.checker_) {
     const SpinLockHolder holder(cache_.lock_);
@@ -209,6 +248,9 @@ Stats Cache::stats() {
 }
 
 void Cache::Trim() {
+  if (HostFunctionScope::active()) {
+    return RunUserCode([self = Ref<Cache>::Share(this)] { self->Trim(); });
+  }
   const MutexLock backing_lock(backing_mutex_);
   const SpinLockHolder holder(lock_);
   arena_.Trim(0);

@@ -28,9 +28,9 @@ namespace tandem::allocator {
 // What the handles of one CachingAllocator share: an Arena, the locks around
 // it, and the steps of reclaiming that may block.
 //
-// `lock_` is never held across anything slow, so frees and cached requests go
-// on while another thread is in the backing. `backing_mutex_` comes first, and
-// lets one thread at a time go there.
+// `lock_` is never held across a call to the backing, so frees and cached
+// requests go on meanwhile; the slowest thing under it is a poll of an event.
+// `backing_mutex_` comes first, and lets one thread at a time into the backing.
 class Cache final : public AllocatorImpl {
  public:
   // `options` are complete.
@@ -103,7 +103,7 @@ class Cache final : public AllocatorImpl {
   // These return null if the request does not fit.
   Block* TakeCached(Request& request) ABSL_LOCKS_EXCLUDED(lock_);
   Block* TakeGrowing(Request& request) ABSL_LOCKS_EXCLUDED(lock_);
-  Block* TakeAfterWaiting(Request& request, Deadline deadline);
+  Block* TakeAfterWaiting(Request& request);
   absl::StatusOr<Block*> TakeByReclaiming(Request& request);
 
   Block* NewBlock(Arena::Range* range, size_t bytes, uint64_t stream_id)
@@ -112,6 +112,7 @@ class Cache final : public AllocatorImpl {
   // Returns the cache's hold on itself if this was the last block.
   Ref<Cache> Recycle(Block& block) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
 
+  const bool calls_driver_;  // Whether its memory comes from a GPU's driver.
   const size_t max_request_;
   const size_t alignment_;
   const absl::Duration reclaim_timeout_;

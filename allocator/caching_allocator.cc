@@ -17,9 +17,7 @@ absl::StatusOr<CachingAllocator> CachingAllocator::Create(const Device& device,
   const absl::StatusOr<Options> complete =
       internal::CompleteOptions(device, std::move(options));
   TANDEM_RETURN_IF_ERROR(Annotate(complete.status(), "CachingAllocator"));
-  return CachingAllocator(MakeRef<Cache>(
-      complete->memory == MemoryKind::kPinned ? Device::Cpu() : device,
-      *complete));
+  return CachingAllocator(MakeRef<Cache>(device, *complete));
 }
 
 Stats CachingAllocator::stats() const { return CacheOf(impl()).stats(); }

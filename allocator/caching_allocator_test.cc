@@ -50,6 +50,44 @@ TEST(CachingAllocatorTest, SteadyUseMakesNoBackingCall) {
   }
 }
 
+TEST(CachingAllocatorTest, ScatteredBlocksDoNotUseUpTheAddresses) {
+  ASSERT_OK_AND_ASSIGN(
+      const CachingAllocator allocator,
+      CachingAllocator::Create(Device::Cpu(), {.limit_bytes = 1024 * kMiB}));
+  const auto take = [&](size_t size) {
+    return allocator.Allocate(size * kMiB);
+  };
+  absl::StatusOr<Storage> large = take(480);
+  const Storage first_pin = take(2).value();
+  large = Storage();
+  large = take(500);
+  absl::StatusOr<Storage> filler = take(480);
+  const Storage second_pin = take(2).value();
+  large = filler = Storage();
+  EXPECT_OK(take(900));
+}
+
+TEST(CachingAllocatorTest, MemoryAtTheEndOfAHoleIsFound) {
+  ASSERT_OK_AND_ASSIGN(
+      const CachingAllocator allocator,
+      CachingAllocator::Create(Device::Cpu(), {.limit_bytes = 6 * kMiB}));
+  Storage first = allocator.Allocate(3 * kMiB).value();
+  ASSERT_OK_AND_ASSIGN(const Storage second, allocator.Allocate(kMiB));
+  first = Storage();
+  // This takes the page under the start of the hole.
+  ASSERT_OK_AND_ASSIGN(const Storage third, allocator.Allocate(4 * kMiB));
+  ASSERT_OK_AND_ASSIGN(const Storage last, allocator.Allocate(kMiB));
+  EXPECT_EQ(static_cast<char*>(last.data()) + kMiB, second.data());
+}
+
+TEST(CachingAllocatorTest, SharedMemoryBeyondTheHostsIsRefused) {
+  EXPECT_THAT(CachingAllocator::Create(
+                  Device::Cpu(),
+                  {.limit_bytes = SIZE_MAX, .memory = MemoryKind::kShareable})
+                  ->Allocate(size_t{1} << 61),
+              FailsWith(StatusCode::kResourceExhausted, "the host has only"));
+}
+
 TEST(CachingAllocatorTest, BlocksOutliveTheAllocator) {
   const Storage block =
       CachingAllocator::Create(Device::Cpu())->Allocate(kMiB).value();

@@ -76,6 +76,11 @@ class HeapSegments final : public SegmentBacking {
 class ShareableSegments final : public SegmentBacking {
  public:
   absl::StatusOr<std::byte*> Allocate(size_t bytes) override {
+    // The kernel would hand out pages until it had to kill something.
+    if (bytes > PhysicalMemoryBytes()) {
+      return ResourceExhausted("the host has only %d bytes",
+                               PhysicalMemoryBytes());
+    }
     TANDEM_ASSIGN_OR_RETURN(Fd file, CreateMemoryFile("tandem-blocks", bytes));
     TANDEM_RETURN_IF_ERROR(TakePages(file.get(), 0, bytes));
     TANDEM_ASSIGN_OR_RETURN(Mapping mapping, Mapping::OfFile(file.get()));

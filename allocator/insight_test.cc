@@ -91,6 +91,39 @@ TEST(PressureTest, CallbackMayFreeAllocateAndThrow) {
   EXPECT_EQ(calls, 2);
 }
 
+TEST(PressureTest, CallbackRunsAgainWhileItFreesSomething) {
+  std::vector<Storage> cached;
+  const CachingAllocator allocator =
+      NewAllocator({.limit_bytes = 8 * kMiB,
+                    .on_pressure = [&](size_t) { cached.pop_back(); }});
+  while (cached.size() < 4) {
+    cached.push_back(allocator.Allocate(2 * kMiB).value());
+  }
+  EXPECT_OK(allocator.Allocate(6 * kMiB));
+  EXPECT_EQ(cached.size(), 1);
+}
+
+TEST(PressureTest, LimitThatIsNoWholePageIsExplained) {
+  EXPECT_THAT(NewAllocator({.limit_bytes = kMiB}).Allocate(64),
+              FailsWith(StatusCode::kResourceExhausted,
+                        "run is 0 and the limit 1048576, which is 0 in whole "
+                        "units of 2097152"));
+}
+
+TEST(PressureTest, BackingThatThrowsIsAnErrorAndServesOneAllocator) {
+  class Throwing final : public SegmentBacking {
+    absl::StatusOr<std::byte*> Allocate(size_t /*bytes*/) override {
+      throw std::runtime_error("no more");
+    }
+    void Free(std::byte* /*data*/, size_t /*bytes*/) override {}
+  };
+  const Options options = {.backing = std::make_shared<Throwing>()};
+  EXPECT_THAT(NewAllocator(options).Allocate(64),
+              FailsWith(StatusCode::kResourceExhausted, "no more"));
+  EXPECT_THAT(CachingAllocator::Create(Device::Cpu(), options),
+              FailsWith(StatusCode::kInvalidArgument, "another allocator"));
+}
+
 TEST(TraceTest, StartsWithTheLiveBlocksAndStopsWhenFull) {
   const CachingAllocator allocator = NewAllocator();
   ASSERT_OK(allocator.Allocate(1));
@@ -101,6 +134,7 @@ TEST(TraceTest, StartsWithTheLiveBlocksAndStopsWhenFull) {
   ASSERT_OK(allocator.Allocate(7));
   const Trace trace = allocator.StopTrace();
   EXPECT_EQ(trace.ToCsv(),
+            "Incomplete: the last 1 events were dropped\n"
             "op,id,bytes,stream\nalloc,2,100,0\nalloc,3,0,0\nfree,2,0,0\nalloc,"
             "4,7,0\n");
   EXPECT_EQ(trace.dropped_events, 1);

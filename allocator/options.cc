@@ -57,11 +57,14 @@ absl::Status CheckLayout(const PagedBacking::Layout& layout, size_t alignment) {
   return absl::OkStatus();
 }
 
-// Spare addresses let a request succeed however scattered the live blocks are:
-// it goes to the end, and pages come back from the middle.
-size_t AddressesFor(size_t usable_bytes) {
+// Spare addresses let a request succeed when live blocks are scattered: it goes
+// to the end, and pages come back from the middle. A process has addresses for
+// only so many allocators, so fewer go to one that should never come near its
+// limit, which is all of the host's memory.
+size_t AddressesFor(size_t usable_bytes, bool may_fill_up) {
   constexpr size_t kMinAddresses = size_t{1} << 30;
-  return std::min(std::max(2 * usable_bytes, kMinAddresses), AddressBudget());
+  const size_t wanted = usable_bytes * (may_fill_up ? 16 : 2);
+  return std::min(std::max(wanted, kMinAddresses), AddressBudget());
 }
 
 }  // namespace
@@ -77,8 +80,9 @@ absl::StatusOr<Options> CompleteOptions(const Device& device, Options options) {
       std::min(options.limit_bytes.value_or(total_bytes), size_t{1} << 62);
   options.alignment = options.alignment.value_or(memory.alignment());
 
-  const size_t addresses =
-      AddressesFor(std::min(*options.limit_bytes, total_bytes));
+  const size_t addresses = AddressesFor(
+      std::min(*options.limit_bytes, total_bytes),
+      *options.limit_bytes < total_bytes || !device.has_host_memory());
   if (options.check_streams) {
     TANDEM_ASSIGN_OR_RETURN(options.backing, NewCheckedBacking(addresses));
     options.alignment = std::max(*options.alignment, PageSize());
@@ -94,6 +98,9 @@ absl::StatusOr<Options> CompleteOptions(const Device& device, Options options) {
   options.alignment = std::max(*options.alignment, share_unit);
   if (const auto* paged = dynamic_cast<PagedBacking*>(options.backing.get())) {
     TANDEM_RETURN_IF_ERROR(CheckLayout(paged->layout(), *options.alignment));
+  }
+  if (!options.backing->Claim()) {
+    return InvalidArgument("the backing has been given to another allocator");
   }
   return options;
 }

@@ -34,14 +34,15 @@ struct Options {
   std::optional<size_t> alignment;
 
   // How long a request may wait for streams to finish with freed memory before
-  // it reports that there is none.
+  // it reports that there is none; and again after each `on_pressure`.
   absl::Duration reclaim_timeout = absl::Seconds(30);
 
   // Is given the size of a request that would otherwise fail, so that it can
-  // free blocks or make another library give up memory. It runs once for the
-  // request, on that thread and under no lock, perhaps on several threads at
-  // once. Its own allocations call no such callback. It must not own a handle
-  // to this allocator or its blocks, which would then keep each other alive.
+  // free blocks or make another library give up memory. It runs again for as
+  // long as it frees blocks that prove too few. It runs on the requesting
+  // thread and under no lock, perhaps on several threads at once. Its own
+  // allocations call no such callback. It must not own a handle to this
+  // allocator or its blocks, which would then keep each other alive.
   std::function<void(size_t bytes)> on_pressure;
 
   // Makes it a private pool for CUDA graphs. It serves only streams that are

@@ -25,7 +25,7 @@ class PagedSpace final : public Space {
   PagedSpace(std::shared_ptr<PagedBacking> backing,
              const PagedBacking::Layout& layout, size_t limit_bytes,
              SpinLock& lock)
-      : Space(limit_bytes, lock),
+      : Space(limit_bytes, layout.page_size, lock),
         backing_(std::move(backing)),
         base_(reinterpret_cast<uintptr_t>(layout.base)),
         min_bytes_for_small_zone_(kMinPagesForSmallZone * layout.page_size),
@@ -112,19 +112,29 @@ class PagedSpace final : public Space {
 
   // Size classes can miss a hole that fits, and know nothing of pages. So
   // before it fails, a request looks at every free range for the one that lacks
-  // least memory.
+  // least memory at either end, where it shares a page with a live block.
   Range* TakeCheapest(size_t size) {
     const Range* cheapest = nullptr;
+    size_t skipped = 0;
     size_t least_missing = SIZE_MAX;
     ForEachFree([&](const Range& range) {
       if (range.size() < size) return true;
-      const size_t missing =
-          pages_.MissingBytes(range.offset(), range.offset() + size);
-      if (missing < least_missing) cheapest = &range;
-      least_missing = std::min(least_missing, missing);
+      for (const size_t begin : {range.offset(), range.end() - size}) {
+        const size_t missing = pages_.MissingBytes(begin, begin + size);
+        // The page table grows with the highest address in use.
+        const bool is_far = begin != range.offset() && missing >= size;
+        if (is_far || missing >= least_missing) continue;
+        cheapest = &range;
+        skipped = begin - range.offset();
+        least_missing = missing;
+      }
       return least_missing > 0;
     });
-    return cheapest == nullptr ? nullptr : cheapest->Take(size);
+    if (cheapest == nullptr) return nullptr;
+    Range* filler = skipped > 0 ? cheapest->Take(skipped) : nullptr;
+    Range* range = cheapest->Take(size);
+    if (filler != nullptr) filler->Free();
+    return range;
   }
 
   // The range is already taken, so trimming spares its pages.
@@ -132,9 +142,11 @@ class PagedSpace final : public Space {
     if (range == nullptr) return range;
     absl::Status status;
     if (MakeRoom(pages_.MissingBytes(range->offset(), range->end()), trim)) {
-      if (Commit(*range).ok()) return range;
-      trim(0);  // The backing has a limit of its own.
       status = Commit(*range);
+      if (status.ok()) return range;
+      const size_t held = held_bytes();
+      trim(0);  // The backing has a limit of its own.
+      if (held_bytes() < held) status = Commit(*range);
       if (status.ok()) return range;
     }
     range->Free();
@@ -145,8 +157,10 @@ class PagedSpace final : public Space {
   absl::Status Commit(const Range& range) {
     for (const PageTable::Run& run :
          pages_.MissingUnder(range.offset(), range.end())) {
-      TANDEM_RETURN_IF_ERROR(WithoutLock(
-          [&] { return backing_->Commit(run.begin - base_, run.bytes); }));
+      TANDEM_RETURN_IF_ERROR(WithoutLock([&] {
+        return CatchExceptions(
+            [&] { return backing_->Commit(run.begin - base_, run.bytes); });
+      }));
       pages_.Mark(run, /*committed=*/true);
       CountTaken(run.bytes);
     }

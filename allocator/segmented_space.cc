@@ -19,7 +19,7 @@ class SegmentedSpace final : public Space {
  public:
   SegmentedSpace(std::shared_ptr<SegmentBacking> backing, size_t limit_bytes,
                  size_t alignment, SpinLock& lock)
-      : Space(limit_bytes, lock),
+      : Space(limit_bytes, kUnit, lock),
         backing_(std::move(backing)),
         alignment_(alignment) {}
 
@@ -77,7 +77,7 @@ class SegmentedSpace final : public Space {
   }
 
   size_t LargestFreeRun() const override {
-    size_t largest = RoundDown(room(), kUnit);
+    size_t largest = room();
     for (const Ranges* zone : {&main_zone_, &small_zone_}) {
       zone->ForEachFree([&](const Range& range) {
         largest = std::max(largest, range.size());
@@ -122,7 +122,9 @@ class SegmentedSpace final : public Space {
   }
 
   absl::StatusOr<uintptr_t> Obtain(size_t bytes) const {
-    TANDEM_ASSIGN_OR_RETURN(std::byte* const data, backing_->Allocate(bytes));
+    TANDEM_ASSIGN_OR_RETURN(std::byte* const data, CatchExceptions([&] {
+                              return backing_->Allocate(bytes);
+                            }));
     if (data == nullptr) return InvalidArgument("it gave a null segment");
     const auto address = reinterpret_cast<uintptr_t>(data);
     if (address % alignment_ == 0) return address;

@@ -42,6 +42,8 @@ class Space {
   virtual ~Space() = default;
 
   size_t limit_bytes() const { return limit_bytes_; }
+  // What the backing gives at a time.
+  size_t unit() const { return unit_; }
   size_t held_bytes() const { return held_bytes_; }
   size_t peak_held_bytes() const { return peak_held_bytes_; }
   size_t backing_calls() const { return backing_calls_; }
@@ -65,10 +67,10 @@ class Space {
  protected:
   static constexpr size_t kMaxSmallBytes = size_t{1} << 20;
 
-  Space(size_t limit_bytes, SpinLock& lock)
-      : limit_bytes_(limit_bytes), lock_(lock) {}
+  Space(size_t limit_bytes, size_t unit, SpinLock& lock)
+      : limit_bytes_(limit_bytes), unit_(unit), lock_(lock) {}
 
-  size_t room() const { return limit_bytes_ - held_bytes_; }
+  size_t room() const { return (limit_bytes_ - held_bytes_) / unit_ * unit_; }
 
   // Returns whether `bytes` more fit the limit, after trimming if need be.
   bool MakeRoom(size_t bytes, Trimmer trim) const {
@@ -98,6 +100,7 @@ class Space {
 
  private:
   const size_t limit_bytes_;
+  const size_t unit_;
   SpinLock& lock_;  // It may be gone by the time this is destroyed.
   size_t held_bytes_ = 0;
   size_t peak_held_bytes_ = 0;

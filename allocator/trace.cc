@@ -6,6 +6,10 @@ namespace tandem::allocator {
 
 std::string Trace::ToCsv() const {
   std::string csv = "op,id,bytes,stream\n";
+  if (dropped_events > 0) {
+    csv = absl::StrCat("Incomplete: the last ", dropped_events,
+                       " events were dropped\n", csv);
+  }
   for (const TraceEvent& event : events) {
     absl::StrAppend(&csv, event.is_free ? "free," : "alloc,", event.id, ",",
                     event.is_free ? 0 : event.bytes, ",", event.stream_id,

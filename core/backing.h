@@ -4,6 +4,7 @@
 #ifndef TANDEM_CORE_BACKING_H_
 #define TANDEM_CORE_BACKING_H_
 
+#include <atomic>
 #include <cstddef>
 
 #include "absl/functional/function_ref.h"
@@ -20,8 +21,9 @@ struct SharedPiece {
 };
 
 // An allocator takes and returns memory one call at a time. A call may block,
-// and requests that the cache can serve go on meanwhile. It must not throw or
-// call back into the allocator. Destroying a backing returns all its memory.
+// and requests that the cache can serve go on meanwhile. It must not call
+// back into the allocator, and one that returns memory must not throw.
+// Destroying a backing returns all its memory.
 class Backing {
  public:
   virtual ~Backing() = default;
@@ -37,11 +39,16 @@ class Backing {
     return absl::UnimplementedError("this backing cannot share its memory");
   }
 
+  // For an allocator: returns whether it is the first to ask. Thread-safe.
+  bool Claim() { return !claimed_.test_and_set(); }
+
  private:
   friend class PagedBacking;
   friend class SegmentBacking;
 
   Backing() = default;
+
+  std::atomic_flag claimed_;
 };
 
 // A fixed range of addresses, behind which memory is put and taken away a page

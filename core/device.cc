@@ -14,6 +14,18 @@ constinit std::atomic<uint64_t> next_stream_id = 1;
 
 internal::StreamImpl::StreamImpl() : id_(next_stream_id.fetch_add(1)) {}
 
+Future<> internal::StreamImpl::CopyPieces(void* to, ptrdiff_t to_pitch,
+                                          const void* from,
+                                          ptrdiff_t from_pitch, size_t bytes,
+                                          size_t count) {
+  Future<> last;
+  for (ptrdiff_t i = 0; std::cmp_less(i, count) && !last.HasFailed(); ++i) {
+    last = Copy(static_cast<char*>(to) + i * to_pitch,
+                static_cast<const char*>(from) + i * from_pitch, bytes);
+  }
+  return last;
+}
+
 Device Stream::device() const { return Device(device_); }
 
 Future<> Stream::EnqueueFunction(HostFunction function) const {
@@ -45,7 +57,7 @@ void internal::OrderStreamAfter(const Stream& stream,
                                 const Ref<FutureState>& state) {
   if (stream.is_cpu()) {
     state->Await(Deadline::Never());
-  } else if (!state->IsFinal()) {
+  } else if (!state->IsFinal() && !state->OrderOnDevice(stream)) {
     stream.impl()->Wait(state);
   }
 }

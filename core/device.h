@@ -37,6 +37,10 @@ class StreamImpl : public RefCounted {
   uint64_t id() const { return id_; }
   virtual Future<> Enqueue(HostFunction function) = 0;
   virtual Future<> Copy(void* to, const void* from, size_t bytes) = 0;
+  // Copies `count` pieces of `bytes` each, whose starts lie a pitch apart. By
+  // default that takes a Copy for each.
+  virtual Future<> CopyPieces(void* to, ptrdiff_t to_pitch, const void* from,
+                              ptrdiff_t from_pitch, size_t bytes, size_t count);
   virtual Future<> Fill(void* to, uint8_t value, size_t bytes) = 0;
   virtual Event Record() = 0;
   virtual void Wait(Ref<FutureState> state) = 0;

@@ -9,6 +9,10 @@
 #include "tandem/core/executor.h"
 #include "tandem/core/ref.h"
 
+namespace tandem {
+class Stream;
+}  // namespace tandem
+
 namespace tandem::internal {
 
 // What the handles of one Future share: a single transition from pending to
@@ -38,6 +42,10 @@ class FutureState : public RefCounted {
 
   // Advances the work as far as it goes without waiting.
   virtual void Poll() {}
+
+  // For work that is queued on a device: makes `stream` wait for its end there,
+  // which comes sooner than the host can learn of it. Returns whether it could.
+  virtual bool OrderOnDevice(const Stream& /*stream*/) { return false; }
 
  protected:
   // Advances the work until it is final or `deadline` passes. If it returns

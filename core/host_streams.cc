@@ -124,8 +124,9 @@ class HostStreamsDevice final : public internal::DeviceImpl {
     for (const std::weak_ptr<Tail>& weak : tails_) {
       if (const std::shared_ptr<Tail> tail = weak.lock()) {
         const MutexLock tail_lock(tail->mutex);
-        if (!tail->work.IsReady())
+        if (!tail->work.IsReady()) {
           busy.push_back({tail->stream_id, tail->work});
+        }
       }
     }
     return busy;

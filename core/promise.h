@@ -112,6 +112,12 @@ class Future {
     return !state_ || state_->IsFinal();
   }
 
+  // Whether the future is known to have failed. Unlike IsReady, it does nothing
+  // to find out.
+  bool HasFailed() const {
+    return state_ && state_->IsFinal() && !state_->status().ok();
+  }
+
   // Orders the work queued on `stream` from now on after this future, whether
   // it succeeds or not. The CPU's stream has no queue, so there this blocks.
   void WaitOn(const Stream& stream) const {

@@ -60,16 +60,31 @@ void CopyElements(const Tensor& target, const Tensor& source) {
   });
 }
 
+// A GPU's copy engine takes one row at a time, with or without gaps.
+Future<> CopyRows(const Tensor& target, const Tensor& source,
+                  const Stream& stream) {
+  Future<> last;
+  VisitDType(target.dtype(), [&]<typename T>(std::type_identity<T>) {
+    ForEachRow<T, 2>({&target, &source}, [&](const auto& rows, int64_t length) {
+      if (last.HasFailed()) return;
+      const auto& [to, from] = rows;
+      constexpr ptrdiff_t kSize = sizeof(T);
+      last =
+          to.stride == 1 && from.stride == 1
+              ? stream.Copy(to.data, from.data, length * kSize)
+              : stream.impl()->CopyPieces(to.data, to.stride * kSize, from.data,
+                                          from.stride * kSize, kSize, length);
+    });
+  });
+  return last;
+}
+
 absl::Status CheckCanCopy(const Stream& stream, const Tensor& tensor) {
   const Device device = stream.device();
   const Device home = tensor.storage().stream().device();
   if (!home.has_host_memory() && home != device) {
     return InvalidArgument("CopyFrom: a tensor is on %s, and the stream on %s",
                            home.name(), device.name());
-  }
-  if (!device.has_host_memory() && !tensor.is_contiguous()) {
-    return Unimplemented("CopyFrom: %s cannot copy a %s that is not contiguous",
-                         device.name(), tensor.Describe());
   }
   return absl::OkStatus();
 }
@@ -274,6 +289,9 @@ Future<> Tensor::CopyFrom(const Tensor& source, const Stream& stream) const {
   source.RecordStream(stream);
   if (contiguous_ && source.contiguous_) {
     return stream.Copy(data_, source.data_, nbytes());
+  }
+  if (!stream.device().has_host_memory()) {
+    return CopyRows(*this, source, stream);
   }
   // Queued work that held the blocks would keep them from being reused in
   // stream order.

@@ -119,7 +119,7 @@ class Tensor {
 
   // As above in the order of `stream`, which is recorded on both. Each is on
   // the host or on that stream's device, and must be ready for work on it. A
-  // GPU copies only contiguous tensors.
+  // GPU takes a call to its driver for each row of a strided tensor.
   Future<> CopyFrom(const Tensor& source, const Stream& stream) const;
 
   // A contiguous copy of a CPU tensor, from the same allocator.

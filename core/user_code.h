@@ -41,6 +41,24 @@ class DeferUserCode {
   Executor* outer_;
 };
 
+// Marks, while in scope, a thread that a GPU's driver has lent to a host
+// function. It may not call the driver, nor wait for a thread that does, so
+// RunUserCode hands such work to `executor`.
+class HostFunctionScope {
+ public:
+  explicit HostFunctionScope(Executor& executor) : defer_(executor) {
+    active_ = true;
+  }
+  ~HostFunctionScope() { active_ = false; }
+
+  static bool active() { return active_; }
+
+ private:
+  static inline thread_local bool active_ = false;
+
+  DeferUserCode defer_;
+};
+
 }  // namespace tandem::internal
 
 #endif  // TANDEM_CORE_USER_CODE_H_

@@ -13,6 +13,7 @@
 #include "tandem/core/cuda/poller.h"
 #include "tandem/core/executor.h"
 #include "tandem/core/mutex.h"
+#include "tandem/core/user_code.h"
 
 // Calls a function of the driver in a Context, and returns a Status.
 #define TANDEM_CUDA_CALL(context, function, ...)                      \
@@ -26,24 +27,11 @@ inline CUdeviceptr ToDevicePointer(const void* address) {
   return reinterpret_cast<CUdeviceptr>(address);
 }
 inline std::byte* FromDevicePointer(CUdeviceptr address) {
-  return reinterpret_cast<std::byte*>(
-      address);  // NOLINT(performance-no-int-to-ptr)
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<std::byte*>(address);
 }
 
-// Marks, while in scope, a thread that CUDA has lent to a host function. No
-// CUDA call is allowed there.
-class HostFunctionScope {
- public:
-  HostFunctionScope() { active_ = true; }
-  HostFunctionScope(const HostFunctionScope&) = delete;
-  HostFunctionScope& operator=(const HostFunctionScope&) = delete;
-  ~HostFunctionScope() { active_ = false; }
-
-  static bool active() { return active_; }
-
- private:
-  static inline thread_local bool active_ = false;
-};
+using internal::HostFunctionScope;
 
 // A word of pinned memory that a stream waits on until the host opens it.
 struct Gate {

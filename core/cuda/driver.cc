@@ -54,7 +54,11 @@ absl::StatusOr<Driver> Start() {
 }  // namespace
 
 absl::StatusOr<const Driver*> Driver::Load() {
-  static const auto& driver = *new absl::StatusOr<Driver>(Start());
+  static const auto& driver = *[] {
+    auto* started = new absl::StatusOr<Driver>;
+    *started = Start();
+    return started;
+  }();
   if (!driver.ok()) return Annotate(driver.status(), "CUDA cannot be used");
   return &*driver;
 }

@@ -38,6 +38,7 @@
   X(cuMemRelease)                   \
   X(cuMemSetAccess)                 \
   X(cuMemUnmap)                     \
+  X(cuMemcpy2DAsync)                \
   X(cuMemcpyAsync)                  \
   X(cuMemsetD8Async)                \
   X(cuStreamCreate)                 \
@@ -68,6 +69,7 @@ struct Driver {
   // Describes the failure of `call`.
   absl::Status Error(CUresult result, std::string_view call) const;
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define TANDEM_DECLARE(function) decltype(&::function) function = nullptr;
   TANDEM_CUDA_FUNCTIONS(TANDEM_DECLARE)
 #undef TANDEM_DECLARE

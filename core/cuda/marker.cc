@@ -9,7 +9,7 @@
 namespace tandem::cuda {
 
 Event Marker::Record(Context& context, CUstream stream,
-                     internal::StreamImpl& owner) {
+                     internal::StreamImpl& owner, bool watched) {
   auto marker = Ref<Marker>::Adopt(new Marker(context, stream));
   std::optional<absl::Status> failure;
   {
@@ -19,7 +19,7 @@ Event Marker::Record(Context& context, CUstream stream,
   }
   if (failure) return Event(*std::move(failure));
   // The longer the recording is put off, the more later work it covers.
-  if (HostFunctionScope::active()) marker->OnCallbackAdded();
+  if (watched || HostFunctionScope::active()) marker->OnCallbackAdded();
   return Event::FromState(std::move(marker));
 }
 
@@ -47,7 +47,7 @@ std::optional<absl::Status> Marker::Step() {
   const CUresult result = context_.Call(&Driver::cuEventQuery, event_);
   if (result == CUDA_ERROR_NOT_READY) return std::nullopt;
   if (result == CUDA_ERROR_CAPTURED_EVENT) {
-    // Another thread began a capture just as it was being recorded.
+    // Another thread made a whole capture just as it was being recorded.
     unrecorded_ = true;
     return std::nullopt;
   }
@@ -78,7 +78,9 @@ std::optional<absl::Status> Marker::TryToRecord() {
     return status;
   }
   capture_ = capture;
-  unrecorded_ = capture != 0;
+  // Another thread may have begun a capture meanwhile, and querying an event of
+  // that capture would ruin it.
+  unrecorded_ = capture != 0 || context_.CaptureOf(stream_) != 0;
   return std::nullopt;
 }
 
@@ -88,6 +90,7 @@ bool Marker::OrderBefore(Context& context, CUstream stream, uint64_t capture) {
   if (unrecorded_ && TryToRecord()) return false;
   if (unrecorded_) {
     if (capture_ == Context::kBlockedByCapture) return capture != 0;
+    if (capture_ == 0) return false;  // It raced with the start of a capture.
     // Work of another capture is not running, so there is nothing to wait for.
     if (capture != 0 && capture != capture_) return true;
     // A stream in no capture joins this one, unless it has ended.

@@ -21,9 +21,10 @@ namespace tandem::cuda {
 // Thread-safe.
 class Marker final : public internal::ValueState<void> {
  public:
-  // Marks the end of the work on `stream`, which `owner` keeps valid.
+  // Marks the end of the work on `stream`, which `owner` keeps valid. One that
+  // is `watched` is polled even if nobody asks about it.
   static Event Record(Context& context, CUstream stream,
-                      internal::StreamImpl& owner);
+                      internal::StreamImpl& owner, bool watched);
 
   void Poll() override;
 

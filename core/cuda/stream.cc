@@ -14,8 +14,7 @@ struct GpuStream::HostCall {
   // Runs on a thread of the driver.
   static void Run(std::unique_ptr<HostCall> call) {
     Executor& callbacks = call->stream->context_.callbacks();
-    const HostFunctionScope scope;
-    const internal::DeferUserCode defer(callbacks);
+    const HostFunctionScope scope(callbacks);
     const absl::Status status = CatchExceptions(std::ref(call->function));
     call->stream->NoteError(status);
     call->promise.Set(status);
@@ -48,9 +47,10 @@ Future<> GpuStream::Enqueue(HostFunction function) {
         "Enqueue: the stream is capturing a graph, which would call the "
         "function more than once"));
   }
-  auto call = std::make_unique<HostCall>(Ref<GpuStream>::Share(this),
-                                         std::move(function));
-  Future<> future = call->promise.future();
+  Promise<> promise;
+  Future<> future = promise.future();
+  auto call = std::make_unique<HostCall>(
+      Ref<GpuStream>::Share(this), std::move(function), std::move(promise));
   const auto ticket = std::make_shared<Ticket>(std::move(call));
   const CUhostFn run = [](void* argument) {
     if (auto redeemed = static_cast<Ticket*>(argument)->Redeem()) {
@@ -78,12 +78,39 @@ Future<> GpuStream::Copy(void* to, const void* from, size_t bytes) {
                                    ToDevicePointer(from), bytes, handle_));
 }
 
+Future<> GpuStream::CopyPieces(void* to, ptrdiff_t to_pitch, const void* from,
+                               ptrdiff_t from_pitch, size_t bytes,
+                               size_t count) {
+  const auto is_pitch = [&](ptrdiff_t pitch) {
+    return std::cmp_greater_equal(pitch, bytes) && pitch <= INT32_MAX;
+  };
+  const CUDA_MEMCPY2D copy = {.srcMemoryType = CU_MEMORYTYPE_UNIFIED,
+                              .srcDevice = ToDevicePointer(from),
+                              .srcPitch = static_cast<size_t>(from_pitch),
+                              .dstMemoryType = CU_MEMORYTYPE_UNIFIED,
+                              .dstDevice = ToDevicePointer(to),
+                              .dstPitch = static_cast<size_t>(to_pitch),
+                              .WidthInBytes = bytes,
+                              .Height = count};
+  // The driver may refuse any pitch that it did not choose itself.
+  if (is_pitch(to_pitch) && is_pitch(from_pitch) &&
+      context_.Call(&Driver::cuMemcpy2DAsync, &copy, handle_) == CUDA_SUCCESS) {
+    return Record();
+  }
+  return StreamImpl::CopyPieces(to, to_pitch, from, from_pitch, bytes, count);
+}
+
 Future<> GpuStream::Fill(void* to, uint8_t value, size_t bytes) {
   return FutureOf(TANDEM_CUDA_CALL(context_, cuMemsetD8Async,
                                    ToDevicePointer(to), value, bytes, handle_));
 }
 
-Event GpuStream::Record() { return Marker::Record(context_, handle_, *this); }
+Event GpuStream::Record() {
+  // An event holds its stream until it is seen to be final, and the stream's
+  // lender may be waiting for that.
+  return Marker::Record(context_, handle_, *this,
+                        /*watched=*/on_release_ != nullptr);
+}
 
 void GpuStream::Wait(Ref<internal::FutureState> state) {
   if (HostFunctionScope::active()) {
@@ -91,13 +118,14 @@ void GpuStream::Wait(Ref<internal::FutureState> state) {
         FailedPrecondition("WaitOn: a host function on a GPU may not call it"));
   }
   const uint64_t capture = context_.CaptureOf(handle_);
-  if (auto* marker = dynamic_cast<Marker*>(state.get());
+  internal::FutureState& awaited = *state;
+  if (auto* marker = dynamic_cast<Marker*>(&awaited);
       marker != nullptr && marker->OrderBefore(context_, handle_, capture)) {
     return;
   }
-  if (capture == 0 && WaitAtGate(*state)) return;
+  if (capture == 0 && WaitAtGate(awaited)) return;
   // The GPU cannot wait, so the host must.
-  state->Await(Deadline::Never());
+  awaited.Await(Deadline::Never());
 }
 
 // A host function that blocked would hold up those of other streams.

@@ -26,6 +26,9 @@ class GpuStream final : public internal::StreamImpl {
 
   Future<> Enqueue(HostFunction function) override;
   Future<> Copy(void* to, const void* from, size_t bytes) override;
+  Future<> CopyPieces(void* to, ptrdiff_t to_pitch, const void* from,
+                      ptrdiff_t from_pitch, size_t bytes,
+                      size_t count) override;
   Future<> Fill(void* to, uint8_t value, size_t bytes) override;
   Event Record() override;
   void Wait(Ref<internal::FutureState> state) override;

@@ -35,8 +35,8 @@ void Fault(Machine& machine, CUcontext context, CUresult error) {
       }
     }
     if (ready.empty() && (host_functions || machine.busy_streams.empty())) {
-      machine.changed.wait(
-          lock);  // NOLINT(bugprone-spuriously-wake-up-functions)
+      // NOLINTNEXTLINE(bugprone-spuriously-wake-up-functions)
+      machine.changed.wait(lock);
       continue;
     }
     if (ready.empty()) {

@@ -128,6 +128,7 @@ CUresult Free(CUdeviceptr address, Kind kind) {
   }
   RequireUnused(call.machine, {address, range->second.bytes});
   std::vector<CUevent_st> ends;
+  ends.reserve(call.machine.busy_streams.size());
   for (CUstream stream : call.machine.busy_streams) {
     ends.push_back({stream->context, stream, stream->queued});
   }
@@ -370,21 +371,41 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle,
   return CUDA_SUCCESS;
 }
 
-CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes,
-                       CUstream stream) {
+CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* request, CUstream stream) {
   Call call;
   TANDEM_DOUBLE_TRY(call.Check());
   stream = call.Resolve(stream);
-  if (to == 0 || from == 0 || !IsWithinOneRange({to, bytes}) ||
-      !IsWithinOneRange({from, bytes})) {
+  const CUDA_MEMCPY2D copy = *request;
+  const size_t width = copy.WidthInBytes;
+  const Span to = {copy.dstDevice, (copy.Height - 1) * copy.dstPitch + width};
+  const Span from = {copy.srcDevice, (copy.Height - 1) * copy.srcPitch + width};
+  if (to.address == 0 || from.address == 0 || !IsWithinOneRange(to) ||
+      !IsWithinOneRange(from) ||
+      width > std::min(copy.dstPitch, copy.srcPitch)) {
     return CUDA_ERROR_INVALID_VALUE;
   }
-  TANDEM_DOUBLE_TRY(
-      call.Enqueue(stream, {.run = [=] { return Write(to, from, 0, bytes); },
-                            .touches = {{to, bytes}, {from, bytes}}}));
-  if (!IsPageable(to) && !IsPageable(from)) return CUDA_SUCCESS;
+  const auto run = [=] {
+    for (size_t row = 0; row < copy.Height; ++row) {
+      TANDEM_DOUBLE_TRY(Write(to.address + row * copy.dstPitch,
+                              from.address + row * copy.srcPitch, 0, width));
+    }
+    return CUDA_SUCCESS;
+  };
+  TANDEM_DOUBLE_TRY(call.Enqueue(stream, {.run = run, .touches = {to, from}}));
+  if (!IsPageable(to.address) && !IsPageable(from.address)) return CUDA_SUCCESS;
   return call.Await(
       [&, end = stream->queued] { return stream->finished >= end; });
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes,
+                       CUstream stream) {
+  const CUDA_MEMCPY2D one_row = {.srcDevice = from,
+                                 .srcPitch = bytes,
+                                 .dstDevice = to,
+                                 .dstPitch = bytes,
+                                 .WidthInBytes = bytes,
+                                 .Height = 1};
+  return cuMemcpy2DAsync(&one_row, stream);
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes,

@@ -64,6 +64,17 @@ class GraphTest : public CudaTest {
   const CachingAllocator pool_ = NewAllocator({.for_graphs = true});
 };
 
+TEST_F(GraphTest, BlockThatAHostFunctionDropsDrawsNoStreamIntoACapture) {
+  Storage block = Filled(1);
+  ASSERT_OK(stream_.Synchronize());
+  const Graph graph(stream_, [&] {
+    ASSERT_OK(other_.Enqueue([&] { block = Storage(); }).Wait());
+    ASSERT_TRUE(Eventually([&] { return allocator_.stats().live_bytes == 0; }));
+    EXPECT_OK(allocator_.Allocate(2 * kMiB, other_));
+    EXPECT_FALSE(other_.IsCapturing());
+  });
+}
+
 TEST_F(GraphTest, ReplaysNeverMeetOrdinaryBlocks) {
   const Storage input = Filled(1);
   const Storage output = Filled(0);

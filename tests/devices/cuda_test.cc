@@ -185,6 +185,36 @@ TEST_F(CudaTest, UsersOwnStreamIsUsedUntilItIsReleased) {
   EXPECT_CU(cuStreamDestroy, own);
 }
 
+TEST_F(CudaTest, CachedBlockDoesNotHoldOnToAUsersStream) {
+  const CachingAllocator allocator = NewAllocator();
+  Promise<> released;
+  ASSERT_OK(allocator.Allocate(
+      64, cuda::WrapStream(device_, cuda::NativeStream(stream_), [&] {
+            released.Set();
+          }).value()));
+  EXPECT_TRUE(released.future().WaitFor(absl::Seconds(10)));
+  allocator.Trim();
+  EXPECT_OK(released.future().Wait());
+}
+
+TEST_F(CudaTest, HostFunctionCannotAllocateAndLosesNoMemoryByTrimming) {
+  for (const MemoryKind kind : {MemoryKind::kDefault, MemoryKind::kPinned}) {
+    const CachingAllocator allocator = NewAllocator({.memory = kind});
+    ASSERT_OK(allocator.Allocate(2 * kMiB));
+    ASSERT_OK(device_.default_stream().Synchronize());
+    const auto misuse = [&] {
+      const absl::Status status = allocator.Allocate(64).status();
+      allocator.Trim();
+      return status;
+    };
+    EXPECT_THAT(stream_.Enqueue(misuse).Wait(),
+                FailsWith(StatusCode::kFailedPrecondition, "host function"));
+    EXPECT_TRUE(
+        Eventually([&] { return allocator.stats().reserved_bytes == 0; }));
+    EXPECT_OK(allocator.Allocate(2 * kMiB));
+  }
+}
+
 TEST_F(CudaTest, StreamThatNamesNoOneStreamIsRefused) {
   EXPECT_THAT(cuda::WrapStream(device_, nullptr),
               FailsWith(StatusCode::kInvalidArgument, "null names different"));

@@ -118,6 +118,10 @@ absl::Status ExportWithNoDescriptorLeft(const Rank& rank) {
                                {.memory = MemoryKind::kShareable}));
   TANDEM_ASSIGN_OR_RETURN(const Storage block, allocator.Allocate(64));
   TANDEM_ASSIGN_OR_RETURN(const auto offer, allocator.Export(block).Wait());
+  // UBSan needs a descriptor the first time that it checks a virtual call, so
+  // the calls below are made once beforehand.
+  rank.Open("started");
+  TANDEM_RETURN_IF_ERROR(rank.Await("started"));
   const rlimit few = {64, 64};
   setrlimit(RLIMIT_NOFILE, &few);
   std::vector<Fd> hoard;
@@ -132,13 +136,55 @@ absl::Status ExportWithNoDescriptorLeft(const Rank& rank) {
 
 TEST(HostSharingTest, ExporterWithNoDescriptorLeftSaysSoAndRecovers) {
   Ranks ranks(1, ExportWithNoDescriptorLeft);
-  ASSERT_OK_AND_ASSIGN(const std::string handle, ranks.store()->Get("handle"));
+  ASSERT_OK_AND_ASSIGN(const std::string handle,
+                       ranks.store()->Get("handle", kPatience));
   EXPECT_THAT(allocator::Import(handle),
               FailsWith(StatusCode::kResourceExhausted,
                         "the exporter: accept: Too many open files"));
   ranks.Open("refused");
   ASSERT_OK(ranks.Await("relieved"));
   EXPECT_OK(allocator::Import(handle));
+}
+
+TEST_F(DeviceTest, RequestWaitsForBlocksThatOtherThreadsFreeMeanwhile) {
+  const auto allocator = allocator::CachingAllocator::Create(
+                             Device::Cpu(), {.limit_bytes = 8 * kMiB})
+                             .value();
+  const auto churn = [&](const Stream& stream) {
+    for (int i = 0; i < 500; ++i) {
+      ASSERT_OK_AND_ASSIGN(const Storage block, allocator.Allocate(4 * kMiB));
+      block.RecordStream(stream);
+      stream.Enqueue(
+          [] { absl::SleepFor(absl::Microseconds(100)); });  // Its work.
+    }
+  };
+  const std::jthread first(churn, stream_);
+  const std::jthread second(churn, other_);
+}
+
+TEST_F(DeviceTest, BlocksThatThePressureCallbackFreesAreWaitedFor) {
+  const Stall endless(stream_);
+  Stall brief(other_);
+  Storage spare;
+  std::jthread releaser;
+  const auto relieve = [&](size_t /*bytes*/) {
+    spare = Storage();
+    // An injected delay, so that the block is still in use when this returns.
+    releaser = std::jthread([&] {
+      absl::SleepFor(kMoment);
+      brief.End();
+    });
+  };
+  const allocator::CachingAllocator allocator =
+      allocator::CachingAllocator::Create(Device::Cpu(),
+                                          {.limit_bytes = 4 * kMiB,
+                                           .reclaim_timeout = absl::Seconds(1),
+                                           .on_pressure = relieve})
+          .value();
+  allocator.Allocate(2 * kMiB)->RecordStream(stream_);
+  spare = allocator.Allocate(2 * kMiB).value();
+  spare.RecordStream(other_);
+  EXPECT_OK(allocator.Allocate(2 * kMiB));
 }
 
 }  // namespace

@@ -11,7 +11,6 @@ namespace tandem::test {
 namespace {
 
 using absl::StatusCode;
-using ::testing::Each;
 using ::testing::ElementsAre;
 
 TEST_F(DeviceTest, HostFunctionsRunInStreamOrder) {
@@ -122,25 +121,6 @@ TEST_F(DeviceTest, ZerosAreWrittenOnTheDevice) {
   EXPECT_THAT(ValuesIn(zeros.storage(), stream), ElementsAre(0));
 }
 
-TEST_F(DeviceTest, StridedCopyWorksOrSaysThatItCannot) {
-  std::vector<float> column(4, 1);
-  const Tensor source =
-      Tensor::Borrow(absl::MakeSpan(column)).Reshape({4, 1}).value();
-  const Tensor matrix =
-      Tensor::Zeros({4, 2}, DType::kFloat32, NewAllocator()).value();
-  const absl::Status status =
-      source.CopyFrom(matrix.Slice(1, 1, 2).value(), device_.default_stream())
-          .Wait();
-  if (device_.has_host_memory()) {
-    EXPECT_OK(status);
-    EXPECT_THAT(column, Each(0));
-  } else {
-    EXPECT_THAT(status, FailsWith(StatusCode::kUnimplemented, "contiguous"));
-  }
-  EXPECT_THAT(source.CopyFrom(matrix, stream_).Wait(),
-              FailsWith(StatusCode::kInvalidArgument, "cannot copy"));
-}
-
 TEST_F(DeviceTest, ForeignMemoryIsReleasedOnlyAfterARecordedStreamPasses) {
   // Another library's allocator, which knows nothing of the second stream.
   const Storage theirs = NewAllocator().Allocate(4096, stream_).value();
@@ -201,6 +181,30 @@ TEST_F(DeviceTest, DlpackTensorComesBackOnItsDevice) {
   ASSERT_OK_AND_ASSIGN(const Tensor back, FromDlpack(lent, other_));
   EXPECT_EQ(back.data(), tensor.data());
   EXPECT_THAT(ValuesIn(back.storage(), other_), ElementsAre(0));
+}
+
+TEST_F(DeviceTest, TensorsWithAnyStridesAreCopied) {
+  const std::vector<int> values = {1, 2, 3, 4, 5, 6};
+  const Tensor host =
+      Tensor::Borrow(absl::MakeSpan(values)).Reshape({2, 3}).value();
+  const Tensor matrix =
+      Tensor::Empty({2, 3}, DType::kInt32, NewAllocator()).value();
+  const Stream stream = device_.default_stream();
+  matrix.CopyFrom(host, stream);
+  const auto read = [&](const Tensor& view) {
+    const Tensor copy = Tensor::Empty(view.shape(), view.dtype()).value();
+    EXPECT_OK(copy.CopyFrom(view, stream).Wait());
+    return std::vector(copy.data<int>(), copy.data<int>() + copy.numel());
+  };
+  EXPECT_THAT(read(*matrix.Transpose(0, 1)), ElementsAre(1, 4, 2, 5, 3, 6));
+  EXPECT_THAT(read(*matrix.Slice(1, 1, 3)), ElementsAre(2, 3, 5, 6));
+  EXPECT_THAT(
+      read(*Tensor::View(matrix.storage(), {3}, {-2}, 16, DType::kInt32)),
+      ElementsAre(5, 3, 1));
+  matrix.Slice(1, 0, 1)->CopyFrom(*matrix.Slice(1, 2, 3), stream);
+  EXPECT_THAT(read(matrix), ElementsAre(3, 2, 3, 6, 5, 6));
+  EXPECT_THAT(matrix.CopyFrom(*host.Slice(0, 0, 1), stream).Wait(),
+              FailsWith(StatusCode::kInvalidArgument, "cannot copy"));
 }
 
 }  // namespace

@@ -116,6 +116,16 @@ TEST(ReplayTest, SampleTracesAreEfficientAndFitATightLimit) {
   }
 }
 
+TEST(ReplayTest, SegmentsStrandWhatPagesReturn) {
+  ASSERT_OK_AND_ASSIGN(const Script script,
+                       ParseTrace("op,id,bytes\nalloc,a,67108864\nfree,a,0\n"
+                                  "alloc,b,2097152\nalloc,c,67108864\n"));
+  EXPECT_EQ(Replay(script, std::nullopt)->stats.peak_reserved_bytes, 66 << 20);
+  EXPECT_EQ(Replay(script, std::nullopt, /*segments=*/true)
+                ->stats.peak_reserved_bytes,
+            128 << 20);
+}
+
 TEST(PlotTest, TitleStaysTextAndPeaksSurvive) {
   std::vector<Level> levels(5000, {0, 1024});
   levels[2501].live = 512;
