@@ -1,16 +1,24 @@
 load("//tools/build:defs.bzl", "tandem_library", "tandem_test")
 
-# The Store interface, and the client and server of the TCP store.
+# The Store interface and its implementations, with the server of the TCP store.
 tandem_library(
     name = "store",
     srcs = [
+        "file_store.cc",
+        "memory_store.cc",
+        "prefix_store.cc",
         "tcp_store.cc",
         "tcp_store_server.cc",
+        "wire_store.cc",
     ],
     hdrs = [
+        "file_store.h",
+        "memory_store.h",
+        "prefix_store.h",
         "store.h",
         "tcp_store.h",
         "tcp_store_server.h",
+        "wire_store.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
@@ -31,18 +39,23 @@ tandem_library(
     srcs = [
         "connection.cc",
         "connection_pool.cc",
+        "journal.cc",
         "key_table.cc",
+        "local_table.cc",
         "protocol.cc",
     ],
     hdrs = [
         "connection.h",
         "connection_pool.h",
+        "journal.h",
         "key_table.h",
+        "local_table.h",
         "protocol.h",
     ],
     deps = [
         "//core",
         "//core/os",
+        "@com_google_absl//absl/cleanup",
         "@com_google_absl//absl/container:flat_hash_map",
         "@com_google_absl//absl/container:flat_hash_set",
         "@com_google_absl//absl/functional:function_ref",
@@ -50,15 +63,19 @@ tandem_library(
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/time",
+        "@com_google_absl//absl/types:span",
     ],
 )
 
 tandem_test(
     name = "store_test",
     srcs = [
+        "file_store_test.cc",
+        "store_test.cc",
         "tcp_store_test.cc",
         "wire_test.cc",
     ],
+    data = ["testdata/version_1.store"],
     deps = [
         ":store",
         "//core",

@@ -1,14 +1,12 @@
 #include "tandem/c10d/store/connection.h"
 
-#include <poll.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "tandem/c10d/store/protocol.h"
-#include "tandem/core/os/socket.h"
 
 namespace tandem::c10d {
 namespace {
@@ -29,10 +27,6 @@ absl::Status StoreConnection::Handshake() {
   return SendAndConfirm(std::move(request));
 }
 
-absl::Status StoreConnection::Send(std::string_view request) {
-  return tandem::Send(socket_, request, deadline_);
-}
-
 absl::Status StoreConnection::SendAndConfirm(std::string request) {
   const auto nonce = static_cast<uint32_t>(getpid());
   Put(request, Opcode::kPing);
@@ -44,7 +38,8 @@ absl::Status StoreConnection::SendAndConfirm(std::string request) {
 
 absl::StatusOr<bool> StoreConnection::Wait(std::string_view request) {
   TANDEM_RETURN_IF_ERROR(Send(request));
-  const bool late = !AwaitReady(socket_.get(), POLLIN, deadline_).ok();
+  TANDEM_ASSIGN_OR_RETURN(const bool answered, AwaitReply());
+  const bool late = !answered;
   deadline_ = std::max(deadline_, Deadline::After(kGrace));
   if (late) {
     TANDEM_RETURN_IF_ERROR(
@@ -75,21 +70,22 @@ absl::StatusOr<std::string> StoreConnection::ReadBytes() {
   return bytes;
 }
 
-void StoreConnection::Interrupt() { shutdown(socket_.get(), SHUT_RDWR); }
-
 absl::Status StoreConnection::ReadInto(char* destination, size_t count) {
   // Reading ahead fetches a length and its bytes in one system call.
   if (input_.empty() && count > 0) {
     std::array<char, 1024> ahead;
-    TANDEM_ASSIGN_OR_RETURN(
-        const size_t received,
-        ReceiveSome(socket_, absl::MakeSpan(ahead), deadline_));
+    TANDEM_ASSIGN_OR_RETURN(const size_t received,
+                            ReceiveSome(absl::MakeSpan(ahead)));
     input_.assign(ahead.data(), received);
   }
-  const size_t buffered = input_.copy(destination, count);
-  input_.erase(0, buffered);
-  return Receive(socket_, {destination + buffered, count - buffered},
-                 deadline_);
+  size_t done = input_.copy(destination, count);
+  input_.erase(0, done);
+  while (done < count) {
+    TANDEM_ASSIGN_OR_RETURN(const size_t received,
+                            ReceiveSome({destination + done, count - done}));
+    done += received;
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace tandem::c10d

@@ -4,18 +4,18 @@
 #include <cstddef>
 #include <string>
 #include <string_view>
-#include <utility>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "absl/types/span.h"
 #include "tandem/core/deadline.h"
-#include "tandem/core/os/fd.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d {
 
-// A client's socket to a TCPStore server, and the reading of replies from it.
+// A client's line to something that answers the TCPStore protocol, and the
+// reading of replies from it.
 // After any error it is out of step and must be dropped.
 //
 // Thread-compatible, except for Interrupt.
@@ -25,7 +25,7 @@ class StoreConnection {
   // Without it, a short wait for a key that is already there would fail.
   static constexpr absl::Duration kGrace = absl::Milliseconds(500);
 
-  explicit StoreConnection(Fd socket) : socket_(std::move(socket)) {}
+  virtual ~StoreConnection() = default;
 
   // Applies to the calls that follow.
   void set_deadline(Deadline deadline) { deadline_ = deadline; }
@@ -33,7 +33,7 @@ class StoreConnection {
   // Introduces this client, and checks that a store answers.
   absl::Status Handshake();
 
-  absl::Status Send(std::string_view request);
+  virtual absl::Status Send(std::string_view request) = 0;
 
   // For a request that has no reply: returns once the server has handled it.
   absl::Status SendAndConfirm(std::string request);
@@ -53,12 +53,20 @@ class StoreConnection {
   absl::StatusOr<std::string> ReadBytes();
 
   // Makes the current and all later calls fail. Thread-safe.
-  void Interrupt();
+  virtual void Interrupt() = 0;
+
+ protected:
+  Deadline deadline() const { return deadline_; }
+
+  // Returns whether there is something to receive by the deadline.
+  virtual absl::StatusOr<bool> AwaitReply() = 0;
+
+  // Receives at least one byte, and returns how many.
+  virtual absl::StatusOr<size_t> ReceiveSome(absl::Span<char> buffer) = 0;
 
  private:
   absl::Status ReadInto(char* destination, size_t count);
 
-  Fd socket_;
   Deadline deadline_ = Deadline::Never();
   std::string input_;  // Received and not yet read.
 };

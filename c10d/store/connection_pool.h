@@ -1,14 +1,13 @@
 #ifndef TANDEM_C10D_STORE_CONNECTION_POOL_H_
 #define TANDEM_C10D_STORE_CONNECTION_POOL_H_
 
+#include <functional>
 #include <memory>
-#include <string>
-#include <string_view>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "absl/time/time.h"
+#include "absl/status/statusor.h"
 #include "tandem/c10d/store/connection.h"
 #include "tandem/core/deadline.h"
 #include "tandem/core/mutex.h"
@@ -18,15 +17,15 @@ namespace tandem::c10d {
 // The connections of one client. The protocol allows one pending wait on each,
 // so every call in progress has its own.
 //
-// Thread-safe, once Open has returned.
+// Thread-safe.
 class ConnectionPool {
  public:
-  explicit ConnectionPool(int port) : port_(port) {}
+  using Connect =
+      std::function<absl::StatusOr<std::unique_ptr<StoreConnection>>(Deadline)>;
 
-  // Makes the first connection, and keeps trying while nothing listens. Gives
-  // up on a listener that has not answered as a store for `handshake_timeout`.
-  absl::Status Open(std::string_view host, absl::Duration timeout,
-                    absl::Duration handshake_timeout);
+  // `first` has made its handshake, or is null.
+  explicit ConnectionPool(Connect connect,
+                          std::unique_ptr<StoreConnection> first = nullptr);
 
   // Lends a connection to `use`, and drops it if that fails.
   absl::Status With(Deadline deadline,
@@ -38,8 +37,7 @@ class ConnectionPool {
  private:
   absl::StatusOr<std::unique_ptr<StoreConnection>> Acquire(Deadline deadline);
 
-  const int port_;
-  std::string address_;  // The numeric address that answered.
+  const Connect connect_;
 
   Mutex mutex_;
   std::vector<std::unique_ptr<StoreConnection>> idle_ ABSL_GUARDED_BY(mutex_);

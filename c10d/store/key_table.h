@@ -48,6 +48,8 @@ class KeyTable {
   // Must be called before a client is destroyed.
   void Disconnect(Client& client) { CancelWait(client); }
 
+  bool empty() const { return values_.empty() && queues_.empty(); }
+
  private:
   // Hashes strings and views alike, so that a look-up copies no key.
   struct KeyHash {

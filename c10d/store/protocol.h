@@ -37,6 +37,14 @@ enum class Opcode : uint8_t {
   kBarrier,
 };
 
+// Whether a request may change what the store holds.
+constexpr bool Writes(Opcode opcode) {
+  using enum Opcode;
+  return opcode == kSet || opcode == kCompareSet || opcode == kAdd ||
+         opcode == kDelete || opcode == kAppend || opcode == kMultiSet ||
+         opcode == kQueuePush || opcode == kQueuePop || opcode == kBarrier;
+}
+
 inline constexpr uint32_t kMagic = 0x3C85F7CE;
 
 // One-byte replies.

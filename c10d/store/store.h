@@ -61,6 +61,28 @@ class Store {
 
   // In no particular order.
   virtual absl::StatusOr<std::vector<std::string>> ListKeys() = 0;
+  virtual absl::StatusOr<int64_t> NumKeys() = 0;
+
+  // Sets each key to the value at its index.
+  virtual absl::Status MultiSet(absl::Span<const std::string> keys,
+                                absl::Span<const std::string> values) = 0;
+
+  // Waits until all the keys are there at once.
+  virtual absl::StatusOr<std::vector<std::string>> MultiGet(
+      absl::Span<const std::string> keys, absl::Duration timeout) = 0;
+
+  // Queues have names of their own, apart from the keys, but one that is not
+  // empty satisfies Check and Wait. QueuePop waits for the oldest value.
+  virtual absl::Status QueuePush(std::string_view name,
+                                 std::string_view value) = 0;
+  virtual absl::StatusOr<std::string> QueuePop(std::string_view name,
+                                               absl::Duration timeout) = 0;
+  virtual absl::StatusOr<int64_t> QueueLength(std::string_view name) = 0;
+
+  // Adds 1 to the counter, and waits until it has reached `size`. A call that
+  // times out has still arrived, so use each key for one barrier.
+  virtual absl::Status Barrier(std::string_view key, int64_t size,
+                               absl::Duration timeout) = 0;
 };
 
 }  // namespace tandem::c10d

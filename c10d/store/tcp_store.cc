@@ -1,10 +1,14 @@
 #include "tandem/c10d/store/tcp_store.h"
 
-#include <functional>
-#include <optional>
-#include <utility>
+#include <poll.h>
+#include <sys/socket.h>
 
-#include "absl/strings/escaping.h"
+#include <algorithm>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/time/clock.h"
 #include "tandem/c10d/store/connection_pool.h"
 #include "tandem/c10d/store/protocol.h"
 #include "tandem/core/os/socket.h"
@@ -13,267 +17,120 @@
 namespace tandem::c10d {
 namespace {
 
-using protocol::Opcode;
+class SocketConnection final : public StoreConnection {
+ public:
+  explicit SocketConnection(Fd socket) : socket_(std::move(socket)) {}
 
-// PyTorch's client puts this before every key, and so must we to share keys.
-constexpr std::string_view kKeyPrefix = "/";
+  absl::Status Send(std::string_view request) override {
+    return tandem::Send(socket_, request, deadline());
+  }
+  void Interrupt() override { shutdown(socket_.get(), SHUT_RDWR); }
 
-std::string Quote(std::string_view key) {
-  constexpr size_t kShown = 100;
-  return absl::StrFormat("\"%s\"%s",
-                         absl::CHexEscape(std::string(key.substr(0, kShown))),
-                         key.size() > kShown ? "..." : "");
+ private:
+  absl::StatusOr<bool> AwaitReply() override {
+    return AwaitReady(socket_.get(), POLLIN, deadline()).ok();
+  }
+  absl::StatusOr<size_t> ReceiveSome(absl::Span<char> buffer) override {
+    return tandem::ReceiveSome(socket_, buffer, deadline());
+  }
+
+  const Fd socket_;
+};
+
+// Short at first, so that a server which starts late is found within
+// milliseconds; longer later, so that a long wait costs nothing.
+absl::Duration RetryPause(absl::Duration waited) {
+  return std::clamp(waited / 100, absl::Microseconds(500),
+                    absl::Milliseconds(100));
 }
 
-absl::Status TimedOut(absl::Duration timeout) {
-  return DeadlineExceeded("not set within %s", absl::FormatDuration(timeout));
+struct Contact {
+  std::string address;  // The numeric one that answered.
+  std::unique_ptr<StoreConnection> connection;
+};
+
+// Keeps trying while nothing listens.
+absl::StatusOr<Contact> FindServer(std::string_view host, int port,
+                                   const TcpStoreOptions& options) {
+  const Stopwatch waited;
+  const absl::Duration timeout =
+      options.connect_timeout.value_or(options.timeout);
+  const Deadline deadline = Deadline::After(timeout);
+  Deadline handshake_deadline = Deadline::Never();
+  absl::Status last_error;
+  do {
+    const auto addresses = Resolve(host, deadline);
+    if (absl::IsInvalidArgument(addresses.status())) return addresses.status();
+    if (!addresses.ok()) last_error = addresses.status();
+    bool accepted = false;
+    for (const std::string& address :
+         addresses.value_or(std::vector<std::string>())) {
+      // One address that swallows packets must not starve the others.
+      auto socket = ConnectTcp(
+          address, port,
+          std::min(deadline, Deadline::After(options.handshake_timeout)));
+      last_error = socket.status();
+      if (absl::IsResourceExhausted(last_error)) return last_error;
+      if (!socket.ok()) continue;
+
+      // A store that is closing accepts and then hangs up, so that is retried.
+      accepted = true;
+      handshake_deadline = std::min(handshake_deadline,
+                                    Deadline::After(options.handshake_timeout));
+      auto connection = std::make_unique<SocketConnection>(*std::move(socket));
+      connection->set_deadline(std::min(deadline, handshake_deadline));
+      last_error = connection->Handshake();
+      if (last_error.ok()) return Contact{address, std::move(connection)};
+      if (absl::IsDataLoss(last_error) || handshake_deadline.Expired()) {
+        return FailedPrecondition(
+            "the port is taken by something that does not answer as a store "
+            "(%s)",
+            last_error.message());
+      }
+    }
+    if (!accepted) handshake_deadline = Deadline::Never();
+    absl::SleepFor(
+        std::min(RetryPause(waited.Elapsed()), deadline.Remaining()));
+  } while (!deadline.Expired());
+  return DeadlineExceeded("no store answered within %s (%s)",
+                          absl::FormatDuration(timeout), last_error.message());
+}
+
+// The counter's key lacks the slash that starts every other.
+absl::Status CountAsWorker(StoreConnection& connection) {
+  std::string request;
+  protocol::Put(request, protocol::Opcode::kAdd);
+  protocol::PutBytes(request, "init/");
+  protocol::Put<int64_t>(request, 1);
+  TANDEM_RETURN_IF_ERROR(connection.Send(request));
+  return connection.Read<int64_t>().status();
 }
 
 }  // namespace
 
-// Builds one call's requests and runs it. The server's only answer to a broken
-// limit is to hang up, so the limits are checked here.
-class TcpStore::Call {
- public:
-  Call(const TcpStore& store, const char* name) : store_(store), name_(name) {}
-
-  Call& Op(Opcode opcode) { return Integer(opcode); }
-
-  template <typename T>
-  Call& Integer(T value) {
-    protocol::Put(request_, value);
-    return *this;
-  }
-
-  Call& Key(std::string_view key) {
-    if (!first_key_) first_key_ = key;
-    if (IsWithin(key.size(), protocol::kMaxKeyBytes - kKeyPrefix.size(),
-                 "bytes of key")) {
-      Integer<uint64_t>(kKeyPrefix.size() + key.size());
-      request_.append(kKeyPrefix).append(key);
-    }
-    return *this;
-  }
-
-  Call& Keys(absl::Span<const std::string> keys) {
-    if (!IsWithin(keys.size(), protocol::kMaxKeysPerRequest, "keys")) {
-      return *this;
-    }
-    Integer<uint64_t>(keys.size());
-    for (const std::string& key : keys) Key(key);
-    other_keys_ = keys.empty() ? 0 : keys.size() - 1;
-    IsWithin(request_.size(), protocol::kMaxMessageBytes, "bytes of request");
-    return *this;
-  }
-
-  Call& Value(std::string_view value) {
-    if (IsWithin(value.size(), protocol::kMaxValueBytes, "bytes of value")) {
-      protocol::PutBytes(request_, value);
-    }
-    return *this;
-  }
-
-  std::string TakeRequest() { return std::exchange(request_, {}); }
-
-  // Gives `exchange` a connection, and returns the StatusOr<T> that it does.
-  template <typename T, typename F>
-  absl::StatusOr<T> Run(Deadline deadline, F exchange) {
-    if (!error_.ok()) return Fail(error_);
-    absl::StatusOr<T> result;
-    const absl::Status status =
-        store_.pool_->With(deadline, [&](StoreConnection& connection) {
-          result = exchange(connection);
-          return result.status();
-        });
-    if (!status.ok()) return Fail(status);
-    return result;
-  }
-
-  // Sends the request, and reads its reply with `read`.
-  template <typename T, typename F>
-  absl::StatusOr<T> Ask(F read) {
-    return Run<T>(Deadline::After(store_.timeout_),
-                  [&](StoreConnection& connection) -> absl::StatusOr<T> {
-                    TANDEM_RETURN_IF_ERROR(connection.Send(request_));
-                    return std::invoke(read, connection);
-                  });
-  }
-
-  // Sends a request that has no reply.
-  absl::Status Tell() {
-    return Run<bool>(Deadline::After(store_.timeout_),
-                     [&](StoreConnection& connection) -> absl::StatusOr<bool> {
-                       TANDEM_RETURN_IF_ERROR(
-                           connection.SendAndConfirm(TakeRequest()));
-                       return true;
-                     })
-        .status();
-  }
-
-  absl::Status Fail(const absl::Status& cause) const {
-    std::string keys = first_key_ ? Quote(*first_key_) : "";
-    if (other_keys_ > 0) {
-      absl::StrAppendFormat(&keys, " and %d more", other_keys_);
-    }
-    return Annotate(cause, absl::StrFormat("%s(%s) on the store at %s", name_,
-                                           keys, store_.endpoint_));
-  }
-
- private:
-  bool IsWithin(size_t count, size_t limit, const char* what) {
-    if (count > limit) {
-      error_.Update(
-          InvalidArgument("%d %s exceed the limit of %d", count, what, limit));
-    }
-    return error_.ok();
-  }
-
-  const TcpStore& store_;
-  const char* name_;
-  std::optional<std::string_view> first_key_;
-  size_t other_keys_ = 0;
-  std::string request_;
-  absl::Status error_;
-};
-
 absl::StatusOr<std::shared_ptr<TcpStore>> TcpStore::Connect(
     std::string_view host, int port, const TcpStoreOptions& options) {
-  std::string endpoint = HostPort(host, port);
-  const std::string context = "cannot connect to the store at " + endpoint;
+  const std::string place = "at " + HostPort(host, port);
+  const std::string context = "cannot connect to the store " + place;
   if (port < 1 || port > 65535) {
     return InvalidArgument("%s: a port is from 1 to 65535", context);
   }
-  auto pool = std::make_unique<ConnectionPool>(port);
-  TANDEM_RETURN_IF_ERROR(Annotate(
-      pool->Open(host, options.connect_timeout.value_or(options.timeout),
-                 options.handshake_timeout),
-      context));
+  absl::StatusOr<Contact> contact = FindServer(host, port, options);
+  TANDEM_RETURN_IF_ERROR(Annotate(contact.status(), context));
+  if (options.counts_as_worker) {
+    TANDEM_RETURN_IF_ERROR(
+        Annotate(CountAsWorker(*contact->connection), context));
+  }
+  // The server has answered once, so from now on a refusal means it is gone.
+  const auto connect = [address = contact->address, port](Deadline deadline)
+      -> absl::StatusOr<std::unique_ptr<StoreConnection>> {
+    TANDEM_ASSIGN_OR_RETURN(Fd socket, ConnectTcp(address, port, deadline));
+    return std::make_unique<SocketConnection>(std::move(socket));
+  };
   return std::shared_ptr<TcpStore>(
-      new TcpStore(std::move(endpoint), options.timeout, std::move(pool)));
+      new TcpStore(place, options.timeout,
+                   std::make_unique<ConnectionPool>(
+                       connect, std::move(contact->connection))));
 }
-
-TcpStore::TcpStore(std::string endpoint, absl::Duration timeout,
-                   std::unique_ptr<ConnectionPool> pool)
-    : endpoint_(std::move(endpoint)),
-      timeout_(timeout),
-      pool_(std::move(pool)) {}
-
-TcpStore::~TcpStore() = default;
-
-absl::Status TcpStore::Set(std::string_view key, std::string_view value) {
-  return Call(*this, "Set").Op(Opcode::kSet).Key(key).Value(value).Tell();
-}
-
-absl::StatusOr<std::string> TcpStore::Get(std::string_view key,
-                                          absl::Duration timeout) {
-  using MaybeValue = std::optional<std::string>;
-  Call call(*this, "Get");
-  const std::string wait =
-      call.Op(Opcode::kWait).Integer<uint64_t>(1).Key(key).TakeRequest();
-  // GET gives no bytes for a key deleted since the wait; CHECK tells that from
-  // an empty value.
-  const std::string get = call.Op(Opcode::kGet)
-                              .Key(key)
-                              .Op(Opcode::kCheck)
-                              .Integer<uint64_t>(1)
-                              .Key(key)
-                              .TakeRequest();
-  const Deadline deadline = Deadline::After(timeout);
-  const auto exchange =
-      [&](StoreConnection& connection) -> absl::StatusOr<MaybeValue> {
-    while (true) {
-      connection.set_deadline(deadline);
-      TANDEM_ASSIGN_OR_RETURN(const bool appeared, connection.Wait(wait));
-      if (!appeared) return MaybeValue();
-      TANDEM_RETURN_IF_ERROR(connection.Send(get));
-      TANDEM_ASSIGN_OR_RETURN(std::string value, connection.ReadBytes());
-      TANDEM_ASSIGN_OR_RETURN(const uint8_t presence,
-                              connection.Read<uint8_t>());
-      if (!value.empty() || presence == protocol::kAllPresent) {
-        return MaybeValue(std::move(value));
-      }
-    }
-  };
-  TANDEM_ASSIGN_OR_RETURN(MaybeValue value,
-                          call.Run<MaybeValue>(deadline, exchange));
-  if (!value) return call.Fail(TimedOut(timeout));
-  return *std::move(value);
-}
-
-absl::StatusOr<int64_t> TcpStore::Add(std::string_view key, int64_t amount) {
-  Call call(*this, "Add");
-  absl::StatusOr<int64_t> total =
-      call.Op(Opcode::kAdd)
-          .Key(key)
-          .Integer(amount)
-          .Ask<int64_t>(&StoreConnection::Read<int64_t>);
-  if (!absl::IsUnavailable(total.status())) return total;
-  return Unavailable("%s (a store also hangs up if the value is not a number)",
-                     total.status().message());
-}
-
-absl::Status TcpStore::Append(std::string_view key, std::string_view value) {
-  return Call(*this, "Append").Op(Opcode::kAppend).Key(key).Value(value).Tell();
-}
-
-absl::StatusOr<std::string> TcpStore::CompareSet(std::string_view key,
-                                                 std::string_view expected,
-                                                 std::string_view desired) {
-  Call call(*this, "CompareSet");
-  call.Op(Opcode::kCompareSet).Key(key).Value(expected).Value(desired);
-  return call.Ask<std::string>(&StoreConnection::ReadBytes);
-}
-
-absl::StatusOr<bool> TcpStore::Check(absl::Span<const std::string> keys) {
-  Call call(*this, "Check");
-  call.Op(Opcode::kCheck).Keys(keys);
-  TANDEM_ASSIGN_OR_RETURN(const uint8_t presence,
-                          call.Ask<uint8_t>(&StoreConnection::Read<uint8_t>));
-  return presence == protocol::kAllPresent;
-}
-
-absl::Status TcpStore::Wait(absl::Span<const std::string> keys,
-                            absl::Duration timeout) {
-  Call call(*this, "Wait");
-  const std::string wait = call.Op(Opcode::kWait).Keys(keys).TakeRequest();
-  const auto exchange = [&](StoreConnection& connection) {
-    return connection.Wait(wait);
-  };
-  TANDEM_ASSIGN_OR_RETURN(const bool appeared,
-                          call.Run<bool>(Deadline::After(timeout), exchange));
-  return appeared ? absl::OkStatus() : call.Fail(TimedOut(timeout));
-}
-
-absl::StatusOr<bool> TcpStore::Delete(std::string_view key) {
-  Call call(*this, "Delete");
-  call.Op(Opcode::kDelete).Key(key);
-  TANDEM_ASSIGN_OR_RETURN(const int64_t deleted,
-                          call.Ask<int64_t>(&StoreConnection::Read<int64_t>));
-  return deleted != 0;
-}
-
-absl::StatusOr<std::vector<std::string>> TcpStore::ListKeys() {
-  using Keys = std::vector<std::string>;
-  const auto read = [](StoreConnection& connection) -> absl::StatusOr<Keys> {
-    Keys keys;
-    size_t bytes = 0;
-    TANDEM_ASSIGN_OR_RETURN(const uint64_t count, connection.Read<uint64_t>());
-    for (uint64_t i = 0; i < count; ++i) {
-      TANDEM_ASSIGN_OR_RETURN(const std::string key, connection.ReadBytes());
-      bytes += sizeof(uint64_t) + key.size();
-      if (bytes > protocol::kMaxMessageBytes) {
-        return ResourceExhausted("the keys exceed the limit of %d bytes",
-                                 protocol::kMaxMessageBytes);
-      }
-      if (key.starts_with(kKeyPrefix)) {
-        keys.push_back(key.substr(kKeyPrefix.size()));
-      }
-    }
-    return keys;
-  };
-  return Call(*this, "ListKeys").Op(Opcode::kListKeys).Ask<Keys>(read);
-}
-
-void TcpStore::Close() { pool_->Close(); }
 
 }  // namespace tandem::c10d

@@ -223,7 +223,7 @@ absl::StatusOr<std::unique_ptr<TcpStoreServer>> StartOn(
   } catch (const asio::system_error& error) {
     if (error.code() == asio::error::address_in_use) {
       return absl::AlreadyExistsError(
-          "the port is taken by another program, job or open group");
+          "the port is taken by another program or job");
     }
     return absl::UnavailableError(error.code().message());
   }

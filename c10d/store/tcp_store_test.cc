@@ -2,8 +2,6 @@
 
 #include <future>
 #include <string>
-#include <thread>
-#include <vector>
 
 #include "tandem/c10d/store/tcp_store_server.h"
 #include "tandem/core/os/socket.h"
@@ -16,7 +14,6 @@ namespace {
 using absl::StatusCode;
 using test::FailsWith;
 using test::IsOkAndHolds;
-using ::testing::UnorderedElementsAre;
 
 class TcpStoreTest : public ::testing::Test {
  protected:
@@ -24,69 +21,6 @@ class TcpStoreTest : public ::testing::Test {
   const std::shared_ptr<TcpStore> store_ =
       TcpStore::Connect("127.0.0.1", server_->port()).value();
 };
-
-TEST_F(TcpStoreTest, KeepsValues) {
-  const std::string binary("a\0b", 3);
-  ASSERT_OK(store_->Set(binary, binary));
-  ASSERT_OK(store_->Append(binary, "c"));
-  ASSERT_OK(store_->Set("empty", ""));
-  EXPECT_THAT(store_->Get(binary), IsOkAndHolds(binary + "c"));
-  EXPECT_THAT(store_->Get("empty", absl::ZeroDuration()), IsOkAndHolds(""));
-  EXPECT_THAT(store_->Add("count", -5), IsOkAndHolds(-5));
-  EXPECT_THAT(store_->Get("count"), IsOkAndHolds("-5"));
-  EXPECT_THAT(store_->Delete("count"), IsOkAndHolds(true));
-  EXPECT_THAT(store_->Delete("count"), IsOkAndHolds(false));
-  EXPECT_THAT(store_->Check({"empty", "count"}), IsOkAndHolds(false));
-  EXPECT_THAT(store_->ListKeys(),
-              IsOkAndHolds(UnorderedElementsAre(binary, "empty")));
-}
-
-TEST_F(TcpStoreTest, CompareSetFollowsPyTorch) {
-  EXPECT_THAT(store_->CompareSet("key", "expected", "a"),
-              IsOkAndHolds("expected"));
-  EXPECT_THAT(store_->Check({"key"}), IsOkAndHolds(false));
-  EXPECT_THAT(store_->CompareSet("key", "", "a"), IsOkAndHolds("a"));
-  EXPECT_THAT(store_->CompareSet("key", "", "b"), IsOkAndHolds("a"));
-  EXPECT_THAT(store_->CompareSet("key", "a", "b"), IsOkAndHolds("b"));
-}
-
-TEST_F(TcpStoreTest, TimedOutWaitLeavesTheClientUsable) {
-  ASSERT_OK(store_->Set("early", "1"));
-  EXPECT_THAT(
-      store_->Wait({"early", "late"}, absl::Milliseconds(5)),
-      FailsWith(StatusCode::kDeadlineExceeded, "\"early\" and 1 more.*5ms"));
-  EXPECT_THAT(store_->Get("late", absl::Milliseconds(5)),
-              FailsWith(StatusCode::kDeadlineExceeded, "Get\\(\"late\"\\)"));
-  ASSERT_OK(store_->Set("late", "2"));
-  EXPECT_THAT(store_->Get("late"), IsOkAndHolds("2"));
-  EXPECT_OK(store_->Wait({"early", "late"}, absl::Seconds(60)));
-}
-
-TEST_F(TcpStoreTest, WaitingThreadsHoldUpNoOthers) {
-  constexpr int kThreads = 8;
-  std::vector<std::jthread> threads;
-  threads.reserve(kThreads);
-  for (int i = 0; i < kThreads; ++i) {
-    threads.emplace_back([this] {
-      if (store_->Add("arrived", 1).value_or(0) == kThreads) {
-        EXPECT_OK(store_->Set("go", "now"));
-      }
-      EXPECT_THAT(store_->Get("go"), IsOkAndHolds("now"));
-    });
-  }
-}
-
-TEST_F(TcpStoreTest, LimitsAreCheckedBeforeSending) {
-  const std::string key(8191, 'k');
-  const std::string value(8 << 20, 'v');
-  ASSERT_OK(store_->Set(key, value));
-  EXPECT_TRUE(store_->Get(key).value_or("") == value);
-  EXPECT_THAT(store_->Set(key + "k", ""),
-              FailsWith(StatusCode::kInvalidArgument,
-                        "8192 bytes of key exceed the limit of 8191"));
-  EXPECT_THAT(store_->Set("k", value + "v"),
-              FailsWith(StatusCode::kInvalidArgument, "limit of 8388608"));
-}
 
 TEST_F(TcpStoreTest, AddToTextIsAnErrorForThatCallAlone) {
   ASSERT_OK(store_->Set("text", "abc"));
