@@ -9,6 +9,8 @@ tandem_library(
     deps = [
         ":launch",
         ":process_group",
+        "//c10d/gloo",
+        "//c10d/hybrid",
         "//c10d/shm",
         "//c10d/store",
         "//core",
@@ -19,8 +21,16 @@ tandem_library(
 # The front end, with no backend.
 tandem_library(
     name = "process_group",
-    srcs = ["process_group.cc"],
-    hdrs = ["process_group.h"],
+    srcs = [
+        "group_state.cc",
+        "process_group.cc",
+        "subgroup.cc",
+    ],
+    hdrs = [
+        "group_state.h",
+        "peer_op.h",
+        "process_group.h",
+    ],
     visibility = ["//visibility:public"],
     deps = [
         ":backend",
@@ -40,22 +50,66 @@ tandem_library(
     name = "backend",
     srcs = [
         "member.cc",
+        "operation.cc",
         "signature.cc",
     ],
     hdrs = [
         "backend.h",
         "doorbell.h",
         "member.h",
+        "network_options.h",
+        "operation.h",
         "signature.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
+        "//c10d/store",
         "//core",
         "//core/os",
+        "@com_google_absl//absl/container:inlined_vector",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/strings",
         "@com_google_absl//absl/strings:str_format",
+        "@com_google_absl//absl/types:span",
+    ],
+)
+
+# Sends and receives for a backend that has a stream of bytes to each peer.
+tandem_library(
+    name = "mailroom",
+    srcs = ["mailroom.cc"],
+    hdrs = ["mailroom.h"],
+    visibility = ["//c10d:__subpackages__"],
+    deps = [
+        ":backend",
+        "//core",
+        "@com_google_absl//absl/status",
+        "@com_google_absl//absl/status:statusor",
+    ],
+)
+
+# Sockets between a group's ranks, and the failure monitor on them.
+tandem_library(
+    name = "peers",
+    srcs = [
+        "monitor.cc",
+        "peer_sockets.cc",
+    ],
+    hdrs = [
+        "monitor.h",
+        "peer_sockets.h",
+    ],
+    visibility = ["//c10d:__subpackages__"],
+    deps = [
+        ":backend",
+        "//core",
+        "//core/os",
+        "//core/os:network",
+        "@com_google_absl//absl/functional:function_ref",
+        "@com_google_absl//absl/status",
+        "@com_google_absl//absl/status:statusor",
+        "@com_google_absl//absl/strings",
         "@com_google_absl//absl/types:span",
     ],
 )
@@ -100,10 +154,12 @@ tandem_library(
 tandem_library(
     name = "rendezvous",
     srcs = [
+        "hosted_store.cc",
         "rendezvous.cc",
         "round.cc",
     ],
     hdrs = [
+        "hosted_store.h",
         "rendezvous.h",
         "round.h",
     ],
@@ -123,18 +179,29 @@ tandem_library(
 
 tandem_library(
     name = "scheduler",
-    srcs = ["scheduler.cc"],
+    srcs = [
+        "request.cc",
+        "scheduler.cc",
+        "staging.cc",
+        "work.cc",
+    ],
     hdrs = [
+        "request.h",
         "scheduler.h",
         "spinner.h",
+        "staging.h",
+        "work.h",
     ],
     deps = [
         ":backend",
+        "//allocator",
         "//core",
+        "@com_google_absl//absl/container:inlined_vector",
         "@com_google_absl//absl/functional:function_ref",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/time",
+        "@com_google_absl//absl/types:span",
         "@com_google_highway//:hwy",
     ],
 )

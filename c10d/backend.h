@@ -1,11 +1,12 @@
 // The interface between ProcessGroup and the code that moves its bytes.
+// examples/custom_backend implements it.
 
 #ifndef TANDEM_C10D_BACKEND_H_
 #define TANDEM_C10D_BACKEND_H_
 
-#include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,33 +14,31 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "tandem/c10d/doorbell.h"
-#include "tandem/c10d/member.h"
-#include "tandem/c10d/signature.h"
+#include "tandem/c10d/doorbell.h"     // IWYU pragma: export
+#include "tandem/c10d/member.h"       // IWYU pragma: export
+#include "tandem/c10d/operation.h"    // IWYU pragma: export
+#include "tandem/c10d/store/store.h"  // IWYU pragma: export
 #include "tandem/core/deadline.h"
 #include "tandem/core/storage.h"
 
 namespace tandem::c10d {
 
-// One collective, validated and packed.
-struct Operation {
-  Signature signature;
-  std::byte* data = nullptr;  // Contiguous.
-  size_t bytes = 0;
-};
-
 enum class Progress {
   kStalled,  // Nothing can be done until a peer acts.
   kMoved,
-  kDone,  // The operation's bytes will not be touched again.
+  kQueued,  // All of it is on Backend::stream().
+  kDone,    // The operation's bytes will not be touched again.
 };
 
 // Moves the bytes of one group.
 //
 // A backend is a state machine, and needs no thread: the group advances it from
 // whichever thread is at hand. The group also does the validation, packing,
-// ordering, waiting and deadlines. It makes one call at a time, except to the
-// const methods and to the doorbell, and no call may block or throw.
+// staging, ordering, waiting and deadlines. It makes one call at a time, except
+// to the const methods and to the doorbell. No call may throw, and only Fail
+// and Close may block, for a bounded time.
+//
+// One collective is in progress at a time, beside any number of transfers.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -47,39 +46,46 @@ class Backend {
   virtual std::string_view name() const = 0;
 
   // Returns Unimplemented for what the backend cannot do. It is then not begun.
-  virtual absl::Status Supports(const Signature& /*signature*/) const {
+  // Every backend must take OpKind::kRefused.
+  virtual absl::Status Supports(const Operation& /*operation*/) const {
     return absl::OkStatus();
   }
 
   // Memory on which the backend is fastest.
   virtual Allocator allocator() const { return {}; }
 
+  // For a backend that works on a device: its stream, which never changes. Its
+  // bytes are that device's, and are ready in that stream's order. Each
+  // operation is then begun once the last is kQueued, and is advanced again,
+  // until it is kDone, when the stream has passed it.
+  virtual Stream stream() const { return {}; }
+
   // Rings when a stalled operation may be able to move, or a peer has failed.
   virtual Doorbell& doorbell() = 0;
 
-  // Makes `operation` the current one, after the last is done. It stays valid
-  // until it is done or Fail is called.
-  virtual void Begin(const Operation& operation) = 0;
+  // `operation` stays valid until it is done or Fail is called.
+  virtual void Begin(Operation& operation) = 0;
 
-  // Does a bounded amount of the current operation. It must compare all ranks'
-  // signatures before it uses their data, and fail as CheckAgreement does.
-  virtual absl::StatusOr<Progress> Advance() = 0;
+  // Does a bounded amount of it. A collective must pass CheckAgreement, and a
+  // transfer CheckFit, before it is done; on the host, before any data is used.
+  virtual absl::StatusOr<Progress> Advance(Operation& operation) = 0;
 
-  // Returns an error if a peer has failed, died or closed. That fails only an
-  // operation that is still stalled afterwards, since the peer may have done
-  // its part first. After Close, a peer that has closed too is no error.
+  // Returns an error if a peer has failed or died, or has closed although an
+  // operation in progress needs it. That fails the group only if nothing moves
+  // afterwards, since the peer may have done its part first.
   virtual absl::Status CheckPeers() = 0;
 
   // Names the ranks that a stalled operation waits for, and where each was last
   // seen.
-  virtual std::string DescribeStragglers() = 0;
+  virtual std::string DescribeStragglers(const Operation& operation) = 0;
 
   // Ends the group for good: makes sure that nothing, in this process or
-  // another, touches the current operation's bytes again, and tells the peers
-  // `cause`.
+  // another, touches any operation's bytes again, and tells the peers `cause`.
+  // On a device, work may touch them until Close and its stream have passed.
   virtual void Fail(const absl::Status& cause) = 0;
 
-  // Tells the peers that this rank will begin nothing more.
+  // Tells the peers that this rank will begin nothing more. It comes once,
+  // perhaps after Fail, and only CheckPeers follows it.
   virtual void Close() = 0;
 };
 
@@ -89,7 +95,10 @@ class BackendContext {
   virtual ~BackendContext() = default;
 
   virtual int rank() const = 0;
-  virtual absl::Span<const Member> members() const = 0;  // By rank.
+  virtual int size() const = 0;
+
+  // By rank. The first call reads them from the store.
+  virtual absl::StatusOr<absl::Span<const Member>> members() = 0;
 
   // When creation must have ended.
   virtual Deadline deadline() const = 0;
@@ -98,6 +107,12 @@ class BackendContext {
   // rank. Every rank must call it equally often. It fails if any rank gives up.
   virtual absl::StatusOr<std::vector<std::string>> Exchange(
       std::string_view value) = 0;
+
+  // Keys that only this group sees. The backend deletes those that it sets.
+  virtual std::shared_ptr<Store> store() const = 0;
+
+  // The host at which the ranks met, if the environment named it.
+  virtual std::optional<std::string> store_host() const = 0;
 };
 
 // Runs on every rank once all have arrived. The context does not outlive it.

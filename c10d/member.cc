@@ -14,6 +14,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "tandem/core/os/process.h"
+#include "tandem/core/status.h"
 #include "tandem/core/thread.h"
 
 namespace tandem::c10d {
@@ -86,6 +87,28 @@ bool Member::SeesDead(const Member& other) const {
 
 std::string Member::Describe() const {
   return absl::StrFormat("rank %d (pid %d on %s)", rank, pid, host);
+}
+
+absl::Status Member::Died() const {
+  return Unavailable("%s died, or exited without closing the group",
+                     Describe());
+}
+
+absl::Status Member::ClosedTooSoon() const {
+  return Unavailable("%s has closed the group", Describe());
+}
+
+std::string Member::DescribeAbsence(
+    const std::optional<Signature>& last_seen) const {
+  return absl::StrFormat("%s did not arrive, and %s", Describe(),
+                         last_seen ? "was last seen in " + last_seen->Describe()
+                                   : "has issued nothing");
+}
+
+bool AreOnOneHost(absl::Span<const Member> members) {
+  return std::ranges::all_of(members, [&](const Member& member) {
+    return member.IsLocalTo(members[0]);
+  });
 }
 
 double CoreShare(absl::Span<const Member> members, int rank) {

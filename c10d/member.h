@@ -6,7 +6,9 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "absl/types/span.h"
+#include "tandem/c10d/signature.h"
 
 namespace tandem::c10d {
 
@@ -34,6 +36,11 @@ struct Member {
   // As "rank 2 (pid 4711 on node7)".
   std::string Describe() const;
 
+  // What every backend says of a peer that it misses.
+  absl::Status Died() const;
+  absl::Status ClosedTooSoon() const;
+  std::string DescribeAbsence(const std::optional<Signature>& last_seen) const;
+
   int rank = 0;
   int pid = 0;
   std::string host;
@@ -42,6 +49,8 @@ struct Member {
   std::string pid_space_id;  // Of the pid namespace.
   std::string core_mask;     // The cores it may use, one bit each.
 };
+
+bool AreOnOneHost(absl::Span<const Member> members);
 
 // The cores that `rank` may use, divided by the members that compete for them.
 double CoreShare(absl::Span<const Member> members, int rank);

@@ -1,22 +1,14 @@
 #include "tandem/c10d/process_group.h"
 
 #include <algorithm>
-#include <mutex>
-#include <thread>
 #include <utility>
+#include <vector>
 
-#include "tandem/c10d/rendezvous.h"
-#include "tandem/c10d/scheduler.h"
+#include "tandem/c10d/group_state.h"
 #include "tandem/core/status.h"
-#include "tandem/core/thread.h"
 
 namespace tandem::c10d {
 namespace {
-
-constexpr absl::Duration kMaxWaitOnDrop = absl::Seconds(5);
-
-// As many callbacks as this may block at once without holding up others.
-constexpr int kMaxCallbackThreads = 64;
 
 absl::StatusOr<Placement> PlacementFor(const InitOptions& options) {
   if (!options.rank && !options.size) return PlacementFromEnvironment();
@@ -33,147 +25,26 @@ absl::StatusOr<Placement> PlacementFor(const InitOptions& options) {
   return Placement{*options.rank, *options.size};
 }
 
-absl::Status Validate(const Request& request, int size) {
-  const Signature& signature = request.signature;
-  if (signature.root < 0 || signature.root >= size) {
-    return InvalidArgument("root %d is not a rank of this group of %d",
-                           signature.root, size);
-  }
-  if (request.tensor == nullptr) return absl::OkStatus();
-  const Tensor& tensor = *request.tensor;
-  if (!IsDefinedFor(signature.op(), tensor.dtype())) {
-    return InvalidArgument("the reduction %s is not defined for %s",
-                           NameOf(signature.op()), NameOf(tensor.dtype()));
-  }
-  if (request.writes) TANDEM_RETURN_IF_ERROR(tensor.CheckWritable());
-  if (!tensor.storage().is_cpu()) {
-    return Unimplemented("the tensor is on %s, and only the CPU is supported",
-                         tensor.storage().stream().device().name());
-  }
-  return absl::OkStatus();
+// A list of that tensor, or an empty one if this rank does not use it.
+absl::Span<const Tensor> Just(const Tensor& tensor, bool used = true) {
+  return {&tensor, used ? size_t{1} : 0};
 }
 
-Signature SignatureFor(Collective kind, const Tensor& tensor) {
-  return {.count = static_cast<uint64_t>(tensor.numel()),
-          .kind = kind,
-          .dtype_code = static_cast<uint8_t>(tensor.dtype())};
+const Stream* Given(const ProcessGroup::MaybeStream& stream) {
+  return stream ? &*stream : nullptr;
 }
 
 }  // namespace
 
-class ProcessGroup::State {
- public:
-  static absl::StatusOr<std::shared_ptr<State>> Create(
-      std::shared_ptr<Rendezvous> rendezvous, const InitOptions& options) {
-    TANDEM_ASSIGN_OR_RETURN(
-        std::unique_ptr<Backend> backend,
-        CatchExceptions([&] { return options.backend(*rendezvous); }));
-    if (backend == nullptr) {
-      return InvalidArgument("the backend's factory returned null");
-    }
-    std::unique_ptr<State> state(new State(std::move(rendezvous)));
-    TANDEM_ASSIGN_OR_RETURN(
-        state->scheduler_, Scheduler::Start(std::move(backend),
-                                            {.rank = state->rank_,
-                                             .timeout = options.timeout,
-                                             .crowded = state->core_share_ < 1,
-                                             .callbacks = &state->callbacks_}));
-    return std::shared_ptr<State>(state.release(), CloseAndDelete);
-  }
-
-  const Member& self() const { return members()[rendezvous_->rank()]; }
-  absl::Span<const Member> members() const { return rendezvous_->members(); }
-  int rank() const { return rank_; }
-  int size() const { return size_; }
-  double core_share() const { return core_share_; }
-  Scheduler& scheduler() const { return *scheduler_; }
-
-  Future<> Issue(const Request& request) const {
-    absl::Status status = Validate(request, size_);
-    if (status.ok()) status = scheduler_->backend().Supports(request.signature);
-    if (status.ok()) return scheduler_->Submit(request);
-    return scheduler_->Refuse(Annotate(status, NameOf(request.signature.kind)));
-  }
-
-  absl::Status Close() {
-    scheduler_->Drain();
-    std::call_once(close_once_, [&] {
-      close_status_ = scheduler_->Close();
-      close_status_.Update(rendezvous_->Leave(
-          close_status_, [&] { return scheduler_->CheckPeers(); }));
-    });
-    return close_status_;
-  }
-
- private:
-  explicit State(std::shared_ptr<Rendezvous> rendezvous)
-      : rendezvous_(std::move(rendezvous)),
-        rank_(rendezvous_->rank()),
-        size_(static_cast<int>(members().size())),
-        core_share_(CoreShare(members(), rank_)) {}
-
-  // Closing may wait for peers and for callbacks, one of which may be the
-  // caller. So it gets a thread of its own, which can be left to finish.
-  static void CloseAndDelete(State* state) {
-    Promise<> promise;
-    const Future<> deleted = promise.future();
-    auto closer = StartThread("tandem-close",
-                              [state, promise = std::move(promise)]() mutable {
-                                state->Close().IgnoreError();
-                                delete state;
-                                promise.Set();
-                              });
-    if (!closer.ok()) {
-      state->scheduler_->Abort(closer.status());
-      state->Close().IgnoreError();
-      delete state;
-    } else if (!OnLibraryThread() && deleted.WaitFor(kMaxWaitOnDrop)) {
-      closer->join();
-    } else {
-      closer->detach();
-    }
-  }
-
-  const std::shared_ptr<Rendezvous> rendezvous_;
-  const int rank_;
-  const int size_;
-  const double core_share_;
-  ThreadPool callbacks_{kMaxCallbackThreads};
-  std::shared_ptr<Scheduler> scheduler_;
-  std::once_flag close_once_;
-  absl::Status close_status_;
-};
-
 absl::StatusOr<ProcessGroup> ProcessGroup::Create(const InitOptions& options) {
-  const auto create = [&]() -> absl::StatusOr<ProcessGroup> {
-    if (!options.backend) return InvalidArgument("the options name no backend");
-    if (options.timeout <= absl::ZeroDuration()) {
-      return InvalidArgument("the timeout must be positive, not %s",
-                             absl::FormatDuration(options.timeout));
-    }
-    TANDEM_ASSIGN_OR_RETURN(const Placement placement, PlacementFor(options));
-    TANDEM_ASSIGN_OR_RETURN(const std::shared_ptr<Rendezvous> rendezvous,
-                            Rendezvous::Join({placement, options.timeout,
-                                              options.store, options.name}));
-    const auto state = State::Create(rendezvous, options);
-    absl::Status status = state.status();
-    if (status.ok() && options.publish) {
-      status = CatchExceptions([&] {
-        options.publish(ProcessGroup(*state));
-        return absl::OkStatus();
-      });
-    }
-    // Through the store, so that it needs nothing from the backend.
-    if (status.ok()) status = rendezvous->Complete();
-    if (status.ok()) return ProcessGroup(*state);
-    if (state.ok()) (*state)->scheduler().Abort(status);
-    rendezvous->Leave(status, absl::OkStatus).IgnoreError();
-    return status;
-  };
-  absl::StatusOr<ProcessGroup> group = create();
-  if (!group.ok()) {
-    return Annotate(group.status(), "cannot create the process group");
-  }
+  const absl::StatusOr<Placement> placement = PlacementFor(options);
+  absl::StatusOr<ProcessGroup> group =
+      placement.ok() ? State::Form({*placement, options.timeout, options.store,
+                                    options.name},
+                                   options.backend, options.publish)
+                     : placement.status();
+  TANDEM_RETURN_IF_ERROR(
+      Annotate(group.status(), "cannot create the process group"));
   return group;
 }
 
@@ -181,44 +52,199 @@ int ProcessGroup::rank() const { return state_->rank(); }
 
 int ProcessGroup::size() const { return state_->size(); }
 
-absl::Span<const Member> ProcessGroup::members() const {
-  return state_->members();
-}
-
 std::string_view ProcessGroup::backend_name() const {
   return state_->scheduler().backend().name();
 }
 
+absl::StatusOr<absl::Span<const Member>> ProcessGroup::members() const {
+  return state_->rendezvous().members();
+}
+
 int ProcessGroup::cores_per_rank() const {
-  return std::max(static_cast<int>(state_->core_share()), 1);
+  const auto all = members();
+  return all.ok() ? std::max(static_cast<int>(CoreShare(*all, rank())), 1) : 1;
 }
 
 Allocator ProcessGroup::allocator() const {
   return state_->scheduler().backend().allocator();
 }
 
-Future<> ProcessGroup::AllReduce(const Tensor& tensor, ReduceOp op) const {
-  Signature signature = SignatureFor(Collective::kAllReduce, tensor);
-  // Saturates, so that a value far out of range cannot wrap into a valid one.
-  signature.op_code = static_cast<uint16_t>(
-      std::min<unsigned>(static_cast<unsigned>(op), UINT16_MAX));
-  return state_->Issue({signature, &tensor, /*reads=*/true, /*writes=*/true});
+Future<> ProcessGroup::AllReduce(const Tensor& tensor, ReduceOp op,
+                                 const MaybeStream& stream) const {
+  return AllReduce(Just(tensor), op, stream);
 }
 
-Future<> ProcessGroup::Broadcast(const Tensor& tensor, int root) const {
-  Signature signature = SignatureFor(Collective::kBroadcast, tensor);
-  signature.root = root;
-  return state_->Issue({signature, &tensor, /*reads=*/root == rank(),
-                        /*writes=*/root != rank()});
+Future<> ProcessGroup::AllReduce(absl::Span<const Tensor> tensors, ReduceOp op,
+                                 const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kAllReduce,
+                        .op = op,
+                        .input = tensors,
+                        .output = tensors,
+                        .stream = Given(stream)});
 }
 
-Future<> ProcessGroup::Barrier() const {
-  return state_->Issue({.signature = {.kind = Collective::kBarrier}});
+Future<> ProcessGroup::Reduce(const Tensor& tensor, int root, ReduceOp op,
+                              const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kReduce,
+                        .root = root,
+                        .op = op,
+                        .input = Just(tensor),
+                        .output = Just(tensor, rank() == root),
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::Broadcast(const Tensor& tensor, int root,
+                                 const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kBroadcast,
+                        .root = root,
+                        .input = Just(tensor, rank() == root),
+                        .output = Just(tensor, rank() != root),
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::AllGather(const Tensor& input, const Tensor& output,
+                                 const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kAllGather,
+                        .input = Just(input),
+                        .output = Just(output),
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::AllGather(const Tensor& input, const Tensor& output,
+                                 Counts counts,
+                                 const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kAllGather,
+                        .input = Just(input),
+                        .output = Just(output),
+                        .counts = counts,
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::Gather(const Tensor& input, const Tensor& output,
+                              int root, const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kGather,
+                        .root = root,
+                        .input = Just(input),
+                        .output = Just(output, rank() == root),
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::Gather(const Tensor& input, const Tensor& output,
+                              int root, Counts counts,
+                              const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kGather,
+                        .root = root,
+                        .input = Just(input),
+                        .output = Just(output, rank() == root),
+                        .counts = counts,
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::Scatter(const Tensor& input, const Tensor& output,
+                               int root, const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kScatter,
+                        .root = root,
+                        .input = Just(input, rank() == root),
+                        .output = Just(output),
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::Scatter(const Tensor& input, const Tensor& output,
+                               int root, Counts counts,
+                               const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kScatter,
+                        .root = root,
+                        .input = Just(input, rank() == root),
+                        .output = Just(output),
+                        .counts = counts,
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::ReduceScatter(const Tensor& input, const Tensor& output,
+                                     ReduceOp op,
+                                     const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kReduceScatter,
+                        .op = op,
+                        .input = Just(input),
+                        .output = Just(output),
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::ReduceScatter(const Tensor& input, const Tensor& output,
+                                     Counts counts, ReduceOp op,
+                                     const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kReduceScatter,
+                        .op = op,
+                        .input = Just(input),
+                        .output = Just(output),
+                        .counts = counts,
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::AllToAll(const Tensor& input, const Tensor& output,
+                                const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kAllToAll,
+                        .input = Just(input),
+                        .output = Just(output),
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::AllToAll(const Tensor& input, const Tensor& output,
+                                Counts input_counts, Counts output_counts,
+                                const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kAllToAll,
+                        .input = Just(input),
+                        .output = Just(output),
+                        .counts = input_counts,
+                        .output_counts = output_counts,
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::Barrier(const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kBarrier, .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::Send(const Tensor& tensor, int to, int tag,
+                            const MaybeStream& stream) const {
+  const TransferRequest send = {&tensor, /*sends=*/true, to, tag};
+  return state_->Issue({.kind = OpKind::kSend,
+                        .transfers = {&send, 1},
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::Recv(const Tensor& tensor, int from, int tag,
+                            const MaybeStream& stream) const {
+  const TransferRequest receive = {&tensor, /*sends=*/false, from, tag};
+  return state_->Issue({.kind = OpKind::kRecv,
+                        .transfers = {&receive, 1},
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::RecvFromAny(const Tensor& tensor, int* sender, int tag,
+                                   const MaybeStream& stream) const {
+  const TransferRequest receive = {&tensor, /*sends=*/false, kAnyRank, tag};
+  return state_->Issue({.kind = OpKind::kRecv,
+                        .transfers = {&receive, 1},
+                        .stream = Given(stream)},
+                       sender);
+}
+
+Future<> ProcessGroup::Batch(absl::Span<const PeerOp> operations,
+                             const MaybeStream& stream) const {
+  std::vector<TransferRequest> transfers;
+  transfers.reserve(operations.size());
+  for (const PeerOp& operation : operations) {
+    transfers.push_back(
+        {&operation.tensor, operation.sends, operation.peer, operation.tag});
+  }
+  return state_->Issue({.kind = OpKind::kBatch,
+                        .transfers = transfers,
+                        .stream = Given(stream)});
 }
 
 void ProcessGroup::Abort(std::string_view reason) const {
-  state_->scheduler().Abort(
-      Cancelled("%s aborted: %s", state_->self().Describe(), reason));
+  state_->scheduler().Abort(Cancelled(
+      "%s aborted: %s", state_->rendezvous().self().Describe(), reason));
 }
 
 absl::Status ProcessGroup::Close() const { return state_->Close(); }

@@ -4,22 +4,22 @@
 #include <utility>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
+#include "tandem/c10d/store/prefix_store.h"
 #include "tandem/c10d/store/tcp_store.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/os/unique_id.h"
 #include "tandem/core/status.h"
 
 // The announcement is "<round id> <world size>" while rank 0 collects the
-// others. Afterwards it is deleted; or, on a store that ends with this group,
-// replaced by kClosed and the outcome, which tells latecomers whose store it
-// is.
+// others, and is then deleted. On a store that rank 0 hosts it leaves the
+// owners' tickets behind, which tell another job's processes whose store it is.
 
 namespace tandem::c10d {
 namespace {
 
-constexpr std::string_view kClosed = "closed ";
 constexpr std::string_view kOutcome = "outcome";
 constexpr std::string_view kLeft = "left";
 
@@ -62,12 +62,13 @@ bool PollUntil(Deadline deadline, absl::FunctionRef<bool()> condition) {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Rendezvous>> Rendezvous::Join(
-    const Options& options) {
-  std::shared_ptr<Rendezvous> rendezvous(new Rendezvous(options));
-  if (options.store == nullptr) {
-    TANDEM_ASSIGN_OR_RETURN(rendezvous->address_,
+absl::StatusOr<std::shared_ptr<Rendezvous>> Rendezvous::Join(Options options) {
+  std::shared_ptr<Rendezvous> rendezvous(new Rendezvous(std::move(options)));
+  if (rendezvous->store_ == nullptr) {
+    TANDEM_ASSIGN_OR_RETURN(const StoreAddress address,
                             StoreAddressFromEnvironment());
+    rendezvous->address_ = address;
+    rendezvous->store_host_ = address.host;
     TANDEM_RETURN_IF_ERROR(rendezvous->Connect());
   }
   absl::Status status = rendezvous->Meet();
@@ -76,20 +77,72 @@ absl::StatusOr<std::shared_ptr<Rendezvous>> Rendezvous::Join(
   return status;
 }
 
-Rendezvous::Rendezvous(const Options& options)
+Rendezvous::Rendezvous(Options options)
     : placement_(options.placement),
       timeout_(options.timeout),
       deadline_(Deadline::After(options.timeout)),
       prefix_(absl::StrFormat("tandem/%s/", options.name)),
       self_(Member::ThisProcess(placement_.rank)),
       ticket_(absl::StrFormat("%s %s", UniqueId(), self_.Serialize())),
-      store_(options.store) {}
+      hosted_(std::move(options.hosted)),
+      store_(std::move(options.store)),
+      store_host_(std::move(options.store_host)) {}
+
+absl::StatusOr<absl::Span<const Member>> Rendezvous::members() {
+  const MutexLock lock(mutex_);
+  if (!members_.empty()) return members_;
+  if (!round_) return FailedPrecondition("the group is closed");
+  TANDEM_ASSIGN_OR_RETURN(const std::vector<std::string> tickets,
+                          round_->ReadValues(0));
+  std::vector<Member> members;
+  for (const std::string& ticket : tickets) {
+    std::optional<Member> member = HolderOf(ticket);
+    if (!member) {
+      return DataLoss("the store holds a damaged record of rank %d",
+                      members.size());
+    }
+    members.push_back(*std::move(member));
+  }
+  return members_ = std::move(members);
+}
+
+absl::Span<const Member> Rendezvous::known_members() {
+  const MutexLock lock(mutex_);
+  return members_;
+}
 
 absl::StatusOr<std::vector<std::string>> Rendezvous::Exchange(
     std::string_view value) {
+  TANDEM_RETURN_IF_ERROR(PassGate(value));
+  return round_->ReadValues(gates_passed_ - 1);
+}
+
+std::shared_ptr<Store> Rendezvous::store() const {
+  return std::make_shared<PrefixStore>(round_->Key("backend"), store_);
+}
+
+absl::StatusOr<Rendezvous::Options> Rendezvous::ForSubgroup(
+    Placement placement, std::string_view name) {
+  const MutexLock lock(mutex_);
+  if (!round_) return FailedPrecondition("the group is closed");
+  return Options{placement,   timeout_,
+                 store_,      absl::StrFormat("%s/%s", round_id_, name),
+                 store_host_, hosted_ ? hosted_->Share() : nullptr};
+}
+
+absl::Status Rendezvous::Complete() {
+  const MutexLock lock(leaving_);
+  if (!round_) return ClosedTooSoon();
+  TANDEM_RETURN_IF_ERROR(PassGate(""));
+  complete_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status Rendezvous::PassGate(std::string_view value) {
   TANDEM_RETURN_IF_ERROR(round_->Arrive(gates_passed_, value));
   const auto check_members = [&] {
-    for (const Member& member : members_) {
+    if (rank() == 0) members().IgnoreError();  // So that someone knows them.
+    for (const Member& member : known_members()) {
       TANDEM_RETURN_IF_ERROR(CheckAlive(member));
     }
     return absl::OkStatus();
@@ -97,20 +150,8 @@ absl::StatusOr<std::vector<std::string>> Rendezvous::Exchange(
   TANDEM_ASSIGN_OR_RETURN(
       const std::string verdict,
       round_->Await(gates_passed_, deadline_, check_members));
-  TANDEM_ASSIGN_OR_RETURN(Contributions contributions, DecodeVerdict(verdict));
+  TANDEM_RETURN_IF_ERROR(DecodeVerdict(verdict));
   ++gates_passed_;
-  std::vector<std::string> values(placement_.size);
-  for (int rank = 0; rank < placement_.size; ++rank) {
-    values[rank] = std::move(contributions[rank]);
-  }
-  return values;
-}
-
-absl::Status Rendezvous::Complete() {
-  const MutexLock lock(leaving_);
-  if (!round_) return ClosedTooSoon();
-  TANDEM_RETURN_IF_ERROR(Exchange("").status());
-  complete_ = true;
   return absl::OkStatus();
 }
 
@@ -123,36 +164,56 @@ absl::Status Rendezvous::Leave(absl::Status cause,
   const bool store_answers =
       round_ &&
       store_->Wait({}, cause.ok() ? kPatienceWithStore : kLinger).ok();
-  absl::Status status =
-      store_answers ? LeaveStore(cause, check_peers) : absl::OkStatus();
+  if (store_answers) LeaveRound(cause);
+  absl::Status status = store_answers && hosted_
+                            ? AwaitOthers(cause, check_peers)
+                            : absl::OkStatus();
+  const MutexLock inner_lock(mutex_);
   round_.reset();
   store_.reset();
-  server_.reset();
+  hosted_.reset();
   return status;
 }
 
-absl::Status Rendezvous::LeaveStore(
-    const absl::Status& cause, absl::FunctionRef<absl::Status()> check_peers) {
-  if (!complete_) {
+void Rendezvous::LeaveRound(const absl::Status& cause) {
+  if (complete_) {
+    round_->DeleteClaim();
+  } else {
     // This rank may have failed just as its gate opened for the others.
     for (const int gate : {gates_passed_, gates_passed_ + 1}) {
       round_->Shut(gate, Annotate(cause, self_.Describe())).IgnoreError();
     }
   }
-  const std::string left = round_->Key(kLeft);
-  const bool tidy = complete_ && !RankZeroHosts();
-  if (tidy) round_->DeleteClaim();
-  if (store_->Add(left, 1).value_or(0) == placement_.size && tidy) {
-    round_->DeleteGates(gates_passed_);
-    store_->Delete(round_->Key(kOutcome)).IgnoreError();
-    store_->Delete(left).IgnoreError();
+  if (store_->Add(round_->Key(kLeft), 1).value_or(0) != size() || !complete_) {
+    return;
   }
-  if (server_ == nullptr) return absl::OkStatus();
+  round_->DeleteGates(gates_passed_);
+  if (RankZeroHosts()) store_->Delete(OwnersKey()).IgnoreError();
+  store_->Delete(round_->Key(kLeft)).IgnoreError();
+  store_->Delete(round_->Key(kOutcome))
+      .IgnoreError();  // Last: see AwaitOthers.
+}
+
+absl::Status Rendezvous::AwaitOthers(
+    const absl::Status& cause, absl::FunctionRef<absl::Status()> check_peers) {
+  const auto is_deleted = [&](const std::string& key) {
+    return !store_->Check({key}).value_or(false);
+  };
+  const std::string outcome = round_->Key(kOutcome);
+  // After a failure some rank may never leave, so no other group waits for
+  // that.
+  std::optional<std::vector<std::string>> keys = hosted_->Depart(
+      cause.ok() ? std::optional(outcome) : std::nullopt, is_deleted);
+  if (!keys) return absl::OkStatus();
+  if (!cause.ok() && complete_) keys->push_back(outcome);
 
   const auto all_are_gone = [&] {
-    return store_->Add(left, 0).value_or(0) >=
-               round_->CountArrivals(0).value_or(0) ||
-           (cause.ok() && !check_peers().ok());
+    if (!complete_) {
+      return store_->Add(round_->Key(kLeft), 0).value_or(0) >=
+             round_->CountArrivals(0).value_or(0);
+    }
+    std::erase_if(*keys, is_deleted);
+    return keys->empty() || (cause.ok() && !check_peers().ok());
   };
   if (PollUntil(Deadline::After(cause.ok() ? timeout_ : kLinger),
                 all_are_gone)) {
@@ -168,8 +229,8 @@ absl::Status Rendezvous::CheckAlive(const Member& member) const {
 
 absl::Status Rendezvous::Connect() {
   if (RankZeroHosts() && rank() == 0) {
-    TANDEM_ASSIGN_OR_RETURN(
-        server_, TcpStoreServer::Start(address_->host, address_->port));
+    TANDEM_ASSIGN_OR_RETURN(hosted_,
+                            HostedStore::Open(address_->host, address_->port));
   }
   auto store =
       TcpStore::Connect(address_->host, address_->port,
@@ -187,11 +248,15 @@ absl::Status Rendezvous::Meet() {
   absl::StatusOr<std::string> outcome = rank() == 0 ? Lead() : Follow();
   // A rank 0 whose round was replaced follows too, and so exposes the double
   // claim.
-  while (outcome.ok() && *outcome == EncodeFailure(Superseded())) {
+  while (outcome.ok() && *outcome == EncodeVerdict(Superseded())) {
     outcome = Follow();
   }
   TANDEM_RETURN_IF_ERROR(outcome.status());
-  return Admit(*outcome);
+  TANDEM_RETURN_IF_ERROR(DecodeVerdict(*outcome));
+  gates_passed_ = 1;
+  if (conflict_.ok()) return absl::OkStatus();
+  round_.reset();  // That group is sound, and not ours to disturb.
+  return Annotate(conflict_, "the group formed without this process");
 }
 
 absl::StatusOr<std::string> Rendezvous::Lead() {
@@ -212,32 +277,33 @@ absl::StatusOr<std::string> Rendezvous::Lead() {
     Round stale = RoundFor(SplitAtSpace(replaced).first);
     TANDEM_RETURN_IF_ERROR(stale.Shut(0, Superseded()).status());
     TANDEM_RETURN_IF_ERROR(
-        store_->CompareSet(stale.Key(kOutcome), "", EncodeFailure(Superseded()))
+        store_->CompareSet(stale.Key(kOutcome), "", EncodeVerdict(Superseded()))
             .status());
   }
 
   const auto check_arrivals = [&] {
     for (const auto& [rank, ticket] :
-         round_->ReadContributions(0).value_or(Contributions())) {
+         round_->ReadArrivals(0).value_or(Contributions())) {
       TANDEM_RETURN_IF_ERROR(CheckAlive(HolderOf(ticket).value_or(self_)));
     }
     return absl::OkStatus();
   };
   TANDEM_ASSIGN_OR_RETURN(std::string verdict,
                           round_->Await(0, deadline_, check_arrivals));
-  if (verdict == EncodeFailure(Superseded())) return verdict;
-  if (const absl::Status error = DecodeVerdict(verdict).status();
-      !error.ok() && !absl::IsDeadlineExceeded(error)) {
+  if (verdict == EncodeVerdict(Superseded())) return verdict;
+  const absl::Status error = DecodeVerdict(verdict);
+  if (error.ok() && RankZeroHosts()) {
+    TANDEM_ASSIGN_OR_RETURN(const auto tickets, round_->ReadValues(0));
+    TANDEM_RETURN_IF_ERROR(
+        store_->Set(OwnersKey(), absl::StrJoin(tickets, "\n")));
+  } else if (!error.ok() && !absl::IsDeadlineExceeded(error)) {
     PollUntil(Deadline::After(kLinger), [&] {
       return round_->CountArrivals(0).value_or(placement_.size) >=
              placement_.size;
     });
   }
   // Withdrawn first, so that no rank meets this round again for its next group.
-  TANDEM_RETURN_IF_ERROR(
-      RankZeroHosts()
-          ? store_->Set(AnnouncementKey(), std::string(kClosed) + verdict)
-          : store_->Delete(AnnouncementKey()).status());
+  TANDEM_RETURN_IF_ERROR(store_->Delete(AnnouncementKey()).status());
   return store_->CompareSet(round_->Key(kOutcome), "", verdict);
 }
 
@@ -264,77 +330,66 @@ absl::StatusOr<std::string> Rendezvous::Follow() {
 }
 
 absl::StatusOr<std::string> Rendezvous::AwaitAnnouncement() {
+  // If rank 0 hosts the store, it announces as soon as that is up; so a wait of
+  // any length raises the question whose store this is.
+  const absl::Duration interval =
+      RankZeroHosts() ? absl::Milliseconds(200) : timeout_;
   while (true) {
-    absl::StatusOr<std::string> announcement =
-        store_->Get(AnnouncementKey(), deadline_.Remaining());
-    if (announcement.ok() && announcement->starts_with(kClosed)) {
-      const absl::StatusOr<Contributions> owners =
-          DecodeVerdict(announcement->substr(kClosed.size()));
-      const auto is_self = [&](const auto& owner) {
-        return self_.IsSameProcessAs(HolderOf(owner.second).value_or(Member()));
-      };
-      if (owners.ok() && !owners->empty() &&
-          std::none_of(owners->begin(), owners->end(), is_self)) {
-        return FailedPrecondition(
-            "the store at %s belongs to another job, whose group is complete; "
-            "its host is %s",
-            HostPort(address_->host, address_->port),
-            DescribeHolderOf(owners->begin()->second));
-      }
-      // It served this job's last attempt. Nothing sets this key, so the wait
-      // ends when the store does.
-      announcement = store_->Get(prefix_ + "never", deadline_.Remaining());
-    }
+    absl::StatusOr<std::string> announcement = store_->Get(
+        AnnouncementKey(), std::min(interval, deadline_.Remaining()));
     if (announcement.ok()) return announcement;
-    if (absl::IsDeadlineExceeded(announcement.status())) {
+    const bool timed_out = absl::IsDeadlineExceeded(announcement.status());
+    if (timed_out && deadline_.Expired()) {
       return DeadlineExceeded("rank 0 did not arrive within %s",
                               absl::FormatDuration(timeout_));
     }
-    if (!absl::IsUnavailable(announcement.status()) || !RankZeroHosts() ||
-        deadline_.Expired()) {
+    if (timed_out) {
+      TANDEM_RETURN_IF_ERROR(CheckOwners());
+    } else if (absl::IsUnavailable(announcement.status()) && RankZeroHosts() &&
+               !deadline_.Expired()) {
+      // That store served this job's last group, and has ended with it.
+      TANDEM_RETURN_IF_ERROR(Connect());
+    } else {
       return announcement;
     }
-    TANDEM_RETURN_IF_ERROR(Connect());
   }
 }
 
+absl::Status Rendezvous::CheckOwners() const {
+  const std::vector<std::string> tickets = absl::StrSplit(
+      store_->Get(OwnersKey(), absl::ZeroDuration()).value_or(""), '\n',
+      absl::SkipEmpty());
+  const auto is_self = [&](const std::string& ticket) {
+    return self_.IsSameProcessAs(HolderOf(ticket).value_or(Member()));
+  };
+  if (tickets.empty() || std::ranges::any_of(tickets, is_self)) {
+    return absl::OkStatus();
+  }
+  return FailedPrecondition(
+      "the store at %s belongs to another job, whose group is complete; its "
+      "host is %s",
+      HostPort(address_->host, address_->port), DescribeHolderOf(tickets[0]));
+}
+
 absl::Status Rendezvous::Enter(const std::string& id, int leaders_size) {
+  round_id_ = id;
   round_ = RoundFor(id);
   TANDEM_ASSIGN_OR_RETURN(const std::string holder, round_->Claim(ticket_));
-  absl::Status conflict;
+  conflict_ = absl::OkStatus();
   if (leaders_size != placement_.size) {
-    conflict = FailedPrecondition(
+    conflict_ = FailedPrecondition(
         "ranks disagree on the world size: %d on rank 0; %d on %s",
         leaders_size, placement_.size, self_.Describe());
   } else if (holder != ticket_) {
-    conflict =
+    conflict_ =
         FailedPrecondition("two processes claim rank %d: %s and %s", rank(),
                            DescribeHolderOf(holder), self_.Describe());
   }
   // Before arriving, or this arrival might open the gate.
-  if (!conflict.ok()) {
-    TANDEM_RETURN_IF_ERROR(round_->Shut(0, conflict).status());
+  if (!conflict_.ok()) {
+    TANDEM_RETURN_IF_ERROR(round_->Shut(0, conflict_).status());
   }
   return round_->Arrive(0, ticket_);
-}
-
-absl::Status Rendezvous::Admit(std::string_view outcome) {
-  TANDEM_ASSIGN_OR_RETURN(Contributions tickets, DecodeVerdict(outcome));
-  if (tickets[rank()] != ticket_) {
-    round_.reset();  // That group is sound, and not ours to disturb.
-    return FailedPrecondition(
-        "the group formed without this process; it has %s",
-        DescribeHolderOf(tickets[rank()]));
-  }
-  for (int rank = 0; rank < placement_.size; ++rank) {
-    std::optional<Member> member = HolderOf(tickets[rank]);
-    if (!member) {
-      return DataLoss("the store holds a damaged record of rank %d", rank);
-    }
-    members_.push_back(*std::move(member));
-  }
-  gates_passed_ = 1;
-  return absl::OkStatus();
 }
 
 Round Rendezvous::RoundFor(std::string_view id) const {

@@ -11,9 +11,9 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tandem/c10d/backend.h"
+#include "tandem/c10d/hosted_store.h"
 #include "tandem/c10d/launcher_environment.h"
 #include "tandem/c10d/round.h"
-#include "tandem/c10d/store/tcp_store_server.h"
 #include "tandem/core/mutex.h"
 
 namespace tandem::c10d {
@@ -25,8 +25,8 @@ namespace tandem::c10d {
 // that rank 0 then writes. A round that a killed job left behind thus admits no
 // one, and the next rank 0 sends its joiners on to the new one.
 //
-// Thread-safe once Join has returned, but for Exchange, which is for the thread
-// that creates the group.
+// Thread-safe once Join has returned, but for Exchange and store, which are for
+// the thread that creates the group.
 class Rendezvous final : public BackendContext {
  public:
   // See InitOptions.
@@ -35,17 +35,35 @@ class Rendezvous final : public BackendContext {
     absl::Duration timeout;
     std::shared_ptr<Store> store;
     std::string name;
+
+    // What a subgroup inherits.
+    std::optional<std::string> store_host;
+    std::unique_ptr<HostedStore> hosted;
   };
 
   // Returns when all ranks have arrived.
-  static absl::StatusOr<std::shared_ptr<Rendezvous>> Join(
-      const Options& options);
+  static absl::StatusOr<std::shared_ptr<Rendezvous>> Join(Options options);
 
   int rank() const override { return placement_.rank; }
-  absl::Span<const Member> members() const override { return members_; }
+  int size() const override { return placement_.size; }
+  absl::StatusOr<absl::Span<const Member>> members() override;
   Deadline deadline() const override { return deadline_; }
   absl::StatusOr<std::vector<std::string>> Exchange(
       std::string_view value) override;
+  std::shared_ptr<Store> store() const override;
+  std::optional<std::string> store_host() const override { return store_host_; }
+
+  absl::Duration timeout() const { return timeout_; }
+  const Member& self() const { return self_; }
+
+  // Empty unless members() has been called. Reading them all on every rank
+  // would cost the store the square of their number.
+  absl::Span<const Member> known_members();
+
+  // For a group whose `name` no other subgroup of this one is being created
+  // with.
+  absl::StatusOr<Options> ForSubgroup(Placement placement,
+                                      std::string_view name);
 
   // The barrier that ends creation.
   absl::Status Complete();
@@ -53,14 +71,14 @@ class Rendezvous final : public BackendContext {
   // Ends this rank's part; only the first call counts. `cause` is why, or OK
   // for an orderly end. Ranks that are still creating the group are told of it.
   //
-  // The last rank to leave deletes the group's keys. A rank that hosts the
-  // store first waits for the others, until `check_peers` fails; after an
-  // error, briefly.
+  // The last rank to leave deletes the group's keys. The last group of a
+  // process that hosts the store then waits for the others, until `check_peers`
+  // fails; after an error, briefly.
   absl::Status Leave(absl::Status cause,
                      absl::FunctionRef<absl::Status()> check_peers);
 
  private:
-  explicit Rendezvous(const Options& options);
+  explicit Rendezvous(Options options);
 
   absl::Status Meet();
   absl::Status Connect();
@@ -68,12 +86,15 @@ class Rendezvous final : public BackendContext {
   absl::StatusOr<std::string> Follow();
   absl::StatusOr<std::string> AwaitAnnouncement();
   absl::Status Enter(const std::string& id, int leaders_size);
-  absl::Status Admit(std::string_view outcome);
+  absl::Status CheckOwners() const;
+  absl::Status PassGate(std::string_view value);
   absl::Status CheckAlive(const Member& member) const;
-  absl::Status LeaveStore(const absl::Status& cause,
-                          absl::FunctionRef<absl::Status()> check_peers);
+  void LeaveRound(const absl::Status& cause);
+  absl::Status AwaitOthers(const absl::Status& cause,
+                           absl::FunctionRef<absl::Status()> check_peers);
   Round RoundFor(std::string_view id) const;
   std::string AnnouncementKey() const { return prefix_ + "round"; }
+  std::string OwnersKey() const { return prefix_ + "owners"; }
   bool RankZeroHosts() const {
     return address_ && !address_->hosted_by_launcher;
   }
@@ -89,12 +110,18 @@ class Rendezvous final : public BackendContext {
   Mutex leaving_;
   bool complete_ = false;
 
-  std::optional<StoreAddress> address_;     // Unless the options gave a store.
-  std::unique_ptr<TcpStoreServer> server_;  // On the rank that hosts it.
-  std::shared_ptr<Store> store_;            // Null once this rank has left.
+  // Once Join has returned, only Leave changes these, under both locks.
+  Mutex mutex_ ABSL_ACQUIRED_AFTER(leaving_);
+  std::unique_ptr<HostedStore> hosted_;  // In the process that hosts the store.
+  std::shared_ptr<Store> store_;         // Null once this rank has left.
   std::optional<Round> round_;
+
+  std::optional<StoreAddress> address_;  // Unless the options gave a store.
+  std::optional<std::string> store_host_;
+  std::string round_id_;
+  absl::Status conflict_;  // Why this process does not belong in that round.
   int gates_passed_ = 0;
-  std::vector<Member> members_;
+  std::vector<Member> members_ ABSL_GUARDED_BY(mutex_);  // Set once.
 };
 
 }  // namespace tandem::c10d

@@ -10,8 +10,9 @@
 #include "tandem/c10d/signature.h"
 #include "tandem/core/status.h"
 
-// A gate's log has a line "<rank> <escaped value>" for each arrival. Its
-// verdict is "<status code> " and then the log, or the error's message.
+// A gate's log has a line "<rank> <escaped value>" for each arrival. Its values
+// are a copy of the log from when it opened, which latecomers cannot spoil. Its
+// verdict is "<status code> <message>".
 
 namespace tandem::c10d {
 namespace {
@@ -36,20 +37,17 @@ absl::StatusOr<Contributions> ParseLog(const std::string& log) {
 
 }  // namespace
 
-std::string EncodeFailure(const absl::Status& error) {
-  return absl::StrFormat("%d %s", static_cast<int>(error.code()),
-                         error.message());
+std::string EncodeVerdict(const absl::Status& verdict) {
+  return absl::StrFormat("%d %s", static_cast<int>(verdict.code()),
+                         verdict.message());
 }
 
-absl::StatusOr<Contributions> DecodeVerdict(std::string_view verdict) {
+absl::Status DecodeVerdict(std::string_view text) {
   const std::pair<std::string, std::string> fields =
-      absl::StrSplit(std::string(verdict), absl::MaxSplits(' ', 1));
+      absl::StrSplit(std::string(text), absl::MaxSplits(' ', 1));
   int code = 0;
   if (!absl::SimpleAtoi(fields.first, &code)) return Damaged();
-  if (code != 0) {
-    return absl::Status(static_cast<absl::StatusCode>(code), fields.second);
-  }
-  return ParseLog(fields.second);
+  return {static_cast<absl::StatusCode>(code), fields.second};
 }
 
 absl::StatusOr<std::string> Round::Claim(std::string_view ticket) {
@@ -65,23 +63,29 @@ absl::Status Round::Arrive(int gate, std::string_view value) {
   if (arrivals != placement_.size) return absl::OkStatus();
   TANDEM_ASSIGN_OR_RETURN(const std::string log,
                           store_->Get(GateKey(gate, "log")));
-  return store_->CompareSet(GateKey(gate, "verdict"), "", "0 " + log).status();
+  TANDEM_RETURN_IF_ERROR(
+      store_->CompareSet(GateKey(gate, "values"), "", log).status());
+  return store_
+      ->CompareSet(GateKey(gate, "verdict"), "",
+                   EncodeVerdict(absl::OkStatus()))
+      .status();
 }
 
 absl::StatusOr<std::string> Round::Await(
     int gate, Deadline deadline, absl::FunctionRef<absl::Status()> check) {
-  constexpr absl::Duration kCheckInterval = absl::Milliseconds(500);
+  // Longer in a large group, so that the store's load does not grow with it.
+  const absl::Duration interval = absl::Milliseconds(
+      placement_.rank == 0 ? 500 : std::max(500, placement_.size));
   do {
-    absl::StatusOr<std::string> verdict =
-        store_->Get(GateKey(gate, "verdict"),
-                    std::min(deadline.Remaining(), kCheckInterval));
+    absl::StatusOr<std::string> verdict = store_->Get(
+        GateKey(gate, "verdict"), std::min(deadline.Remaining(), interval));
     if (!absl::IsDeadlineExceeded(verdict.status())) return verdict;
     if (const absl::Status error = check(); !error.ok()) {
       return Shut(gate, error);
     }
   } while (!deadline.Expired());
 
-  TANDEM_ASSIGN_OR_RETURN(const Contributions arrived, ReadContributions(gate));
+  TANDEM_ASSIGN_OR_RETURN(const Contributions arrived, ReadArrivals(gate));
   std::vector<int> missing;
   for (int rank = 0; rank < placement_.size; ++rank) {
     if (!arrived.contains(rank)) missing.push_back(rank);
@@ -94,25 +98,36 @@ absl::StatusOr<std::string> Round::Await(
 }
 
 absl::StatusOr<std::string> Round::Shut(int gate, const absl::Status& error) {
-  return store_->CompareSet(GateKey(gate, "verdict"), "", EncodeFailure(error));
+  return store_->CompareSet(GateKey(gate, "verdict"), "", EncodeVerdict(error));
 }
 
 absl::StatusOr<int64_t> Round::CountArrivals(int gate) {
   return store_->Add(GateKey(gate, "count"), 0);
 }
 
-absl::StatusOr<Contributions> Round::ReadContributions(int gate) {
+absl::StatusOr<Contributions> Round::ReadArrivals(int gate) {
   TANDEM_ASSIGN_OR_RETURN(
       const std::string log,
       store_->Get(GateKey(gate, "log"), absl::ZeroDuration()));
   return ParseLog(log);
 }
 
+absl::StatusOr<std::vector<std::string>> Round::ReadValues(int gate) {
+  TANDEM_ASSIGN_OR_RETURN(const std::string log,
+                          store_->Get(GateKey(gate, "values")));
+  TANDEM_ASSIGN_OR_RETURN(Contributions contributions, ParseLog(log));
+  std::vector<std::string> values(placement_.size);
+  for (int rank = 0; rank < placement_.size; ++rank) {
+    values[rank] = std::move(contributions[rank]);
+  }
+  return values;
+}
+
 void Round::DeleteClaim() { store_->Delete(ClaimKey()).IgnoreError(); }
 
 void Round::DeleteGates(int gates) {
   for (int gate = 0; gate < gates; ++gate) {
-    for (const char* part : {"log", "count", "verdict"}) {
+    for (const char* part : {"log", "count", "values", "verdict"}) {
       store_->Delete(GateKey(gate, part)).IgnoreError();
     }
   }

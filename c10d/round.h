@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
@@ -19,17 +20,18 @@ namespace tandem::c10d {
 // What the ranks brought to a gate, by rank.
 using Contributions = std::map<int, std::string>;
 
-// A gate's verdict as it is stored: the contributions, or why there are none.
-std::string EncodeFailure(const absl::Status& error);
-absl::StatusOr<Contributions> DecodeVerdict(std::string_view verdict);
+// A gate's verdict as it is stored: OK if it opened, or why it was shut.
+std::string EncodeVerdict(const absl::Status& verdict);
+absl::Status DecodeVerdict(std::string_view text);
 
 // One attempt to form a group, as keys under a prefix that no other attempt
 // has.
 //
 // A round is a series of numbered gates. Each rank brings a value to a gate,
-// and the last to arrive opens it with all the values. Any rank may instead
+// and the last to arrive opens it. Any rank may instead
 // shut it with an error. The first verdict stands, so all ranks see the same. A
-// gate costs each rank a constant number of requests.
+// gate costs each rank a constant number of requests, and of bytes unless it
+// reads the values.
 //
 // Thread-compatible.
 class Round {
@@ -50,13 +52,17 @@ class Round {
 
   // These return the verdict that stands. At the deadline, Await shuts the gate
   // and names the ranks that did not come. Until then it calls `check` every
-  // half second, and shuts the gate with any error from that.
+  // half second, or less often in a large group, and shuts the gate with any
+  // error from that.
   absl::StatusOr<std::string> Await(int gate, Deadline deadline,
                                     absl::FunctionRef<absl::Status()> check);
   absl::StatusOr<std::string> Shut(int gate, const absl::Status& error);
 
   absl::StatusOr<int64_t> CountArrivals(int gate);
-  absl::StatusOr<Contributions> ReadContributions(int gate);
+
+  // What has been brought to a gate so far, and what had when it opened.
+  absl::StatusOr<Contributions> ReadArrivals(int gate);
+  absl::StatusOr<std::vector<std::string>> ReadValues(int gate);
 
   // Deletes this rank's claim, and the keys of the first `gates` gates.
   void DeleteClaim();

@@ -20,6 +20,15 @@ constexpr absl::Duration kHelperPatience = absl::Microseconds(50);
 // A process that is killed rings no bell, so sleepers look this often.
 constexpr absl::Duration kPeerCheckInterval = absl::Milliseconds(50);
 
+// Nothing rings when a backend gets on with a stream's work.
+constexpr absl::Duration kStreamPollInterval = absl::Milliseconds(1);
+
+// How long WaitOn gives a backend to put the work on its stream.
+constexpr absl::Duration kLaunchPatience = absl::Milliseconds(2);
+
+// Work that keeps moving must not hide other work that is overdue.
+constexpr int kMovesBetweenInspections = 256;
+
 // A longer gap between two looks means that this process was suspended, as by
 // Ctrl-Z. Its peers most likely were too, so the timeout starts again.
 constexpr absl::Duration kSuspensionGap = absl::Seconds(1);
@@ -28,67 +37,6 @@ constexpr absl::Duration kHelperInterval = absl::Milliseconds(1);
 constexpr int kIdleLooksBeforeParking = 4;
 
 }  // namespace
-
-// An operation, which is also the state of its future.
-class Scheduler::Work final : public internal::ValueState<void> {
- public:
-  explicit Work(std::shared_ptr<Scheduler> scheduler)
-      : scheduler_(std::move(scheduler)) {}
-
-  // `packed` is contiguous room for a strided tensor, or null.
-  void Prepare(const Request& request, uint64_t sequence,
-               const Tensor* packed) {
-    Reset();
-    operation = {.signature = request.signature};
-    operation.signature.sequence = sequence;
-    if (request.tensor == nullptr) return;
-    const Tensor& contiguous = packed != nullptr ? *packed : *request.tensor;
-    operation.data = contiguous.data<std::byte>();
-    operation.bytes = contiguous.nbytes();
-    storage_ = contiguous.storage();
-    if (packed != nullptr) {
-      packing_ = {*request.tensor, *packed, request.reads, request.writes};
-    }
-  }
-
-  // Not done at issue: earlier operations may still be writing the tensor.
-  void Pack() const {
-    if (packing_ && packing_->reads) {
-      packing_->packed.CopyFrom(packing_->strided).IgnoreError();
-    }
-  }
-
-  void Finish(absl::Status status) {
-    if (packing_ && packing_->writes && status.ok()) {
-      status = packing_->strided.CopyFrom(packing_->packed);
-    }
-    packing_.reset();
-    storage_ = Storage();
-    Finalize(std::move(status));
-  }
-
-  void Poll() override { scheduler_->Advance(); }
-
-  Operation operation;
-  Ref<Work> next;
-
- private:
-  struct Packing {
-    Tensor strided;
-    Tensor packed;
-    bool reads;
-    bool writes;
-  };
-
-  void Drive(Deadline deadline) override {
-    scheduler_->DriveAsWaiter(*this, deadline);
-  }
-  void OnCallbackAdded() override { scheduler_->SummonHelper(); }
-
-  const std::shared_ptr<Scheduler> scheduler_;
-  Storage storage_;
-  std::optional<Packing> packing_;
-};
 
 // Takes the lock ahead of threads that advance a long operation, which would
 // otherwise retake it between steps before a sleeper could wake.
@@ -119,59 +67,54 @@ absl::StatusOr<std::shared_ptr<Scheduler>> Scheduler::Start(
 }
 
 Scheduler::Scheduler(std::unique_ptr<Backend> backend, Options options)
-    : backend_(std::move(backend)), options_(options) {}
+    : backend_(std::move(backend)),
+      stream_(backend_->stream()),
+      options_(options),
+      lanes_{{{stream_.is_cpu() ? Work::Stage::kDone : Work::Stage::kStoring},
+              {Work::Stage::kRunning}}} {}
 
 Scheduler::~Scheduler() = default;
 
-Future<> Scheduler::Submit(const Request& request) {
-  std::optional<Tensor> packed;
-  if (request.tensor != nullptr && !request.tensor->is_contiguous()) {
-    auto room = Tensor::Empty(request.tensor->shape(), request.tensor->dtype(),
-                              backend_->allocator());
-    if (!room.ok()) {
-      return Refuse(Annotate(room.status(), "cannot pack a strided tensor"));
-    }
-    packed = *std::move(room);
-  }
-
+Future<> Scheduler::Submit(Job&& job) {
   const PriorityLock lock(*this);
   if (!failure_.ok()) return Future<>(failure_);
+  Signature& signature = job.operation.signature;
   if (closed_) {
-    return Future<>(FailedPrecondition("%s: the group is closed",
-                                       NameOf(request.signature.kind)));
+    return Future<>(
+        FailedPrecondition("%s: the group is closed", NameOf(signature.kind)));
   }
+  const bool is_collective = IsCollective(signature.kind);
+  const uint64_t issued = issued_.load(std::memory_order_relaxed);
+  signature.sequence = is_collective ? collectives_++ : issued - collectives_;
+  issued_.store(issued + 1, std::memory_order_relaxed);
+
   Ref<Work> work = RecycledWork();
-  const uint64_t sequence = issued_.load(std::memory_order_relaxed);
-  work->Prepare(request, sequence, packed ? &*packed : nullptr);
-  issued_.store(sequence + 1, std::memory_order_relaxed);
-  if (Work* previous = std::exchange(newest_, work.get())) {
-    previous->next = work;
-  } else {
-    oldest_ = work;
-  }
-  AdvanceLocked();
+  work->Start(std::move(job));
+  Lane& lane = lanes_[is_collective || !stream_.is_cpu() ? 0 : 1];
+  work->previous = std::exchange(lane.newest, work.get());
+  (work->previous != nullptr ? work->previous->next : lane.oldest) = work;
+  // Only the new one is touched if it can start, so that issuing many takes
+  // linear time.
+  const bool can_start =
+      work->previous == nullptr || work->previous->stage() >= lane.handover;
+  AdvanceFrom(lane, can_start ? work.get() : lane.oldest.get());
+  WakeSleepers();
   if (helper_parked_.load(std::memory_order_relaxed)) SummonHelper();
   return Future<>::FromState(std::move(work));
 }
 
-Future<> Scheduler::Refuse(absl::Status error) {
-  Submit({.signature = {.kind = Collective::kRefused}});
-  return Future<>(std::move(error));
-}
-
 void Scheduler::Abort(const absl::Status& cause) {
   const PriorityLock lock(*this);
-  if (oldest_ || !closed_) Fail(cause);
+  if (HasPending() || !closed_) Fail(cause);
 }
 
 void Scheduler::Drain() {
-  Ref<Work> last;
   {
     const MutexLock lock(mutex_);
     closed_ = true;
-    last = Ref<Work>::Share(newest_);
   }
-  if (last) last->Await(Deadline::Never());
+  internal::RunQueuedUserCode();
+  DriveAsWaiter(Deadline::Never(), [this] { return !HasPending(); });
 }
 
 absl::Status Scheduler::Close() {
@@ -181,6 +124,8 @@ absl::Status Scheduler::Close() {
   const MutexLock lock(mutex_);
   recent_ = {};  // They refer back to this object.
   backend_->Close();
+  const internal::DeferUserCode defer(*options_.callbacks);
+  stranded_.clear();
   return failure_;
 }
 
@@ -189,7 +134,7 @@ absl::Status Scheduler::CheckPeers() {
   return backend_->CheckPeers();
 }
 
-Ref<Scheduler::Work> Scheduler::RecycledWork() {
+Ref<Work> Scheduler::RecycledWork() {
   for (Ref<Work>& work : recent_) {
     if (!work) work = MakeRef<Work>(shared_from_this());
     if (work->IsUnique()) return work;
@@ -209,34 +154,82 @@ bool Scheduler::Advance() {
 }
 
 bool Scheduler::AdvanceLocked() {
-  if (!oldest_) return false;
-  if (!std::exchange(oldest_has_begun_, true)) {
-    oldest_->Pack();
-    backend_->Begin(oldest_->operation);
+  bool moved = false;
+  for (Lane& lane : lanes_) {
+    if (lane.oldest) moved |= AdvanceFrom(lane, lane.oldest.get());
   }
-  const absl::StatusOr<Progress> progress = backend_->Advance();
-  if (!progress.ok()) {
-    Fail(progress.status());
-  } else if (*progress == Progress::kDone) {
-    FinishOldest(absl::OkStatus());
+  // What they wait for may have ended, or may now be able to move.
+  if (moved) WakeSleepers();
+  return moved;
+}
+
+bool Scheduler::AdvanceFrom(Lane& lane, Work* work) {
+  if (internal::HostFunctionScope::active()) return false;
+  const internal::DeferUserCode defer(*options_.callbacks);
+  bool moved = false;
+  while (work != nullptr) {
+    const absl::StatusOr<bool> step = work->Step(*backend_, stream_);
+    if (!step.ok()) {
+      Fail(step.status());
+      return true;
+    }
+    moved |= *step;
+    if (work->stage() < lane.handover) break;
+    Work* const next = work->next.get();
+    if (work->stage() == Work::Stage::kDone) {
+      Finish(lane, *work, absl::OkStatus());
+    }
+    work = next;
   }
-  return !progress.ok() || *progress != Progress::kStalled;
+  return moved;
+}
+
+// Looks for lost peers and overdue work.
+bool Scheduler::Inspect() {
+  // In this order: a peer that left after doing its part has failed no one.
+  const absl::Status peers = backend_->CheckPeers();
+  const bool moved = AdvanceLocked();
+  if (!moved && !peers.ok() && HasPending()) Fail(peers);
+
+  const bool was_suspended = suspension_.Expired();
+  suspension_ = Deadline::After(kSuspensionGap);
+  for (Lane& lane : lanes_) {
+    if (!lane.oldest) continue;
+    if (!lane.deadline || was_suspended) {
+      lane.deadline = Deadline::After(options_.timeout);
+    }
+    if (!lane.deadline->Expired()) continue;
+    const Work& late = *lane.oldest;
+    const bool has_begun =
+        late.stage() == Work::Stage::kRunning || !stream_.is_cpu();
+    Fail(DeadlineExceeded("rank %d gave up after %s: %s", options_.rank,
+                          absl::FormatDuration(options_.timeout),
+                          has_begun
+                              ? backend_->DescribeStragglers(late.operation())
+                              : "its own stream has not got this far"));
+  }
+  return moved || !failure_.ok();
 }
 
 void Scheduler::Drive(absl::Duration patience, Deadline deadline,
                       absl::FunctionRef<bool()> is_over) {
   Spinner spinner(options_.crowded, patience);
+  uint64_t moves = 0;
   do {
     if (Advance() || (!spinner.Pause() && SleepOrGiveUp(deadline, is_over))) {
       spinner.Reset();
+      if (++moves % kMovesBetweenInspections == 0) {
+        const MutexLock lock(mutex_);
+        if (HasPending()) Inspect();
+      }
     }
   } while (!is_over() &&
            (deadline == Deadline::Never() || !deadline.Expired()));
 }
 
-void Scheduler::DriveAsWaiter(const Work& work, Deadline deadline) {
+void Scheduler::DriveAsWaiter(Deadline deadline,
+                              absl::FunctionRef<bool()> is_over) {
   waiters_.fetch_add(1);
-  const auto is_over = [&] { return work.IsFinal(); };
   Drive(kWaiterPatience, deadline, is_over);
   // A loop of short waits never gets as far as sleeping, and keeps the helper
   // away, so it must look for failures here. The deadline has passed.
@@ -252,39 +245,59 @@ bool Scheduler::SleepOrGiveUp(Deadline deadline,
   const Doorbell::Ticket ticket = doorbell.Listen();
   {
     const MutexLock lock(mutex_);
-    if (!oldest_ || is_over()) return true;
-    // In this order: a peer that left after doing its part has failed no one.
-    const absl::Status peers = backend_->CheckPeers();
-    if (AdvanceLocked()) return true;
-    if (!deadline_ || next_look_.Expired()) {
-      deadline_ = Deadline::After(options_.timeout);
-    }
-    next_look_ = Deadline::After(kSuspensionGap);
-    if (!peers.ok()) {
-      Fail(peers);
-    } else if (deadline_->Expired()) {
-      Fail(DeadlineExceeded("rank %d gave up after %s: %s", options_.rank,
-                            absl::FormatDuration(options_.timeout),
-                            backend_->DescribeStragglers()));
-    }
-    if (!failure_.ok()) return true;
-    deadline =
-        std::min({deadline, *deadline_, Deadline::After(kPeerCheckInterval)});
+    if (!HasPending() || is_over() || Inspect()) return true;
+    deadline = std::min(deadline, NextLook());
+    sleepers_.fetch_add(1, std::memory_order_relaxed);
   }
   doorbell.Wait(ticket, deadline);
+  sleepers_.fetch_sub(1, std::memory_order_relaxed);
   return false;
 }
 
-void Scheduler::FinishOldest(absl::Status status) {
-  const internal::DeferUserCode defer(*options_.callbacks);
-  const Ref<Work> work = std::move(oldest_);
-  oldest_ = std::move(work->next);
-  if (!oldest_) newest_ = nullptr;
-  oldest_has_begun_ = false;
-  deadline_.reset();
+Deadline Scheduler::NextLook() const {
+  Deadline look = Deadline::After(kPeerCheckInterval);
+  for (const Lane& lane : lanes_) {
+    look = std::min(look, lane.deadline.value_or(look));
+  }
+  if (stream_.is_cpu()) return look;
+  for (const Work* work = lanes_[0].oldest.get(); work != nullptr;
+       work = work->next.get()) {
+    if (work->awaits_backend()) {
+      return std::min(look, Deadline::After(kStreamPollInterval));
+    }
+  }
+  return look;
+}
+
+void Scheduler::WakeSleepers() {
+  if (sleepers_.load(std::memory_order_relaxed) > 0) {
+    backend_->doorbell().Ring();
+  }
+}
+
+bool Scheduler::OrderOnDevice(const Work& work, const Stream& stream) {
+  if (stream_.is_cpu() || stream.device() != stream_.device()) return false;
+  std::optional<Event> end;
+  for (const Deadline deadline = Deadline::After(kLaunchPatience); !end;
+       std::this_thread::yield()) {
+    if (deadline.Expired()) return false;
+    const MutexLock lock(mutex_);
+    if (work.stage() < Work::Stage::kStoring) AdvanceLocked();
+    if (work.stage() >= Work::Stage::kStoring) end = work.gate();
+  }
+  end->WaitOn(stream);
+  return true;
+}
+
+void Scheduler::Finish(Lane& lane, Work& work, absl::Status status) {
+  Ref<Work>& link =
+      work.previous != nullptr ? work.previous->next : lane.oldest;
+  const Ref<Work> held = std::exchange(link, std::move(work.next));
+  (link ? link->previous : lane.newest) = work.previous;
+  if (work.previous == nullptr) lane.deadline.reset();
   finished_.store(finished_.load(std::memory_order_relaxed) + 1,
                   std::memory_order_relaxed);
-  work->Finish(std::move(status));
+  work.Finish(std::move(status));
 }
 
 // The one routine for every failure: record it, stop the transport, and only
@@ -293,8 +306,14 @@ void Scheduler::Fail(const absl::Status& cause) {
   if (!failure_.ok()) return;
   failure_ = Annotate(cause, "the group has failed");
   backend_->Fail(cause);
-  while (oldest_) {
-    FinishOldest(Annotate(cause, oldest_->operation.signature.Describe()));
+  const internal::DeferUserCode defer(*options_.callbacks);
+  for (Lane& lane : lanes_) {
+    while (Work* work = lane.oldest.get()) {
+      if (!stream_.is_cpu() && work->stage() == Work::Stage::kRunning) {
+        stranded_.push_back(work->TakeBuffers());
+      }
+      Finish(lane, *work, Annotate(cause, work->operation().Describe()));
+    }
   }
   backend_->doorbell().Ring();
 }

@@ -7,25 +7,19 @@
 #include <memory>
 #include <optional>
 #include <thread>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "tandem/c10d/backend.h"
+#include "tandem/c10d/request.h"
+#include "tandem/c10d/work.h"
 #include "tandem/core/future.h"
 #include "tandem/core/mutex.h"
-#include "tandem/core/tensor.h"
 
 namespace tandem::c10d {
-
-// A collective as the caller gave it.
-struct Request {
-  Signature signature;             // Without its sequence number.
-  const Tensor* tensor = nullptr;  // Null if it moves no data.
-  bool reads = false;              // Whether it needs the tensor's values,
-  bool writes = false;             // and whether it changes them.
-};
 
 // Runs a group's operations in order on its backend, and ends each in time.
 //
@@ -55,10 +49,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   const Backend& backend() const { return *backend_; }
 
-  Future<> Submit(const Request& request);
-
-  // Fails with `error`, after taking the call's turn in the order.
-  Future<> Refuse(absl::Status error);
+  Future<> Submit(Job&& job);
 
   void Abort(const absl::Status& cause);
 
@@ -72,21 +63,40 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   absl::Status CheckPeers();
 
  private:
+  friend class Work;
   class PriorityLock;
-  class Work;
+
+  // Pending work that starts in the order of its issue.
+  struct Lane {
+    Work::Stage handover;  // What one must reach before the next may start.
+    Ref<Work> oldest;
+    Work* newest = nullptr;
+    // Of the oldest. It is set when that is first seen stalled, which keeps the
+    // clock off the fast path.
+    std::optional<Deadline> deadline;
+  };
 
   Ref<Work> RecycledWork() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Each returns whether anything changed.
   bool Advance() ABSL_LOCKS_EXCLUDED(mutex_);
   bool AdvanceLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool AdvanceFrom(Lane& lane, Work* work)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Inspect() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void Drive(absl::Duration patience, Deadline deadline,
              absl::FunctionRef<bool()> is_over);
-  void DriveAsWaiter(const Work& work, Deadline deadline);
+  void DriveAsWaiter(Deadline deadline, absl::FunctionRef<bool()> is_over);
   bool SleepOrGiveUp(Deadline deadline, absl::FunctionRef<bool()> is_over)
       ABSL_LOCKS_EXCLUDED(mutex_);
-  void FinishOldest(absl::Status status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Deadline NextLook() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void WakeSleepers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool OrderOnDevice(const Work& work, const Stream& stream)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+
+  void Finish(Lane& lane, Work& work, absl::Status status)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Fail(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   bool HasPending() const { return finished_.load() != issued_.load(); }
@@ -95,17 +105,19 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   void SummonHelper();
 
   const std::unique_ptr<Backend> backend_;
+  const Stream stream_;  // The backend's.
   const Options options_;
 
   Mutex mutex_;
-  Ref<Work> oldest_ ABSL_GUARDED_BY(mutex_);  // Pending work, linked in order.
-  Work* newest_ ABSL_GUARDED_BY(mutex_) = nullptr;
-  bool oldest_has_begun_ ABSL_GUARDED_BY(mutex_) = false;
-  // Set when the oldest first sleeps, which keeps the clock off the fast path.
-  std::optional<Deadline> deadline_ ABSL_GUARDED_BY(mutex_);
-  Deadline next_look_ ABSL_GUARDED_BY(mutex_) = Deadline::Never();
+  // Collectives, and transfers. A backend's stream is one order for both, so
+  // there the first lane has all.
+  std::array<Lane, 2> lanes_ ABSL_GUARDED_BY(mutex_);
+  uint64_t collectives_ ABSL_GUARDED_BY(mutex_) = 0;
+  Deadline suspension_ ABSL_GUARDED_BY(mutex_) = Deadline::Never();
   std::array<Ref<Work>, 16> recent_ ABSL_GUARDED_BY(mutex_);
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+  // Of work that failed while the backend was putting it on its stream.
+  std::vector<Buffers> stranded_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 
   // Written under the lock. The helper looks at them without it, so that it
@@ -115,6 +127,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   std::atomic<int> priority_callers_ = 0;
   std::atomic<int> waiters_ = 0;
+  std::atomic<int> sleepers_ = 0;  // On the backend's doorbell.
   std::atomic<bool> helper_parked_ = false;
   std::atomic<bool> helper_stopping_ = false;
   std::atomic<uint32_t> helper_summoned_ = 0;  // The futex on which it sleeps.

@@ -25,7 +25,12 @@ constexpr std::array<Field, 6> kFields = {{
     {"element type",
      [](const Signature& s) { return std::string(NameOf(s.dtype())); }},
     {"element count",
-     [](const Signature& s) { return std::to_string(s.count); }},
+     [](const Signature& s) {
+       if (!s.is_shared()) return std::string("uneven counts");
+       return s.uneven == 0
+                  ? std::to_string(s.count)
+                  : absl::StrFormat("uneven counts with digest %016x", s.count);
+     }},
     {"root", [](const Signature& s) { return std::to_string(s.root); }},
     {"reduction",
      [](const Signature& s) { return std::string(NameOf(s.op())); }},
@@ -33,33 +38,42 @@ constexpr std::array<Field, 6> kFields = {{
 
 }  // namespace
 
-std::string_view NameOf(Collective kind) {
-  switch (kind) {
-    case Collective::kBarrier:
-      return "Barrier";
-    case Collective::kBroadcast:
-      return "Broadcast";
-    case Collective::kAllReduce:
-      return "AllReduce";
-    case Collective::kRefused:
-      return "a refused call";
-  }
-  return "invalid";
+std::string_view NameOf(OpKind kind) {
+  constexpr auto kNames = std::to_array<std::string_view>(
+      {"Barrier", "Broadcast", "AllReduce", "Reduce", "AllGather", "Gather",
+       "Scatter", "ReduceScatter", "AllToAll", "a refused call", "Send", "Recv",
+       "Batch"});
+  const auto index = static_cast<size_t>(kind);
+  return index < kNames.size() ? kNames[index] : "invalid";
 }
 
 std::string Signature::Describe() const {
-  std::string text = absl::StrFormat("%s #%d", NameOf(kind), sequence);
-  if (kind == Collective::kAllReduce) {
-    absl::StrAppendFormat(&text, " (%s of %d %s)", NameOf(op()), count,
-                          NameOf(dtype()));
-  } else if (kind == Collective::kBroadcast) {
-    absl::StrAppendFormat(&text, " (%d %s from rank %d)", count,
-                          NameOf(dtype()), root);
+  const std::string title = absl::StrFormat("%s #%d", NameOf(kind), sequence);
+  if (kind == OpKind::kBarrier || kind >= OpKind::kRefused) return title;
+  std::string text =
+      Reduces(kind) ? absl::StrFormat("%s of ", NameOf(op())) : "";
+  absl::StrAppendFormat(&text, "%s %s",
+                        uneven == 0 ? std::to_string(count) : "uneven",
+                        NameOf(dtype()));
+  if (kind > OpKind::kReduce && uneven == 0) text += " a rank";
+  if (kind == OpKind::kBroadcast || kind == OpKind::kScatter) {
+    absl::StrAppendFormat(&text, " from rank %d", root);
+  } else if (kind == OpKind::kReduce || kind == OpKind::kGather) {
+    absl::StrAppendFormat(&text, " to rank %d", root);
   }
-  return text;
+  return absl::StrFormat("%s (%s)", title, text);
 }
 
 absl::Status CheckAgreement(absl::Span<const Signature> by_rank) {
+  uint64_t balance = 0;
+  bool alike = true;
+  for (Signature signature : by_rank) {
+    if (!signature.is_shared()) {
+      balance += std::exchange(signature.count, by_rank[0].count);
+    }
+    alike &= signature == by_rank[0];
+  }
+  if (alike && balance == 0) return absl::OkStatus();
   for (const Field& field : kFields) {
     std::vector<std::pair<std::string, std::vector<int>>> camps;
     for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
@@ -77,7 +91,9 @@ absl::Status CheckAgreement(absl::Span<const Signature> by_rank) {
     return FailedPrecondition("ranks disagree on the %s: %s", field.name,
                               absl::StrJoin(camps, "; ", describe));
   }
-  return absl::OkStatus();
+  return FailedPrecondition(
+      "ranks disagree on the counts: some rank sends another more or less than "
+      "that one receives");
 }
 
 std::string DescribeRanks(absl::Span<const int> ranks) {

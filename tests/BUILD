@@ -8,6 +8,7 @@ tandem_test(
         "collectives_test.cc",
         "data_parallel_test.cc",
         "failure_test.cc",
+        "groups_test.cc",
         "harness_test.cc",
         "rendezvous_test.cc",
     ],
@@ -30,6 +31,7 @@ tandem_test(
         "//examples/train",
         "//tools/collective_bench",
         "//tools/launch",
+        "//tools/store_server",
     ],
     deps = [
         "//tests/harness",

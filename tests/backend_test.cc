@@ -28,31 +28,29 @@ class StuckBackend final : public c10d::Backend {
   }
 
   std::string_view name() const override { return "stuck"; }
-  absl::Status Supports(const c10d::Signature& signature) const override {
-    return signature.kind == c10d::Collective::kBarrier
+  absl::Status Supports(const c10d::Operation& operation) const override {
+    return operation.kind() == c10d::OpKind::kBarrier
                ? absl::UnimplementedError("not here")
                : absl::OkStatus();
   }
   c10d::Doorbell& doorbell() override { return doorbell_; }
-  void Begin(const c10d::Operation& operation) override {
-    kind_ = operation.signature.kind;
-  }
-  absl::StatusOr<c10d::Progress> Advance() override {
-    return kind_ == c10d::Collective::kRefused ? c10d::Progress::kDone
-                                               : c10d::Progress::kStalled;
+  void Begin(c10d::Operation&) override {}
+  absl::StatusOr<c10d::Progress> Advance(c10d::Operation& operation) override {
+    return operation.kind() == c10d::OpKind::kRefused
+               ? c10d::Progress::kDone
+               : c10d::Progress::kStalled;
   }
   absl::Status CheckPeers() override {
     return std::this_thread::get_id() == maker_ ? absl::UnavailableError("lost")
                                                 : absl::OkStatus();
   }
-  std::string DescribeStragglers() override { return ""; }
+  std::string DescribeStragglers(const c10d::Operation&) override { return ""; }
   void Fail(const absl::Status&) override {}
   void Close() override {}
 
  private:
   const std::thread::id maker_ = std::this_thread::get_id();
   c10d::Doorbell doorbell_;
-  c10d::Collective kind_ = c10d::Collective::kRefused;
 };
 
 absl::StatusOr<std::tuple<std::string, absl::Status>> JoinWithNoEnvironment(
@@ -69,8 +67,9 @@ absl::StatusOr<std::tuple<std::string, absl::Status>> JoinWithNoEnvironment(
 TEST(BackendTest, CreationNeedsNoEnvironmentAndNoBarrier) {
   EXPECT_THAT(
       RunRanks(2, JoinWithNoEnvironment),
-      Each(IsOkAndHolds(FieldsAre("stuck", FailsWith(StatusCode::kUnimplemented,
-                                                     "Barrier: not here")))));
+      Each(IsOkAndHolds(FieldsAre(
+          "stuck", FailsWith(StatusCode::kUnimplemented,
+                             "Barrier on the stuck backend: not here")))));
 }
 
 absl::StatusOr<int> CountOwnCores(const Rank& rank) {

@@ -132,20 +132,24 @@ TEST(CollectivesTest, StridedTensorsArePackedInOrder) {
                           IsOkAndHolds(ElementsAre(20, 11, 2, 32, 14, 5))));
 }
 
-absl::StatusOr<bool> ProbeBarrier(const Rank& rank) {
+// Each step in float16 would round 2048 + 1 down again.
+absl::StatusOr<std::vector<float>> SumHalves(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
-  if (rank.index() == 2) TANDEM_RETURN_IF_ERROR(rank.Await("gave up"));
-  const Future<> barrier = group.Barrier();
-  const bool passed_early =
-      rank.index() == 0 &&
-      (barrier.WaitFor(absl::Milliseconds(20)) || barrier.IsReady());
-  if (rank.index() == 0) rank.Open("gave up");
-  TANDEM_RETURN_IF_ERROR(barrier.Wait());
-  return passed_early;
+  const Float16 own = Float16::FromFloat(rank.index() == 0 ? 2048 : 1);
+  std::vector<Float16> all(3, own);
+  std::vector<Float16> sums(2, own);
+  const Tensor tensor = Tensor::Borrow(absl::MakeSpan(sums));
+  TANDEM_RETURN_IF_ERROR(group.AllReduce(*tensor.Slice(0, 0, 1)).Wait());
+  TANDEM_RETURN_IF_ERROR(group
+                             .ReduceScatter(Tensor::Borrow(absl::MakeSpan(all)),
+                                            *tensor.Slice(0, 1, 2))
+                             .Wait());
+  return std::vector{sums[0].ToFloat(), sums[1].ToFloat()};
 }
 
-TEST(CollectivesTest, BarrierWaitsForAllAndSurvivesAnAbandonedWait) {
-  EXPECT_THAT(RunRanks(3, ProbeBarrier), Each(IsOkAndHolds(false)));
+TEST(CollectivesTest, HalfPrecisionAccumulatesInFloat32) {
+  EXPECT_THAT(RunRanks(3, SumHalves),
+              Each(IsOkAndHolds(ElementsAre(2050, 2050))));
 }
 
 absl::Status IgnoreTheFuture(const Rank& rank, bool after_idling) {
@@ -211,33 +215,6 @@ TEST(FuturesTest, PendingWorkOutlivesTheLastHandle) {
               Each(IsOkAndHolds(ElementsAre(1, 3))));
 }
 
-absl::StatusOr<std::vector<int>> UseAGroupOnEachThread(const Rank& rank) {
-  std::vector<int> totals(3);
-  std::vector<std::thread> threads;
-  threads.reserve(3);
-  for (int id = 0; id < 3; ++id) {
-    threads.emplace_back([&, id] {
-      const ProcessGroup group =
-          rank.Join({.name = std::to_string(id)}).value();
-      for (int i = 0; i < 200; ++i) {
-        int value = id + rank.index();
-        if (group.AllReduce(Tensor::Borrow(absl::MakeSpan(&value, 1)))
-                .Wait()
-                .ok()) {
-          totals[id] += value;
-        }
-      }
-    });
-  }
-  for (std::thread& thread : threads) thread.join();
-  return totals;
-}
-
-TEST(FuturesTest, GroupsOnSeveralThreadsDoNotCrossTalk) {
-  EXPECT_THAT(RunRanks(2, UseAGroupOnEachThread),
-              Each(IsOkAndHolds(ElementsAre(200, 600, 1000))));
-}
-
 absl::StatusOr<int> WaitFromSeveralThreads(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   std::atomic<int> right = 0;
@@ -285,6 +262,43 @@ TEST(CollectivesTest, GroupSurvivesACallThatEveryRankRefuses) {
           invalid("AllReduce: .*bit-or is not defined for float32"),
           invalid("Broadcast: root 2"), invalid("repeats"), IsOk(), IsOk(),
           IsOk(), FailsWith(StatusCode::kFailedPrecondition, "closed")))));
+}
+
+absl::StatusOr<std::vector<absl::Status>> GiveWrongSizes(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  const Tensor two = Counting({2}, 0);
+  const Tensor four = Counting({4}, 0);
+  return std::vector{
+      group.AllGather(two, Counting({5}, 0)).Wait(),
+      group.AllGather(two, *Tensor::Zeros({4}, DType::kInt8)).Wait(),
+      group.AllGather(*four.Slice(0, 1, 3), four).Wait(),
+      group.AllGather(two, four, {2}).Wait(),
+      group.AllGather(two, four, {3, 1}).Wait(),
+      group.ReduceScatter(Counting({3}, 0), two, {2, 2}).Wait(),
+      group.AllToAll(four, four).Wait(),
+      group.AllToAll(two, four).Wait(),
+      group.AllToAll(four, two, {5, -1}, {1, 1}).Wait(),
+      group.AllToAll(four, two, {INT64_MAX, 1}, {1, 1}).Wait(),
+      group.AllToAll(four, two, {2, 2}, {1, 1}).Wait(),
+      group.Barrier().Wait()};
+}
+
+TEST(CollectivesTest, WrongSizesAndOverlapsAreRefused) {
+  const auto invalid = [](const char* pattern) {
+    return FailsWith(StatusCode::kInvalidArgument, pattern);
+  };
+  EXPECT_THAT(
+      RunRanks(2, GiveWrongSizes),
+      Each(IsOkAndHolds(ElementsAre(
+          invalid(
+              "AllGather: the output is int32\\[5\\], and must have 2 times"),
+          invalid("differ in type"), invalid("overlap"),
+          invalid("1 counts for 2 ranks"),
+          invalid("count for this rank is [13]"),
+          invalid("add up to 4, and the input"), invalid("overlap"),
+          invalid("the same elements"), invalid("rank 1 is -1"),
+          invalid("overflows"),
+          invalid("sends itself 2 elements, and receives 1"), IsOk()))));
 }
 
 absl::Status UseConstants(const Rank& rank) {

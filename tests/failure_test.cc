@@ -29,6 +29,19 @@ bool AllAre(const Tensor& tensor, float value) {
                     value) == tensor.numel();
 }
 
+// The parameter is a backend.
+class FailureTest : public ::testing::TestWithParam<const char*> {
+ protected:
+  static RanksOptions Job(int size, bool rank_zero_hosts = false) {
+    RanksOptions options(size);
+    options.rank_zero_hosts = rank_zero_hosts;
+    options.environment["TANDEM_BACKEND"] = GetParam();
+    return options;
+  }
+};
+INSTANTIATE_TEST_SUITE_P(, FailureTest, ::testing::Values("shm", "gloo"),
+                         [](const auto& test) { return test.param; });
+
 // Rank 1 differs from the others in `field`.
 absl::StatusOr<std::tuple<absl::Status, absl::Status, bool>> Disagree(
     const Rank& rank, const std::string& field) {
@@ -52,7 +65,7 @@ absl::StatusOr<std::tuple<absl::Status, absl::Status, bool>> Disagree(
   return std::tuple(status, group.Barrier().Wait(), AllAre(ones, 1));
 }
 
-TEST(AgreementTest, MismatchFailsEveryRankBeforeAnyDataIsUsed) {
+TEST_P(FailureTest, MismatchFailsEveryRankBeforeAnyDataIsUsed) {
   for (const auto& [field, message] :
        std::vector<std::pair<std::string, std::string>>{
            {"count", "element count: 100000 on ranks 0, 2; 3 on rank 1"},
@@ -64,7 +77,7 @@ TEST(AgreementTest, MismatchFailsEveryRankBeforeAnyDataIsUsed) {
            {"refusal",
             "collective: AllReduce on ranks 0, 2; a refused call on rank 1"}}) {
     const auto named = FailsWith(StatusCode::kFailedPrecondition, message);
-    EXPECT_THAT(RunRanks(3, Disagree, field),
+    EXPECT_THAT(RunRanks(Job(3), Disagree, field),
                 Each(IsOkAndHolds(FieldsAre(named, named, true))))
         << field;
   }
@@ -98,8 +111,8 @@ void AwaitReady(const RankProcesses& ranks, int count) {
   }
 }
 
-TEST(LostRankTest, KilledRankFailsAllPendingWorkAndIsNamed) {
-  Ranks ranks(3, QueueWorkWithoutRankOne, kPatience);
+TEST_P(FailureTest, KilledRankFailsAllPendingWorkAndIsNamed) {
+  Ranks ranks(Job(3), QueueWorkWithoutRankOne, kPatience);
   AwaitReady(ranks, 3);
   ranks.Kill(1);
   const auto named = FailsWith(
@@ -110,8 +123,8 @@ TEST(LostRankTest, KilledRankFailsAllPendingWorkAndIsNamed) {
   }
 }
 
-TEST(LostRankTest, StoppedRankIsNamedAtTheDeadline) {
-  Ranks ranks(3, QueueWorkWithoutRankOne, absl::Seconds(3));
+TEST_P(FailureTest, StoppedRankIsNamedAtTheDeadline) {
+  Ranks ranks(Job(3), QueueWorkWithoutRankOne, absl::Seconds(3));
   AwaitReady(ranks, 3);
   ranks.Stop(1);
   const auto named =
@@ -133,9 +146,8 @@ absl::Status ReduceUntilItFails(const Rank& rank, bool pooled) {
   }
 }
 
-TEST(LostRankTest, StoresHostKilledAmidLargeTransfersIsNamed) {
-  RanksOptions options(3);
-  options.rank_zero_hosts = true;
+TEST_P(FailureTest, StoresHostKilledAmidLargeTransfersIsNamed) {
+  const RanksOptions options = Job(3, /*rank_zero_hosts=*/true);
   for (const bool pooled : {false, true}) {
     Ranks ranks(options, ReduceUntilItFails, pooled);
     AwaitReady(ranks, 3);
@@ -153,9 +165,8 @@ absl::Status LeaveAfterOneBarrier(const Rank& rank) {
   return rank.index() == 0 ? group.Close() : group.Barrier().Wait();
 }
 
-TEST(LostRankTest, RankThatClosesTooSoonIsNamed) {
-  RanksOptions options(3);
-  options.rank_zero_hosts = true;
+TEST_P(FailureTest, RankThatClosesTooSoonIsNamed) {
+  const RanksOptions options = Job(3, /*rank_zero_hosts=*/true);
   const auto named =
       FailsWith(StatusCode::kUnavailable,
                 "^(Barrier #1|the group has failed).*rank 0 .* has closed");
@@ -185,8 +196,8 @@ absl::StatusOr<std::tuple<absl::Status, bool>> ResumeAfterTheFailure(
   return std::tuple(status, AllAre(block, 7));
 }
 
-TEST(LostRankTest, ResumedRankCannotWriteToAFailedPeersTensor) {
-  Ranks ranks(2, ResumeAfterTheFailure);
+TEST_P(FailureTest, ResumedRankCannotWriteToAFailedPeersTensor) {
+  Ranks ranks(Job(2), ResumeAfterTheFailure);
   ASSERT_OK(ranks.Await("exposed"));
   ranks.Stop(1);
   ranks.Open("stopped");
@@ -210,8 +221,8 @@ absl::Status AbortFromAnotherThread(const Rank& rank) {
   return barrier.Wait();
 }
 
-TEST(AbortTest, EveryRankGetsTheFirstReason) {
-  EXPECT_THAT(RunRanks(3, AbortFromAnotherThread),
+TEST_P(FailureTest, EveryRankGetsTheFirstReason) {
+  EXPECT_THAT(RunRanks(Job(3), AbortFromAnotherThread),
               Each(FailsWith(StatusCode::kCancelled,
                              "rank 1 .* aborted: first reason")));
 }
@@ -224,9 +235,8 @@ absl::Status CloseWhileTheHostIsStopped(const Rank& rank) {
   return group.Close();
 }
 
-TEST(LostRankTest, CloseDoesNotWaitForAStoppedStore) {
-  RanksOptions options(2);
-  options.rank_zero_hosts = true;
+TEST_P(FailureTest, CloseDoesNotWaitForAStoppedStore) {
+  const RanksOptions options = Job(2, /*rank_zero_hosts=*/true);
   Ranks ranks(options, CloseWhileTheHostIsStopped);
   AwaitReady(ranks, 2);
   ranks.Stop(0);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/strings/str_split.h"
+#include "tandem/c10d/store/tcp_store.h"
 #include "tandem/tests/harness/command.h"
 #include "tandem/tests/harness/matchers.h"
 #include "tandem/tests/harness/ranks.h"
@@ -155,17 +156,42 @@ TEST(LaunchTest, BadInputGetsOneClearMessage) {
               FieldsAre(0, HasSubstr("--keep_going")));
 }
 
-TEST(CollectiveBenchTest, ChecksAndTimesEachCollective) {
-  for (const char* collective :
-       {"--collective=allreduce", "--collective=broadcast",
-        "--collective=barrier"}) {
-    EXPECT_THAT(
-        Command({"tools/collective_bench/collective_bench", collective,
-                 "--sizes=8"})
-            .Finish(),
-        FieldsAre(0, ContainsRegex(
-                         "on 2 ranks over shm\n.*\n +[08] +[0-9]+\\.[0-9]+ ")));
+TEST(CollectiveBenchTest, ChecksAndTimesEachOperation) {
+  const auto bench = [](const std::string& name, const std::string& backend,
+                        const std::string& size) {
+    return Command({"tools/collective_bench/collective_bench",
+                    "--collective=" + name, "--backend=" + backend,
+                    "--sizes=" + size})
+        .Finish();
+  };
+  const auto table = [](const std::string& backend) {
+    return FieldsAre(0, ContainsRegex("on 2 ranks over " + backend +
+                                      "\n.*\n +[0-9]+ +[0-9]+\\.[0-9]+ "));
+  };
+  for (const char* name :
+       {"allreduce", "broadcast", "reduce", "allgather", "gather", "scatter",
+        "reducescatter", "alltoall", "barrier", "send"}) {
+    EXPECT_THAT(bench(name, "", "8"), table("shm"));
   }
+  EXPECT_THAT(bench("alltoall", "gloo", "65536"), table("gloo"));
+  EXPECT_THAT(bench("scan", "", "8"),
+              FieldsAre(1, HasSubstr("there is no \"scan\"")));
+}
+
+TEST(StoreServerTest, ServesUntilItIsToldToStop) {
+  constexpr char kServer[] = "tools/store_server/store_server";
+  const ReservedPort port;
+  const std::string flag = "--port=" + std::to_string(port.number());
+  Command server({kServer, flag});
+  ASSERT_TRUE(server.ReadUntil("serving a store at 127.0.0.1:"));
+  EXPECT_THAT(c10d::TcpStore::Connect("127.0.0.1", port.number())
+                  .value()
+                  ->Add("key", 2),
+              IsOkAndHolds(2));
+  EXPECT_THAT(Command({kServer, flag}).Finish(),
+              FieldsAre(1, HasSubstr("port is taken")));
+  server.process().Signal(SIGTERM);
+  EXPECT_EQ(server.Finish().code, 0);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <string>
 
+#include "absl/container/inlined_vector.h"
 #include "tandem/core/os/memory.h"
 #include "tandem/core/status.h"
 
@@ -36,6 +37,14 @@ Channel::Channel(std::byte* memory, int rank, int ranks)
       header_(reinterpret_cast<Header*>(memory)),
       lanes_(reinterpret_cast<Lane*>(memory + sizeof(Header))),
       slots_(memory + SlotsOffset(ranks)) {}
+
+absl::Status Channel::CompareSignatures() const {
+  absl::InlinedVector<Signature, 16> signatures(ranks_);
+  for (int rank = 0; rank < ranks_; ++rank) {
+    signatures[rank] = message(rank, next_step_ - 1).signature;
+  }
+  return CheckAgreement(signatures);
+}
 
 void Channel::ReportFailure(const absl::Status& cause) {
   // The text comes first, so a rank killed in between leaves no half report.

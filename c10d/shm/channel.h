@@ -66,9 +66,7 @@ class Channel {
     const uint64_t step = next_step_++;
     arrived_ = 0;
     std::atomic_thread_fence(std::memory_order_acquire);
-    if (header_->failed_rank_plus_one.load(std::memory_order_relaxed) != 0) {
-      return;
-    }
+    if (HasFailed()) return;
     Message& own = message(rank_, step);
     own.signature = signature;
     own.stamp.store(next_step_);
@@ -85,6 +83,19 @@ class Channel {
   bool AllPosted() {
     while (arrived_ < ranks_ && HasPosted(arrived_)) ++arrived_;
     return arrived_ == ranks_;
+  }
+
+  // Requires AllPosted. Checks that the ranks agree in that step.
+  absl::Status CheckSignatures(const Signature& own) const {
+    bool same = own.is_shared();
+    for (int rank = 0; rank < ranks_; ++rank) {
+      same &= rank == rank_ || message(rank, next_step_ - 1).signature == own;
+    }
+    return same ? absl::OkStatus() : CompareSignatures();
+  }
+
+  bool HasFailed() const {
+    return header_->failed_rank_plus_one.load(std::memory_order_relaxed) != 0;
   }
 
   // Makes `cause` the group's failure, unless it has one.
@@ -116,6 +127,7 @@ class Channel {
   };
 
   static size_t SlotsOffset(int ranks);
+  absl::Status CompareSignatures() const;
 
   const int rank_;
   const int ranks_;

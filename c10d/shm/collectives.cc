@@ -33,6 +33,7 @@ Collectives::Collectives(Channel& channel,
 
 void Collectives::Begin(const Operation& operation) {
   operation_ = &operation;
+  tensor_ = operation.tensor();
   first_step_ = channel_.next_step();
 }
 
@@ -46,33 +47,31 @@ absl::StatusOr<Progress> Collectives::Advance() {
   if (!channel_.AllPosted()) return Progress::kStalled;
   if (step == 1) TANDEM_RETURN_IF_ERROR(ReadFirstStep());
   const bool done = IsSmall() ? FinishSmall()
-                    : operation_->signature.kind == Collective::kAllReduce
+                    : operation_->signature.kind == OpKind::kAllReduce
                         ? StepAllReduce(step)
                         : StepBroadcast(step);
   return done ? Progress::kDone : Progress::kMoved;
 }
 
-bool Collectives::IsSmall() const {
-  return operation_->bytes <= kMaxSmallBytes;
-}
+bool Collectives::IsSmall() const { return tensor_.size() <= kMaxSmallBytes; }
 
 bool Collectives::IsSource(int rank) const {
-  return operation_->signature.kind == Collective::kAllReduce ||
+  return operation_->signature.kind == OpKind::kAllReduce ||
          rank == operation_->signature.root;
 }
 
 void Collectives::PostFirstStep() {
-  const size_t bytes = operation_->bytes;
+  const size_t bytes = tensor_.size();
   if (IsSmall()) {
     if (bytes > 0 && IsSource(rank_)) {
-      std::memcpy(SmallPayload(rank_), operation_->data, bytes);
+      std::memcpy(SmallPayload(rank_), tensor_.data(), bytes);
     }
     return Post();
   }
 
   // An address below the pool wraps around to a huge offset.
   const absl::Span<std::byte> pool = pools_[rank_];
-  const uint64_t offset = reinterpret_cast<uintptr_t>(operation_->data) -
+  const uint64_t offset = reinterpret_cast<uintptr_t>(tensor_.data()) -
                           reinterpret_cast<uintptr_t>(pool.data());
   pool_offsets_[rank_] =
       offset < pool.size() && bytes <= pool.size() - offset ? offset : kStaged;
@@ -80,8 +79,7 @@ void Collectives::PostFirstStep() {
               &pool_offsets_[rank_], sizeof(uint64_t));
 
   chunk_bytes_ = channel_.slot_bytes();
-  if (!IsStaged(rank_) &&
-      operation_->signature.kind == Collective::kAllReduce) {
+  if (!IsStaged(rank_) && operation_->signature.kind == OpKind::kAllReduce) {
     CopyEdges(Direction::kToSlot);
     const Extent pages = WholePages(rank_);
     pages_open_to_peers_ = {offset + pages.begin, offset + pages.end};
@@ -94,19 +92,10 @@ void Collectives::PostFirstStep() {
 
 absl::Status Collectives::ReadFirstStep() {
   const int ranks = channel_.ranks();
-  bool agreed = true;
-  for (int rank = 0; rank < ranks; ++rank) {
-    agreed &= rank == rank_ || channel_.message(rank, first_step_).signature ==
-                                   operation_->signature;
-  }
-  if (!agreed) {
+  if (absl::Status status = channel_.CheckSignatures(operation_->signature);
+      !status.ok()) {
     pages_open_to_peers_ = {};  // Every rank finds the same, and stops here.
-    std::vector<Signature> signatures(ranks);
-    for (int rank = 0; rank < ranks; ++rank) {
-      signatures[rank] = channel_.message(rank, first_step_).signature;
-    }
-    TANDEM_RETURN_IF_ERROR(CheckAgreement(signatures));
-    return DataLoss("the group's shared memory was overwritten");
+    return status;
   }
   if (IsSmall()) return absl::OkStatus();
 
@@ -119,7 +108,7 @@ absl::Status Collectives::ReadFirstStep() {
     if (IsStaged(rank)) {
       any_staged |= IsSource(rank);
     } else if (pool_offsets_[rank] > pool_bytes ||
-               operation_->bytes > pool_bytes - pool_offsets_[rank]) {
+               tensor_.size() > pool_bytes - pool_offsets_[rank]) {
       return DataLoss("rank %d named bytes outside its pool", rank);
     }
   }
@@ -129,9 +118,9 @@ absl::Status Collectives::ReadFirstStep() {
 
 bool Collectives::FinishSmall() {
   const Signature& signature = operation_->signature;
-  if (operation_->bytes == 0) return true;
-  void* const own = operation_->data;
-  if (signature.kind == Collective::kAllReduce) {
+  if (tensor_.size() == 0) return true;
+  void* const own = tensor_.data();
+  if (signature.kind == OpKind::kAllReduce) {
     for (int rank = 0; rank < channel_.ranks(); ++rank) {
       operands_[rank] = rank == rank_ ? own : SmallPayload(rank);
     }
@@ -139,7 +128,7 @@ bool Collectives::FinishSmall() {
                     {operands_.data(), operands_.size()}, {&own, 1},
                     signature.count);
   } else if (rank_ != signature.root) {
-    std::memcpy(own, SmallPayload(signature.root), operation_->bytes);
+    std::memcpy(own, SmallPayload(signature.root), tensor_.size());
   }
   return true;
 }
@@ -172,26 +161,26 @@ bool Collectives::StepBroadcast(uint64_t step) {
         IsStaged(root)
             ? channel_.slot(root, first_step_ + step - 1)
             : pools_[root].data() + pool_offsets_[root] + chunk.begin;
-    std::memcpy(operation_->data + chunk.begin, source, chunk.size());
+    std::memcpy(tensor_.data() + chunk.begin, source, chunk.size());
   }
   // A root that is read in place needs one more step, to learn that the reading
   // has ended.
-  if (IsStaged(root) && chunk.end == operation_->bytes) return true;
+  if (IsStaged(root) && chunk.end == tensor_.size()) return true;
   Post();
   CopyChunk(step + 1, Direction::kToSlot);
   return false;
 }
 
 std::byte* Collectives::SmallPayload(int rank) const {
-  return operation_->bytes <= sizeof(Message::payload)
+  return tensor_.size() <= sizeof(Message::payload)
              ? channel_.message(rank, first_step_).payload.data()
              : channel_.slot(rank, first_step_);
 }
 
 // Empty for a chunk past the end.
 Extent Collectives::Chunk(uint64_t chunk) const {
-  return {std::min(chunk * chunk_bytes_, operation_->bytes),
-          std::min((chunk + 1) * chunk_bytes_, operation_->bytes)};
+  return {std::min(chunk * chunk_bytes_, tensor_.size()),
+          std::min((chunk + 1) * chunk_bytes_, tensor_.size())};
 }
 
 // The part of a chunk that this rank reduces. Shares are whole cache lines.
@@ -209,7 +198,7 @@ Extent Collectives::OwnShare(uint64_t chunk) const {
 // staged.
 Extent Collectives::WholePages(int rank) const {
   const size_t begin = pool_offsets_[rank];
-  const size_t end = begin + operation_->bytes;
+  const size_t end = begin + tensor_.size();
   const size_t pages_begin = std::min(RoundUp(begin, page_size_), end);
   return {pages_begin - begin,
           std::max(RoundDown(end, page_size_), pages_begin) - begin};
@@ -217,9 +206,9 @@ Extent Collectives::WholePages(int rank) const {
 
 Collectives::Run Collectives::Exposed(int rank, uint64_t chunk,
                                       size_t offset) const {
-  const size_t rest = operation_->bytes - offset;
+  const size_t rest = tensor_.size() - offset;
   if (IsStaged(rank)) {
-    if (rank == rank_) return {operation_->data + offset, rest};
+    if (rank == rank_) return {tensor_.data() + offset, rest};
     return {channel_.slot(rank, first_step_ + chunk) +
                 (offset - Chunk(chunk).begin),
             rest};
@@ -239,7 +228,7 @@ void Collectives::CopyChunk(uint64_t chunk, Direction direction) const {
   if (!IsStaged(rank_) || !IsSource(rank_)) return;
   const Extent whole = Chunk(chunk);
   std::byte* const slot = channel_.slot(rank_, first_step_ + chunk);
-  if (operation_->signature.kind != Collective::kAllReduce) {
+  if (operation_->signature.kind != OpKind::kAllReduce) {
     return Copy(whole, slot, direction);
   }
   const Extent own = OwnShare(chunk);  // No peer needs it.
@@ -253,12 +242,12 @@ void Collectives::CopyEdges(Direction direction) const {
   const Extent pages = WholePages(rank_);
   std::byte* const edges = channel_.slot(rank_, first_step_);
   Copy({0, pages.begin}, edges, direction);
-  Copy({pages.end, operation_->bytes}, edges + page_size_, direction);
+  Copy({pages.end, tensor_.size()}, edges + page_size_, direction);
 }
 
 void Collectives::Copy(Extent extent, std::byte* slot,
                        Direction direction) const {
-  std::byte* const tensor = operation_->data + extent.begin;
+  std::byte* const tensor = tensor_.data() + extent.begin;
   if (direction == Direction::kToSlot) {
     std::memcpy(slot, tensor, extent.size());
   } else {

@@ -22,8 +22,8 @@ struct Extent {
   size_t end = 0;
 };
 
-// Runs one collective at a time as steps on a Channel. docs/architecture.md
-// explains the algorithms.
+// Runs an allreduce, a broadcast or a barrier as steps on a Channel, faster
+// than an Exchange could. docs/architecture.md explains the algorithms.
 //
 // The first step of each carries the signatures. A small payload goes along
 // whole. A large one is cut into chunks, which each rank exposes to its peers:
@@ -83,6 +83,7 @@ class Collectives {
   std::vector<void*> operands_;  // Scratch, one for each rank.
 
   const Operation* operation_ = nullptr;
+  Bytes tensor_;
   uint64_t first_step_ = 0;
   size_t chunk_bytes_ = 0;
   std::vector<uint64_t> pool_offsets_;  // By rank.

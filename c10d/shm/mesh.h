@@ -19,15 +19,14 @@ struct Mesh {
     Mapping pool;
   };
 
-  Mapping channel;
+  Mapping common;           // The same memory on all ranks.
   std::vector<Peer> peers;  // By rank. This rank's own entry is empty.
 };
 
-// Connects every pair of ranks by a local socket, and passes around the memory
-// files of the channel and of each rank's pool. A connection is admitted only
-// from the same user, and with a secret that it can have got only from the
-// store.
-absl::StatusOr<Mesh> ConnectMesh(BackendContext& context, int pool_fd);
+// Connects every pair of ranks by a local socket, and passes around the files
+// of the common memory and of each rank's pool.
+absl::StatusOr<Mesh> ConnectMesh(BackendContext& context, size_t common_bytes,
+                                 int pool_fd);
 
 }  // namespace tandem::c10d::shm
 

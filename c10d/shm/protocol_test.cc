@@ -9,6 +9,8 @@
 
 #include "tandem/c10d/shm/channel.h"
 #include "tandem/c10d/shm/collectives.h"
+#include "tandem/c10d/shm/exchange.h"
+#include "tandem/c10d/shm/rings.h"
 #include "tandem/core/os/memory.h"
 #include "tandem/tests/harness/matchers.h"
 
@@ -50,14 +52,16 @@ class World {
   std::vector<std::unique_ptr<Collectives>> ranks_;
 };
 
-Operation OperationOn(Collective kind, uint32_t* data, size_t count,
-                      int root = 0) {
-  return {{.count = count,
-           .root = root,
-           .kind = kind,
-           .dtype_code = static_cast<uint8_t>(DType::kUInt32)},
-          reinterpret_cast<std::byte*>(data),
-          count * sizeof(uint32_t)};
+// The backend looks only at the tensor, and the root.
+Operation OperationOn(OpKind kind, uint32_t* data, size_t count, int root = 0) {
+  const Bytes bytes(reinterpret_cast<std::byte*>(data),
+                    count * sizeof(uint32_t));
+  return {.signature = {.count = count,
+                        .root = root,
+                        .kind = kind,
+                        .dtype_code = static_cast<uint8_t>(DType::kUInt32)},
+          .input = bytes,
+          .output = bytes};
 }
 
 uint32_t ValueAt(int rank, int round, size_t index) {
@@ -84,9 +88,8 @@ void RunRandomOperations(World& world, int rank, int ranks) {
     for (size_t i = 0; i < count; ++i) data[i] = ValueAt(rank, round, i);
     data[-1] = data[count] = kGuard;
 
-    const Operation operation =
-        OperationOn(reduces ? Collective::kAllReduce : Collective::kBroadcast,
-                    data, count, root);
+    const Operation operation = OperationOn(
+        reduces ? OpKind::kAllReduce : OpKind::kBroadcast, data, count, root);
     world.rank(rank).Begin(operation);
     while (world.rank(rank).Advance().value() != Progress::kDone) {
       std::this_thread::yield();
@@ -117,6 +120,68 @@ TEST(ProtocolTest, RandomOperationsOnMixedMemoryGiveTheSerialResult) {
   }
 }
 
+template <typename F>
+void Finish(F advance) {
+  while (advance().value() != Progress::kDone) std::this_thread::yield();
+}
+
+// Mixes all-to-alls with the other algorithm's steps, and messages round a
+// ring.
+void RunExchangesAndTransfers(World& world, std::byte* ring_memory, int rank,
+                              int ranks) {
+  Exchange exchange(world.channel(rank));
+  Rings rings(ring_memory, world.channel(rank));
+  Mailroom mailroom(rings, rank, ranks);
+  std::mt19937 shared(ranks);
+  for (int round = 0; round < 60; ++round) {
+    const size_t part = shared() % (size_t{1} << (shared() % 18));
+    std::vector<uint32_t> input(part * ranks);
+    std::vector<uint32_t> output(part * ranks);
+    for (size_t i = 0; i < input.size(); ++i) {
+      input[i] = ValueAt(rank, round, i);
+    }
+    const Operation sum = OperationOn(OpKind::kAllReduce, output.data(), part);
+    world.rank(rank).Begin(sum);
+    Finish([&] { return world.rank(rank).Advance(); });
+
+    Operation all = OperationOn(OpKind::kAllToAll, input.data(), input.size());
+    all.rank = rank;
+    all.ranks = ranks;
+    all.output =
+        OperationOn(OpKind::kAllToAll, output.data(), output.size()).output;
+    exchange.Begin(all);
+    Finish([&] { return exchange.Advance(); });
+
+    const int previous = (rank + ranks - 1) % ranks;
+    Operation batch = {
+        .transfers = {{true, (rank + 1) % ranks, 0, DType::kUInt32, all.output},
+                      {false, previous, 0, DType::kUInt32, all.input}}};
+    mailroom.Begin(batch);
+    Finish([&] { return mailroom.Advance(batch); });
+
+    size_t wrong = 0;
+    for (size_t i = 0; i < input.size(); ++i) {
+      wrong += input[i] != ValueAt(static_cast<int>(i / part), round,
+                                   previous * part + i % part)
+                   ? 1
+                   : 0;
+    }
+    EXPECT_EQ(wrong, 0) << "round " << round << ", " << part << " elements";
+  }
+}
+
+TEST(ProtocolTest, ExchangesAndTransfersGiveTheSerialResult) {
+  for (const int ranks : {2, 3}) {
+    World world(ranks);
+    const Mapping rings = NewMemory(Rings::MemoryBytes(ranks));
+    std::vector<std::jthread> threads(ranks);
+    for (int rank = 0; rank < ranks; ++rank) {
+      threads[rank] = std::jthread(RunExchangesAndTransfers, std::ref(world),
+                                   rings.data(), rank, ranks);
+    }
+  }
+}
+
 TEST(ProtocolTest, PeersWriteOnlyWholePagesOfAPooledTensor) {
   World world(2);
   const size_t page = PageSize() / sizeof(uint32_t);
@@ -124,7 +189,7 @@ TEST(ProtocolTest, PeersWriteOnlyWholePagesOfAPooledTensor) {
   for (int rank = 0; rank < 2; ++rank) {
     std::fill_n(world.pool(rank), 8 * page, 1);
     operations.push_back(
-        OperationOn(Collective::kAllReduce, world.pool(rank) + 10, 6 * page));
+        OperationOn(OpKind::kAllReduce, world.pool(rank) + 10, 6 * page));
   }
   for (int rank = 0; rank < 2; ++rank) {
     world.rank(rank).Begin(operations[rank]);
@@ -141,8 +206,8 @@ TEST(ProtocolTest, PeersWriteOnlyWholePagesOfAPooledTensor) {
 TEST(ProtocolTest, ReaderOfAFailedRootNeverSucceeds) {
   World world(2);
   const std::vector<Operation> operations = {
-      OperationOn(Collective::kBroadcast, world.pool(0), 10'000),
-      OperationOn(Collective::kBroadcast, world.pool(1), 10'000)};
+      OperationOn(OpKind::kBroadcast, world.pool(0), 10'000),
+      OperationOn(OpKind::kBroadcast, world.pool(1), 10'000)};
   for (int rank = 0; rank < 2; ++rank) {
     world.rank(rank).Begin(operations[rank]);
     ASSERT_OK(world.rank(rank).Advance());

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,7 +12,9 @@
 #include "tandem/allocator/host_backing.h"
 #include "tandem/c10d/shm/channel.h"
 #include "tandem/c10d/shm/collectives.h"
+#include "tandem/c10d/shm/exchange.h"
 #include "tandem/c10d/shm/mesh.h"
+#include "tandem/c10d/shm/rings.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/status.h"
 
@@ -33,23 +36,39 @@ std::vector<absl::Span<std::byte>> PoolsOf(const shm::Mesh& mesh, int rank,
 
 class Shm final : public Backend {
  public:
-  Shm(const BackendContext& context, shm::Mesh mesh,
+  Shm(int rank, absl::Span<const Member> members, shm::Mesh mesh,
       std::shared_ptr<SharedBacking> pool, Allocator allocator)
-      : members_(context.members().begin(), context.members().end()),
+      : members_(members.begin(), members.end()),
         mesh_(std::move(mesh)),
         pool_(std::move(pool)),
         allocator_(std::move(allocator)),
-        channel_(mesh_.channel.data(), context.rank(),
-                 static_cast<int>(members_.size())),
-        collectives_(channel_, PoolsOf(mesh_, context.rank(), *pool_)) {}
+        channel_(mesh_.common.data(), rank, static_cast<int>(members.size())),
+        collectives_(channel_, PoolsOf(mesh_, rank, *pool_)),
+        exchange_(channel_),
+        rings_(
+            mesh_.common.data() + shm::Channel::MemoryBytes(channel_.ranks()),
+            channel_),
+        mailroom_(rings_, rank, channel_.ranks()) {}
 
   std::string_view name() const override { return "shm"; }
   Allocator allocator() const override { return allocator_; }
   Doorbell& doorbell() override { return channel_.doorbell(); }
-  void Begin(const Operation& operation) override {
-    collectives_.Begin(operation);
+
+  void Begin(Operation& operation) override {
+    if (!IsCollective(operation.kind())) return mailroom_.Begin(operation);
+    in_collective_ = true;
+    if (HasOwnAlgorithm(operation.kind())) return collectives_.Begin(operation);
+    exchange_.Begin(operation);
   }
-  absl::StatusOr<Progress> Advance() override { return collectives_.Advance(); }
+
+  absl::StatusOr<Progress> Advance(Operation& operation) override {
+    if (!IsCollective(operation.kind())) return mailroom_.Advance(operation);
+    absl::StatusOr<Progress> progress = HasOwnAlgorithm(operation.kind())
+                                            ? collectives_.Advance()
+                                            : exchange_.Advance();
+    if (progress.ok() && *progress == Progress::kDone) in_collective_ = false;
+    return progress;
+  }
 
   absl::Status CheckPeers() override {
     absl::Status departure = FindDeparture();
@@ -58,19 +77,19 @@ class Shm final : public Backend {
     return departure;
   }
 
-  std::string DescribeStragglers() override {
+  std::string DescribeStragglers(const Operation& operation) override {
+    if (!IsCollective(operation.kind())) {
+      return operation.DescribeAwaitedPeers(members_);
+    }
     const uint64_t step = channel_.next_step() - 1;
     std::vector<std::string> stragglers;
-    for (const Member& member : members_) {
-      if (channel_.HasPosted(member.rank)) continue;
+    for (int rank = 0; rank < channel_.ranks(); ++rank) {
+      if (channel_.HasPosted(rank)) continue;
       // It has posted the step before, or this rank could not have gone on.
-      const std::string last_seen =
+      stragglers.push_back(members_[rank].DescribeAbsence(
           step == 0
-              ? "has issued nothing"
-              : "was last seen in " + channel_.message(member.rank, step - 1)
-                                          .signature.Describe();
-      stragglers.push_back(absl::StrFormat("%s did not arrive, and %s",
-                                           member.Describe(), last_seen));
+              ? std::nullopt
+              : std::optional(channel_.message(rank, step - 1).signature)));
     }
     return absl::StrJoin(stragglers, "; ");
   }
@@ -85,23 +104,28 @@ class Shm final : public Backend {
   void Close() override { channel_.MarkClosed(); }
 
  private:
+  static bool HasOwnAlgorithm(OpKind kind) {
+    return kind <= OpKind::kAllReduce || kind == OpKind::kRefused;
+  }
+
   // A death explains more than a close, so it is looked for first.
   absl::Status FindDeparture() const {
-    absl::Status closed;
-    for (const Member& peer : members_) {
-      if (peer.rank == channel_.rank()) continue;
+    std::optional<int> missed;
+    for (int rank = 0; rank < channel_.ranks(); ++rank) {
+      if (rank == channel_.rank()) continue;
       // In this order, since a rank that closes hangs up afterwards.
-      const bool hung_up = HasHungUp(mesh_.peers[peer.rank].socket);
-      if (channel_.HasClosed(peer.rank)) {
-        if (closed.ok()) {
-          closed = Unavailable("%s has closed the group", peer.Describe());
-        }
-      } else if (hung_up) {
-        return Unavailable("%s died, or exited without closing the group",
-                           peer.Describe());
+      const bool hung_up = HasHungUp(mesh_.peers[rank].socket);
+      if (!channel_.HasClosed(rank)) {
+        if (hung_up) return members_[rank].Died();
+      } else if (in_collective_ && !missed && !channel_.HasPosted(rank)) {
+        missed = rank;
       }
     }
-    return channel_.HasClosed(channel_.rank()) ? absl::OkStatus() : closed;
+    if (channel_.HasFailed()) {
+      return absl::OkStatus();  // The transfers may be gone.
+    }
+    if (!missed) missed = mailroom_.FindLostPeer();
+    return missed ? members_[*missed].ClosedTooSoon() : absl::OkStatus();
   }
 
   const std::vector<Member> members_;
@@ -110,11 +134,16 @@ class Shm final : public Backend {
   const Allocator allocator_;
   shm::Channel channel_;
   shm::Collectives collectives_;
+  shm::Exchange exchange_;
+  shm::Rings rings_;
+  Mailroom mailroom_;
+  bool in_collective_ = false;
 };
 
 absl::StatusOr<std::unique_ptr<Backend>> CreateShm(const ShmOptions& options,
                                                    BackendContext& context) {
-  const absl::Span<const Member> members = context.members();
+  TANDEM_ASSIGN_OR_RETURN(const absl::Span<const Member> members,
+                          context.members());
   for (const Member& member : members) {
     if (!member.IsLocalTo(members[0])) {
       return Unimplemented(
@@ -135,10 +164,12 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateShm(const ShmOptions& options,
       const Allocator allocator,
       allocator::CachingAllocator::Create(
           Device::Cpu(), {.backing = pool, .alignment = 4096}));
+  const size_t common_bytes = shm::Channel::MemoryBytes(context.size()) +
+                              shm::Rings::MemoryBytes(context.size());
   TANDEM_ASSIGN_OR_RETURN(shm::Mesh mesh,
-                          shm::ConnectMesh(context, pool->fd()));
-  return std::make_unique<Shm>(context, std::move(mesh), std::move(pool),
-                               allocator);
+                          shm::ConnectMesh(context, common_bytes, pool->fd()));
+  return std::make_unique<Shm>(context.rank(), members, std::move(mesh),
+                               std::move(pool), allocator);
 }
 
 }  // namespace

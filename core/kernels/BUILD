@@ -26,7 +26,7 @@ tandem_library(
         "elementwise.cc",
         "reduce.cc",
     ],
-    visibility = ["//:internal"],
+    visibility = ["//visibility:public"],
     deps = [
         "//core",
         "@com_google_absl//absl/types:span",

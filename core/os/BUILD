@@ -26,3 +26,16 @@ tandem_library(
         "@com_google_absl//absl/types:span",
     ],
 )
+
+tandem_library(
+    name = "network",
+    srcs = ["network.cc"],
+    hdrs = ["network.h"],
+    visibility = ["//:internal"],
+    deps = [
+        ":os",
+        "//core",
+        "@com_google_absl//absl/status:statusor",
+        "@com_google_absl//absl/strings",
+    ],
+)

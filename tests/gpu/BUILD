@@ -36,7 +36,15 @@ tandem_binary(
     deps = ["//tests/devices:cuda_cases"],
 )
 
+tandem_binary(
+    name = "c10d_test",
+    testonly = True,
+    deps = ["//tests/conformance:gpu_cases"],
+)
+
 _PROGRAMS = [
+    ":c10d_test",
+    "//tools/collective_bench:nccl_bench",
     ":allocator_benchmark",
     ":cuda_test",
 ]
@@ -66,6 +74,7 @@ sh_test(
         ":allocator_benchmark_on_double",
         ":bundle",
         "//tests/cuda_double:libcuda.so.1",
+        "//tests/nccl_double:libnccl.so.2",
     ],
     tags = [
         "block-network",

@@ -24,7 +24,12 @@ class Subject {
   virtual ~Subject() = default;
 
   virtual std::span<float> input() = 0;
-  virtual std::span<const float> output() = 0;  // May be the input.
+  virtual std::span<const float> output() = 0;  // May be the input, or empty.
+
+  // For memory that the host cannot reach, these copy to it and from it.
+  // Neither is timed.
+  virtual void PublishInput() {}
+  virtual std::span<const float> FetchOutput() { return output(); }
 
   // What Run leaves in element `index`, if each rank's input was InputValue.
   virtual float Expected(size_t index) = 0;
@@ -72,10 +77,12 @@ inline std::vector<Sample> Measure(Subject& subject, int rank,
                                    RoundTripProbe& probe) {
   const std::span<float> input = subject.input();
   for (size_t i = 0; i < input.size(); ++i) input[i] = InputValue(rank, i);
+  subject.PublishInput();
   subject.Run();
+  const std::span<const float> result = subject.FetchOutput();
   bool wrong = false;
-  for (size_t i = 0; i < input.size(); ++i) {
-    wrong |= subject.output()[i] != subject.Expected(i);
+  for (size_t i = 0; i < result.size(); ++i) {
+    wrong |= result[i] != subject.Expected(i);
   }
   if (subject.MaxOverRanks(wrong ? 1 : 0) > 0) return {};
 
@@ -89,6 +96,7 @@ inline std::vector<Sample> Measure(Subject& subject, int rank,
   for (Sample& sample : samples) {
     // Zeros stay finite however often they are summed.
     std::fill(input.begin(), input.end(), time_use ? 1.0F : 0.0F);
+    subject.PublishInput();
     subject.Barrier();
     const auto start = std::chrono::steady_clock::now();
     for (int call = 0; call < calls; ++call) subject.Run();

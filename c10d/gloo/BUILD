@@ -1,0 +1,42 @@
+load("//tools/build:defs.bzl", "tandem_library")
+
+# The backend for ranks on several hosts.
+tandem_library(
+    name = "gloo",
+    srcs = ["gloo.cc"],
+    hdrs = ["gloo.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":network",
+        "//c10d:backend",
+    ],
+)
+
+tandem_library(
+    name = "network",
+    srcs = [
+        "collectives.cc",
+        "network.cc",
+        "transport.cc",
+    ],
+    hdrs = [
+        "collectives.h",
+        "links.h",
+        "network.h",
+        "transport.h",
+    ],
+    visibility = ["//c10d/hybrid:__pkg__"],
+    deps = [
+        "//c10d:backend",
+        "//c10d:mailroom",
+        "//c10d:peers",
+        "//core",
+        "//core/kernels",
+        "//core/os",
+        "@com_google_absl//absl/functional:any_invocable",
+        "@com_google_absl//absl/status",
+        "@com_google_absl//absl/status:statusor",
+        "@com_google_absl//absl/types:span",
+        "@gloo",
+    ],
+)

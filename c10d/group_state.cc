@@ -1,0 +1,130 @@
+#include "tandem/c10d/group_state.h"
+
+#include <thread>
+#include <utility>
+
+#include "tandem/core/status.h"
+#include "tandem/core/thread.h"
+#include "tandem/core/user_code.h"
+
+namespace tandem::c10d {
+
+absl::StatusOr<ProcessGroup> ProcessGroup::State::Form(
+    Rendezvous::Options meeting, const BackendFactory& backend,
+    const std::function<void(ProcessGroup)>& publish) {
+  if (!backend) return InvalidArgument("the options name no backend");
+  if (meeting.timeout <= absl::ZeroDuration()) {
+    return InvalidArgument("the timeout must be positive, not %s",
+                           absl::FormatDuration(meeting.timeout));
+  }
+  TANDEM_ASSIGN_OR_RETURN(const std::shared_ptr<Rendezvous> rendezvous,
+                          Rendezvous::Join(std::move(meeting)));
+  const auto state = Create(rendezvous, backend);
+  absl::Status status = state.status();
+  if (status.ok() && publish) {
+    status = CatchExceptions([&] {
+      publish(ProcessGroup(*state));
+      return absl::OkStatus();
+    });
+  }
+  // Through the store, so that it needs nothing from the backend.
+  if (status.ok()) status = rendezvous->Complete();
+  if (status.ok()) return ProcessGroup(*state);
+  if (state.ok()) (*state)->scheduler().Abort(status);
+  rendezvous->Leave(status, absl::OkStatus).IgnoreError();
+  return status;
+}
+
+absl::StatusOr<std::shared_ptr<ProcessGroup::State>>
+ProcessGroup::State::Create(std::shared_ptr<Rendezvous> rendezvous,
+                            const BackendFactory& factory) {
+  TANDEM_ASSIGN_OR_RETURN(
+      std::unique_ptr<Backend> backend,
+      CatchExceptions([&] { return factory(*rendezvous); }));
+  if (backend == nullptr) {
+    return InvalidArgument("the backend's factory returned null");
+  }
+  const absl::Span<const Member> known = rendezvous->known_members();
+  const bool crowded =
+      !known.empty() && CoreShare(known, rendezvous->rank()) < 1;
+  std::unique_ptr<State> state(
+      new State(std::move(rendezvous), factory, *backend));
+  TANDEM_ASSIGN_OR_RETURN(
+      state->scheduler_,
+      Scheduler::Start(std::move(backend),
+                       {.rank = state->rank_,
+                        .timeout = state->rendezvous_->timeout(),
+                        .crowded = crowded,
+                        .callbacks = &state->callbacks_}));
+  return std::shared_ptr<State>(state.release(), CloseAndDelete);
+}
+
+ProcessGroup::State::State(std::shared_ptr<Rendezvous> rendezvous,
+                           BackendFactory factory, const Backend& backend)
+    : rendezvous_(std::move(rendezvous)),
+      backend_factory_(std::move(factory)),
+      rank_(rendezvous_->rank()),
+      size_(rendezvous_->size()),
+      staging_(backend) {}
+
+// NOLINTNEXTLINE(readability-non-const-parameter): the job writes it later.
+Future<> ProcessGroup::State::Issue(const Request& request, int* sender) {
+  if (internal::HostFunctionScope::active()) {
+    return Refuse(
+        request.kind,
+        FailedPrecondition("a host function on a GPU may not call it"));
+  }
+  Job job = {.operation = {.rank = rank_, .ranks = size_}, .sender = sender};
+  absl::Status status = Prepare(request, staging_, job);
+  if (status.ok()) status = scheduler_->backend().Supports(job.operation);
+  if (!status.ok()) return Refuse(request.kind, status);
+  return scheduler_->Submit(std::move(job));
+}
+
+Future<> ProcessGroup::State::Refuse(OpKind kind, const absl::Status& error) {
+  if (IsCollective(kind)) {
+    scheduler_->Submit(
+        {.operation = {{.kind = OpKind::kRefused}, rank_, size_}});
+  }
+  std::string context(NameOf(kind));
+  if (absl::IsUnimplemented(error)) {
+    absl::StrAppendFormat(&context, " on the %s backend",
+                          scheduler_->backend().name());
+  }
+  return Future<>(Annotate(error, context));
+}
+
+absl::Status ProcessGroup::State::Close() {
+  scheduler_->Drain();
+  std::call_once(close_once_, [&] {
+    close_status_ = scheduler_->Close();
+    close_status_.Update(rendezvous_->Leave(
+        close_status_, [&] { return scheduler_->CheckPeers(); }));
+  });
+  return close_status_;
+}
+
+// Closing may wait for peers and for callbacks, one of which may be the caller.
+// So it gets a thread of its own, which can be left to finish.
+void ProcessGroup::State::CloseAndDelete(State* state) {
+  constexpr absl::Duration kMaxWait = absl::Seconds(5);
+  Promise<> promise;
+  const Future<> deleted = promise.future();
+  auto closer = StartThread("tandem-close",
+                            [state, promise = std::move(promise)]() mutable {
+                              state->Close().IgnoreError();
+                              delete state;
+                              promise.Set();
+                            });
+  if (!closer.ok()) {
+    state->scheduler_->Abort(closer.status());
+    state->Close().IgnoreError();
+    delete state;
+  } else if (!OnLibraryThread() && deleted.WaitFor(kMaxWait)) {
+    closer->join();
+  } else {
+    closer->detach();
+  }
+}
+
+}  // namespace tandem::c10d

@@ -1,0 +1,45 @@
+load("//tools/build:defs.bzl", "tandem_library")
+
+# The backend for GPUs. It builds from NCCL's header alone, and loads the library on first use.
+tandem_library(
+    name = "nccl",
+    srcs = ["nccl.cc"],
+    hdrs = ["nccl.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":internals",
+        "//allocator",
+        "//c10d:backend",
+        "//c10d:peers",
+        "//core",
+        "//core/cuda",
+    ],
+)
+
+tandem_library(
+    name = "internals",
+    srcs = [
+        "agreement.cc",
+        "calls.cc",
+        "communicator.cc",
+    ],
+    hdrs = [
+        "agreement.h",
+        "calls.h",
+        "communicator.h",
+    ],
+    linkopts = ["-ldl"],
+    deps = [
+        "//c10d:backend",
+        "//c10d:peers",
+        "//core",
+        "//core/cuda",
+        "//core/cuda:internals",
+        "@com_google_absl//absl/functional:function_ref",
+        "@com_google_absl//absl/status",
+        "@com_google_absl//absl/status:statusor",
+        "@com_google_absl//absl/strings",
+        "@com_google_absl//absl/time",
+        "@cuda//:nccl_headers",
+    ],
+)

@@ -1,0 +1,129 @@
+#include "tandem/c10d/nccl/nccl.h"
+
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "tandem/allocator/caching_allocator.h"
+#include "tandem/c10d/monitor.h"
+#include "tandem/c10d/nccl/agreement.h"
+#include "tandem/c10d/nccl/calls.h"
+#include "tandem/c10d/nccl/communicator.h"
+#include "tandem/c10d/peer_sockets.h"
+#include "tandem/core/cuda/cuda.h"
+#include "tandem/core/status.h"
+
+namespace tandem::c10d {
+namespace {
+
+class Nccl final : public Backend {
+ public:
+  Nccl(int rank, Allocator allocator, Storage token, Monitor monitor,
+       std::unique_ptr<nccl::Communicator> communicator)
+      : allocator_(std::move(allocator)),
+        token_(std::move(token)),
+        monitor_(std::move(monitor)),
+        agreement_(monitor_, rank),
+        communicator_(std::move(communicator)) {}
+
+  std::string_view name() const override { return "nccl"; }
+  absl::Status Supports(const Operation& operation) const override {
+    return nccl::Supports(operation);
+  }
+  Allocator allocator() const override { return allocator_; }
+  Stream stream() const override { return token_.stream(); }
+  Doorbell& doorbell() override { return doorbell_; }
+
+  void Begin(Operation& operation) override {
+    launching_ = &operation;
+    agreement_.Announce(operation);
+    launch_status_ = nccl::Launch(operation, token_, *communicator_);
+  }
+
+  absl::StatusOr<Progress> Advance(Operation& operation) override {
+    TANDEM_RETURN_IF_ERROR(launch_status_);
+    TANDEM_ASSIGN_OR_RETURN(const bool idle, communicator_->Poll());
+    if (&operation == launching_) {
+      // Until NCCL is idle the kernel may not be on the stream.
+      if (!idle) return Progress::kStalled;
+      launching_ = nullptr;
+      return Progress::kQueued;
+    }
+    monitor_.Poll().IgnoreError();  // A peer may have done its part first.
+    TANDEM_RETURN_IF_ERROR(agreement_.Compare());
+    return agreement_.IsPending(operation) ? Progress::kStalled
+                                           : Progress::kDone;
+  }
+
+  absl::Status CheckPeers() override {
+    const absl::Status peers = monitor_.Poll();
+    if (ended_) return peers;
+    TANDEM_RETURN_IF_ERROR(agreement_.Compare());
+    TANDEM_RETURN_IF_ERROR(peers);
+    for (const int rank : agreement_.Stragglers()) {
+      if (monitor_.HasClosed(rank)) {
+        return monitor_.members()[rank].ClosedTooSoon();
+      }
+    }
+    return communicator_->Poll().status();
+  }
+
+  std::string DescribeStragglers(const Operation& operation) override {
+    if (agreement_.IsPending(operation)) return agreement_.DescribeStragglers();
+    return "every rank has issued it, but a GPU has not got through it";
+  }
+
+  void Fail(const absl::Status& cause) override {
+    ended_ = true;
+    monitor_.ReportFailure(cause);
+    communicator_->BeginToEnd(/*orderly=*/false);
+  }
+
+  void Close() override {
+    ended_ = true;
+    monitor_.ReportClose();
+    communicator_->BeginToEnd(/*orderly=*/true);
+    communicator_->AwaitEnd();
+  }
+
+ private:
+  const Allocator allocator_;
+  const Storage
+      token_;  // What a barrier reduces. It is on the backend's stream.
+  Monitor monitor_;
+  nccl::Agreement agreement_;
+  const std::unique_ptr<nccl::Communicator> communicator_;
+  Doorbell doorbell_;
+  const Operation* launching_ = nullptr;
+  absl::Status launch_status_;
+  bool ended_ = false;
+};
+
+}  // namespace
+
+BackendFactory NcclBackend(int device, NetworkOptions network) {
+  return [device, network = std::move(network)](BackendContext& context)
+             -> absl::StatusOr<std::unique_ptr<Backend>> {
+    // First, since NCCL reports a missing GPU badly and leaves a group open.
+    const absl::StatusOr<Device> gpu = cuda::OpenDevice(device);
+    TANDEM_RETURN_IF_ERROR(
+        Annotate(gpu.status(), "the nccl backend needs a GPU"));
+    TANDEM_ASSIGN_OR_RETURN(const Stream stream, gpu->NewStream());
+    TANDEM_ASSIGN_OR_RETURN(const Allocator allocator,
+                            allocator::CachingAllocator::Create(*gpu));
+    TANDEM_ASSIGN_OR_RETURN(const Storage token, allocator.Allocate(1, stream));
+    TANDEM_ASSIGN_OR_RETURN(const std::string address,
+                            ChooseAddress(context, network));
+    TANDEM_ASSIGN_OR_RETURN(Monitor monitor,
+                            Monitor::Connect(context, address));
+    auto communicator = nccl::Communicator::Create(context, device, monitor);
+    if (!communicator.ok()) {
+      monitor.ReportFailure(communicator.status());
+      return communicator.status();
+    }
+    return std::make_unique<Nccl>(context.rank(), allocator, token,
+                                  std::move(monitor), *std::move(communicator));
+  };
+}
+
+}  // namespace tandem::c10d

@@ -1,0 +1,28 @@
+// A socket between every pair of a group's ranks. A connection is admitted only
+// with a secret that it can have got only from the store.
+
+#ifndef TANDEM_C10D_PEER_SOCKETS_H_
+#define TANDEM_C10D_PEER_SOCKETS_H_
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "tandem/c10d/backend.h"
+#include "tandem/c10d/network_options.h"
+#include "tandem/core/os/fd.h"
+
+namespace tandem::c10d {
+
+// The numeric address that `options` stand for.
+absl::StatusOr<std::string> ChooseAddress(BackendContext& context,
+                                          const NetworkOptions& options);
+
+// Each returns the sockets by rank. This rank's own is not open.
+absl::StatusOr<std::vector<Fd>> ConnectPeersLocally(BackendContext& context);
+absl::StatusOr<std::vector<Fd>> ConnectPeersOverTcp(BackendContext& context,
+                                                    const std::string& address);
+
+}  // namespace tandem::c10d
+
+#endif  // TANDEM_C10D_PEER_SOCKETS_H_

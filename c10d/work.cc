@@ -1,0 +1,103 @@
+#include "tandem/c10d/work.h"
+
+#include "tandem/c10d/scheduler.h"
+#include "tandem/core/status.h"
+
+namespace tandem::c10d {
+
+void Work::Start(Job&& job) {
+  Reset();
+  job_ = std::move(job);
+  stage_ = Stage::kWaiting;
+  gate_rings_ = awaits_backend_ = backend_is_done_ = false;
+}
+
+absl::StatusOr<bool> Work::Step(Backend& backend, const Stream& stream) {
+  const Stage before = stage_;
+  if (stage_ == Stage::kWaiting) {
+    TANDEM_ASSIGN_OR_RETURN(const bool ready, PassGateBefore(stream));
+    if (!ready) return false;
+    Enter(Stage::kLoading, job_.buffers.Load());
+  }
+  if (stage_ == Stage::kLoading) {
+    TANDEM_ASSIGN_OR_RETURN(const bool loaded, PassGateBefore(stream));
+    if (!loaded) return stage_ != before;
+    stage_ = Stage::kRunning;
+    backend.Begin(job_.operation);
+  }
+  if (stage_ == Stage::kRunning) {
+    TANDEM_ASSIGN_OR_RETURN(const Progress progress,
+                            backend.Advance(job_.operation));
+    awaits_backend_ = progress < Progress::kQueued;
+    if (awaits_backend_) {
+      return progress == Progress::kMoved || stage_ != before;
+    }
+    backend_is_done_ = progress == Progress::kDone;
+    Enter(Stage::kStoring, job_.buffers.Store());
+    if (!stream.is_cpu()) {
+      if (!gate().HasFailed()) Enter(Stage::kStoring, stream.Record());
+      // The stream is recorded on them, so they can be reused in its order.
+      job_.buffers.Clear();
+    }
+  }
+  TANDEM_ASSIGN_OR_RETURN(const bool stored, PassGate());
+  if (stored && !backend_is_done_) {
+    TANDEM_ASSIGN_OR_RETURN(const Progress progress,
+                            backend.Advance(job_.operation));
+    backend_is_done_ = progress == Progress::kDone;
+    awaits_backend_ = !backend_is_done_;
+  }
+  if (stored && backend_is_done_) stage_ = Stage::kDone;
+  return stage_ != before;
+}
+
+void Work::Finish(absl::Status status) {
+  if (job_.sender != nullptr && status.ok()) {
+    *job_.sender = job_.operation.transfers[0].peer;
+  }
+  job_.buffers.Clear();
+  Enter(Stage::kDone, Event());
+  Finalize(std::move(status));
+}
+
+void Work::Poll() { scheduler_->Advance(); }
+
+bool Work::OrderOnDevice(const Stream& stream) {
+  return scheduler_->OrderOnDevice(*this, stream);
+}
+
+void Work::Drive(Deadline deadline) {
+  scheduler_->DriveAsWaiter(deadline, [this] { return IsFinal(); });
+}
+
+void Work::OnCallbackAdded() { scheduler_->SummonHelper(); }
+
+inline void Work::Enter(Stage stage, Event gate) {
+  stage_ = stage;
+  job_.ready = std::move(gate);
+  gate_rings_ = false;
+}
+
+inline absl::StatusOr<bool> Work::PassGate() {
+  if (gate().IsReady()) {
+    if (gate().HasFailed()) return gate().Wait();
+    return true;
+  }
+  if (!std::exchange(gate_rings_, true)) {
+    gate().OnReady([weak = std::weak_ptr(scheduler_)](const absl::Status&) {
+      if (const auto scheduler = weak.lock()) {
+        scheduler->backend_->doorbell().Ring();
+      }
+    });
+  }
+  return false;
+}
+
+// A backend's stream can do the waiting, and then the host goes on.
+inline absl::StatusOr<bool> Work::PassGateBefore(const Stream& stream) {
+  if (stream.is_cpu() || gate().HasFailed()) return PassGate();
+  gate().WaitOn(stream);
+  return true;
+}
+
+}  // namespace tandem::c10d

@@ -1,0 +1,78 @@
+#ifndef TANDEM_C10D_WORK_H_
+#define TANDEM_C10D_WORK_H_
+
+#include <memory>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "tandem/c10d/backend.h"
+#include "tandem/c10d/request.h"
+#include "tandem/core/future.h"
+
+namespace tandem::c10d {
+
+class Scheduler;
+
+// One operation on its way from issue to its end. It is also the state of the
+// operation's future, which can thus advance it.
+//
+// Its scheduler's lock guards all but the FutureState.
+class Work final : public internal::ValueState<void> {
+ public:
+  enum class Stage {
+    kWaiting,  // For its turn, and for the caller's stream.
+    kLoading,  // Its inputs are being packed.
+    kRunning,  // The backend has it.
+    kStoring,  // Its outputs are being unpacked, or it is on the backend's
+               // stream.
+    kDone,
+  };
+
+  explicit Work(std::shared_ptr<Scheduler> scheduler)
+      : scheduler_(std::move(scheduler)) {}
+
+  // Requires that it is new, or final and unshared.
+  void Start(Job&& job);
+
+  Stage stage() const { return stage_; }
+  const Operation& operation() const { return job_.operation; }
+
+  // Whether only the backend keeps it from moving, and no stream.
+  bool awaits_backend() const { return awaits_backend_; }
+
+  // What its stage waits for; on the backend's stream, its end there.
+  const Event& gate() const { return job_.ready; }
+
+  // Goes as far as one call to Backend::Advance takes it, and returns whether
+  // it moved. `stream` is the backend's.
+  absl::StatusOr<bool> Step(Backend& backend, const Stream& stream);
+
+  Buffers TakeBuffers() { return std::exchange(job_.buffers, {}); }
+  void Finish(absl::Status status);
+
+  void Poll() override;
+  bool OrderOnDevice(const Stream& stream) override;
+
+  // Its neighbours among the pending work.
+  Ref<Work> next;
+  Work* previous = nullptr;
+
+ private:
+  void Drive(Deadline deadline) override;
+  void OnCallbackAdded() override;
+
+  void Enter(Stage stage, Event gate);
+  absl::StatusOr<bool> PassGate();
+  absl::StatusOr<bool> PassGateBefore(const Stream& stream);
+
+  const std::shared_ptr<Scheduler> scheduler_;
+  Job job_;
+  Stage stage_ = Stage::kDone;
+  bool gate_rings_ = false;
+  bool awaits_backend_ = false;
+  bool backend_is_done_ = false;
+};
+
+}  // namespace tandem::c10d
+
+#endif  // TANDEM_C10D_WORK_H_

@@ -1,0 +1,122 @@
+#include "tandem/core/os/network.h"
+
+#include <ifaddrs.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cerrno>
+#include <memory>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_join.h"
+#include "tandem/core/status.h"
+
+namespace tandem {
+namespace {
+
+struct Endpoint {
+  std::string address;
+  int port;
+};
+
+Endpoint ToEndpoint(const sockaddr* address) {
+  std::array<char, NI_MAXHOST> host = {};
+  std::array<char, NI_MAXSERV> port = {'0'};
+  getnameinfo(address,
+              address->sa_family == AF_INET ? sizeof(sockaddr_in)
+                                            : sizeof(sockaddr_in6),
+              host.data(), host.size(), port.data(), port.size(),
+              NI_NUMERICHOST | NI_NUMERICSERV);
+  return {host.data(), std::stoi(port.data())};
+}
+
+Endpoint LocalEndpoint(const Fd& socket) {
+  sockaddr_storage local = {};
+  socklen_t length = sizeof(local);
+  getsockname(socket.get(), reinterpret_cast<sockaddr*>(&local), &length);
+  return ToEndpoint(reinterpret_cast<sockaddr*>(&local));
+}
+
+// Makes a socket and applies `attach`, which is bind or connect.
+absl::StatusOr<Fd> Attach(const std::string& address, const char* port,
+                          int type,
+                          int (*attach)(int, const sockaddr*, socklen_t),
+                          const char* action) {
+  const addrinfo hints = {.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV,
+                          .ai_socktype = type};
+  addrinfo* found = nullptr;
+  if (getaddrinfo(address.c_str(), port, &hints, &found) != 0) {
+    return InvalidArgument("\"%s\" is not an IP address", address);
+  }
+  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found,
+                                                                 freeaddrinfo);
+  Fd attached(socket(found->ai_family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (attached.is_open() &&
+      attach(attached.get(), found->ai_addr, found->ai_addrlen) == 0) {
+    return attached;
+  }
+  const int error = errno;
+  return SystemError(absl::StrFormat("cannot %s %s", action, address), error);
+}
+
+}  // namespace
+
+absl::StatusOr<TcpListener> ListenTcp(const std::string& address) {
+  TANDEM_ASSIGN_OR_RETURN(Fd socket,
+                          Attach(address, "0", SOCK_STREAM, bind, "listen on"));
+  if (listen(socket.get(), SOMAXCONN) != 0) return SystemError("listen");
+  const int port = LocalEndpoint(socket).port;
+  return TcpListener{std::move(socket), port};
+}
+
+absl::StatusOr<Fd> AcceptTcp(const Fd& listener, Deadline deadline) {
+  while (true) {
+    TANDEM_RETURN_IF_ERROR(AwaitReady(listener.get(), POLLIN, deadline));
+    Fd peer(accept4(listener.get(), nullptr, nullptr,
+                    SOCK_NONBLOCK | SOCK_CLOEXEC));
+    if (peer.is_open()) {
+      const int on = 1;
+      setsockopt(peer.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+      return peer;
+    }
+    if (errno != EAGAIN && errno != ECONNABORTED && errno != EINTR) {
+      return SystemError("accept");
+    }
+  }
+}
+
+absl::StatusOr<std::string> AddressOfInterface(std::string_view name) {
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0) return SystemError("getifaddrs");
+  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list,
+                                                               freeifaddrs);
+  std::set<std::string> usable;
+  std::string chosen;
+  for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
+    const int family =
+        entry->ifa_addr == nullptr ? 0 : entry->ifa_addr->sa_family;
+    if (family != AF_INET && family != AF_INET6) continue;
+    std::string address = ToEndpoint(entry->ifa_addr).address;
+    if (address.starts_with("fe80:")) continue;
+    usable.insert(entry->ifa_name);
+    if (entry->ifa_name != name) continue;
+    if (family == AF_INET) return address;
+    if (chosen.empty()) chosen = std::move(address);
+  }
+  if (!chosen.empty()) return chosen;
+  return InvalidArgument("no interface \"%s\" has an address; these do: %s",
+                         name, absl::StrJoin(usable, ", "));
+}
+
+absl::StatusOr<std::string> AddressTowards(const std::string& address) {
+  TANDEM_ASSIGN_OR_RETURN(const Fd socket, Attach(address, "9", SOCK_DGRAM,
+                                                  connect, "find a route to"));
+  return LocalEndpoint(socket).address;
+}
+
+}  // namespace tandem

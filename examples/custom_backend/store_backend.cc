@@ -1,0 +1,183 @@
+#include "tandem/examples/custom_backend/store_backend.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "tandem/core/future.h"
+#include "tandem/core/kernels/reduce.h"
+#include "tandem/core/status.h"
+
+namespace example {
+namespace {
+
+using tandem::c10d::Bytes;
+using tandem::c10d::Member;
+using tandem::c10d::Operation;
+using tandem::c10d::OpKind;
+using tandem::c10d::Progress;
+using tandem::c10d::Signature;
+
+// By peer: a signature, and then the bytes.
+using Letters = std::vector<std::string>;
+
+// Calls to a store block, so a thread makes them. It sees only copies of the
+// tensors, and so a failure need not wait for it.
+class Backend final : public tandem::c10d::Backend {
+ public:
+  Backend(int rank, absl::Span<const Member> members,
+          std::shared_ptr<tandem::c10d::Store> store)
+      : rank_(rank),
+        members_(members.begin(), members.end()),
+        store_(std::move(store)) {}
+
+  std::string_view name() const override { return "store"; }
+  tandem::c10d::Doorbell& doorbell() override { return doorbell_; }
+
+  absl::Status Supports(const Operation& operation) const override {
+    if (operation.kind() == OpKind::kBarrier ||
+        !IsCollective(operation.kind())) {
+      return absl::UnimplementedError("it has only collectives with data");
+    }
+    for (int peer = 0; peer < operation.ranks; ++peer) {
+      if (std::max(operation.To(peer).size(), operation.From(peer).size()) >
+          kMaxBytes) {
+        return absl::UnimplementedError("it takes at most 4 MiB for each peer");
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  void Begin(Operation& operation) override {
+    Letters letters(operation.ranks);
+    for (int peer = 0; peer < operation.ranks; ++peer) {
+      const Bytes bytes = operation.To(peer);
+      letters[peer]
+          .assign(reinterpret_cast<const char*>(&operation.signature),
+                  sizeof(Signature))
+          .append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+    }
+    tandem::Promise<Letters> promise;
+    replies_ = promise.future();
+    thread_.Execute([this, letters = std::move(letters),
+                     promise = std::move(promise)]() mutable {
+      promise.Set(Swap(letters));
+      doorbell_.Ring();
+    });
+  }
+
+  absl::StatusOr<Progress> Advance(Operation& operation) override {
+    if (!replies_.IsReady()) return Progress::kStalled;
+    TANDEM_ASSIGN_OR_RETURN(const Letters letters, replies_.Wait());
+    std::vector<Signature> signatures(operation.ranks);
+    std::vector<const void*> payloads(operation.ranks);
+    for (int peer = 0; peer < operation.ranks; ++peer) {
+      letters[peer].copy(reinterpret_cast<char*>(&signatures[peer]),
+                         sizeof(Signature));
+      payloads[peer] = letters[peer].data() + sizeof(Signature);
+    }
+    TANDEM_RETURN_IF_ERROR(CheckAgreement(signatures));
+
+    const Signature& signature = operation.signature;
+    if (Reduces(signature.kind)) {
+      tandem::kernels::Reduce(
+          signature.dtype(), signature.op(), payloads,
+          {operation.output.data()},
+          operation.output.size() / SizeOf(signature.dtype()));
+      return Progress::kDone;
+    }
+    for (int peer = 0; peer < operation.ranks; ++peer) {
+      const Bytes target = operation.From(peer);
+      std::copy_n(static_cast<const std::byte*>(payloads[peer]), target.size(),
+                  target.begin());
+    }
+    return Progress::kDone;
+  }
+
+  // Swap looks after the peers while it waits.
+  absl::Status CheckPeers() override { return absl::OkStatus(); }
+
+  std::string DescribeStragglers(const Operation& /*operation*/) override {
+    return members_[awaited_].Describe() + " did not arrive";
+  }
+
+  void Fail(const absl::Status& cause) override {
+    ended_ = true;
+    Tell(cause);
+  }
+
+  void Close() override {
+    if (!ended_.exchange(true)) Tell(members_[rank_].ClosedTooSoon());
+  }
+
+ private:
+  static constexpr size_t kMaxBytes = size_t{4} << 20;
+
+  static std::string Mailbox(int from, int to) {
+    return absl::StrFormat("%d>%d", from, to);
+  }
+
+  // In place of a letter, an error is its code in one byte and then its
+  // message.
+  void Tell(const absl::Status& error) const {
+    for (int peer = 0; peer < std::ssize(members_); ++peer) {
+      store_
+          ->QueuePush(Mailbox(rank_, peer), static_cast<char>(error.code()) +
+                                                std::string(error.message()))
+          .IgnoreError();
+    }
+  }
+
+  absl::StatusOr<Letters> Swap(const Letters& letters) {
+    for (int peer = 0; peer < std::ssize(letters); ++peer) {
+      TANDEM_RETURN_IF_ERROR(
+          store_->QueuePush(Mailbox(rank_, peer), '\0' + letters[peer]));
+    }
+    Letters replies;
+    for (awaited_ = 0; !ended_;) {
+      const Member& peer = members_[awaited_];
+      const bool was_dead = members_[rank_].SeesDead(peer);
+      const absl::StatusOr<std::string> reply =
+          store_->QueuePop(Mailbox(peer.rank, rank_), absl::Milliseconds(50));
+      if (absl::IsDeadlineExceeded(reply.status())) {
+        if (was_dead) return peer.Died();
+        continue;
+      }
+      TANDEM_RETURN_IF_ERROR(reply.status());
+      if (const auto code = static_cast<absl::StatusCode>((*reply)[0]);
+          code != absl::StatusCode::kOk) {
+        return absl::Status(code, reply->substr(1));
+      }
+      replies.push_back(reply->substr(1));
+      if (replies.size() == letters.size()) return replies;
+      ++awaited_;
+    }
+    return absl::CancelledError("the group has ended");
+  }
+
+  const int rank_;
+  const std::vector<Member> members_;
+  const std::shared_ptr<tandem::c10d::Store> store_;
+  tandem::c10d::Doorbell doorbell_;
+  tandem::Future<Letters> replies_{Letters()};
+  std::atomic<int> awaited_ = 0;
+  std::atomic<bool> ended_ = false;
+  tandem::ThreadPool thread_{1};  // Last, so that it ends first.
+};
+
+}  // namespace
+
+tandem::c10d::BackendFactory StoreBackend() {
+  return [](tandem::c10d::BackendContext& context)
+             -> absl::StatusOr<std::unique_ptr<tandem::c10d::Backend>> {
+    TANDEM_ASSIGN_OR_RETURN(const absl::Span<const Member> members,
+                            context.members());
+    return std::make_unique<Backend>(context.rank(), members, context.store());
+  };
+}
+
+}  // namespace example

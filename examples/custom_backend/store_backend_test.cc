@@ -1,0 +1,17 @@
+#include "tandem/examples/custom_backend/store_backend.h"
+
+#include "tandem/tests/conformance/conformance.h"
+
+namespace tandem::test {
+
+std::vector<BackendUnderTest> BackendsUnderTest() {
+  return {{.name = "Store",
+           .factory = [](const Rank&) { return example::StoreBackend(); },
+           .lacks =
+               [](const Feature& feature) {
+                 return feature.kind == c10d::OpKind::kBarrier ||
+                        !IsCollective(feature.kind);
+               }}};
+}
+
+}  // namespace tandem::test

@@ -1,0 +1,276 @@
+// Futures, streams, groups, and the failures that every backend must survive.
+
+#include <atomic>
+#include <thread>
+#include <tuple>
+
+#include "tandem/tests/conformance/reference.h"
+#include "tests/conformance/suite.h"
+
+namespace tandem::test {
+namespace {
+
+using absl::StatusCode;
+using c10d::OpKind;
+using c10d::ProcessGroup;
+using ::testing::Each;
+using ::testing::ElementsAre;
+using ::testing::FieldsAre;
+
+enum class Attention { kPoll, kChain, kIgnore };
+
+// Rank 0 treats the future of every operation so. Rank 1 waits for its own.
+absl::Status NeverWait(const Player& player, Attention attention) {
+  const ProcessGroup& group = player.group;
+  std::vector<std::function<Future<>()>> operations;
+  for (Scenario scenario : Scenario::AllForms(2)) {
+    scenario.count = 100'000;
+    if (player.backend.lacks({scenario.kind})) continue;
+    operations.emplace_back([&, scenario] {
+      const auto room_for = [&](const std::string& bytes) {
+        return Tensor::Zeros({std::ssize(bytes) / 4}, DType::kInt32,
+                             player.allocator)
+            .value();
+      };
+      return scenario.Issue(group, room_for(scenario.Input(group.rank())),
+                            room_for(scenario.Expected(group.rank())));
+    });
+  }
+  if (!player.backend.lacks({OpKind::kBarrier})) {
+    operations.emplace_back([&] { return group.Barrier(); });
+  }
+  for (int sender = 0; sender < 2 && !player.backend.lacks({OpKind::kSend});
+       ++sender) {
+    operations.emplace_back([&, sender] {
+      const Tensor tensor = player.Counting(kLarge, 0);
+      return group.rank() == sender ? group.Send(tensor, 1 - sender)
+                                    : group.Recv(tensor, sender);
+    });
+  }
+  for (size_t i = 0; i < operations.size(); ++i) {
+    const std::string latch = "ended " + std::to_string(i);
+    const Future<> future = operations[i]();
+    if (group.rank() == 1) {
+      TANDEM_RETURN_IF_ERROR(future.Wait());
+      if (attention == Attention::kIgnore) player.Open(latch);
+    } else if (attention == Attention::kPoll) {
+      while (!future.IsReady()) std::this_thread::yield();
+    } else {
+      if (attention == Attention::kChain) {
+        future.Then([&player, latch] { player.Open(latch); });
+      }
+      TANDEM_RETURN_IF_ERROR(player.Await(latch));
+    }
+  }
+  return group.Close();
+}
+
+TEST_P(BackendTest, EveryOperationCompletesIfPolledChainedOrIgnored) {
+  for (const Attention attention :
+       {Attention::kPoll, Attention::kChain, Attention::kIgnore}) {
+    EXPECT_THAT(Play<NeverWait>(2, attention), Each(IsOk()));
+  }
+}
+
+absl::StatusOr<bool> GiveUpOnAWait(const Player& player, OpKind kind) {
+  if (player.index() == 2) TANDEM_RETURN_IF_ERROR(player.Await("gave up"));
+  const Future<> future = kind == OpKind::kBarrier
+                              ? player.group.Barrier()
+                              : player.group.AllReduce(player.Ints({1}));
+  const bool ended_early =
+      player.index() == 0 && !future.HasFailed() && future.WaitFor(kMoment);
+  if (player.index() == 0) player.Open("gave up");
+  TANDEM_RETURN_IF_ERROR(future.Wait());
+  return ended_early;
+}
+
+TEST_P(BackendTest, GivingUpOnAWaitHarmsNothing) {
+  EXPECT_THAT(Play<GiveUpOnAWait>(3, OpKind::kAllReduce),
+              Each(IsOkAndHolds(false)));
+}
+
+TEST_P(BackendTest, BarrierWaitsForAllOrSaysThatItCannot) {
+  const auto outcomes = Play<GiveUpOnAWait>(3, OpKind::kBarrier);
+  if (backend_.lacks({OpKind::kBarrier})) {
+    EXPECT_THAT(outcomes, Each(FailsWith(StatusCode::kUnimplemented,
+                                         "Barrier on the .* backend")));
+  } else {
+    EXPECT_THAT(outcomes, Each(IsOkAndHolds(false)));
+  }
+}
+
+// The inputs are written behind a stall that ends only after both ranks have
+// queued everything. Returns whether the copy was early, and what it got.
+absl::StatusOr<std::tuple<bool, std::vector<int>>> ChainThroughStreams(
+    const Player& player) {
+  TANDEM_ASSIGN_OR_RETURN(const Stream producer, player.device.NewStream());
+  TANDEM_ASSIGN_OR_RETURN(const Stream consumer, player.device.NewStream());
+  const Tensor values = player.Counting(3, 10 * player.index());
+  const Tensor tensor = player.Ints({0, 0, 0});
+  const Tensor copy = player.Ints({0, 0, 0});
+  // A first call may take memory, which may wait for the whole device.
+  TANDEM_RETURN_IF_ERROR(player.group.AllReduce(tensor).Wait());
+
+  Promise<> stall;
+  stall.future().WaitOn(producer);
+  tensor.CopyFrom(values, producer);
+  player.group.AllReduce(tensor, ReduceOp::kSum, producer);
+  player.group.AllReduce(tensor, ReduceOp::kSum, producer).WaitOn(consumer);
+  const Future<> copied = copy.CopyFrom(tensor, consumer);
+  player.Open("queued " + std::to_string(player.index()));
+  TANDEM_RETURN_IF_ERROR(
+      player.Await("queued " + std::to_string(1 - player.index())));
+  const bool early = copied.WaitFor(kMoment);
+  stall.Set();
+  TANDEM_RETURN_IF_ERROR(copied.Wait());
+  return std::tuple(early, IntsIn(copy));
+}
+
+TEST_P(BackendTest, AStreamWaitsForACollectiveAndTheHostDoesNot) {
+  if (backend_.device().is_cpu()) GTEST_SKIP() << "the CPU has no streams";
+  EXPECT_THAT(Play<ChainThroughStreams>(2),
+              Each(IsOkAndHolds(FieldsAre(false, ElementsAre(20, 24, 28)))));
+}
+
+absl::StatusOr<std::vector<int>> UseAGroupOnEachThread(const Player& player) {
+  std::vector<int> totals(3);
+  const auto use = [&](int id) {
+    const ProcessGroup group = player.NewGroup(std::to_string(id));
+    for (int i = 0; i < 50; ++i) {
+      const Tensor tensor = player.Ints({id + player.index()});
+      if (group.AllReduce(tensor).Wait().ok()) totals[id] += IntsIn(tensor)[0];
+    }
+  };
+  {
+    std::vector<std::jthread> threads(3);
+    for (int id = 0; id < 3; ++id) threads[id] = std::jthread(use, id);
+  }
+  return totals;
+}
+
+TEST_P(BackendTest, GroupsOnSeveralThreadsDoNotCrossTalk) {
+  if (backend_.has_one_order) GTEST_SKIP() << "its groups need one order";
+  EXPECT_THAT(Play<UseAGroupOnEachThread>(2),
+              Each(IsOkAndHolds(ElementsAre(50, 150, 250))));
+}
+
+// The parent's ranks of a group's members, in its order.
+std::vector<int> Roll(const Player& player,
+                      const std::optional<ProcessGroup>& group) {
+  if (!group) return {};
+  const Tensor all = player.Counting(group->size(), 0);
+  EXPECT_OK(group->AllGather(player.Ints({player.index()}), all).Wait());
+  return IntsIn(all);
+}
+
+// Rank 1 makes no call for the pair.
+absl::StatusOr<std::vector<std::vector<int>>> MakeSubgroups(
+    const Player& player) {
+  const int rank = player.index();
+  std::optional<ProcessGroup> pair;
+  if (rank != 1) {
+    TANDEM_ASSIGN_OR_RETURN(pair, player.group.Subgroup({2, 0}));
+  }
+  TANDEM_ASSIGN_OR_RETURN(const std::optional<ProcessGroup> all,
+                          player.group.Subgroup({0, 1, 2}));
+  TANDEM_ASSIGN_OR_RETURN(
+      const std::optional<ProcessGroup> split,
+      all.value().Split(rank == 0 ? std::nullopt : std::optional(5), -rank));
+  const std::vector rolls = {Roll(player, pair), Roll(player, all),
+                             Roll(player, split)};
+  std::vector<std::optional<ProcessGroup>> groups = {player.group, pair, all,
+                                                     split};
+  std::ranges::rotate(groups, groups.begin() + rank);
+  for (const std::optional<ProcessGroup>& group : groups) {
+    if (group) TANDEM_RETURN_IF_ERROR(group->Close());
+  }
+  return rolls;
+}
+
+TEST_P(BackendTest, SubgroupsNeedOnlyTheirMembersAndCloseInAnyOrder) {
+  using Rolls = std::vector<std::vector<int>>;
+  EXPECT_THAT(Play<MakeSubgroups>(3),
+              ElementsAre(IsOkAndHolds(Rolls{{2, 0}, {0, 1, 2}, {}}),
+                          IsOkAndHolds(Rolls{{}, {0, 1, 2}, {2, 1}}),
+                          IsOkAndHolds(Rolls{{2, 0}, {0, 1, 2}, {2, 1}})));
+}
+
+enum class Difference { kRefusal, kCount, kParts, kPairs };
+
+absl::Status Differ(const Player& player, Difference difference) {
+  const ProcessGroup& group = player.group;
+  const bool odd = player.index() == 1;
+  const Tensor tensor =
+      player.Counting(odd && difference == Difference::kCount ? 3 : 30'000, 0);
+  if (difference == Difference::kParts) {
+    const std::vector<int64_t> counts = {odd ? 2 : 1, 1, odd ? 1 : 2};
+    return group
+        .AllGather(player.Counting(static_cast<int>(counts[group.rank()]), 0),
+                   player.Counting(4, 0), counts)
+        .Wait();
+  }
+  if (difference == Difference::kPairs) {
+    return group
+        .AllToAll(player.Counting(3, 0), player.Counting(3, 0), {1, 1, 1},
+                  {odd ? 2 : 1, 1, odd ? 0 : 1})
+        .Wait();
+  }
+  if (odd && difference == Difference::kRefusal) group.Broadcast(tensor, 99);
+  return group.AllReduce(tensor).Wait();
+}
+
+TEST_P(BackendTest, RanksThatDifferAreNeverPaired) {
+  const auto told = [](const char* pattern) {
+    return Each(FailsWith(StatusCode::kFailedPrecondition, pattern));
+  };
+  EXPECT_THAT(Play<Differ>(3, Difference::kRefusal),
+              told("AllReduce on ranks 0, 2; a refused call on rank 1"));
+  EXPECT_THAT(Play<Differ>(3, Difference::kCount),
+              told("30000 on ranks 0, 2; 3 on rank 1"));
+  EXPECT_THAT(Play<Differ>(3, Difference::kParts),
+              told("receiving \\[.*digest .* on ranks 0, 2; .* on rank 1"));
+  EXPECT_THAT(Play<Differ>(3, Difference::kPairs),
+              told("sending \\[1, 1, 1\\].*disagree on the counts"));
+}
+
+absl::Status ReduceUntilItFails(const Player& player) {
+  const Tensor tensor = player.Counting(kLarge, 0);
+  TANDEM_RETURN_IF_ERROR(player.group.AllReduce(tensor, ReduceOp::kMax).Wait());
+  player.Open("ready " + std::to_string(player.index()));
+  while (true) {
+    TANDEM_RETURN_IF_ERROR(
+        player.group.AllReduce(tensor, ReduceOp::kMax).Wait());
+  }
+}
+
+TEST_P(BackendTest, ARankKilledAmidLargeTransfersIsNamed) {
+  auto ranks = Start<ReduceUntilItFails>(3);
+  for (const char* latch : {"ready 0", "ready 1", "ready 2"}) {
+    ASSERT_OK(ranks.Await(latch));
+  }
+  ranks.Kill(1);
+  for (const int survivor : {0, 2}) {
+    EXPECT_THAT(ranks.outcome(survivor),
+                FailsWith(StatusCode::kUnavailable, "rank 1 .* died"));
+  }
+}
+
+absl::Status AbortWhileAPeerWaits(const Player& player) {
+  const Tensor tensor = player.Ints({1});
+  if (player.index() == 1) {
+    TANDEM_RETURN_IF_ERROR(player.Await("issued"));
+    player.group.Abort("enough");
+  }
+  const Future<> future = player.group.AllReduce(tensor);
+  player.Open("issued");
+  return future.Wait();
+}
+
+TEST_P(BackendTest, AnAbortReachesThePeers) {
+  EXPECT_THAT(
+      Play<AbortWhileAPeerWaits>(2),
+      Each(FailsWith(StatusCode::kCancelled, "rank 1 .* aborted: enough")));
+}
+
+}  // namespace
+}  // namespace tandem::test

@@ -1,0 +1,135 @@
+// The backends with tensors on a GPU, and what only NCCL does.
+
+#include <cstdlib>
+
+#include "tandem/c10d/c10d.h"
+#include "tandem/c10d/nccl/nccl.h"
+#include "tandem/core/cuda/cuda.h"
+#include "tandem/tests/conformance/conformance.h"
+#include "tandem/tests/harness/matchers.h"
+
+namespace tandem::test {
+namespace {
+
+using absl::StatusCode;
+using c10d::ProcessGroup;
+using ::testing::Each;
+using ::testing::ElementsAre;
+
+Device FirstGpu() { return cuda::OpenDevice(0).value(); }
+
+// NCCL takes two ranks on one GPU only if they seem to be on different hosts.
+c10d::BackendFactory NcclOnOneGpu(const Rank& rank) {
+  setenv("NCCL_HOSTID", std::to_string(rank.index()).c_str(), 0);
+  return c10d::NcclBackend(0);
+}
+
+RanksOptions NcclRanks(int ranks) {
+  RanksOptions options(ranks);
+  options.environment = {{"NCCL_SOCKET_IFNAME", "lo"},
+                         {"NCCL_SOCKET_FAMILY", "AF_INET"},
+                         {"NCCL_IB_DISABLE", "1"},
+                         {"NCCL_RAS_ENABLE", "0"}};
+  return options;
+}
+
+bool NcclLacks(const Feature& feature) {
+  if (feature.has_tag || feature.from_any_rank) return true;
+  if (!Reduces(feature.kind)) return false;
+  if (feature.dtype == DType::kBool) return feature.op == ReduceOp::kBitXor;
+  return feature.op >= ReduceOp::kBitAnd || feature.dtype == DType::kInt16 ||
+         feature.dtype == DType::kUInt16;
+}
+
+absl::Status JoinOn(const Rank& rank, const std::vector<int>& devices) {
+  TANDEM_ASSIGN_OR_RETURN(
+      const ProcessGroup group,
+      rank.Join({.backend = c10d::NcclBackend(devices[rank.index()])}));
+  EXPECT_EQ(group.allocator().device().index(), devices[rank.index()]);
+  return group.Barrier().Wait();
+}
+
+TEST(NcclTest, NoGpuIsOneClearError) {
+  RanksOptions options = NcclRanks(2);
+  options.environment["CUDA_VISIBLE_DEVICES"] = "";
+  if (std::getenv("TEST_SRCDIR") != nullptr) {
+    options.environment["LD_LIBRARY_PATH"] = "";
+  }
+  EXPECT_THAT(RunRanks(options, JoinOn, {0, 0}),
+              Each(FailsWith(StatusCode::kUnavailable,
+                             "nccl backend needs a GPU: CUDA cannot be used")));
+}
+
+TEST(NcclTest, ADeviceThatIsNotThereIsToldToEveryRank) {
+  EXPECT_THAT(
+      RunRanks(NcclRanks(3), JoinOn, {0, 200, 400}),
+      Each(FailsWith(StatusCode::kInvalidArgument, "there is no cuda:[24]00")));
+}
+
+TEST(NcclTest, TheDeviceIsTheOneGivenWhateverTheRank) {
+  if (cuda::DeviceCount().value() < 2) GTEST_SKIP() << "needs two GPUs";
+  EXPECT_THAT(RunRanks(NcclRanks(2), JoinOn, {1, 0}), Each(IsOk()));
+}
+
+TEST(NcclTest, TwoRanksOnOneGpuAreRefused) {
+  EXPECT_THAT(RunRanks(NcclRanks(2), JoinOn, {0, 0}),
+              Each(FailsWith(StatusCode::kFailedPrecondition,
+                             "cannot start NCCL on cuda:0")));
+}
+
+absl::StatusOr<std::vector<absl::Status>> MixDevices(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
+                          rank.Join({.backend = NcclOnOneGpu(rank)}));
+  return std::vector{
+      group.AllReduce(*Tensor::Zeros({4}, DType::kInt32)).Wait(),
+      group.AllReduce(*Tensor::Zeros({4}, DType::kInt32, group.allocator()))
+          .Wait(),
+      group.Close()};
+}
+
+TEST(NcclTest, TakesOnlyItsGpusTensorsInEitherMode) {
+  for (const char* blocking : {"0", "1"}) {
+    RanksOptions options = NcclRanks(2);
+    options.environment["NCCL_COMM_BLOCKING"] = blocking;
+    EXPECT_THAT(RunRanks(options, MixDevices),
+                Each(IsOkAndHolds(ElementsAre(
+                    FailsWith(StatusCode::kUnimplemented,
+                              "on the nccl backend: a tensor is on cpu"),
+                    IsOk(), IsOk()))));
+  }
+}
+
+// Rank 1 never comes, so only the deadline can free rank 0's streams.
+absl::Status WaitOnAStreamForNoOne(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup patient,
+                          rank.Join({.backend = NcclOnOneGpu(rank)}));
+  TANDEM_ASSIGN_OR_RETURN(
+      const auto group,
+      patient.Subgroup({0, 1}, {.timeout = absl::Seconds(3)}));
+  if (rank.index() == 1) return rank.Await("freed");
+  const Stream stream = FirstGpu().default_stream();
+  const Future<> barrier = group.value().Barrier();
+  barrier.WaitOn(stream);
+  TANDEM_RETURN_IF_ERROR(stream.Synchronize());
+  rank.Open("freed");
+  return barrier.Wait();
+}
+
+TEST(NcclTest, TheDeadlineFreesAStreamThatWaits) {
+  EXPECT_THAT(RunRanks(NcclRanks(2), WaitOnAStreamForNoOne),
+              ElementsAre(FailsWith(StatusCode::kDeadlineExceeded,
+                                    "rank 1 .* has issued nothing"),
+                          IsOk()));
+}
+
+}  // namespace
+
+std::vector<BackendUnderTest> BackendsUnderTest() {
+  return {
+      {"ShmOnGpu", [](const Rank&) { return c10d::ShmBackend(); }, FirstGpu},
+      {"GlooOnGpu", [](const Rank&) { return c10d::GlooBackend(); }, FirstGpu},
+      {"Nccl", NcclOnOneGpu, FirstGpu, NcclLacks, /*has_one_order=*/true,
+       NcclRanks(1).environment}};
+}
+
+}  // namespace tandem::test

@@ -1,0 +1,229 @@
+// Sends and receives.
+
+#include <tuple>
+
+#include "tests/conformance/suite.h"
+
+namespace tandem::test {
+namespace {
+
+using absl::StatusCode;
+using c10d::OpKind;
+using c10d::PeerOp;
+using ::testing::Each;
+using ::testing::ElementsAre;
+using ::testing::FieldsAre;
+using ::testing::UnorderedElementsAre;
+
+#define TANDEM_NEEDS(kind)    \
+  if (backend_.lacks({kind})) \
+  GTEST_SKIP() << "the backend lacks " << NameOf(kind)
+
+// Each rank passes tensors of every type and size to the next, half of them
+// strided. Returns how many arrived whole.
+absl::StatusOr<int> PassRoundARing(const Player& player) {
+  const int next = (player.index() + 1) % player.size();
+  const int previous = (player.index() + player.size() - 1) % player.size();
+  int whole = 0;
+  for (int type = 0; IsValid(static_cast<DType>(type)); ++type) {
+    for (const int64_t count : {0, 5, type == 0 ? kLarge : 3000}) {
+      const auto make = [&](int64_t width) {
+        return Tensor::Empty({count, width}, static_cast<DType>(type),
+                             player.allocator)
+            ->Slice(1, 0, 1)
+            .value();
+      };
+      const Tensor sent = make(1 + type % 2);
+      const Tensor received = make(1 + type / 2 % 2);
+      const auto bytes_of = [&](int rank) {
+        std::string bytes(sent.nbytes(), '\0');
+        const size_t range = sent.dtype() == DType::kBool ? 2 : 61;
+        for (size_t i = 0; i < bytes.size(); ++i) {
+          bytes[i] = static_cast<char>((i + rank) % range);
+        }
+        return bytes;
+      };
+      Overwrite(sent, bytes_of(player.index()));
+      TANDEM_RETURN_IF_ERROR(player.group
+                                 .Batch({PeerOp::Recv(received, previous),
+                                         PeerOp::Send(sent, next)})
+                                 .Wait());
+      whole += BytesIn(received) == bytes_of(previous) ? 1 : 0;
+    }
+  }
+  return whole;
+}
+
+TEST_P(BackendTest, ABatchPassesEveryTypeRoundARing) {
+  TANDEM_NEEDS(OpKind::kBatch);
+  for (const int ranks : {2, 3, 5}) {
+    EXPECT_THAT(Play<PassRoundARing>(ranks), Each(IsOkAndHolds(13 * 3)));
+  }
+}
+
+absl::StatusOr<bool> SendLargeBothWays(const Player& player) {
+  const int peer = 1 - player.index();
+  const Tensor received = player.Counting(kLarge, 0);
+  const Future<> send =
+      player.group.Send(player.Counting(kLarge, 1 + player.index()), peer);
+  const Future<> receive = player.group.Recv(received, peer);
+  TANDEM_RETURN_IF_ERROR(send.Wait());
+  TANDEM_RETURN_IF_ERROR(receive.Wait());
+  return BytesIn(received) == BytesIn(player.Counting(kLarge, 1 + peer));
+}
+
+TEST_P(BackendTest, TwoRanksThatEachSendAndThenReceiveDoNotDeadlock) {
+  TANDEM_NEEDS(OpKind::kSend);
+  if (backend_.has_one_order) GTEST_SKIP() << "it needs a batch";
+  EXPECT_THAT(Play<SendLargeBothWays>(2), Each(IsOkAndHolds(true)));
+}
+
+// Returns the last element of each message.
+absl::StatusOr<std::vector<int>> ReceiveTagsOutOfOrder(const Player& player) {
+  std::vector<int> values;
+  if (player.index() == 0) {
+    int first = 0;
+    for (const int tag : {1, 2, 1, 3}) {
+      TANDEM_RETURN_IF_ERROR(
+          player.group
+              .Send(player.Counting(kLarge, ++first - kLarge + 1), 1, tag)
+              .Wait());
+    }
+    return values;
+  }
+  for (const int tag : {3, 1, 1, 2}) {
+    const Tensor tensor = player.Counting(kLarge, 0);
+    TANDEM_RETURN_IF_ERROR(player.group.Recv(tensor, 0, tag).Wait());
+    values.push_back(IntsIn(tensor).back());
+  }
+  return values;
+}
+
+TEST_P(BackendTest, TagsChooseAmongMessagesAndEachKeepsItsOrder) {
+  const auto outcomes = Play<ReceiveTagsOutOfOrder>(2);
+  if (backend_.lacks({.kind = OpKind::kSend, .has_tag = true})) {
+    EXPECT_THAT(outcomes,
+                Each(FailsWith(StatusCode::kUnimplemented, "backend")));
+  } else {
+    EXPECT_THAT(outcomes,
+                ElementsAre(IsOk(), IsOkAndHolds(ElementsAre(4, 1, 3, 2))));
+  }
+}
+
+// Returns each sender, and what it sent.
+absl::StatusOr<std::vector<std::tuple<int, int>>> ReceiveFromWhoeverSends(
+    const Player& player) {
+  std::vector<std::tuple<int, int>> arrivals;
+  if (player.index() != 0 &&
+      !player.backend.lacks({.kind = OpKind::kRecv, .from_any_rank = true})) {
+    TANDEM_RETURN_IF_ERROR(player.Await("listening"));
+    TANDEM_RETURN_IF_ERROR(
+        player.group.Send(player.Ints({10 * player.index()}), 0).Wait());
+  }
+  for (int i = 1; i < player.size() && player.index() == 0; ++i) {
+    const Tensor tensor = player.Ints({0});
+    int sender = -1;
+    const Future<> arrival = player.group.RecvFromAny(tensor, &sender);
+    player.Open("listening");
+    TANDEM_RETURN_IF_ERROR(arrival.Wait());
+    arrivals.emplace_back(sender, IntsIn(tensor)[0]);
+  }
+  return arrivals;
+}
+
+TEST_P(BackendTest, AReceiveFromAnyRankNamesTheSender) {
+  const auto outcome = Play<ReceiveFromWhoeverSends>(3)[0];
+  if (backend_.lacks({.kind = OpKind::kRecv, .from_any_rank = true})) {
+    EXPECT_THAT(outcome, FailsWith(StatusCode::kUnimplemented, "backend"));
+  } else {
+    EXPECT_THAT(outcome, IsOkAndHolds(UnorderedElementsAre(FieldsAre(1, 10),
+                                                           FieldsAre(2, 20))));
+  }
+}
+
+absl::StatusOr<std::vector<int>> ReceiveAcrossACollective(
+    const Player& player) {
+  const Tensor message = player.Ints({player.index() + 7});
+  const Future<> receive =
+      player.index() == 0 ? player.group.Recv(message, 1) : Future<>();
+  TANDEM_RETURN_IF_ERROR(player.group.AllReduce(player.Ints({1})).Wait());
+  if (player.index() == 1) {
+    TANDEM_RETURN_IF_ERROR(player.group.Send(message, 0).Wait());
+  }
+  TANDEM_RETURN_IF_ERROR(receive.Wait());
+  return IntsIn(message);
+}
+
+TEST_P(BackendTest, APendingReceiveHoldsUpNoCollective) {
+  TANDEM_NEEDS(OpKind::kRecv);
+  if (backend_.has_one_order) GTEST_SKIP() << "it does there";
+  EXPECT_THAT(Play<ReceiveAcrossACollective>(2),
+              Each(IsOkAndHolds(ElementsAre(8))));
+}
+
+// Rank 2 closes first, and rank 1 straight after its send.
+absl::StatusOr<std::tuple<bool, absl::Status>> OutliveThePeers(
+    const Player& player) {
+  const Tensor message = player.Counting(kLarge, player.index());
+  if (player.index() == 0) {
+    const Future<> receive = player.group.Recv(message, 1);
+    TANDEM_RETURN_IF_ERROR(player.Await("2 closed"));
+    const bool ended_early = receive.WaitFor(4 * kMoment);
+    player.Open("waited");
+    TANDEM_RETURN_IF_ERROR(receive.Wait());
+    const bool right =
+        !ended_early && BytesIn(message) == BytesIn(player.Counting(kLarge, 1));
+    return std::tuple(right, player.group.Recv(message, 2).Wait());
+  }
+  if (player.index() == 1) {
+    TANDEM_RETURN_IF_ERROR(player.Await("waited"));
+    player.group.Send(message, 0);
+  }
+  const absl::Status status = player.group.Close();
+  player.Open("2 closed");
+  return std::tuple(true, status);
+}
+
+TEST_P(BackendTest, APeerThatHasClosedFailsOnlyWhatNeedsIt) {
+  TANDEM_NEEDS(OpKind::kRecv);
+  EXPECT_THAT(Play<OutliveThePeers>(3)[0],
+              IsOkAndHolds(FieldsAre(
+                  true, FailsWith(StatusCode::kUnavailable,
+                                  "Recv #1 \\(500000 int32 from rank 2, tag "
+                                  "0\\): rank 2 .* has closed"))));
+}
+
+absl::Status ReceiveTooLittle(const Player& player) {
+  if (player.index() == 1) return player.group.Recv(player.Ints({0}), 0).Wait();
+  return player.group.Send(player.Counting(kLarge, 0), 1).Wait();
+}
+
+TEST_P(BackendTest, AMessageThatDoesNotFitIsAnError) {
+  TANDEM_NEEDS(OpKind::kRecv);
+  EXPECT_THAT(
+      Play<ReceiveTooLittle>(2),
+      Each(FailsWith(StatusCode::kFailedPrecondition,
+                     "rank 0 sends 500000 int32; rank 1 receives 1 int32")));
+}
+
+absl::StatusOr<std::vector<absl::Status>> SendToNoOne(const Player& player) {
+  const Tensor tensor = player.Ints({1});
+  return std::vector{player.group.Send(tensor, player.index()).Wait(),
+                     player.group.Recv(tensor, 2).Wait(),
+                     player.group.Send(tensor, 1 - player.index(), -1).Wait(),
+                     player.group.AllReduce(tensor).Wait()};
+}
+
+TEST_P(BackendTest, SendingToOneselfIsRefusedAndHarmsNothing) {
+  const auto invalid = [](const char* pattern) {
+    return FailsWith(StatusCode::kInvalidArgument, pattern);
+  };
+  EXPECT_THAT(
+      Play<SendToNoOne>(2),
+      Each(IsOkAndHolds(ElementsAre(
+          invalid("Send: rank . cannot send to itself"),
+          invalid("Recv: 2 is not a rank"), invalid("tag -1"), IsOk()))));
+}
+
+}  // namespace
+}  // namespace tandem::test

@@ -1,0 +1,74 @@
+load("//tools/build:defs.bzl", "tandem_binary", "tandem_test", "tandem_test_library")
+
+# Tests that need a peer product, privileges or much memory. `//...` builds the programs and runs
+# none of the tests: name one to run it.
+
+_OUTSIDE_THE_SANDBOX = [
+    "external",
+    "local",
+    "manual",
+]
+
+# PyTorch's TCPStore, torchrun, Open MPI and MPICH, which it installs.
+# buildifier: disable=native-sh-test
+sh_test(
+    name = "real_clients_test",
+    size = "large",
+    srcs = ["real_clients_test.sh"],
+    data = [
+        "pytorch_store.py",
+        ":store_client",
+        "//examples/train",
+        "//tools:setup.sh",
+        "//tools/store_server",
+    ],
+    env_inherit = [
+        "HOME",
+        "PATH",
+        "TANDEM_CACHE",
+    ],
+    tags = _OUTSIDE_THE_SANDBOX,
+)
+
+# Two hosts made of network namespaces. It needs root, or user namespaces.
+# buildifier: disable=native-sh-test
+sh_test(
+    name = "two_hosts_test",
+    size = "large",
+    srcs = ["two_hosts_test.sh"],
+    data = [
+        "//examples/train",
+        "//tools:setup.sh",
+        "//tools/collective_bench",
+    ],
+    env_inherit = [
+        "HOME",
+        "PATH",
+        "TANDEM_CACHE",
+    ],
+    tags = _OUTSIDE_THE_SANDBOX,
+)
+
+tandem_binary(
+    name = "store_client",
+    srcs = ["store_client.cc"],
+    deps = [
+        "//c10d/store",
+        "//core",
+        "//core:program",
+        "@com_google_absl//absl/flags:flag",
+    ],
+)
+
+tandem_test_library(
+    name = "huge_cases",
+    srcs = ["huge_test.cc"],
+    deps = ["//tests/harness"],
+)
+
+# It takes 9 GiB.
+tandem_test(
+    name = "huge_test",
+    tags = ["manual"],
+    deps = [":huge_cases"],
+)

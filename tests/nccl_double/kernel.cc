@@ -1,0 +1,217 @@
+#include "tests/nccl_double/kernel.h"
+
+#include <algorithm>
+#include <bit>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <type_traits>
+
+namespace tandem::nccl_double {
+namespace {
+
+// Freeing pinned memory waits for the whole GPU, so it is only ever reused.
+struct Spares {
+  static Spares& Get() {
+    static Spares& spares = *new Spares;
+    return spares;
+  }
+
+  std::mutex mutex;
+  std::multimap<size_t, std::byte*> by_size;
+};
+
+struct BFloat16 {
+  explicit BFloat16(float value) {
+    const auto word = std::bit_cast<uint32_t>(value);
+    bits = (word + 0x7FFF + ((word >> 16) & 1)) >> 16;
+  }
+  explicit operator float() const {
+    return std::bit_cast<float>(uint32_t{bits} << 16);
+  }
+
+  uint16_t bits;
+};
+
+// Calls `visit` with the element's type, and the type in which two are
+// combined.
+template <typename F>
+void VisitType(ncclDataType_t type, F visit) {
+  switch (type) {
+    case ncclInt8:
+      return visit.template operator()<int8_t, __int128>();
+    case ncclUint8:
+      return visit.template operator()<uint8_t, unsigned __int128>();
+    case ncclInt32:
+      return visit.template operator()<int32_t, __int128>();
+    case ncclUint32:
+      return visit.template operator()<uint32_t, unsigned __int128>();
+    case ncclInt64:
+      return visit.template operator()<int64_t, __int128>();
+    case ncclUint64:
+      return visit.template operator()<uint64_t, unsigned __int128>();
+    case ncclFloat16:
+      return visit.template operator()<_Float16, float>();
+    case ncclBfloat16:
+      return visit.template operator()<BFloat16, float>();
+    case ncclFloat32:
+      return visit.template operator()<float, float>();
+    case ncclFloat64:
+      return visit.template operator()<double, double>();
+    default:
+      BrokenRule("the double has no such type");
+  }
+}
+
+// As NCCL, it rounds after each step, and scales floats before it sums them. It
+// goes from the last rank to the first, so that nothing can rely on the order.
+template <typename T, typename Wide>
+void Combine(std::span<T> parts, size_t count, ncclRedOp_t op) {
+  constexpr bool kIsFloat = std::is_floating_point_v<Wide>;
+  const auto ranks = static_cast<int>(parts.size() / count);
+  const auto at = [&](int rank, size_t i) {
+    const auto value = static_cast<Wide>(parts[rank * count + i]);
+    return kIsFloat && op == ncclAvg ? value / ranks : value;
+  };
+  for (size_t i = 0; i < count; ++i) {
+    Wide total = at(ranks - 1, i);
+    for (int rank = ranks - 2; rank >= 0; --rank) {
+      const Wide next = at(rank, i);
+      total = static_cast<Wide>(
+          static_cast<T>(op == ncclProd  ? total * next
+                         : op == ncclMin ? std::min(total, next)
+                         : op == ncclMax ? std::max(total, next)
+                                         : total + next));
+    }
+    parts[i] =
+        static_cast<T>(!kIsFloat && op == ncclAvg ? total / ranks : total);
+  }
+}
+
+void Require(CUresult result) {
+  if (result != CUDA_SUCCESS) {
+    BrokenRule("a launch needs a valid stream and memory");
+  }
+}
+
+// `function` owns what it captured until the stream has run it.
+void EnqueueFunction(CUstream stream, std::function<void()> function) {
+  const CUhostFn run = [](void* argument) {
+    const std::unique_ptr<std::function<void()>> owned(
+        static_cast<std::function<void()>*>(argument));
+    (*owned)();
+  };
+  Require(TANDEM_DOUBLE_CU(cuLaunchHostFunc, stream, run,
+                           new std::function<void()>(std::move(function))));
+}
+
+CUdeviceptr Address(const void* data) {
+  return reinterpret_cast<CUdeviceptr>(data);
+}
+
+}  // namespace
+
+void BrokenRule(const char* rule) {
+  std::fprintf(stderr, "NCCL double: a rule was broken: %s\n", rule);
+  std::abort();
+}
+
+size_t SizeOf(ncclDataType_t type) {
+  size_t size = 0;
+  VisitType(type, [&]<typename T, typename>() { size = sizeof(T); });
+  return size;
+}
+
+Kernel::~Kernel() {
+  const std::scoped_lock lock(Spares::Get().mutex);
+  for (const std::span<std::byte> block : pinned_) {
+    Spares::Get().by_size.emplace(block.size(), block.data());
+  }
+}
+
+void Kernel::Send(int peer, const void* data, size_t bytes) {
+  loads_.push_back({data, Pinned(bytes)});
+  sends_.push_back({peer, loads_.back().host});
+}
+
+void Kernel::Receive(int peer, void* data, size_t bytes) {
+  stores_.push_back({data, Pinned(bytes)});
+  receives_.push_back({peer, stores_.back().host});
+}
+
+void Kernel::Reduce(int ranks, void* data, size_t count, ncclDataType_t type,
+                    ncclRedOp_t op) {
+  const size_t bytes = count * SizeOf(type);
+  const std::span<std::byte> parts = Pinned(ranks * bytes);
+  for (int peer = 0; peer < ranks; ++peer) {
+    receives_.push_back({peer, parts.subspan(peer * bytes, bytes)});
+  }
+  stores_.push_back({data, parts.first(bytes)});
+  reductions_.emplace_back([=] {
+    VisitType(type, [&]<typename T, typename Wide>() {
+      Combine<T, Wide>({reinterpret_cast<T*>(parts.data()), ranks * count},
+                       count, op);
+    });
+  });
+}
+
+void Kernel::Enqueue(const std::shared_ptr<Kernel>& kernel, CUstream stream) {
+  kernel->gate_ = new (kernel->Pinned(sizeof(uint32_t)).data()) uint32_t(0);
+  for (const auto& [device, host] : kernel->loads_) {
+    Require(TANDEM_DOUBLE_CU(cuMemcpyAsync, Address(host.data()),
+                             Address(device), host.size(), stream));
+  }
+  EnqueueFunction(stream, [kernel] { kernel->reached_.store(true); });
+  Require(TANDEM_DOUBLE_CU(cuStreamWaitValue32, stream, Address(kernel->gate_),
+                           1, CU_STREAM_WAIT_VALUE_GEQ));
+  for (const auto& [device, host] : kernel->stores_) {
+    Require(TANDEM_DOUBLE_CU(cuMemcpyAsync, Address(device),
+                             Address(host.data()), host.size(), stream));
+  }
+  EnqueueFunction(stream, [kernel] {});
+}
+
+void Kernel::Run(Fabric& fabric) {
+  while (!reached_.load() && !fabric.aborted()) {
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+  const auto is_own = [&](const Message& message) {
+    return message.peer == rank_;
+  };
+  auto receive = receives_.begin();
+  for (Message& send : sends_) {
+    if (!is_own(send) || fabric.aborted()) continue;
+    receive = std::find_if(receive, receives_.end(), is_own);
+    if (receive == receives_.end() ||
+        receive->bytes.size() != send.bytes.size()) {
+      BrokenRule("a send to oneself needs its receive in the same group");
+    }
+    std::ranges::copy(std::exchange(send.bytes, {}),
+                      std::exchange(receive++->bytes, {}).begin());
+  }
+  if (fabric.Move(sends_, receives_)) {
+    for (const std::function<void()>& reduce : reductions_) reduce();
+  }
+  std::atomic_ref(*gate_).store(1);
+}
+
+std::span<std::byte> Kernel::Pinned(size_t bytes) {
+  const size_t size = std::bit_ceil(std::max<size_t>(bytes, 4096));
+  void* data = nullptr;
+  {
+    const std::scoped_lock lock(Spares::Get().mutex);
+    if (const auto spare = Spares::Get().by_size.extract(size)) {
+      data = spare.mapped();
+    }
+  }
+  if (data == nullptr) {
+    Require(TANDEM_DOUBLE_CU(cuMemHostAlloc, &data, size, 0));
+  }
+  return pinned_.emplace_back(static_cast<std::byte*>(data), size).first(bytes);
+}
+
+}  // namespace tandem::nccl_double

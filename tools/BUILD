@@ -1,0 +1,4 @@
+exports_files(
+    ["setup.sh"],
+    visibility = ["//tests/manual:__pkg__"],
+)

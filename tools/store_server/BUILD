@@ -1,0 +1,26 @@
+load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_binary")
+
+tandem_binary(
+    name = "store_server",
+    srcs = ["main.cc"],
+    visibility = ["//visibility:public"],
+    deps = [
+        "//c10d/store",
+        "//core",
+        "//core:program",
+        "//core/os",
+        "@com_google_absl//absl/flags:flag",
+    ],
+)
+
+tandem_benchmark(
+    name = "rendezvous_benchmark",
+    srcs = ["rendezvous_benchmark.cc"],
+    data = [":store_server"],
+    deps = [
+        "//c10d:process_group",
+        "//c10d/store",
+        "//core",
+        "//core/os",
+    ],
+)
