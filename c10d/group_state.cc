@@ -67,24 +67,26 @@ ProcessGroup::State::State(std::shared_ptr<Rendezvous> rendezvous,
       size_(rendezvous_->size()),
       staging_(backend) {}
 
-// NOLINTNEXTLINE(readability-non-const-parameter): the job writes it later.
-Future<> ProcessGroup::State::Issue(const Request& request, int* sender) {
-  if (internal::HostFunctionScope::active()) {
-    return Refuse(
-        request.kind,
-        FailedPrecondition("a host function on a GPU may not call it"));
-  }
-  Job job = {.operation = {.rank = rank_, .ranks = size_}, .sender = sender};
-  absl::Status status = Prepare(request, staging_, job);
+Future<> ProcessGroup::State::Issue(const Request& request) {
+  Ref<Work> work = scheduler_->NewWork();
+  Job& job = work->job();
+  job.operation.rank = rank_;
+  job.operation.ranks = size_;
+  absl::Status status =
+      internal::HostFunctionScope::active()
+          ? FailedPrecondition("a host function on a GPU may not call it")
+          : Prepare(request, staging_, job);
   if (status.ok()) status = scheduler_->backend().Supports(job.operation);
-  if (!status.ok()) return Refuse(request.kind, status);
-  return scheduler_->Submit(std::move(job));
+  if (status.ok()) return scheduler_->Submit(std::move(work));
+  return Refuse(request.kind, status, std::move(work));
 }
 
-Future<> ProcessGroup::State::Refuse(OpKind kind, const absl::Status& error) {
+Future<> ProcessGroup::State::Refuse(OpKind kind, const absl::Status& error,
+                                     Ref<Work> work) {
+  work->Release();
   if (IsCollective(kind)) {
-    scheduler_->Submit(
-        {.operation = {{.kind = OpKind::kRefused}, rank_, size_}});
+    Prepare({.kind = OpKind::kRefused}, staging_, work->job()).IgnoreError();
+    scheduler_->Submit(std::move(work));
   }
   std::string context(NameOf(kind));
   if (absl::IsUnimplemented(error)) {

@@ -31,8 +31,7 @@ class ProcessGroup::State {
   Scheduler& scheduler() const { return *scheduler_; }
   const BackendFactory& backend_factory() const { return backend_factory_; }
 
-  // `sender` is as in RecvFromAny.
-  Future<> Issue(const Request& request, int* sender = nullptr);
+  Future<> Issue(const Request& request);
 
   absl::Status Close();
 
@@ -44,7 +43,7 @@ class ProcessGroup::State {
       std::shared_ptr<Rendezvous> rendezvous, const BackendFactory& factory);
   static void CloseAndDelete(State* state);
 
-  Future<> Refuse(OpKind kind, const absl::Status& error);
+  Future<> Refuse(OpKind kind, const absl::Status& error, Ref<Work> work);
 
   // As many callbacks as this may block at once without holding up others.
   static constexpr int kMaxCallbackThreads = 64;

@@ -8,7 +8,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "tandem/c10d/member.h"
@@ -73,7 +72,7 @@ struct Operation {
   std::vector<size_t> output_ends;
 
   // Of an operation that is no collective. They progress together.
-  absl::InlinedVector<Transfer, 1> transfers;
+  std::vector<Transfer> transfers;
 };
 
 }  // namespace tandem::c10d

@@ -116,7 +116,7 @@ Future<> ProcessGroup::AllGather(const Tensor& input, const Tensor& output,
   return state_->Issue({.kind = OpKind::kAllGather,
                         .input = Just(input),
                         .output = Just(output),
-                        .counts = counts,
+                        .counts = &counts,
                         .stream = Given(stream)});
 }
 
@@ -136,7 +136,7 @@ Future<> ProcessGroup::Gather(const Tensor& input, const Tensor& output,
                         .root = root,
                         .input = Just(input),
                         .output = Just(output, rank() == root),
-                        .counts = counts,
+                        .counts = &counts,
                         .stream = Given(stream)});
 }
 
@@ -156,7 +156,7 @@ Future<> ProcessGroup::Scatter(const Tensor& input, const Tensor& output,
                         .root = root,
                         .input = Just(input, rank() == root),
                         .output = Just(output),
-                        .counts = counts,
+                        .counts = &counts,
                         .stream = Given(stream)});
 }
 
@@ -177,7 +177,7 @@ Future<> ProcessGroup::ReduceScatter(const Tensor& input, const Tensor& output,
                         .op = op,
                         .input = Just(input),
                         .output = Just(output),
-                        .counts = counts,
+                        .counts = &counts,
                         .stream = Given(stream)});
 }
 
@@ -195,8 +195,8 @@ Future<> ProcessGroup::AllToAll(const Tensor& input, const Tensor& output,
   return state_->Issue({.kind = OpKind::kAllToAll,
                         .input = Just(input),
                         .output = Just(output),
-                        .counts = input_counts,
-                        .output_counts = output_counts,
+                        .counts = &input_counts,
+                        .output_counts = &output_counts,
                         .stream = Given(stream)});
 }
 
@@ -225,8 +225,8 @@ Future<> ProcessGroup::RecvFromAny(const Tensor& tensor, int* sender, int tag,
   const TransferRequest receive = {&tensor, /*sends=*/false, kAnyRank, tag};
   return state_->Issue({.kind = OpKind::kRecv,
                         .transfers = {&receive, 1},
-                        .stream = Given(stream)},
-                       sender);
+                        .sender = sender,
+                        .stream = Given(stream)});
 }
 
 Future<> ProcessGroup::Batch(absl::Span<const PeerOp> operations,

@@ -81,7 +81,7 @@ absl::Status DivideAllToAll(const Request& request, Operation& operation) {
   const Tensor& input = request.input[0];
   const Tensor& output = request.output[0];
   Signature& signature = operation.signature;
-  if (!request.counts) {
+  if (request.counts == nullptr) {
     signature.count = input.numel() / operation.ranks;
     if (input.numel() == output.numel() &&
         input.numel() % operation.ranks == 0) {
@@ -120,7 +120,7 @@ absl::Status DivideWhole(const Request& request, bool gathers,
   const char* role = gathers ? "output" : "input";
   Signature& signature = operation.signature;
   signature.count = part.numel();
-  if (!request.counts) {
+  if (request.counts == nullptr) {
     if (whole.empty() || (whole[0].numel() % operation.ranks == 0 &&
                           whole[0].numel() / operation.ranks == part.numel())) {
       return absl::OkStatus();
@@ -272,10 +272,42 @@ absl::Status Follow(const Stream& stream, Job& job) {
   return absl::OkStatus();
 }
 
-}  // namespace
+// The fast path: a call on one tensor that needs no packing and no stream, and
+// has nothing wrong. It makes none of the loops and Statuses of the full
+// checks, which would take a third of a small allreduce's time. Returns whether
+// it applied.
+bool PreparePlain(const Request& request, const Staging& staging, Job& job) {
+  const absl::Span<const Tensor> tensors =
+      request.input.empty() ? request.output : request.input;
+  if (request.kind > OpKind::kReduce || tensors.size() != 1 ||
+      request.stream != nullptr) {
+    return false;
+  }
+  const Tensor& tensor = tensors[0];
+  const Storage& storage = tensor.storage();
+  Operation& operation = job.operation;
+  if (!tensor.is_contiguous() || !storage.is_cpu() || storage.is_read_only() ||
+      !staging.backend_stream().is_cpu() ||
+      !IsDefinedFor(request.op, tensor.dtype()) || request.root < 0 ||
+      request.root >= operation.ranks) {
+    return false;
+  }
+  operation.signature = {.count = static_cast<uint64_t>(tensor.numel()),
+                         .root = request.root,
+                         .kind = request.kind,
+                         .dtype_code = static_cast<uint8_t>(tensor.dtype()),
+                         .op_code = static_cast<uint8_t>(request.op)};
+  auto* const data = tensor.data<std::byte>();
+  operation.input = {data, request.input.size() * tensor.nbytes()};
+  operation.output = {data, request.output.size() * tensor.nbytes()};
+  job.buffers.Hold(storage);
+  return true;
+}
 
-absl::Status Prepare(const Request& request, Staging& staging, Job& job) {
-  job.operation.signature.kind = request.kind;
+[[gnu::noinline]] absl::Status PrepareFully(const Request& request,
+                                            Staging& staging, Job& job) {
+  job.operation.signature = {.kind = request.kind};
+  job.operation.input = job.operation.output = {};
   if (IsCollective(request.kind)) {
     TANDEM_RETURN_IF_ERROR(PrepareCollective(request, staging, job));
   }
@@ -285,6 +317,19 @@ absl::Status Prepare(const Request& request, Staging& staging, Job& job) {
   if (request.stream != nullptr) return Follow(*request.stream, job);
   const Storage* first = FirstOnDevice(request);
   return first == nullptr ? absl::OkStatus() : Follow(first->stream(), job);
+}
+
+}  // namespace
+
+absl::Status Prepare(const Request& request, Staging& staging, Job& job) {
+  Operation& operation = job.operation;
+  operation.input_ends.clear();
+  operation.output_ends.clear();
+  operation.transfers.clear();
+  job.sender = request.sender;
+  return PreparePlain(request, staging, job)
+             ? absl::OkStatus()
+             : PrepareFully(request, staging, job);
 }
 
 }  // namespace tandem::c10d

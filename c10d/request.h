@@ -4,7 +4,6 @@
 #define TANDEM_C10D_REQUEST_H_
 
 #include <cstdint>
-#include <optional>
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
@@ -25,7 +24,7 @@ struct TransferRequest {
 
 // A call as the caller gave it.
 struct Request {
-  using Counts = std::optional<absl::Span<const int64_t>>;
+  using Counts = absl::Span<const int64_t>;
 
   OpKind kind;
   int root = 0;
@@ -37,10 +36,11 @@ struct Request {
   absl::Span<const Tensor> output;
 
   // Each rank's elements, if they are uneven. Only an all-to-all has both.
-  Counts counts;
-  Counts output_counts;
+  const Counts* counts = nullptr;
+  const Counts* output_counts = nullptr;
 
   absl::Span<const TransferRequest> transfers;
+  int* sender = nullptr;           // Where a receive reports its peer, or null.
   const Stream* stream = nullptr;  // Null if none was given.
 };
 
@@ -48,11 +48,12 @@ struct Request {
 struct Job {
   Operation operation;  // Without its sequence number.
   Buffers buffers;
-  Event ready;            // When the caller's stream has reached it.
-  int* sender = nullptr;  // Where a receive reports its peer, or null.
+  Event ready;  // When the caller's stream has reached it.
+  int* sender = nullptr;
 };
 
-// Fills in `job`, whose operation has its rank and ranks.
+// Overwrites `job`, which holds no buffers. Its operation has its rank and
+// ranks.
 absl::Status Prepare(const Request& request, Staging& staging, Job& job);
 
 }  // namespace tandem::c10d

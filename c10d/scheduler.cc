@@ -75,21 +75,23 @@ Scheduler::Scheduler(std::unique_ptr<Backend> backend, Options options)
 
 Scheduler::~Scheduler() = default;
 
-Future<> Scheduler::Submit(Job&& job) {
+Future<> Scheduler::Submit(Ref<Work> work) {
   const PriorityLock lock(*this);
-  if (!failure_.ok()) return Future<>(failure_);
-  Signature& signature = job.operation.signature;
-  if (closed_) {
-    return Future<>(
-        FailedPrecondition("%s: the group is closed", NameOf(signature.kind)));
+  Signature& signature = work->job().operation.signature;
+  if (closed_ || !failure_.ok()) {
+    const internal::DeferUserCode defer(*options_.callbacks);
+    work->Release();
+    return Future<>(failure_.ok()
+                        ? FailedPrecondition("%s: the group is closed",
+                                             NameOf(signature.kind))
+                        : failure_);
   }
   const bool is_collective = IsCollective(signature.kind);
   const uint64_t issued = issued_.load(std::memory_order_relaxed);
   signature.sequence = is_collective ? collectives_++ : issued - collectives_;
   issued_.store(issued + 1, std::memory_order_relaxed);
 
-  Ref<Work> work = RecycledWork();
-  work->Start(std::move(job));
+  work->Start();
   Lane& lane = lanes_[is_collective || !stream_.is_cpu() ? 0 : 1];
   work->previous = std::exchange(lane.newest, work.get());
   (work->previous != nullptr ? work->previous->next : lane.oldest) = work;
@@ -121,8 +123,9 @@ absl::Status Scheduler::Close() {
   helper_stopping_.store(true);
   SummonHelper();
   helper_.join();
-  const MutexLock lock(mutex_);
+  while (recycling_.test_and_set()) std::this_thread::yield();
   recent_ = {};  // They refer back to this object.
+  const MutexLock lock(mutex_);
   backend_->Close();
   const internal::DeferUserCode defer(*options_.callbacks);
   stranded_.clear();
@@ -134,15 +137,21 @@ absl::Status Scheduler::CheckPeers() {
   return backend_->CheckPeers();
 }
 
-Ref<Work> Scheduler::RecycledWork() {
-  for (Ref<Work>& work : recent_) {
-    if (!work) work = MakeRef<Work>(shared_from_this());
-    if (work->IsUnique()) return work;
+Ref<Work> Scheduler::NewWork() {
+  if (recycling_.test_and_set(std::memory_order_acquire)) {
+    return MakeRef<Work>(shared_from_this());
   }
+  auto spare = std::ranges::find_if(
+      recent_, [](const Ref<Work>& work) { return !work || work->IsUnique(); });
   // Replacing one keeps futures that the user holds for ever from clogging
   // this.
-  return recent_[issued_.load() % recent_.size()] =
-             MakeRef<Work>(shared_from_this());
+  if (spare == recent_.end()) {
+    *(spare = &recent_[issued_.load() % recent_.size()]) = nullptr;
+  }
+  if (!*spare) *spare = MakeRef<Work>(shared_from_this());
+  Ref<Work> work = *spare;
+  recycling_.clear(std::memory_order_release);
+  return work;
 }
 
 bool Scheduler::Advance() {

@@ -49,7 +49,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   const Backend& backend() const { return *backend_; }
 
-  Future<> Submit(Job&& job);
+  // Work to fill in and submit. It is recycled once all have let go of it.
+  Ref<Work> NewWork();
+  Future<> Submit(Ref<Work> work);
 
   void Abort(const absl::Status& cause);
 
@@ -75,8 +77,6 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     // clock off the fast path.
     std::optional<Deadline> deadline;
   };
-
-  Ref<Work> RecycledWork() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Each returns whether anything changed.
   bool Advance() ABSL_LOCKS_EXCLUDED(mutex_);
@@ -114,11 +114,15 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::array<Lane, 2> lanes_ ABSL_GUARDED_BY(mutex_);
   uint64_t collectives_ ABSL_GUARDED_BY(mutex_) = 0;
   Deadline suspension_ ABSL_GUARDED_BY(mutex_) = Deadline::Never();
-  std::array<Ref<Work>, 16> recent_ ABSL_GUARDED_BY(mutex_);
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   // Of work that failed while the backend was putting it on its stream.
   std::vector<Buffers> stranded_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+
+  // Whoever sets the flag has the array. It is never waited for, and stays set
+  // after Close.
+  std::atomic_flag recycling_;
+  std::array<Ref<Work>, 16> recent_;
 
   // Written under the lock. The helper looks at them without it, so that it
   // never holds up a busy rank.

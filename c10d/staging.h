@@ -7,7 +7,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "tandem/c10d/backend.h"
@@ -64,9 +63,11 @@ class Buffers {
     }
     const Tensor& only = tensors[0];
     only.RecordStream(staging.backend_stream());
-    held_.push_back(only.storage());
+    Hold(only.storage());
     return Bytes(only.data<std::byte>(), only.nbytes());
   }
+
+  void Hold(const Storage& storage) { held_.push_back(storage); }
 
   // These copy into the packed bytes, and out of them. Neither is done at
   // issue, when earlier operations may still be writing the tensors.
@@ -95,7 +96,7 @@ class Buffers {
                              bool writes, Staging& staging);
   Future<> Copy(bool loads) const;
 
-  absl::InlinedVector<Storage, 2> held_;
+  std::vector<Storage> held_;
   std::vector<Packing> copies_;
 };
 

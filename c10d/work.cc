@@ -5,9 +5,13 @@
 
 namespace tandem::c10d {
 
-void Work::Start(Job&& job) {
+void Work::Release() {
+  job_.buffers.Clear();
+  Enter(Stage::kDone, Event());
+}
+
+void Work::Start() {
   Reset();
-  job_ = std::move(job);
   stage_ = Stage::kWaiting;
   gate_rings_ = awaits_backend_ = backend_is_done_ = false;
 }
@@ -15,13 +19,11 @@ void Work::Start(Job&& job) {
 absl::StatusOr<bool> Work::Step(Backend& backend, const Stream& stream) {
   const Stage before = stage_;
   if (stage_ == Stage::kWaiting) {
-    TANDEM_ASSIGN_OR_RETURN(const bool ready, PassGateBefore(stream));
-    if (!ready) return false;
+    if (!PassGateBefore(stream)) return StopAtGate(before);
     Enter(Stage::kLoading, job_.buffers.Load());
   }
   if (stage_ == Stage::kLoading) {
-    TANDEM_ASSIGN_OR_RETURN(const bool loaded, PassGateBefore(stream));
-    if (!loaded) return stage_ != before;
+    if (!PassGateBefore(stream)) return StopAtGate(before);
     stage_ = Stage::kRunning;
     backend.Begin(job_.operation);
   }
@@ -40,14 +42,14 @@ absl::StatusOr<bool> Work::Step(Backend& backend, const Stream& stream) {
       job_.buffers.Clear();
     }
   }
-  TANDEM_ASSIGN_OR_RETURN(const bool stored, PassGate());
-  if (stored && !backend_is_done_) {
+  if (!PassGate()) return StopAtGate(before);
+  if (!backend_is_done_) {
     TANDEM_ASSIGN_OR_RETURN(const Progress progress,
                             backend.Advance(job_.operation));
     backend_is_done_ = progress == Progress::kDone;
     awaits_backend_ = !backend_is_done_;
   }
-  if (stored && backend_is_done_) stage_ = Stage::kDone;
+  if (backend_is_done_) stage_ = Stage::kDone;
   return stage_ != before;
 }
 
@@ -55,8 +57,7 @@ void Work::Finish(absl::Status status) {
   if (job_.sender != nullptr && status.ok()) {
     *job_.sender = job_.operation.transfers[0].peer;
   }
-  job_.buffers.Clear();
-  Enter(Stage::kDone, Event());
+  Release();
   Finalize(std::move(status));
 }
 
@@ -78,26 +79,30 @@ inline void Work::Enter(Stage stage, Event gate) {
   gate_rings_ = false;
 }
 
-inline absl::StatusOr<bool> Work::PassGate() {
-  if (gate().IsReady()) {
-    if (gate().HasFailed()) return gate().Wait();
-    return true;
-  }
-  if (!std::exchange(gate_rings_, true)) {
-    gate().OnReady([weak = std::weak_ptr(scheduler_)](const absl::Status&) {
-      if (const auto scheduler = weak.lock()) {
-        scheduler->backend_->doorbell().Ring();
-      }
-    });
-  }
+inline bool Work::PassGate() {
+  if (gate().IsReady()) return !gate().HasFailed();
+  if (!std::exchange(gate_rings_, true)) RingAtGate();
   return false;
 }
 
 // A backend's stream can do the waiting, and then the host goes on.
-inline absl::StatusOr<bool> Work::PassGateBefore(const Stream& stream) {
+inline bool Work::PassGateBefore(const Stream& stream) {
   if (stream.is_cpu() || gate().HasFailed()) return PassGate();
   gate().WaitOn(stream);
   return true;
+}
+
+void Work::RingAtGate() {
+  gate().OnReady([weak = std::weak_ptr(scheduler_)](const absl::Status&) {
+    if (const auto scheduler = weak.lock()) {
+      scheduler->backend_->doorbell().Ring();
+    }
+  });
+}
+
+absl::StatusOr<bool> Work::StopAtGate(Stage before) const {
+  if (gate().HasFailed()) return gate().Wait();
+  return stage_ != before;
 }
 
 }  // namespace tandem::c10d

@@ -31,8 +31,12 @@ class Work final : public internal::ValueState<void> {
   explicit Work(std::shared_ptr<Scheduler> scheduler)
       : scheduler_(std::move(scheduler)) {}
 
-  // Requires that it is new, or final and unshared.
-  void Start(Job&& job);
+  // Its issuer fills in the job, and then either starts or releases it. That is
+  // done in place, since building and moving a Job takes as long as all the
+  // rest.
+  Job& job() { return job_; }
+  void Start();
+  void Release();
 
   Stage stage() const { return stage_; }
   const Operation& operation() const { return job_.operation; }
@@ -62,8 +66,11 @@ class Work final : public internal::ValueState<void> {
   void OnCallbackAdded() override;
 
   void Enter(Stage stage, Event gate);
-  absl::StatusOr<bool> PassGate();
-  absl::StatusOr<bool> PassGateBefore(const Stream& stream);
+  // These return whether the gate has succeeded.
+  bool PassGate();
+  bool PassGateBefore(const Stream& stream);
+  void RingAtGate();
+  absl::StatusOr<bool> StopAtGate(Stage before) const;
 
   const std::shared_ptr<Scheduler> scheduler_;
   Job job_;

@@ -55,6 +55,7 @@ def serve_tandems_client(program: str) -> None:
     with subprocess.Popen([program, f"--port={port}"]) as client:
         store = dist.TCPStore("127.0.0.1", port, 2, True, AMPLE, master_listen_fd=listener.detach())
         store.set("from pytorch", "hello")
+        store.wait(["queue"])  # The barrier adds a key, so it comes after they are counted.
         store.barrier("end", 2)
         assert store.get("from tandem") == b"hello" and store.queue_pop("queue") == b"second"
     assert client.returncode == 0
