@@ -60,6 +60,10 @@ class Backend {
   // until it is kDone, when the stream has passed it.
   virtual Stream stream() const { return {}; }
 
+  // Tells such a backend of an operation during the call that issues it, which
+  // may be long before it is begun.
+  virtual void Expect(Operation& /*operation*/) {}
+
   // Rings when a stalled operation may be able to move, or a peer has failed.
   virtual Doorbell& doorbell() = 0;
 
@@ -69,6 +73,11 @@ class Backend {
   // Does a bounded amount of it. A collective must pass CheckAgreement, and a
   // transfer CheckFit, before it is done; on the host, before any data is used.
   virtual absl::StatusOr<Progress> Advance(Operation& operation) = 0;
+
+  // Whether the last Advance of a transfer has done all that advancing the
+  // others would. That spares the group a call for each, however many are
+  // pending.
+  virtual bool AreTransfersQuiet() { return false; }
 
   // Returns an error if a peer has failed or died, or has closed although an
   // operation in progress needs it. That fails the group only if nothing moves

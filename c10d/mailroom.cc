@@ -22,36 +22,46 @@ bool IsFrom(const Transfer& receive, int sender) {
 
 void Mailroom::Begin(Operation& operation) {
   for (Transfer& transfer : operation.transfers) {
-    (transfer.sends ? peers_[transfer.peer].sends : receives_)
-        .push_back(&transfer);
-    parcels_may_fit_ |= !transfer.sends;
+    if (transfer.sends) {
+      peers_[transfer.peer].sends.push_back(&transfer);
+      continue;
+    }
+    receives_.push_back(&transfer);
+    ++AwaitedFrom(transfer.peer);
+    parcels_may_fit_ = true;
   }
 }
 
 absl::StatusOr<Progress> Mailroom::Advance(Operation& operation) {
+  const auto is_done = [&] {
+    return std::ranges::all_of(operation.transfers, &Transfer::done);
+  };
   bool moved = false;
-  const size_t parcels = parcels_.size();
-  if (parcels > 0) TANDEM_RETURN_IF_ERROR(DeliverParcels());
-  moved |= parcels_.size() != parcels;
-  for (const Transfer& transfer : operation.transfers) {
-    if (transfer.done) continue;
-    if (transfer.sends) {
-      moved |= Write(transfer.peer);
-    } else if (transfer.peer != kAnyRank) {
-      TANDEM_ASSIGN_OR_RETURN(const bool read, Read(transfer.peer));
-      moved |= read;
-    }
-    for (size_t i = 0; i < peers_.size() && transfer.peer == kAnyRank; ++i) {
-      const auto rank = static_cast<int>(turn_++ % peers_.size());
-      TANDEM_ASSIGN_OR_RETURN(const bool read,
-                              rank == rank_ ? false : Read(rank));
+  if (!is_done()) {
+    TANDEM_ASSIGN_OR_RETURN(moved, MoveAll());
+    if (!is_done()) return moved ? Progress::kMoved : Progress::kStalled;
+  }
+  unreported_ -= operation.transfers.size();
+  return Progress::kDone;
+}
+
+absl::StatusOr<bool> Mailroom::MoveAll() {
+  const size_t unreported = unreported_;
+  if (!parcels_.empty()) TANDEM_RETURN_IF_ERROR(DeliverParcels());
+  bool moved = unreported_ != unreported;
+  const auto ranks = static_cast<int>(peers_.size());
+  if (awaited_from_any_ > 0) turn_ = (turn_ + 1) % ranks;
+  for (int i = 0; i < ranks; ++i) {
+    const int rank = turn_ + i < ranks ? turn_ + i : turn_ + i - ranks;
+    const Peer& peer = peers_[rank];
+    if (!peer.sends.empty()) moved |= Write(rank);
+    if (rank != rank_ &&
+        (peer.awaited + awaited_from_any_ > 0 || peer.receive != nullptr)) {
+      TANDEM_ASSIGN_OR_RETURN(const bool read, Read(rank));
       moved |= read;
     }
   }
-  if (std::ranges::all_of(operation.transfers, &Transfer::done)) {
-    return Progress::kDone;
-  }
-  return moved ? Progress::kMoved : Progress::kStalled;
+  return moved;
 }
 
 std::optional<int> Mailroom::FindLostPeer() const {
@@ -65,9 +75,7 @@ std::optional<int> Mailroom::FindLostPeer() const {
     }
     if (!links_.HasEnded(rank, /*sends=*/false)) {
       all_are_silent = false;
-    } else if (peer.receive != nullptr ||
-               std::ranges::find(receives_, rank, &Transfer::peer) !=
-                   receives_.end()) {
+    } else if (peer.receive != nullptr || peer.awaited > 0) {
       return rank;
     } else {
       silent = rank;
@@ -95,7 +103,7 @@ bool Mailroom::Write(int rank) {
   if (payload_bytes < send.bytes.size()) {
     return envelope_bytes + payload_bytes != before;
   }
-  send.done = true;
+  MarkDone(send);
   peer.sends.pop_front();
   peer.outgoing = {};
   return true;
@@ -134,7 +142,7 @@ absl::StatusOr<bool> Mailroom::Read(int rank) {
     return envelope_bytes + payload_bytes != before;
   }
   if (peer.receive != nullptr) {
-    std::exchange(peer.receive, nullptr)->done = true;
+    MarkDone(*std::exchange(peer.receive, nullptr));
   } else {
     parcels_.push_back({rank, envelope, std::move(peer.aside)});
     parcels_may_fit_ = true;
@@ -157,7 +165,7 @@ absl::StatusOr<Transfer*> Mailroom::Claim(int sender,
       Transfer::CheckFit(sender, envelope.dtype(), envelope.bytes, rank_,
                          receive->dtype, receive->bytes.size()));
   receives_.erase(match);
-  receive->peer = sender;
+  --AwaitedFrom(std::exchange(receive->peer, sender));
   return receive;
 }
 
@@ -173,7 +181,7 @@ absl::Status Mailroom::DeliverParcels() {
     }
     std::copy_n(parcel->bytes.get(), receive->bytes.size(),
                 receive->bytes.begin());
-    receive->done = true;
+    MarkDone(*receive);
     bytes_set_aside_ -= receive->bytes.size();
     parcel = parcels_.erase(parcel);
   }

@@ -46,6 +46,7 @@ class Mailroom {
   // As in Backend.
   void Begin(Operation& operation);
   absl::StatusOr<Progress> Advance(Operation& operation);
+  bool AreTransfersQuiet() const { return unreported_ == 0; }
 
   // A peer whose link has ended although a transfer needs it.
   std::optional<int> FindLostPeer() const;
@@ -79,6 +80,7 @@ class Mailroom {
   struct Peer {
     std::deque<Transfer*> sends;
     Passage outgoing;
+    size_t awaited = 0;  // Receives from it that have no message yet.
     Passage incoming;
     // Where the incoming payload goes, once that is known.
     Transfer* receive = nullptr;
@@ -86,11 +88,19 @@ class Mailroom {
   };
 
   // These return whether anything moved.
+  absl::StatusOr<bool> MoveAll();
   bool Write(int rank);
   absl::StatusOr<bool> Read(int rank);
 
   absl::StatusOr<Transfer*> Claim(int sender, const Envelope& envelope);
   absl::Status DeliverParcels();
+  size_t& AwaitedFrom(int rank) {
+    return rank == kAnyRank ? awaited_from_any_ : peers_[rank].awaited;
+  }
+  void MarkDone(Transfer& transfer) {
+    transfer.done = true;
+    ++unreported_;
+  }
 
   Links& links_;
   const int rank_;
@@ -99,7 +109,10 @@ class Mailroom {
   std::list<Parcel> parcels_;       // Oldest first.
   bool parcels_may_fit_ = false;    // Whether one may have a receive by now.
   size_t bytes_set_aside_ = 0;
-  size_t turn_ = 0;  // Which rank is heard first, so that none is starved.
+  size_t awaited_from_any_ = 0;
+  size_t unreported_ =
+      0;          // Transfers that are done, in operations that are not.
+  int turn_ = 0;  // Which rank is heard first, so that none is starved.
 };
 
 }  // namespace tandem::c10d

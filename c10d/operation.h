@@ -3,6 +3,7 @@
 #ifndef TANDEM_C10D_OPERATION_H_
 #define TANDEM_C10D_OPERATION_H_
 
+#include <climits>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -17,8 +18,9 @@ namespace tandem::c10d {
 
 using Bytes = absl::Span<std::byte>;
 
-// Stands for the sender in a receive from whichever rank sends first.
-inline constexpr int kAnyRank = -1;
+// Stands for the sender in a receive from whichever rank sends first. It is not
+// -1, which `rank - 1` gives by mistake.
+inline constexpr int kAnyRank = INT_MIN;
 
 // One send or receive.
 struct Transfer {

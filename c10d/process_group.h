@@ -161,8 +161,8 @@ class ProcessGroup {
 
   // A receive takes the oldest message from its peer that has its tag, which is
   // not negative. The two must have the same type and number of elements. A
-  // send may not end until its receive is issued. Neither waits for
-  // collectives.
+  // send may not end until its receive is issued. They start in the order of
+  // their issue, and do not wait for collectives.
   Future<> Send(const Tensor& tensor, int to, int tag = 0,
                 const MaybeStream& stream = {}) const;
   Future<> Recv(const Tensor& tensor, int from, int tag = 0,

@@ -232,7 +232,10 @@ absl::Status PrepareTransfer(const TransferRequest& request, Staging& staging,
     return InvalidArgument("%d is not a rank of this group of %d", request.peer,
                            operation.ranks);
   }
-  if (request.peer == operation.rank || operation.ranks == 1) {
+  if (from_any && operation.ranks == 1) {
+    return InvalidArgument("the group has no other rank");
+  }
+  if (request.peer == operation.rank) {
     return InvalidArgument("rank %d cannot %s itself", operation.rank,
                            request.sends ? "send to" : "receive from");
   }

@@ -26,8 +26,9 @@ constexpr absl::Duration kStreamPollInterval = absl::Milliseconds(1);
 // How long WaitOn gives a backend to put the work on its stream.
 constexpr absl::Duration kLaunchPatience = absl::Milliseconds(2);
 
-// Work that keeps moving must not hide other work that is overdue.
-constexpr int kMovesBetweenInspections = 256;
+// Work that later operations keep overtaking is inspected this often, since a
+// rank that is busy with those never sleeps.
+constexpr uint64_t kIssuesBetweenInspections = 64;
 
 // A longer gap between two looks means that this process was suspended, as by
 // Ctrl-Z. Its peers most likely were too, so the timeout starts again.
@@ -91,8 +92,10 @@ Future<> Scheduler::Submit(Ref<Work> work) {
   signature.sequence = is_collective ? collectives_++ : issued - collectives_;
   issued_.store(issued + 1, std::memory_order_relaxed);
 
-  work->Start();
+  work->Start(issued);
+  if (!stream_.is_cpu()) backend_->Expect(work->job().operation);
   Lane& lane = lanes_[is_collective || !stream_.is_cpu() ? 0 : 1];
+  ++lane.not_running;
   work->previous = std::exchange(lane.newest, work.get());
   (work->previous != nullptr ? work->previous->next : lane.oldest) = work;
   // Only the new one is touched if it can start, so that issuing many takes
@@ -100,6 +103,11 @@ Future<> Scheduler::Submit(Ref<Work> work) {
   const bool can_start =
       work->previous == nullptr || work->previous->stage() >= lane.handover;
   AdvanceFrom(lane, can_start ? work.get() : lane.oldest.get());
+  if (issued % kIssuesBetweenInspections == 0 &&
+      settled_.load(std::memory_order_relaxed) + kIssuesBetweenInspections <=
+          issued) {
+    Inspect();
+  }
   WakeSleepers();
   if (helper_parked_.load(std::memory_order_relaxed)) SummonHelper();
   return Future<>::FromState(std::move(work));
@@ -177,13 +185,19 @@ bool Scheduler::AdvanceFrom(Lane& lane, Work* work) {
   const internal::DeferUserCode defer(*options_.callbacks);
   bool moved = false;
   while (work != nullptr) {
+    const bool was_running = work->stage() == Work::Stage::kRunning;
     const absl::StatusOr<bool> step = work->Step(*backend_, stream_);
+    lane.not_running +=
+        int{was_running} - int{work->stage() == Work::Stage::kRunning};
     if (!step.ok()) {
       Fail(step.status());
       return true;
     }
     moved |= *step;
-    if (work->stage() < lane.handover) break;
+    if (work->stage() < lane.handover ||
+        (lane.not_running == 0 && backend_->AreTransfersQuiet())) {
+      break;
+    }
     Work* const next = work->next.get();
     if (work->stage() == Work::Stage::kDone) {
       Finish(lane, *work, absl::OkStatus());
@@ -223,14 +237,9 @@ bool Scheduler::Inspect() {
 void Scheduler::Drive(absl::Duration patience, Deadline deadline,
                       absl::FunctionRef<bool()> is_over) {
   Spinner spinner(options_.crowded, patience);
-  uint64_t moves = 0;
   do {
     if (Advance() || (!spinner.Pause() && SleepOrGiveUp(deadline, is_over))) {
       spinner.Reset();
-      if (++moves % kMovesBetweenInspections == 0) {
-        const MutexLock lock(mutex_);
-        if (HasPending()) Inspect();
-      }
     }
   } while (!is_over() &&
            (deadline == Deadline::Never() || !deadline.Expired()));
@@ -304,8 +313,12 @@ void Scheduler::Finish(Lane& lane, Work& work, absl::Status status) {
   const Ref<Work> held = std::exchange(link, std::move(work.next));
   (link ? link->previous : lane.newest) = work.previous;
   if (work.previous == nullptr) lane.deadline.reset();
-  finished_.store(finished_.load(std::memory_order_relaxed) + 1,
-                  std::memory_order_relaxed);
+  if (work.stage() != Work::Stage::kRunning) --lane.not_running;
+  uint64_t settled = issued_.load(std::memory_order_relaxed);
+  for (const Lane& each : lanes_) {
+    if (each.oldest) settled = std::min(settled, each.oldest->number());
+  }
+  settled_.store(settled, std::memory_order_relaxed);
   work.Finish(std::move(status));
 }
 
@@ -336,7 +349,7 @@ void Scheduler::RunHelper() {
     // What was issued since the last look will most likely get a waiter.
     const uint64_t issued = issued_.load();
     const bool neglected =
-        finished_.load() < (summoned ? issued : issued_at_last_look);
+        settled_.load() < (summoned ? issued : issued_at_last_look);
     if (neglected && waiters_.load() == 0) {
       Drive(kHelperPatience, Deadline::Never(),
             [&] { return !HasPending() || waiters_.load() > 0; });

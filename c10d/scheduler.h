@@ -73,6 +73,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     Work::Stage handover;  // What one must reach before the next may start.
     Ref<Work> oldest;
     Work* newest = nullptr;
+    int not_running = 0;  // How many are at another stage.
     // Of the oldest. It is set when that is first seen stalled, which keeps the
     // clock off the fast path.
     std::optional<Deadline> deadline;
@@ -99,7 +100,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Fail(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  bool HasPending() const { return finished_.load() != issued_.load(); }
+  bool HasPending() const { return settled_.load() != issued_.load(); }
   void RunHelper();
   bool ParkHelper() ABSL_LOCKS_EXCLUDED(mutex_);
   void SummonHelper();
@@ -127,7 +128,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // Written under the lock. The helper looks at them without it, so that it
   // never holds up a busy rank.
   std::atomic<uint64_t> issued_ = 0;
-  std::atomic<uint64_t> finished_ = 0;
+  std::atomic<uint64_t> settled_ =
+      0;  // How many of the first have all finished.
 
   std::atomic<int> priority_callers_ = 0;
   std::atomic<int> waiters_ = 0;

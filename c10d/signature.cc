@@ -48,7 +48,7 @@ std::string_view NameOf(OpKind kind) {
 }
 
 std::string Signature::Describe() const {
-  const std::string title = absl::StrFormat("%s #%d", NameOf(kind), sequence);
+  std::string title = absl::StrFormat("%s #%d", NameOf(kind), sequence);
   if (kind == OpKind::kBarrier || kind >= OpKind::kRefused) return title;
   std::string text =
       Reduces(kind) ? absl::StrFormat("%s of ", NameOf(op())) : "";

@@ -90,8 +90,9 @@ absl::StatusOr<std::optional<ProcessGroup>> ProcessGroup::Split(
   for (size_t peer = 0; peer < choices->size() / 2; ++peer) {
     if ((*choices)[2 * peer] == *color) ranks.push_back(static_cast<int>(peer));
   }
-  std::ranges::stable_sort(
-      ranks, {}, [&](size_t peer) { return (*choices)[2 * peer + 1]; });
+  std::ranges::sort(ranks, {}, [&](size_t peer) {
+    return std::pair((*choices)[2 * peer + 1], peer);
+  });
   return Subgroup(ranks, options);
 }
 

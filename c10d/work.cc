@@ -10,8 +10,9 @@ void Work::Release() {
   Enter(Stage::kDone, Event());
 }
 
-void Work::Start() {
+void Work::Start(uint64_t number) {
   Reset();
+  number_ = number;
   stage_ = Stage::kWaiting;
   gate_rings_ = awaits_backend_ = backend_is_done_ = false;
 }

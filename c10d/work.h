@@ -35,9 +35,11 @@ class Work final : public internal::ValueState<void> {
   // done in place, since building and moving a Job takes as long as all the
   // rest.
   Job& job() { return job_; }
-  void Start();
+  void Start(uint64_t number);
   void Release();
 
+  // How many operations of any kind its group had before it.
+  uint64_t number() const { return number_; }
   Stage stage() const { return stage_; }
   const Operation& operation() const { return job_.operation; }
 
@@ -74,6 +76,7 @@ class Work final : public internal::ValueState<void> {
 
   const std::shared_ptr<Scheduler> scheduler_;
   Job job_;
+  uint64_t number_ = 0;
   Stage stage_ = Stage::kDone;
   bool gate_rings_ = false;
   bool awaits_backend_ = false;

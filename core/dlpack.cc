@@ -71,7 +71,7 @@ struct Loan {
   Tensor tensor;
   Dims shape;
   Dims strides;
-  DLManagedTensor managed;
+  DLManagedTensor managed = {.dl_tensor = {.device = {kDLCPU}}};
 };
 
 absl::StatusOr<Tensor> Adopt(DLManagedTensor* managed, const Stream& stream) {

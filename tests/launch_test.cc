@@ -178,6 +178,13 @@ TEST(CollectiveBenchTest, ChecksAndTimesEachOperation) {
               FieldsAre(1, HasSubstr("there is no \"scan\"")));
 }
 
+TEST(CollectiveBenchTest, ProbeOverwritesNoFile) {
+  EXPECT_THAT(Command({"tools/collective_bench/collective_bench",
+                       "--probe=" + std::string(kLaunch)})
+                  .Finish(),
+              FieldsAre(1, HasSubstr("would be overwritten")));
+}
+
 TEST(StoreServerTest, ServesUntilItIsToldToStop) {
   constexpr char kServer[] = "tools/store_server/store_server";
   const ReservedPort port;

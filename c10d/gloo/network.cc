@@ -108,11 +108,12 @@ absl::StatusOr<Progress> Network::Advance(Operation& operation) {
   return Progress::kDone;
 }
 
-// That a peer has closed counts only once its connection has broken too. Until
-// then a thread here may still be taking what it sent.
+// That a peer has closed counts only once a wait for it has failed. Until then
+// a thread here may still be taking what it sent.
 absl::Status Network::CheckPeers() {
   TANDEM_RETURN_IF_ERROR(monitor_.Poll());
   if (transport_ == nullptr) return absl::OkStatus();
+  transport_->Abandon([&](int peer) { return monitor_.HasClosed(peer); });
   const std::optional<int> lost =
       collective_ended_.load() && absl::IsUnavailable(collective_status_)
           ? collectives_->awaited_peer()
@@ -157,17 +158,21 @@ void Network::Close() {
 // discards what the kernel has. A peer answers this receive only after it has
 // read all that came before, and needs none of its own threads but Gloo's.
 void Network::Flush() {
-  constexpr absl::Duration kPatience = absl::Seconds(10);
-  RunOn(*threads_, [this, &transport = *transport_] {
+  const Future<> flushed = RunOn(*threads_, [this] {
     std::vector<Transport::Ticket> tickets;
     for (const int peer : all_ranks_) {
       if (peer != rank_) {
         tickets.push_back(
-            transport.Receive(peer, Transport::Slot::kGoodbye, {}));
+            transport_->Receive(peer, Transport::Slot::kGoodbye, {}));
       }
     }
-    for (const Transport::Ticket ticket : tickets) transport.Await(ticket);
-  }).WaitFor(kPatience);
+    for (const Transport::Ticket ticket : tickets) transport_->Await(ticket);
+  });
+  const Deadline deadline = Deadline::After(absl::Seconds(10));
+  while (!flushed.WaitFor(absl::Milliseconds(50)) && !deadline.Expired() &&
+         monitor_.Poll().ok()) {
+    transport_->Abandon([&](int peer) { return monitor_.HasClosed(peer); });
+  }
 }
 
 void Network::Disconnect() {

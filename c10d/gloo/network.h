@@ -34,6 +34,7 @@ class Network final : public Backend {
   Doorbell& doorbell() override { return doorbell_; }
   void Begin(Operation& operation) override;
   absl::StatusOr<Progress> Advance(Operation& operation) override;
+  bool AreTransfersQuiet() override { return mailroom_->AreTransfersQuiet(); }
   absl::Status CheckPeers() override;
   std::string DescribeStragglers(const Operation& operation) override;
   void Fail(const absl::Status& cause) override;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <map>
 #include <stdexcept>
 #include <utility>
 #include <vector>
@@ -19,13 +20,14 @@ namespace {
 constexpr std::chrono::milliseconds kForever =
     std::chrono::hours(24 * 365 * 10);
 
+// Every rank sets the same number of keys, and reads those of all the others.
+// So each `set` is an exchange, and the reads need no request of their own.
+//
 // NOLINTBEGIN(readability-identifier-naming): Gloo chose the names.
 class StoreAdapter final : public ::gloo::rendezvous::Store {
  public:
-  StoreAdapter(const BackendContext& context, Monitor& monitor)
-      : store_(context.store()),
-        deadline_(context.deadline()),
-        monitor_(monitor) {}
+  explicit StoreAdapter(BackendContext& context)
+      : context_(context), store_(context.store()) {}
 
   const absl::Status& error() const { return error_; }
 
@@ -33,44 +35,52 @@ class StoreAdapter final : public ::gloo::rendezvous::Store {
   void Tidy() {
     for (const std::string& key : own_keys_) store_->Delete(key).IgnoreError();
     store_.reset();
+    values_.clear();
   }
 
   void set(const std::string& key, const std::vector<char>& data) override {
     own_keys_.push_back(key);
-    ThrowIfError(store_->Set(key, {data.data(), data.size()}));
+    ThrowIfError(Share(key, {data.data(), data.size()}));
   }
 
   std::vector<char> get(const std::string& key) override {
-    constexpr absl::Duration kSlice = absl::Milliseconds(200);
-    while (true) {
-      const auto value =
-          store_->Get(key, std::min(kSlice, deadline_.Remaining()));
-      if (value.ok()) return {value->begin(), value->end()};
-      ThrowIfError(monitor_.Poll());
-      if (!absl::IsDeadlineExceeded(value.status()) || deadline_.Expired()) {
-        ThrowIfError(value.status());
-      }
-    }
+    const std::string& value = values_.at(key);
+    return {value.begin(), value.end()};
   }
 
-  void wait(const std::vector<std::string>& keys) override {
-    for (const std::string& key : keys) get(key);
-  }
-  void wait(const std::vector<std::string>& keys,
-            const std::chrono::milliseconds& /*timeout*/) override {
-    wait(keys);
-  }
+  void wait(const std::vector<std::string>& /*keys*/) override {}
+  void wait(const std::vector<std::string>& /*keys*/,
+            const std::chrono::milliseconds& /*timeout*/) override {}
 
  private:
+  // A value has an address for each peer, so together they can outgrow a reply.
+  absl::Status Share(const std::string& key, std::string_view value) {
+    constexpr size_t kBytesInAReply = size_t{32} << 20;
+    TANDEM_RETURN_IF_ERROR(store_->Set(key, value));
+    TANDEM_ASSIGN_OR_RETURN(const std::vector<std::string> keys,
+                            context_.Exchange(key));
+    const size_t batch = kBytesInAReply / (value.size() + 256);
+    for (size_t first = 0; first < keys.size(); first += batch) {
+      TANDEM_ASSIGN_OR_RETURN(
+          std::vector<std::string> values,
+          store_->MultiGet(absl::MakeSpan(keys).subspan(first, batch),
+                           context_.deadline().Remaining()));
+      for (size_t i = 0; i < values.size(); ++i) {
+        values_[keys[first + i]] = std::move(values[i]);
+      }
+    }
+    return absl::OkStatus();
+  }
+
   // Gloo knows no other way out.
   void ThrowIfError(const absl::Status& status) {
     error_.Update(status);
     if (!status.ok()) throw std::runtime_error(status.ToString());
   }
 
+  BackendContext& context_;
   std::shared_ptr<c10d::Store> store_;
-  const Deadline deadline_;
-  Monitor& monitor_;
+  std::map<std::string, std::string> values_;
   std::vector<std::string> own_keys_;
   absl::Status error_;
 };
@@ -80,7 +90,7 @@ class StoreAdapter final : public ::gloo::rendezvous::Store {
 
 absl::StatusOr<std::unique_ptr<Transport>> Transport::Connect(
     BackendContext& context, const std::string& address, Monitor& monitor) {
-  const auto store = std::make_shared<StoreAdapter>(context, monitor);
+  const auto store = std::make_shared<StoreAdapter>(context);
   const auto mesh = std::make_shared<::gloo::rendezvous::Context>(
       context.rank(), context.size());
   absl::Status status = CatchExceptions([&] {
@@ -109,8 +119,8 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Connect(
   if (!status.ok()) monitor.ReportFailure(status);
   // A rank's keys are read by peers that it does not wait for.
   if (status.ok()) status = context.Exchange("").status();
-  store->Tidy();
   TANDEM_RETURN_IF_ERROR(status);
+  store->Tidy();
   return std::unique_ptr<Transport>(new Transport(mesh));
 }
 
@@ -122,9 +132,10 @@ Transport::~Transport() { context_->closeConnections(); }
 Transport::Ticket Transport::Post(int peer, Slot slot, Bytes bytes,
                                   bool sends) {
   std::list<Posting> one;
-  one.push_back(
-      {context_->createUnboundBuffer(bytes.data(), bytes.size()), peer, sends});
-  Posting& posting = one.front();
+  Posting& posting = one.emplace_back();
+  posting.buffer = context_->createUnboundBuffer(bytes.data(), bytes.size());
+  posting.peer = peer;
+  posting.sends = sends;
   posting.error = CatchExceptions([&] {
     // Gloo's own collectives have the kinds 1 to 8, in the top byte.
     const uint64_t number = uint64_t{0x54} << 56 | static_cast<uint8_t>(slot);
@@ -139,6 +150,7 @@ Transport::Ticket Transport::Post(int peer, Slot slot, Bytes bytes,
 }
 
 bool Transport::Await(Ticket ticket) {
+  ticket->awaited.store(true);
   absl::Status status = ticket->error;
   if (status.ok()) {
     status = CatchExceptions([&] {
@@ -157,11 +169,23 @@ bool Transport::Await(Ticket ticket) {
 void Transport::Interrupt() {
   const MutexLock lock(mutex_);
   interrupted_ = true;
-  // This also ends a wait that has not begun yet.
-  for (const Posting& posting : postings_) {
-    posting.sends ? posting.buffer->abortWaitSend()
-                  : posting.buffer->abortWaitRecv();
+  for (const Posting& posting : postings_) posting.EndWait();
+}
+
+void Transport::Abandon(absl::FunctionRef<bool(int)> has_closed) {
+  // A wait that can succeed does so at once, but its thread needs time to run.
+  constexpr absl::Duration kGrace = absl::Milliseconds(700);
+  const MutexLock lock(mutex_);
+  for (Posting& posting : postings_) {
+    if (!posting.awaited.load() || !has_closed(posting.peer)) continue;
+    posting.grace = std::min(posting.grace, Deadline::After(kGrace));
+    if (posting.grace.Expired()) posting.EndWait();
   }
+}
+
+// This also ends a wait that has not begun yet.
+void Transport::Posting::EndWait() const {
+  sends ? buffer->abortWaitSend() : buffer->abortWaitRecv();
 }
 
 absl::Status Transport::ErrorOf(int peer) const {

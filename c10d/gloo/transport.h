@@ -1,12 +1,14 @@
 #ifndef TANDEM_C10D_GLOO_TRANSPORT_H_
 #define TANDEM_C10D_GLOO_TRANSPORT_H_
 
+#include <atomic>
 #include <cstdint>
 #include <list>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tandem/c10d/backend.h"
@@ -40,10 +42,14 @@ namespace tandem::c10d::gloo {
 class Transport {
  private:
   struct Posting {
+    void EndWait() const;
+
     std::unique_ptr<::gloo::transport::UnboundBuffer> buffer;
-    int peer;
-    bool sends;
+    int peer = 0;
+    bool sends = false;
     absl::Status error;
+    std::atomic<bool> awaited = false;
+    Deadline grace = Deadline::Never();  // See Abandon.
   };
 
  public:
@@ -53,7 +59,7 @@ class Transport {
   // A send or receive. It is awaited once, or never.
   using Ticket = std::list<Posting>::iterator;
 
-  // Gives up if `monitor` learns of a failure meanwhile.
+  // `monitor` explains a failure, and tells the peers of it.
   static absl::StatusOr<std::unique_ptr<Transport>> Connect(
       BackendContext& context, const std::string& address, Monitor& monitor);
 
@@ -73,6 +79,10 @@ class Transport {
 
   // Ends every wait, now and later.
   void Interrupt();
+
+  // Called now and then, it ends the waits for peers that have closed. Gloo
+  // does not learn of a close if a child of the peer has inherited the socket.
+  void Abandon(absl::FunctionRef<bool(int peer)> has_closed);
 
   // What Gloo said about a connection that broke.
   absl::Status ErrorOf(int peer) const;

@@ -60,6 +60,8 @@ class Hybrid final : public Backend {
     return Progress::kMoved;
   }
 
+  bool AreTransfersQuiet() override { return network_->AreTransfersQuiet(); }
+
   absl::Status CheckPeers() override {
     TANDEM_RETURN_IF_ERROR(network_->CheckPeers());
     return shm_->CheckPeers();
@@ -88,11 +90,15 @@ class Hybrid final : public Backend {
     kSpread,   // It gives the result to its host.
   };
 
-  // Anything smaller is done when the ranks have agreed.
+  // Anything smaller is done when the ranks have agreed. An average is kept as
+  // a sum between the phases, for which float16 has too little range.
   static bool IsLayered(const Operation& operation) {
-    return (operation.kind() == OpKind::kAllReduce ||
-            operation.kind() == OpKind::kBroadcast) &&
-           operation.tensor().size() > gloo::Collectives::kMaxSmallBytes;
+    const Signature& signature = operation.signature;
+    return (signature.kind == OpKind::kAllReduce ||
+            signature.kind == OpKind::kBroadcast) &&
+           operation.tensor().size() > gloo::Collectives::kMaxSmallBytes &&
+           (signature.op() != ReduceOp::kAverage ||
+            signature.dtype() != DType::kFloat16);
   }
 
   Backend& Current() const {

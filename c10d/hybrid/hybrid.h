@@ -9,8 +9,8 @@ namespace tandem::c10d {
 
 // The backend for several ranks on each of several hosts. An allreduce or
 // broadcast of more than 8 KiB goes through shared memory inside each host, and
-// only one rank of each takes it across the network. All else is as
-// GlooBackend.
+// only one rank of each takes it across the network. All else, an average of
+// float16 too, is as GlooBackend.
 BackendFactory HybridBackend(NetworkOptions network = {}, ShmOptions shm = {});
 
 }  // namespace tandem::c10d

@@ -27,6 +27,7 @@ tandem_library(
         "agreement.h",
         "calls.h",
         "communicator.h",
+        "launch_order.h",
     ],
     linkopts = ["-ldl"],
     deps = [

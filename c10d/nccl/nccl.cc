@@ -9,6 +9,7 @@
 #include "tandem/c10d/nccl/agreement.h"
 #include "tandem/c10d/nccl/calls.h"
 #include "tandem/c10d/nccl/communicator.h"
+#include "tandem/c10d/nccl/launch_order.h"
 #include "tandem/c10d/peer_sockets.h"
 #include "tandem/core/cuda/cuda.h"
 #include "tandem/core/status.h"
@@ -34,21 +35,19 @@ class Nccl final : public Backend {
   Stream stream() const override { return token_.stream(); }
   Doorbell& doorbell() override { return doorbell_; }
 
+  void Expect(Operation& operation) override {
+    agreement_.Announce(operation);
+    order_.Join(this);
+  }
+
   void Begin(Operation& operation) override {
     launching_ = &operation;
-    agreement_.Announce(operation);
-    launch_status_ = nccl::Launch(operation, token_, *communicator_);
+    has_turn_ = false;
   }
 
   absl::StatusOr<Progress> Advance(Operation& operation) override {
-    TANDEM_RETURN_IF_ERROR(launch_status_);
-    TANDEM_ASSIGN_OR_RETURN(const bool idle, communicator_->Poll());
-    if (&operation == launching_) {
-      // Until NCCL is idle the kernel may not be on the stream.
-      if (!idle) return Progress::kStalled;
-      launching_ = nullptr;
-      return Progress::kQueued;
-    }
+    if (&operation == launching_) return Launch(operation);
+    TANDEM_RETURN_IF_ERROR(communicator_->Poll().status());
     monitor_.Poll().IgnoreError();  // A peer may have done its part first.
     TANDEM_RETURN_IF_ERROR(agreement_.Compare());
     return agreement_.IsPending(operation) ? Progress::kStalled
@@ -56,7 +55,7 @@ class Nccl final : public Backend {
   }
 
   absl::Status CheckPeers() override {
-    const absl::Status peers = monitor_.Poll();
+    absl::Status peers = monitor_.Poll();
     if (ended_) return peers;
     TANDEM_RETURN_IF_ERROR(agreement_.Compare());
     TANDEM_RETURN_IF_ERROR(peers);
@@ -70,11 +69,13 @@ class Nccl final : public Backend {
 
   std::string DescribeStragglers(const Operation& operation) override {
     if (agreement_.IsPending(operation)) return agreement_.DescribeStragglers();
-    return "every rank has issued it, but a GPU has not got through it";
+    return "every rank has issued it, but a GPU has not got through it, or "
+           "through earlier work of another group";
   }
 
   void Fail(const absl::Status& cause) override {
     ended_ = true;
+    order_.Leave(this);
     monitor_.ReportFailure(cause);
     communicator_->BeginToEnd(/*orderly=*/false);
   }
@@ -87,6 +88,20 @@ class Nccl final : public Backend {
   }
 
  private:
+  absl::StatusOr<Progress> Launch(const Operation& operation) {
+    if (!has_turn_) {
+      has_turn_ = order_.TryToStart(this, stream());
+      if (!has_turn_) return Progress::kStalled;
+      TANDEM_RETURN_IF_ERROR(nccl::Launch(operation, token_, *communicator_));
+    }
+    // Until NCCL is idle the kernel may not be on the stream.
+    TANDEM_ASSIGN_OR_RETURN(const bool idle, communicator_->Poll());
+    if (!idle) return Progress::kStalled;
+    order_.Finish(stream());
+    launching_ = nullptr;
+    return Progress::kQueued;
+  }
+
   const Allocator allocator_;
   const Storage
       token_;  // What a barrier reduces. It is on the backend's stream.
@@ -95,7 +110,8 @@ class Nccl final : public Backend {
   const std::unique_ptr<nccl::Communicator> communicator_;
   Doorbell doorbell_;
   const Operation* launching_ = nullptr;
-  absl::Status launch_status_;
+  nccl::LaunchOrder& order_ = nccl::LaunchOrder::Of(allocator_.device());
+  bool has_turn_ = false;
   bool ended_ = false;
 };
 

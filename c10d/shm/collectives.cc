@@ -118,7 +118,7 @@ absl::Status Collectives::ReadFirstStep() {
 
 bool Collectives::FinishSmall() {
   const Signature& signature = operation_->signature;
-  if (tensor_.size() == 0) return true;
+  if (tensor_.empty()) return true;
   void* const own = tensor_.data();
   if (signature.kind == OpKind::kAllReduce) {
     for (int rank = 0; rank < channel_.ranks(); ++rank) {

@@ -70,6 +70,8 @@ class Shm final : public Backend {
     return progress;
   }
 
+  bool AreTransfersQuiet() override { return mailroom_.AreTransfersQuiet(); }
+
   absl::Status CheckPeers() override {
     absl::Status departure = FindDeparture();
     // Read last: a peer that left because of a failure reported it beforehand.

@@ -176,8 +176,8 @@ absl::StatusOr<std::vector<std::vector<int>>> MakeSubgroups(
   TANDEM_ASSIGN_OR_RETURN(
       const std::optional<ProcessGroup> split,
       all.value().Split(rank == 0 ? std::nullopt : std::optional(5), -rank));
-  const std::vector rolls = {Roll(player, pair), Roll(player, all),
-                             Roll(player, split)};
+  std::vector rolls = {Roll(player, pair), Roll(player, all),
+                       Roll(player, split)};
   std::vector<std::optional<ProcessGroup>> groups = {player.group, pair, all,
                                                      split};
   std::ranges::rotate(groups, groups.begin() + rank);

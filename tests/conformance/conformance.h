@@ -43,6 +43,9 @@ struct BackendUnderTest {
   // receives that wait for each other need a batch, and groups one order.
   bool has_one_order = false;
 
+  // Whether the minimum or maximum of a NaN and a number may be the number.
+  bool may_drop_nan = false;
+
   std::map<std::string, std::string> environment;  // For its ranks.
 };
 

@@ -99,6 +99,50 @@ TEST(NcclTest, TakesOnlyItsGpusTensorsInEitherMode) {
   }
 }
 
+// Rank 0's first operation is held up by its stream. The second, of another
+// group, must not overtake it, or ranks could run the two in different orders.
+absl::StatusOr<bool> IssueOnTwoGroups(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup first,
+                          rank.Join({.backend = NcclOnOneGpu(rank)}));
+  TANDEM_ASSIGN_OR_RETURN(const auto second, first.Subgroup({0, 1}));
+  TANDEM_ASSIGN_OR_RETURN(const Stream stream, FirstGpu().NewStream());
+  TANDEM_RETURN_IF_ERROR(first.Barrier().Wait());
+  TANDEM_RETURN_IF_ERROR(second.value().Barrier().Wait());
+  Promise<> stall;
+  if (rank.index() == 0) stall.future().WaitOn(stream);
+  const std::vector futures = {first.Barrier(), first.Barrier(stream),
+                               second.value().Barrier()};
+  const bool overtook =
+      rank.index() == 0 && futures[2].WaitFor(absl::Milliseconds(100));
+  stall.Set();
+  TANDEM_RETURN_IF_ERROR(JoinAll(futures).Wait());
+  return overtook;
+}
+
+TEST(NcclTest, GroupsOnOneGpuRunInTheOrderOfIssue) {
+  EXPECT_THAT(RunRanks(NcclRanks(2), IssueOnTwoGroups),
+              Each(IsOkAndHolds(false)));
+}
+
+// NCCL connects on first use, while the stream here already waits.
+absl::Status WaitOnFirstCalls(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
+                          rank.Join({.backend = NcclOnOneGpu(rank)}));
+  TANDEM_ASSIGN_OR_RETURN(
+      const Tensor tensor,
+      Tensor::Zeros({1000}, DType::kInt32, group.allocator()));
+  const Stream stream = FirstGpu().default_stream();
+  group.AllReduce(tensor).WaitOn(stream);
+  (rank.index() == 0 ? group.Send(tensor, 1) : group.Recv(tensor, 0))
+      .WaitOn(stream);
+  TANDEM_RETURN_IF_ERROR(stream.Synchronize());
+  return group.Close();
+}
+
+TEST(NcclTest, AStreamMayWaitForTheVeryFirstCalls) {
+  EXPECT_THAT(RunRanks(NcclRanks(2), WaitOnFirstCalls), Each(IsOk()));
+}
+
 // Rank 1 never comes, so only the deadline can free rank 0's streams.
 absl::Status WaitOnAStreamForNoOne(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup patient,
@@ -129,7 +173,7 @@ std::vector<BackendUnderTest> BackendsUnderTest() {
       {"ShmOnGpu", [](const Rank&) { return c10d::ShmBackend(); }, FirstGpu},
       {"GlooOnGpu", [](const Rank&) { return c10d::GlooBackend(); }, FirstGpu},
       {"Nccl", NcclOnOneGpu, FirstGpu, NcclLacks, /*has_one_order=*/true,
-       NcclRanks(1).environment}};
+       /*may_drop_nan=*/true, NcclRanks(1).environment}};
 }
 
 }  // namespace tandem::test

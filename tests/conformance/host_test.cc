@@ -13,7 +13,8 @@ namespace {
 class PairsOfRanks final : public c10d::BackendContext {
  public:
   explicit PairsOfRanks(BackendContext& real) : real_(real) {
-    for (c10d::Member member : real.members().value()) {
+    const absl::Span<const c10d::Member> members = real.members().value();
+    for (c10d::Member member : members) {
       member.network_id = std::to_string(member.rank / 2);
       members_.push_back(std::move(member));
     }

@@ -1,5 +1,6 @@
 // Every collective gives what the serial reference does.
 
+#include <cmath>
 #include <random>
 #include <tuple>
 
@@ -260,6 +261,34 @@ TEST_P(BackendTest, AListOfTensorsIsReducedAsOne) {
                                                    ElementsAre(100))),
                           IsOkAndHolds(ElementsAre(ElementsAre(10, 12, 12, 16),
                                                    ElementsAre(100)))));
+}
+
+// Returns the first and last elements of the result.
+absl::StatusOr<std::vector<float>> ReduceHalves(
+    const Player& player, ReduceOp op, const std::vector<float>& by_rank) {
+  std::vector<Float16> values(10'000,
+                              Float16::FromFloat(by_rank[player.index()]));
+  TANDEM_ASSIGN_OR_RETURN(
+      const Tensor tensor,
+      Tensor::Empty({std::ssize(values)}, DType::kFloat16, player.allocator));
+  Overwrite(tensor, {reinterpret_cast<char*>(values.data()), tensor.nbytes()});
+  TANDEM_RETURN_IF_ERROR(player.group.AllReduce(tensor, op).Wait());
+  BytesIn(tensor).copy(reinterpret_cast<char*>(values.data()), tensor.nbytes());
+  return std::vector{values.front().ToFloat(), values.back().ToFloat()};
+}
+
+TEST_P(BackendTest, AnAverageDoesNotOverflowOnTheWay) {
+  EXPECT_THAT(
+      Play<ReduceHalves>(4, ReduceOp::kAverage, std::vector<float>(4, 32768)),
+      Each(IsOkAndHolds(Each(32768))));
+}
+
+TEST_P(BackendTest, MinAndMaxPropagateNan) {
+  if (backend_.may_drop_nan) GTEST_SKIP() << "they need not there";
+  for (const ReduceOp op : {ReduceOp::kMin, ReduceOp::kMax}) {
+    EXPECT_THAT(Play<ReduceHalves>(3, op, std::vector<float>{1, NAN, 2}),
+                Each(IsOkAndHolds(Each(::testing::IsNan()))));
+  }
 }
 
 absl::StatusOr<std::string> SumInexactFloats(const Player& player) {

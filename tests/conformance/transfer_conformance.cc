@@ -1,5 +1,11 @@
 // Sends and receives.
 
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
 #include <tuple>
 
 #include "tests/conformance/suite.h"
@@ -193,6 +199,61 @@ TEST_P(BackendTest, APeerThatHasClosedFailsOnlyWhatNeedsIt) {
                                   "0\\): rank 2 .* has closed"))));
 }
 
+// A program that it starts may inherit the backend's sockets, and keep them
+// open.
+absl::Status CloseWithAChildAlive(const Player& player) {
+  if (player.index() == 0) {
+    absl::Status status = player.group.Recv(player.Ints({0}), 1).Wait();
+    player.Open("ended");
+    return status;
+  }
+  std::string program = "sleep";
+  std::string seconds = "100";
+  const std::array<char*, 3> command = {program.data(), seconds.data()};
+  pid_t child = 0;
+  EXPECT_EQ(
+      posix_spawnp(&child, "sleep", nullptr, nullptr, command.data(), environ),
+      0);
+  absl::Status status = player.group.Close();
+  status.Update(player.Await("ended"));
+  kill(child, SIGKILL);
+  waitpid(child, nullptr, 0);
+  return status;
+}
+
+TEST_P(BackendTest, ACloseIsNoticedThoughTheRankHasAChild) {
+  TANDEM_NEEDS(OpKind::kRecv);
+  EXPECT_THAT(
+      Play<CloseWithAChildAlive>(2),
+      ElementsAre(FailsWith(StatusCode::kUnavailable, "rank 1 .* has closed"),
+                  IsOk()));
+}
+
+// Rank 0 never stalls on its stream of messages to rank 1, and never waits for
+// the receive from rank 2.
+absl::Status ChatWhileAReceiveIsPending(const Player& player) {
+  const Tensor message = player.Ints({0});
+  if (player.index() == 2) return player.Await("never");
+  if (player.index() == 0) player.group.Recv(player.Ints({0}), 2);
+  const int peer = 1 - player.index();
+  for (int turn = 0;; ++turn) {
+    if (turn == 100) player.Open("chatting");
+    TANDEM_RETURN_IF_ERROR((turn % 2 == peer ? player.group.Send(message, peer)
+                                             : player.group.Recv(message, peer))
+                               .Wait());
+  }
+}
+
+TEST_P(BackendTest, OtherTrafficDoesNotHideADeath) {
+  TANDEM_NEEDS(OpKind::kRecv);
+  if (backend_.has_one_order) GTEST_SKIP() << "the receive holds it up";
+  auto ranks = Start<ChatWhileAReceiveIsPending>(3);
+  ASSERT_OK(ranks.Await("chatting"));
+  ranks.Kill(2);
+  EXPECT_THAT(ranks.outcome(0),
+              FailsWith(StatusCode::kUnavailable, "rank 2 .* died"));
+}
+
 absl::Status ReceiveTooLittle(const Player& player) {
   if (player.index() == 1) return player.group.Recv(player.Ints({0}), 0).Wait();
   return player.group.Send(player.Counting(kLarge, 0), 1).Wait();
@@ -209,7 +270,7 @@ TEST_P(BackendTest, AMessageThatDoesNotFitIsAnError) {
 absl::StatusOr<std::vector<absl::Status>> SendToNoOne(const Player& player) {
   const Tensor tensor = player.Ints({1});
   return std::vector{player.group.Send(tensor, player.index()).Wait(),
-                     player.group.Recv(tensor, 2).Wait(),
+                     player.group.Recv(tensor, -1).Wait(),
                      player.group.Send(tensor, 1 - player.index(), -1).Wait(),
                      player.group.AllReduce(tensor).Wait()};
 }
@@ -222,7 +283,7 @@ TEST_P(BackendTest, SendingToOneselfIsRefusedAndHarmsNothing) {
       Play<SendToNoOne>(2),
       Each(IsOkAndHolds(ElementsAre(
           invalid("Send: rank . cannot send to itself"),
-          invalid("Recv: 2 is not a rank"), invalid("tag -1"), IsOk()))));
+          invalid("Recv: -1 is not a rank"), invalid("tag -1"), IsOk()))));
 }
 
 }  // namespace

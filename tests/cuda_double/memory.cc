@@ -399,8 +399,10 @@ CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* request, CUstream stream) {
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes,
                        CUstream stream) {
-  const CUDA_MEMCPY2D one_row = {.srcDevice = from,
+  const CUDA_MEMCPY2D one_row = {.srcMemoryType = CU_MEMORYTYPE_UNIFIED,
+                                 .srcDevice = from,
                                  .srcPitch = bytes,
+                                 .dstMemoryType = CU_MEMORYTYPE_UNIFIED,
                                  .dstDevice = to,
                                  .dstPitch = bytes,
                                  .WidthInBytes = bytes,

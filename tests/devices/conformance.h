@@ -73,6 +73,7 @@ class DeviceTest : public ::testing::Test {
 class MemoryKindTest : public DeviceTest,
                        public ::testing::WithParamInterface<MemoryKind> {
  protected:
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
   allocator::CachingAllocator NewAllocator(
       allocator::Options options = {}) const {
     options.memory = GetParam();

@@ -22,6 +22,7 @@ size_t MappedBytesAt(const void* data) {
   for (std::string line; std::getline(maps, line);) {
     size_t begin = 0;
     size_t end = 0;
+    // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion)
     if (std::sscanf(line.c_str(), "%zx-%zx", &begin, &end) == 2 &&
         begin <= address && address < end && line.find("memfd:") != line.npos) {
       return end - begin;

@@ -1,4 +1,4 @@
-"""Runs PyTorch's TCPStore client against Tandem's server, and its server against Tandem's client."""
+"""Runs PyTorch's TCPStore client against Tandem's server, and the reverse."""
 
 import socket
 import subprocess

@@ -69,6 +69,8 @@ void VisitType(ncclDataType_t type, F visit) {
 
 // As NCCL, it rounds after each step, and scales floats before it sums them. It
 // goes from the last rank to the first, so that nothing can rely on the order.
+//
+// NOLINTBEGIN(bugprone-signed-char-misuse): an int8 is a number here.
 template <typename T, typename Wide>
 void Combine(std::span<T> parts, size_t count, ncclRedOp_t op) {
   constexpr bool kIsFloat = std::is_floating_point_v<Wide>;
@@ -91,6 +93,7 @@ void Combine(std::span<T> parts, size_t count, ncclRedOp_t op) {
         static_cast<T>(!kIsFloat && op == ncclAvg ? total / ranks : total);
   }
 }
+// NOLINTEND(bugprone-signed-char-misuse)
 
 void Require(CUresult result) {
   if (result != CUDA_SUCCESS) {

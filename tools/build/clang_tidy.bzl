@@ -8,6 +8,9 @@ def _flags(target, ctx):
     flags.add_all(["-xc++", "-std=c++20", "-Wall", "-Wextra", "-Wthread-safety"])
     flags.add_all(["-Wno-missing-field-initializers", "-Wno-sign-compare"])
 
+    # The system's headers, whoever built this clang-tidy.
+    flags.add_all(["--sysroot=/", "--gcc-toolchain=/usr"])
+
     # Following every call would triple the time.
     flags.add_all(["-Xclang", "-analyzer-config", "-Xclang", "mode=shallow,max-nodes=20000"])
     flags.add_all(context.defines, format_each = "-D%s")
@@ -25,14 +28,14 @@ def _clang_tidy_impl(target, ctx):
             continue
         stamp = ctx.actions.declare_file("{}.tidy/{}".format(ctx.label.name, source.basename))
         options = ctx.actions.args()
-        options.add_all([stamp, source, "--quiet"])
+        options.add_all([stamp, ctx.var.get("clang_tidy", "clang-tidy"), source, "--quiet"])
         options.add(ctx.file._config, format = "--config-file=%s")
         if ctx.rule.attr.testonly:
             # The analyzer takes a minute on each file that uses GoogleMock.
             options.add("--checks=-clang-analyzer-*")
         options.add("--")
         ctx.actions.run_shell(
-            command = 'stamp=$1; shift; clang-tidy-19 "$@" >"$stamp" 2>&1 || { cat "$stamp"; exit 1; }',
+            command = 'stamp=$1; shift; "$@" "--target=$(g++ -dumpmachine)" >"$stamp" 2>&1 || { cat "$stamp"; exit 1; }',
             arguments = [options, _flags(target, ctx)],
             inputs = depset(
                 ctx.rule.files.srcs + [ctx.file._config],

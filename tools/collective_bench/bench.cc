@@ -1,6 +1,7 @@
 #include "tandem/tools/collective_bench/bench.h"
 
 #include <algorithm>
+#include <filesystem>
 #include <map>
 #include <string>
 #include <utility>
@@ -57,10 +58,11 @@ absl::StatusOr<std::vector<int64_t>> ChosenSizes(OpKind kind) {
   for (const std::string& text : absl::GetFlag(FLAGS_sizes)) {
     int64_t& bytes = sizes.emplace_back();
     if (!absl::SimpleAtoi(text, &bytes) || bytes < 0 || bytes % 4 != 0) {
-      return InvalidArgument("--sizes: \"%s\" is not a multiple of 4 bytes",
-                             text);
+      return InvalidArgument(
+          "--sizes: \"%s\" is not 0 or a positive multiple of 4 bytes", text);
     }
   }
+  if (sizes.empty()) return InvalidArgument("--sizes is empty");
   return sizes;
 }
 
@@ -68,6 +70,12 @@ absl::Status Main(const CommandLine& line,
                   const c10d::BackendFactory& backend) {
   TANDEM_ASSIGN_OR_RETURN(const OpKind kind, ChosenCollective());
   TANDEM_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes, ChosenSizes(kind));
+  const std::string probe_path = absl::GetFlag(FLAGS_probe);
+  std::error_code missing;
+  if (std::filesystem::file_size(probe_path, missing) > 0 && !missing) {
+    return InvalidArgument("--probe: %s exists, and would be overwritten",
+                           probe_path);
+  }
   if (!c10d::StartedByLauncher()) {
     return c10d::Launch({.command = line.command,
                          .ranks = absl::GetFlag(FLAGS_ranks),
@@ -84,7 +92,7 @@ absl::Status Main(const CommandLine& line,
                  group.size(), group.backend_name(), "bytes", "microseconds",
                  "GB/s");
   }
-  RoundTripProbe probe(absl::GetFlag(FLAGS_probe), group.rank());
+  RoundTripProbe probe(probe_path, group.rank());
   std::map<int64_t, std::vector<Sample>> by_size;
   for (const int64_t bytes : sizes) {
     TANDEM_ASSIGN_OR_RETURN(
