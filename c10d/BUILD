@@ -24,6 +24,7 @@ tandem_library(
     srcs = [
         "group_state.cc",
         "process_group.cc",
+        "regroup.cc",
         "subgroup.cc",
     ],
     hdrs = [
@@ -40,6 +41,7 @@ tandem_library(
         "//core",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
+        "@com_google_absl//absl/strings",
         "@com_google_absl//absl/time",
         "@com_google_absl//absl/types:span",
     ],
@@ -49,6 +51,8 @@ tandem_library(
 tandem_library(
     name = "backend",
     srcs = [
+        "fault.cc",
+        "flight_record.cc",
         "member.cc",
         "operation.cc",
         "signature.cc",
@@ -56,6 +60,8 @@ tandem_library(
     hdrs = [
         "backend.h",
         "doorbell.h",
+        "fault.h",
+        "flight_record.h",
         "member.h",
         "network_options.h",
         "operation.h",
@@ -69,7 +75,9 @@ tandem_library(
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/strings",
+        "@com_google_absl//absl/strings:cord",
         "@com_google_absl//absl/strings:str_format",
+        "@com_google_absl//absl/time",
         "@com_google_absl//absl/types:span",
     ],
 )
@@ -79,7 +87,10 @@ tandem_library(
     name = "mailroom",
     srcs = ["mailroom.cc"],
     hdrs = ["mailroom.h"],
-    visibility = ["//c10d:__subpackages__"],
+    visibility = [
+        "//c10d:__subpackages__",
+        "//tests/fuzz:__pkg__",
+    ],
     deps = [
         ":backend",
         "//core",
@@ -93,13 +104,18 @@ tandem_library(
     name = "peers",
     srcs = [
         "monitor.cc",
+        "monitor_protocol.cc",
         "peer_sockets.cc",
     ],
     hdrs = [
         "monitor.h",
+        "monitor_protocol.h",
         "peer_sockets.h",
     ],
-    visibility = ["//c10d:__subpackages__"],
+    visibility = [
+        "//c10d:__subpackages__",
+        "//tests/fuzz:__pkg__",
+    ],
     deps = [
         ":backend",
         "//core",
@@ -162,6 +178,7 @@ tandem_library(
         "rendezvous.h",
         "round.h",
     ],
+    visibility = ["//tests/fuzz:__pkg__"],
     deps = [
         ":backend",
         ":launcher_environment",
@@ -185,6 +202,7 @@ tandem_library(
         "work.cc",
     ],
     hdrs = [
+        "flight_recorder.h",
         "request.h",
         "scheduler.h",
         "spinner.h",

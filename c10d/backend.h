@@ -35,8 +35,8 @@ enum class Progress {
 // A backend is a state machine, and needs no thread: the group advances it from
 // whichever thread is at hand. The group also does the validation, packing,
 // staging, ordering, waiting and deadlines. It makes one call at a time, except
-// to the const methods and to the doorbell. No call may throw, and only Fail
-// and Close may block, for a bounded time.
+// to the const methods and to the doorbell. No call may throw, and only the
+// last three may block, for a bounded time.
 //
 // One collective is in progress at a time, beside any number of transfers.
 class Backend {
@@ -84,9 +84,9 @@ class Backend {
   // afterwards, since the peer may have done its part first.
   virtual absl::Status CheckPeers() = 0;
 
-  // Names the ranks that a stalled operation waits for, and where each was last
-  // seen.
-  virtual std::string DescribeStragglers(const Operation& operation) = 0;
+  // Called once, when `operation` is overdue. Returns DeadlineExceeded for the
+  // ranks that hold it up: see Member::Absent.
+  virtual absl::Status BlameStragglers(const Operation& operation) = 0;
 
   // Ends the group for good: makes sure that nothing, in this process or
   // another, touches any operation's bytes again, and tells the peers `cause`.

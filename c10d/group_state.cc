@@ -1,5 +1,9 @@
 #include "tandem/c10d/group_state.h"
 
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
 #include <thread>
 #include <utility>
 
@@ -8,18 +12,37 @@
 #include "tandem/core/user_code.h"
 
 namespace tandem::c10d {
+namespace {
+
+// The folder is checked now, when an error still costs nothing.
+absl::StatusOr<std::string> TracePath(const std::string& folder,
+                                      const std::string& group_id) {
+  if (folder.empty()) return "";
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (error || access(folder.c_str(), W_OK | X_OK) != 0) {
+    const int number = error ? error.value() : errno;
+    return SystemError("cannot write flight records in " + folder, number);
+  }
+  return std::filesystem::absolute(folder, error) /
+         ("tandem-" + group_id + ".json");
+}
+
+}  // namespace
 
 absl::StatusOr<ProcessGroup> ProcessGroup::State::Form(
-    Rendezvous::Options meeting, const BackendFactory& backend,
+    Rendezvous::Options meeting, const Settings& settings,
     const std::function<void(ProcessGroup)>& publish) {
-  if (!backend) return InvalidArgument("the options name no backend");
-  if (meeting.timeout <= absl::ZeroDuration()) {
+  if (!settings.backend) return InvalidArgument("the options name no backend");
+  const absl::Duration shortest = std::min(
+      meeting.timeout, meeting.creation_timeout.value_or(meeting.timeout));
+  if (shortest <= absl::ZeroDuration()) {
     return InvalidArgument("the timeout must be positive, not %s",
-                           absl::FormatDuration(meeting.timeout));
+                           absl::FormatDuration(shortest));
   }
   TANDEM_ASSIGN_OR_RETURN(const std::shared_ptr<Rendezvous> rendezvous,
                           Rendezvous::Join(std::move(meeting)));
-  const auto state = Create(rendezvous, backend);
+  const auto state = Create(rendezvous, settings);
   absl::Status status = state.status();
   if (status.ok() && publish) {
     status = CatchExceptions([&] {
@@ -37,10 +60,13 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::Form(
 
 absl::StatusOr<std::shared_ptr<ProcessGroup::State>>
 ProcessGroup::State::Create(std::shared_ptr<Rendezvous> rendezvous,
-                            const BackendFactory& factory) {
+                            const Settings& settings) {
+  TANDEM_ASSIGN_OR_RETURN(
+      std::string trace_path,
+      TracePath(settings.flight_record_folder, rendezvous->id()));
   TANDEM_ASSIGN_OR_RETURN(
       std::unique_ptr<Backend> backend,
-      CatchExceptions([&] { return factory(*rendezvous); }));
+      CatchExceptions([&] { return settings.backend(*rendezvous); }));
   if (backend == nullptr) {
     return InvalidArgument("the backend's factory returned null");
   }
@@ -48,21 +74,22 @@ ProcessGroup::State::Create(std::shared_ptr<Rendezvous> rendezvous,
   const bool crowded =
       !known.empty() && CoreShare(known, rendezvous->rank()) < 1;
   std::unique_ptr<State> state(
-      new State(std::move(rendezvous), factory, *backend));
+      new State(std::move(rendezvous), settings, *backend));
   TANDEM_ASSIGN_OR_RETURN(
       state->scheduler_,
       Scheduler::Start(std::move(backend),
-                       {.rank = state->rank_,
+                       {.self = state->rendezvous_->self(),
                         .timeout = state->rendezvous_->timeout(),
                         .crowded = crowded,
-                        .callbacks = &state->callbacks_}));
+                        .callbacks = &state->callbacks_,
+                        .trace_path = std::move(trace_path)}));
   return std::shared_ptr<State>(state.release(), CloseAndDelete);
 }
 
 ProcessGroup::State::State(std::shared_ptr<Rendezvous> rendezvous,
-                           BackendFactory factory, const Backend& backend)
+                           Settings settings, const Backend& backend)
     : rendezvous_(std::move(rendezvous)),
-      backend_factory_(std::move(factory)),
+      settings_(std::move(settings)),
       rank_(rendezvous_->rank()),
       size_(rendezvous_->size()),
       staging_(backend) {}

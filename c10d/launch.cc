@@ -167,6 +167,13 @@ class Job {
   }
 
   absl::Status Verdict() {
+    const auto was_killed = [](const Failure& failure) {
+      return failure.exit.signal != 0;
+    };
+    if (options_.keep_going && std::ssize(failures_) <= options_.max_killed &&
+        std::ranges::all_of(failures_, was_killed)) {
+      failures_.clear();
+    }
     if (failures_.empty()) {
       if (interrupted_by_ == 0) return absl::OkStatus();
       return WithExitCode(Cancelled("interrupted by %s; stopped all ranks",

@@ -26,6 +26,9 @@ struct LaunchOptions {
   // Whether the other ranks go on when one fails.
   bool keep_going = false;
 
+  // With keep_going, the job succeeds although this many ranks die by a signal.
+  int max_killed = 0;
+
   // How long ranks have between being told to stop and being killed.
   absl::Duration grace = absl::Seconds(3);
 };

@@ -13,6 +13,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "tandem/c10d/fault.h"
 #include "tandem/core/os/process.h"
 #include "tandem/core/status.h"
 #include "tandem/core/thread.h"
@@ -85,24 +86,39 @@ bool Member::SeesDead(const Member& other) const {
          HasEnded(other.pid);
 }
 
+bool Member::SeesStopped(const Member& other) const {
+  std::string facts;
+  if (kernel_id == other.kernel_id && pid_space_id == other.pid_space_id) {
+    std::getline(std::ifstream(absl::StrFormat("/proc/%d/stat", other.pid)),
+                 facts);
+  }
+  // The state follows the program's name, which is in brackets and may hold
+  // any.
+  const size_t state = facts.rfind(')') + 2;
+  return state < facts.size() && (facts[state] == 'T' || facts[state] == 't');
+}
+
 std::string Member::Describe() const {
   return absl::StrFormat("rank %d (pid %d on %s)", rank, pid, host);
 }
 
 absl::Status Member::Died() const {
-  return Unavailable("%s died, or exited without closing the group",
-                     Describe());
+  return Blame(
+      Unavailable("%s died, or exited without closing the group", Describe()),
+      {rank});
 }
 
 absl::Status Member::ClosedTooSoon() const {
-  return Unavailable("%s has closed the group", Describe());
+  return Blame(Unavailable("%s has closed the group", Describe()), {rank});
 }
 
-std::string Member::DescribeAbsence(
-    const std::optional<Signature>& last_seen) const {
-  return absl::StrFormat("%s did not arrive, and %s", Describe(),
-                         last_seen ? "was last seen in " + last_seen->Describe()
-                                   : "has issued nothing");
+absl::Status Member::Absent(std::string_view how,
+                            const std::optional<Signature>& last_seen) const {
+  return Blame(
+      DeadlineExceeded("%s %s, and %s", Describe(), how,
+                       last_seen ? "was last seen in " + last_seen->Describe()
+                                 : "was seen in no collective"),
+      {rank});
 }
 
 bool AreOnOneHost(absl::Span<const Member> members) {

@@ -33,13 +33,17 @@ struct Member {
   // and pid namespace can be.
   bool SeesDead(const Member& other) const;
 
+  // Likewise, whether it is known to be stopped, as by SIGSTOP or a debugger.
+  bool SeesStopped(const Member& other) const;
+
   // As "rank 2 (pid 4711 on node7)".
   std::string Describe() const;
 
-  // What every backend says of a peer that it misses.
+  // What every backend says of a peer that it misses. Each blames this rank.
   absl::Status Died() const;
   absl::Status ClosedTooSoon() const;
-  std::string DescribeAbsence(const std::optional<Signature>& last_seen) const;
+  absl::Status Absent(std::string_view how,
+                      const std::optional<Signature>& last_seen) const;
 
   int rank = 0;
   int pid = 0;

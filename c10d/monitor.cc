@@ -1,75 +1,193 @@
 #include "tandem/c10d/monitor.h"
 
 #include <poll.h>
+#include <sys/eventfd.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
-#include <cstring>
 #include <utility>
 
 #include "tandem/c10d/peer_sockets.h"
 #include "tandem/core/status.h"
+#include "tandem/core/thread.h"
 
 namespace tandem::c10d {
 
-absl::StatusOr<Monitor> Monitor::Connect(BackendContext& context,
-                                         const std::string& address) {
+using monitor::Encode;
+using monitor::Topic;
+
+absl::StatusOr<std::unique_ptr<Monitor>> Monitor::Connect(
+    BackendContext& context, const std::string& address, Doorbell* doorbell) {
   TANDEM_ASSIGN_OR_RETURN(const absl::Span<const Member> members,
                           context.members());
+  std::unique_ptr<Monitor> monitor(new Monitor(members, doorbell));
+  TANDEM_ASSIGN_OR_RETURN(
+      monitor->wake_,
+      Fd::FromCall(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd"));
   TANDEM_ASSIGN_OR_RETURN(std::vector<Fd> sockets,
                           ConnectPeersOverTcp(context, address));
-  return Monitor(members, std::move(sockets));
+  {
+    const MutexLock lock(monitor->mutex_);
+    for (Fd& socket : sockets) monitor->peers_.push_back({std::move(socket)});
+  }
+  TANDEM_ASSIGN_OR_RETURN(
+      monitor->thread_,
+      StartThread("tandem-monitor", [self = monitor.get()] { self->Run(); }));
+  return monitor;
 }
 
-Monitor::Monitor(absl::Span<const Member> members, std::vector<Fd> sockets)
-    : members_(members.begin(), members.end()), peers_(sockets.size()) {
-  for (size_t rank = 0; rank < sockets.size(); ++rank) {
-    peers_[rank].socket = std::move(sockets[rank]);
+Monitor::Monitor(absl::Span<const Member> members, Doorbell* doorbell)
+    : members_(members.begin(), members.end()),
+      doorbell_(doorbell != nullptr ? *doorbell : own_doorbell_) {}
+
+Monitor::~Monitor() {
+  if (!thread_.joinable()) return;
+  {
+    const MutexLock lock(mutex_);
+    stopping_ = true;
   }
+  eventfd_write(wake_.get(), 1);
+  thread_.join();
 }
 
-absl::Status Monitor::Poll() {
-  std::vector<pollfd> sockets;
-  sockets.reserve(peers_.size());
-  for (Peer& peer : peers_) {
-    Flush(peer);
-    sockets.push_back({.fd = peer.socket.get(), .events = POLLIN});
-  }
-  poll(sockets.data(), sockets.size(), 0);
-  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-    if (sockets[rank].revents != 0) Read(rank);
-  }
+absl::Status Monitor::failure() const {
+  const MutexLock lock(mutex_);
   return failure_.ok() ? death_ : failure_;
 }
 
+bool Monitor::HasClosed(int rank) const {
+  const MutexLock lock(mutex_);
+  return peers_[rank].heard.closed;
+}
+
+std::vector<Signature> Monitor::TakeNotesFrom(int rank) {
+  const MutexLock lock(mutex_);
+  return std::exchange(peers_[rank].heard.notes, {});
+}
+
 void Monitor::ReportFailure(const absl::Status& cause) {
-  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-    Post(rank, Topic::kFailure, MessageOf(cause).substr(0, kMaxMessageBytes),
-         cause.code());
-  }
+  const std::string message =
+      Encode(Topic::kFailure, EncodeStatus(cause, monitor::kMaxMessageBytes));
+  const MutexLock lock(mutex_);
+  for (Peer& peer : peers_) Post(peer, message);
 }
 
 void Monitor::ReportClose() {
-  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-    Post(rank, Topic::kClose, "");
-  }
+  const MutexLock lock(mutex_);
+  for (Peer& peer : peers_) Post(peer, Encode(Topic::kClose));
 }
 
 void Monitor::SendNote(int rank, const Signature& note) {
-  Post(rank, Topic::kNote,
-       {reinterpret_cast<const char*>(&note), sizeof(note)});
+  const MutexLock lock(mutex_);
+  Post(peers_[rank], Encode(Topic::kNote, note));
 }
 
-void Monitor::Post(int rank, Topic topic, std::string_view bytes,
-                   absl::StatusCode code) {
+void Monitor::SetLastCollective(const Signature& signature) {
+  const MutexLock lock(mutex_);
+  last_collective_ = signature;
+}
+
+absl::Status Monitor::BlameStragglers(
+    const Operation& operation, const std::optional<Signature>& last_seen) {
+  CallTheRoll();
+  const MutexLock lock(mutex_);
+  std::vector<absl::Status> silent;
+  std::vector<absl::Status> behind;
+  for (size_t rank = 0; rank < peers_.size(); ++rank) {
+    const Peer& peer = peers_[rank];
+    const std::optional<Signature>& seen = peer.heard.last_seen;
+    if (IsSilent(peer)) {
+      silent.push_back(members_[rank].Absent("is stopped or cut off",
+                                             seen ? seen : last_seen));
+    } else if (peer.heard.answered &&
+               (!seen || seen->sequence < operation.signature.sequence)) {
+      behind.push_back(members_[rank].Absent("did not arrive", seen));
+    }
+  }
+  if (!silent.empty()) return JoinFaults(silent);
+  if (!IsCollective(operation.kind())) {
+    return operation.BlameAwaitedPeers(members_);
+  }
+  if (!behind.empty()) return JoinFaults(behind);
+  return DeadlineExceeded(
+      "every rank has issued it and answers, but a stream or the network does "
+      "not move");
+}
+
+void Monitor::CallTheRoll() {
+  const Deadline deadline = Deadline::After(absl::Milliseconds(500));
+  {
+    const MutexLock lock(mutex_);
+    for (Peer& peer : peers_) Post(peer, Encode(Topic::kQuestion));
+  }
+  while (!deadline.Expired()) {
+    const Doorbell::Ticket ticket = doorbell_.Listen();
+    if (const MutexLock lock(mutex_);
+        !failure_.ok() || std::ranges::none_of(peers_, IsSilent)) {
+      return;
+    }
+    doorbell_.Wait(ticket, deadline);
+  }
+}
+
+bool Monitor::IsSilent(const Peer& peer) {
+  return peer.socket.is_open() && !peer.heard.answered && !peer.heard.closed;
+}
+
+void Monitor::Run() {
+  std::vector<pollfd> waits(members_.size() + 1);
+  waits.back() = {wake_.get(), POLLIN};
+  while (true) {
+    {
+      const MutexLock lock(mutex_);
+      if (stopping_) return;
+      for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+        Peer& peer = peers_[rank];
+        if (waits[rank].revents != 0) Read(rank);
+        Flush(peer);
+        waits[rank] = {peer.socket.get(),
+                       static_cast<int16_t>(
+                           peer.output.empty() ? POLLIN : POLLIN | POLLOUT)};
+      }
+    }
+    doorbell_.Ring();
+    poll(waits.data(), waits.size(), -1);
+    eventfd_t ignored = 0;
+    if (waits.back().revents != 0) eventfd_read(wake_.get(), &ignored);
+  }
+}
+
+void Monitor::Read(int rank) {
   Peer& peer = peers_[rank];
+  std::array<char, 16384> buffer;
+  const ssize_t count =
+      recv(peer.socket.get(), buffer.data(), buffer.size(), 0);
+  if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
+  if (count > 0 &&
+      peer.heard.Add({buffer.data(), static_cast<size_t>(count)})) {
+    failure_.Update(peer.heard.failure);
+    if (std::exchange(peer.heard.asked, false)) {
+      Post(peer, Encode(Topic::kAnswer, last_collective_));
+    }
+    return;
+  }
+  if (count > 0) {
+    failure_.Update(
+        Blame(DataLoss("%s sent a damaged message", members_[rank].Describe()),
+              {rank}));
+  }
+  if (!peer.heard.closed) death_.Update(members_[rank].Died());
+  peer.socket = Fd();
+  peer.output.clear();
+}
+
+void Monitor::Post(Peer& peer, const std::string& message) {
   if (!peer.socket.is_open()) return;
-  const Head head = {topic, static_cast<uint8_t>(code),
-                     static_cast<uint16_t>(bytes.size())};
-  peer.output.append(reinterpret_cast<const char*>(&head), sizeof(head))
-      .append(bytes);
+  peer.output += message;
   Flush(peer);
+  if (!peer.output.empty()) eventfd_write(wake_.get(), 1);
 }
 
 // An error here shows when the socket is read.
@@ -78,49 +196,6 @@ void Monitor::Flush(Peer& peer) {
   const ssize_t sent = send(peer.socket.get(), peer.output.data(),
                             peer.output.size(), MSG_NOSIGNAL);
   if (sent > 0) peer.output.erase(0, sent);
-}
-
-void Monitor::Read(int rank) {
-  Peer& peer = peers_[rank];
-  std::array<char, 4096> buffer;
-  ssize_t count = 0;
-  while ((count = recv(peer.socket.get(), buffer.data(), buffer.size(), 0)) >
-         0) {
-    peer.input.append(buffer.data(), count);
-    Head head = {};
-    std::string_view rest = peer.input;
-    while (rest.copy(reinterpret_cast<char*>(&head), sizeof(head)) ==
-               sizeof(head) &&
-           rest.size() >= sizeof(head) + head.bytes) {
-      if (!Handle(peer, head, rest.substr(sizeof(head), head.bytes))) {
-        failure_.Update(
-            DataLoss("%s sent a damaged message", members_[rank].Describe()));
-      }
-      rest.remove_prefix(sizeof(head) + head.bytes);
-    }
-    peer.input.erase(0, peer.input.size() - rest.size());
-  }
-  if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
-  peer.socket = Fd();
-  peer.output.clear();
-  if (!peer.closed) death_.Update(members_[rank].Died());
-}
-
-bool Monitor::Handle(Peer& peer, const Head& head, std::string_view bytes) {
-  switch (head.topic) {
-    case Topic::kFailure:
-      failure_.Update(
-          {static_cast<absl::StatusCode>(head.code), std::string(bytes)});
-      return head.code != 0;
-    case Topic::kClose:
-      peer.closed = true;
-      return true;
-    case Topic::kNote:
-      if (bytes.size() != sizeof(Signature)) return false;
-      std::memcpy(&peer.notes.emplace_back(), bytes.data(), bytes.size());
-      return IsValid(peer.notes.back().dtype());
-  }
-  return false;
 }
 
 }  // namespace tandem::c10d

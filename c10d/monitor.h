@@ -1,80 +1,90 @@
 #ifndef TANDEM_C10D_MONITOR_H_
 #define TANDEM_C10D_MONITOR_H_
 
-#include <cstdint>
-#include <deque>
+#include <memory>
+#include <optional>
 #include <string>
-#include <string_view>
+#include <thread>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "tandem/c10d/backend.h"
+#include "tandem/c10d/monitor_protocol.h"
+#include "tandem/core/mutex.h"
 #include "tandem/core/os/fd.h"
 
 namespace tandem::c10d {
 
 // Learns what becomes of a rank's peers, for backends whose library cannot tell
-// a death from a close, nor pass on a cause.
+// a death from a close, pass on a cause, or say whom it waits for.
 //
 // It has a TCP connection of its own to each peer, so it does not depend on the
-// store, and nothing queues behind a large transfer. It has no thread, and
-// never blocks once it is connected.
+// store, and nothing queues behind a large transfer. Its thread rings the
+// doorbell at any news, and answers the peers while this rank is busy.
 //
-// Thread-compatible.
+// Thread-safe.
 class Monitor {
  public:
-  // A longer cause is cut to this many bytes.
-  static constexpr size_t kMaxMessageBytes = 1016;
+  // It rings `doorbell`, if one is given, instead of its own.
+  static absl::StatusOr<std::unique_ptr<Monitor>> Connect(
+      BackendContext& context, const std::string& address,
+      Doorbell* doorbell = nullptr);
 
-  static absl::StatusOr<Monitor> Connect(BackendContext& context,
-                                         const std::string& address);
+  ~Monitor();
 
   absl::Span<const Member> members() const { return members_; }
+  Doorbell& doorbell() { return doorbell_; }
 
-  // Takes in the news. Returns the failure that a peer reported, or else the
-  // death of one.
-  absl::Status Poll();
-
-  // As of the last Poll.
-  bool HasClosed(int rank) const { return peers_[rank].closed; }
-  std::deque<Signature>& NotesFrom(int rank) { return peers_[rank].notes; }
+  // The failure that a peer reported, or else the death of one.
+  absl::Status failure() const;
+  bool HasClosed(int rank) const;
+  std::vector<Signature> TakeNotesFrom(int rank);
 
   void ReportFailure(const absl::Status& cause);
   void ReportClose();
   void SendNote(int rank, const Signature& note);
 
+  // What this rank answers from now on, when it is asked where it is.
+  void SetLastCollective(const Signature& signature);
+
+  // As in Backend. It asks every peer where it is, and waits half a second at
+  // most. A rank may well be waiting for one that is itself held up, so those
+  // that do not answer come first. They were last seen in `last_seen`, or
+  // later.
+  absl::Status BlameStragglers(const Operation& operation,
+                               const std::optional<Signature>& last_seen);
+
  private:
-  enum class Topic : uint8_t { kFailure, kClose, kNote };
-
-  // What precedes the bytes of each message.
-  struct Head {
-    Topic topic;
-    uint8_t code;  // Of a failure.
-    uint16_t bytes;
-  };
-
   struct Peer {
-    Fd socket;  // Until it hangs up.
-    std::string input;
+    Fd socket;  // Until it hangs up. Only the thread closes it.
     std::string output;
-    std::deque<Signature> notes;
-    bool closed = false;
+    monitor::Transcript heard;
   };
 
-  Monitor(absl::Span<const Member> members, std::vector<Fd> sockets);
+  Monitor(absl::Span<const Member> members, Doorbell* doorbell);
 
-  void Post(int rank, Topic topic, std::string_view bytes,
-            absl::StatusCode code = {});
+  void Run();
+  void Read(int rank) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Post(Peer& peer, const std::string& message)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void CallTheRoll() ABSL_LOCKS_EXCLUDED(mutex_);
   static void Flush(Peer& peer);
-  void Read(int rank);
-  bool Handle(Peer& peer, const Head& head, std::string_view bytes);
+  static bool IsSilent(const Peer& peer);
 
-  std::vector<Member> members_;
-  std::vector<Peer> peers_;  // By rank.
-  absl::Status failure_;
-  absl::Status death_;
+  const std::vector<Member> members_;
+  Doorbell own_doorbell_;
+  Doorbell& doorbell_;
+  Fd wake_;
+  std::thread thread_;
+
+  mutable Mutex mutex_;
+  std::vector<Peer> peers_ ABSL_GUARDED_BY(mutex_);  // By rank.
+  std::optional<Signature> last_collective_ ABSL_GUARDED_BY(mutex_);
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+  absl::Status death_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace tandem::c10d

@@ -1,6 +1,6 @@
 #include "tandem/c10d/operation.h"
 
-#include <set>
+#include <utility>
 
 #include "absl/strings/str_join.h"
 #include "tandem/core/status.h"
@@ -37,11 +37,14 @@ absl::Status Transfer::CheckFit(int sender, DType sent_type, size_t sent_bytes,
   if (sent_type == awaited_type && sent_bytes == awaited_bytes) {
     return absl::OkStatus();
   }
-  return FailedPrecondition(
-      "ranks disagree on a message: rank %d sends %d %s; rank %d receives %d "
-      "%s",
-      sender, sent_bytes / SizeOf(sent_type), NameOf(sent_type), receiver,
-      awaited_bytes / SizeOf(awaited_type), NameOf(awaited_type));
+  return Blame(FailedPrecondition("ranks disagree on a message: rank %d sends "
+                                  "%d %s; rank %d receives %d "
+                                  "%s",
+                                  sender, sent_bytes / SizeOf(sent_type),
+                                  NameOf(sent_type), receiver,
+                                  awaited_bytes / SizeOf(awaited_type),
+                                  NameOf(awaited_type)),
+               {sender, receiver});
 }
 
 Bytes Operation::To(int peer) const {
@@ -93,19 +96,24 @@ std::string Operation::Describe() const {
   return text;
 }
 
-std::string Operation::DescribeAwaitedPeers(
+absl::Status Operation::BlameAwaitedPeers(
     absl::Span<const Member> members) const {
-  std::set<std::string> lines;
+  std::vector<absl::Status> faults;
   for (const Transfer& transfer : transfers) {
     if (transfer.done) continue;
-    lines.insert(transfer.peer == kAnyRank
-                     ? absl::StrFormat("no rank has sent tag %d", transfer.tag)
-                     : absl::StrFormat("%s has not %s tag %d",
-                                       members[transfer.peer].Describe(),
-                                       transfer.sends ? "received" : "sent",
-                                       transfer.tag));
+    faults.push_back(
+        transfer.peer == kAnyRank
+            ? DeadlineExceeded("no rank has sent tag %d", transfer.tag)
+            : Blame(DeadlineExceeded("%s has not %s tag %d",
+                                     members[transfer.peer].Describe(),
+                                     transfer.sends ? "received" : "sent",
+                                     transfer.tag),
+                    {transfer.peer}));
   }
-  return absl::StrJoin(lines, "; ");
+  if (!faults.empty()) return JoinFaults(faults);
+  return DeadlineExceeded(
+      "its peers have issued their part, but a stream or the network does not "
+      "move");
 }
 
 }  // namespace tandem::c10d

@@ -11,6 +11,7 @@
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
+#include "tandem/c10d/fault.h"  // IWYU pragma: export
 #include "tandem/c10d/member.h"
 #include "tandem/c10d/signature.h"  // IWYU pragma: export
 
@@ -57,8 +58,8 @@ struct Operation {
   // As the signature, with what only this rank knows.
   std::string Describe() const;
 
-  // Names the ranks that the unfinished transfers wait for.
-  std::string DescribeAwaitedPeers(absl::Span<const Member> members) const;
+  // DeadlineExceeded for the ranks that the unfinished transfers wait for.
+  absl::Status BlameAwaitedPeers(absl::Span<const Member> members) const;
 
   Signature signature;
   int rank = 0;

@@ -48,8 +48,9 @@ absl::StatusOr<std::vector<Fd>> ConnectPeers(BackendContext& context,
                            context.deadline())
                     : socket.status();
     if (!status.ok()) {
-      return Unavailable("cannot reach %s: %s", members[peer].Describe(),
-                         status.message());
+      return Blame(Unavailable("cannot reach %s: %s", members[peer].Describe(),
+                               status.message()),
+                   {members[peer].rank});
     }
     sockets[peer] = *std::move(socket);
   }
@@ -60,13 +61,11 @@ absl::StatusOr<std::vector<Fd>> ConnectPeers(BackendContext& context,
   for (int missing = context.size() - 1 - context.rank(); missing > 0;) {
     TANDEM_ASSIGN_OR_RETURN(Fd socket, medium.accept());
     std::string greeting = Greeting(secret, 0);
-    int peer = 0;
     const Deadline deadline =
         std::min(Deadline::After(medium.max_delay), context.deadline());
-    if (Receive(socket, absl::MakeSpan(greeting), deadline).ok() &&
-        greeting.starts_with(secret) &&
-        absl::SimpleAtoi(greeting.substr(secret.size()), &peer) &&
-        peer > context.rank() && peer < context.size() &&
+    if (!Receive(socket, absl::MakeSpan(greeting), deadline).ok()) continue;
+    const int peer = ParseGreeting(greeting, secret).value_or(-1);
+    if (peer > context.rank() && peer < context.size() &&
         !sockets[peer].is_open()) {
       sockets[peer] = std::move(socket);
       --missing;
@@ -98,6 +97,16 @@ absl::StatusOr<std::string> IfOwn(const std::string& address) {
 }
 
 }  // namespace
+
+std::optional<int> ParseGreeting(const std::string& greeting,
+                                 const std::string& secret) {
+  int rank = 0;
+  if (!greeting.starts_with(secret) ||
+      !absl::SimpleAtoi(greeting.substr(secret.size()), &rank)) {
+    return std::nullopt;
+  }
+  return rank;
+}
 
 absl::StatusOr<std::string> ChooseAddress(BackendContext& context,
                                           const NetworkOptions& options) {

@@ -4,6 +4,7 @@
 #ifndef TANDEM_C10D_PEER_SOCKETS_H_
 #define TANDEM_C10D_PEER_SOCKETS_H_
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,10 @@ namespace tandem::c10d {
 // The numeric address that `options` stand for.
 absl::StatusOr<std::string> ChooseAddress(BackendContext& context,
                                           const NetworkOptions& options);
+
+// The rank that a caller claims to be, if it knows the secret.
+std::optional<int> ParseGreeting(const std::string& greeting,
+                                 const std::string& secret);
 
 // Each returns the sockets by rank. This rank's own is not open.
 absl::StatusOr<std::vector<Fd>> ConnectPeersLocally(BackendContext& context);

@@ -1,6 +1,7 @@
 #include "tandem/c10d/process_group.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <utility>
 #include <vector>
 
@@ -38,10 +39,15 @@ const Stream* Given(const ProcessGroup::MaybeStream& stream) {
 
 absl::StatusOr<ProcessGroup> ProcessGroup::Create(const InitOptions& options) {
   const absl::StatusOr<Placement> placement = PlacementFor(options);
+  const char* folder = std::getenv("TANDEM_FLIGHT_RECORD_DIR");
+  const State::Settings settings = {
+      options.backend, options.flight_record_folder.empty() && folder != nullptr
+                           ? folder
+                           : options.flight_record_folder};
   absl::StatusOr<ProcessGroup> group =
       placement.ok() ? State::Form({*placement, options.timeout, options.store,
-                                    options.name},
-                                   options.backend, options.publish)
+                                    options.name, options.creation_timeout},
+                                   settings, options.publish)
                      : placement.status();
   TANDEM_RETURN_IF_ERROR(
       Annotate(group.status(), "cannot create the process group"));
@@ -242,9 +248,26 @@ Future<> ProcessGroup::Batch(absl::Span<const PeerOp> operations,
                         .stream = Given(stream)});
 }
 
+absl::StatusOr<ProcessGroup> ProcessGroup::Regroup(
+    const RegroupOptions& options) const {
+  absl::StatusOr<ProcessGroup> group = state_->Regroup(options);
+  TANDEM_RETURN_IF_ERROR(Annotate(group.status(), "Regroup"));
+  return group;
+}
+
+absl::Span<const int> ProcessGroup::parent_ranks() const {
+  return state_->settings().parent_ranks;
+}
+
+FlightRecord ProcessGroup::flight_record() const {
+  return state_->scheduler().flight_record();
+}
+
 void ProcessGroup::Abort(std::string_view reason) const {
-  state_->scheduler().Abort(Cancelled(
-      "%s aborted: %s", state_->rendezvous().self().Describe(), reason));
+  state_->scheduler().Abort(
+      Blame(Cancelled("%s aborted: %s", state_->rendezvous().self().Describe(),
+                      reason),
+            {rank()}));
 }
 
 absl::Status ProcessGroup::Close() const { return state_->Close(); }

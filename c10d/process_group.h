@@ -12,8 +12,9 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
-#include "tandem/c10d/backend.h"  // IWYU pragma: export
-#include "tandem/c10d/peer_op.h"  // IWYU pragma: export
+#include "tandem/c10d/backend.h"        // IWYU pragma: export
+#include "tandem/c10d/flight_record.h"  // IWYU pragma: export
+#include "tandem/c10d/peer_op.h"        // IWYU pragma: export
 #include "tandem/core/future.h"
 #include "tandem/core/storage.h"
 #include "tandem/core/tensor.h"
@@ -42,15 +43,35 @@ struct InitOptions {
   std::string name = "default";
 
   BackendFactory backend;
+
+  // For rendezvous alone, in place of `timeout`.
+  std::optional<absl::Duration> creation_timeout;
+
+  // If the group fails, each rank that learns of it adds its flight record to
+  // one trace in this folder, which is created. By default
+  // TANDEM_FLIGHT_RECORD_DIR.
+  std::string flight_record_folder;
 };
 
-// As in InitOptions. The timeout and the backend are by default the parent's.
+// As in InitOptions. What they leave out is the parent's.
 struct SubgroupOptions {
-  std::optional<absl::Duration> timeout;
+  std::optional<absl::Duration> timeout;  // For its operations.
   std::function<void(ProcessGroup)> publish;
   // Needed only to create two of the same ranks at the same time.
   std::string name;
   BackendFactory backend;
+};
+
+struct RegroupOptions {
+  // How long to wait for a rank that is not known to be lost, and then for the
+  // new group to form. It must cover the time that a rank may take to notice.
+  absl::Duration patience = absl::Seconds(30);
+
+  // Fewer survivors than this do not go on.
+  int min_size = 1;
+
+  // As in InitOptions. If a rank is lost meanwhile, it is called again.
+  std::function<void(ProcessGroup)> publish;
 };
 
 // Processes that run collectives together, and send to each other.
@@ -70,6 +91,7 @@ struct SubgroupOptions {
 //   Unavailable         a peer died, or closed too soon
 //   DeadlineExceeded    a peer did not arrive
 //   Cancelled           a rank aborted
+// RanksAtFault, in fault.h, reads from the error whose fault it was.
 // A call with a wrong argument gets InvalidArgument at once, and one that the
 // backend cannot do Unimplemented. If it is a collective, the group survives
 // that only if every rank refused it.
@@ -190,7 +212,23 @@ class ProcessGroup {
       std::optional<int> color, int key = 0,
       const SubgroupOptions& options = {}) const;
 
-  // Fails the group with Cancelled, here at once and on the peers promptly.
+  // Gives the survivors of this group's failure a new group, in their old order
+  // and with its settings. It fails this one if nothing has yet. Each survivor
+  // calls it once, before it closes this group. It needs a live store.
+  //
+  // At most one new group goes on, whatever else is lost meanwhile. A rank that
+  // comes too late for it gets Aborted.
+  absl::StatusOr<ProcessGroup> Regroup(
+      const RegroupOptions& options = {}) const;
+
+  // For a group from one of those three: each member's rank in the parent.
+  absl::Span<const int> parent_ranks() const;
+
+  // This rank's last operations, and those pending.
+  FlightRecord flight_record() const;
+
+  // Fails the group with Cancelled, here at once and on the peers promptly. It
+  // waits for no peer, and may be called again and from any thread.
   void Abort(std::string_view reason) const;
 
   // Finishes pending work, refuses more, and returns the group's failure, if it

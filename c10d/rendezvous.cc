@@ -26,6 +26,8 @@ constexpr std::string_view kLeft = "left";
 // After an error, how long rank 0 stays for the others to learn of it.
 constexpr absl::Duration kLinger = absl::Seconds(1);
 
+constexpr absl::Duration kLookInterval = absl::Milliseconds(200);
+
 // How long an orderly end waits for a store that does not answer.
 constexpr absl::Duration kPatienceWithStore = absl::Seconds(10);
 
@@ -80,7 +82,9 @@ absl::StatusOr<std::shared_ptr<Rendezvous>> Rendezvous::Join(Options options) {
 Rendezvous::Rendezvous(Options options)
     : placement_(options.placement),
       timeout_(options.timeout),
-      deadline_(Deadline::After(options.timeout)),
+      creation_timeout_(options.creation_timeout.value_or(timeout_)),
+      deadline_(Deadline::After(creation_timeout_)),
+      expected_(std::move(options.expected)),
       prefix_(absl::StrFormat("tandem/%s/", options.name)),
       self_(Member::ThisProcess(placement_.rank)),
       ticket_(absl::StrFormat("%s %s", UniqueId(), self_.Serialize())),
@@ -122,12 +126,31 @@ std::shared_ptr<Store> Rendezvous::store() const {
 }
 
 absl::StatusOr<Rendezvous::Options> Rendezvous::ForSubgroup(
-    Placement placement, std::string_view name) {
+    absl::Span<const int> ranks, std::string_view name) {
   const MutexLock lock(mutex_);
   if (!round_) return FailedPrecondition("the group is closed");
-  return Options{placement,   timeout_,
-                 store_,      absl::StrFormat("%s/%s", round_id_, name),
-                 store_host_, hosted_ ? hosted_->Share() : nullptr};
+  Options options = {
+      .placement = {static_cast<int>(std::ranges::find(ranks, rank()) -
+                                     ranks.begin()),
+                    static_cast<int>(ranks.size())},
+      .timeout = timeout_,
+      .store = store_,
+      .name = absl::StrFormat("%s/%s", round_id_, name),
+      .creation_timeout = creation_timeout_,
+      .store_host = store_host_,
+      .hosted = hosted_ ? hosted_->Share() : nullptr};
+  for (size_t i = 0; i < ranks.size() && !members_.empty(); ++i) {
+    options.expected.emplace_back(members_[ranks[i]]).rank =
+        static_cast<int>(i);
+  }
+  return options;
+}
+
+absl::StatusOr<std::shared_ptr<Store>> Rendezvous::KeysFor(
+    std::string_view purpose) {
+  const MutexLock lock(mutex_);
+  if (!round_) return FailedPrecondition("the group is closed");
+  return std::make_shared<PrefixStore>(round_->Key(purpose), store_);
 }
 
 absl::Status Rendezvous::Complete() {
@@ -142,15 +165,12 @@ absl::Status Rendezvous::PassGate(std::string_view value) {
   TANDEM_RETURN_IF_ERROR(round_->Arrive(gates_passed_, value));
   const auto check_members = [&] {
     if (rank() == 0) members().IgnoreError();  // So that someone knows them.
-    for (const Member& member : known_members()) {
-      TANDEM_RETURN_IF_ERROR(CheckAlive(member));
-    }
-    return absl::OkStatus();
+    return CheckAlive(known_members());
   };
   TANDEM_ASSIGN_OR_RETURN(
       const std::string verdict,
       round_->Await(gates_passed_, deadline_, check_members));
-  TANDEM_RETURN_IF_ERROR(DecodeVerdict(verdict));
+  TANDEM_RETURN_IF_ERROR(DecodeStatus(verdict));
   ++gates_passed_;
   return absl::OkStatus();
 }
@@ -222,9 +242,11 @@ absl::Status Rendezvous::AwaitOthers(
   return DeadlineExceeded("closed the store before all ranks had left it");
 }
 
-absl::Status Rendezvous::CheckAlive(const Member& member) const {
-  if (!self_.SeesDead(member)) return absl::OkStatus();
-  return Unavailable("%s died", member.Describe());
+absl::Status Rendezvous::CheckAlive(absl::Span<const Member> members) const {
+  for (const Member& member : members) {
+    if (self_.SeesDead(member)) return member.Died();
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Rendezvous::Connect() {
@@ -234,11 +256,11 @@ absl::Status Rendezvous::Connect() {
   }
   auto store =
       TcpStore::Connect(address_->host, address_->port,
-                        {.timeout = timeout_,
+                        {.timeout = std::max(timeout_, creation_timeout_),
                          .connect_timeout = absl::Ceil(
                              deadline_.Remaining(), absl::Milliseconds(100))});
   if (absl::IsDeadlineExceeded(store.status()) && RankZeroHosts()) {
-    return Annotate(store.status(), "rank 0 did not arrive");
+    return Blame(Annotate(store.status(), "rank 0 did not arrive"), {0});
   }
   TANDEM_ASSIGN_OR_RETURN(store_, std::move(store));
   return absl::OkStatus();
@@ -248,11 +270,11 @@ absl::Status Rendezvous::Meet() {
   absl::StatusOr<std::string> outcome = rank() == 0 ? Lead() : Follow();
   // A rank 0 whose round was replaced follows too, and so exposes the double
   // claim.
-  while (outcome.ok() && *outcome == EncodeVerdict(Superseded())) {
+  while (outcome.ok() && *outcome == EncodeStatus(Superseded())) {
     outcome = Follow();
   }
   TANDEM_RETURN_IF_ERROR(outcome.status());
-  TANDEM_RETURN_IF_ERROR(DecodeVerdict(*outcome));
+  TANDEM_RETURN_IF_ERROR(DecodeStatus(*outcome));
   gates_passed_ = 1;
   if (conflict_.ok()) return absl::OkStatus();
   round_.reset();  // That group is sound, and not ours to disturb.
@@ -277,21 +299,21 @@ absl::StatusOr<std::string> Rendezvous::Lead() {
     Round stale = RoundFor(SplitAtSpace(replaced).first);
     TANDEM_RETURN_IF_ERROR(stale.Shut(0, Superseded()).status());
     TANDEM_RETURN_IF_ERROR(
-        store_->CompareSet(stale.Key(kOutcome), "", EncodeVerdict(Superseded()))
+        store_->CompareSet(stale.Key(kOutcome), "", EncodeStatus(Superseded()))
             .status());
   }
 
   const auto check_arrivals = [&] {
     for (const auto& [rank, ticket] :
          round_->ReadArrivals(0).value_or(Contributions())) {
-      TANDEM_RETURN_IF_ERROR(CheckAlive(HolderOf(ticket).value_or(self_)));
+      TANDEM_RETURN_IF_ERROR(CheckAlive({HolderOf(ticket).value_or(self_)}));
     }
-    return absl::OkStatus();
+    return CheckAlive(expected_);
   };
   TANDEM_ASSIGN_OR_RETURN(std::string verdict,
                           round_->Await(0, deadline_, check_arrivals));
-  if (verdict == EncodeVerdict(Superseded())) return verdict;
-  const absl::Status error = DecodeVerdict(verdict);
+  if (verdict == EncodeStatus(Superseded())) return verdict;
+  const absl::Status error = DecodeStatus(verdict);
   if (error.ok() && RankZeroHosts()) {
     TANDEM_ASSIGN_OR_RETURN(const auto tickets, round_->ReadValues(0));
     TANDEM_RETURN_IF_ERROR(
@@ -316,35 +338,52 @@ absl::StatusOr<std::string> Rendezvous::Follow() {
   }
   TANDEM_RETURN_IF_ERROR(Enter(id, leaders_size));
 
-  const std::string outcome_key = round_->Key(kOutcome);
-  absl::StatusOr<std::string> outcome =
-      store_->Get(outcome_key, deadline_.Remaining());
+  absl::StatusOr<std::string> outcome = AwaitOutcome();
   if (!absl::IsDeadlineExceeded(outcome.status())) return outcome;
   // Shut the gate, naming the missing ranks, and let rank 0 pass that on.
   TANDEM_ASSIGN_OR_RETURN(std::string verdict,
                           round_->Await(0, deadline_, absl::OkStatus));
-  if (!DecodeVerdict(verdict).ok()) return verdict;
-  outcome = store_->Get(outcome_key, kLinger);
-  if (!outcome.ok()) return Annotate(outcome.status(), "rank 0 did not answer");
-  return outcome;
+  if (!DecodeStatus(verdict).ok()) return verdict;
+  outcome = store_->Get(round_->Key(kOutcome), kLinger);
+  if (outcome.ok()) return outcome;
+  return Blame(Annotate(outcome.status(), "rank 0 did not answer"), {0});
+}
+
+// Rank 0 looks after the others meanwhile, and they after it.
+absl::StatusOr<std::string> Rendezvous::AwaitOutcome() {
+  while (true) {
+    const absl::Status leader =
+        CheckAlive(absl::MakeSpan(expected_).subspan(0, 1));
+    absl::StatusOr<std::string> outcome = store_->Get(
+        round_->Key(kOutcome),
+        std::min(expected_.empty() ? creation_timeout_ : kLookInterval,
+                 deadline_.Remaining()));
+    if (!absl::IsDeadlineExceeded(outcome.status()) || deadline_.Expired()) {
+      return outcome;
+    }
+    TANDEM_RETURN_IF_ERROR(leader);
+  }
 }
 
 absl::StatusOr<std::string> Rendezvous::AwaitAnnouncement() {
   // If rank 0 hosts the store, it announces as soon as that is up; so a wait of
   // any length raises the question whose store this is.
   const absl::Duration interval =
-      RankZeroHosts() ? absl::Milliseconds(200) : timeout_;
+      RankZeroHosts() || !expected_.empty() ? kLookInterval : creation_timeout_;
   while (true) {
     absl::StatusOr<std::string> announcement = store_->Get(
         AnnouncementKey(), std::min(interval, deadline_.Remaining()));
     if (announcement.ok()) return announcement;
     const bool timed_out = absl::IsDeadlineExceeded(announcement.status());
     if (timed_out && deadline_.Expired()) {
-      return DeadlineExceeded("rank 0 did not arrive within %s",
-                              absl::FormatDuration(timeout_));
+      return Blame(DeadlineExceeded("rank 0 did not arrive within %s",
+                                    absl::FormatDuration(creation_timeout_)),
+                   {0});
     }
     if (timed_out) {
       TANDEM_RETURN_IF_ERROR(CheckOwners());
+      TANDEM_RETURN_IF_ERROR(
+          CheckAlive(absl::MakeSpan(expected_).subspan(0, 1)));
     } else if (absl::IsUnavailable(announcement.status()) && RankZeroHosts() &&
                !deadline_.Expired()) {
       // That store served this job's last group, and has ended with it.
@@ -387,6 +426,7 @@ absl::Status Rendezvous::Enter(const std::string& id, int leaders_size) {
   }
   // Before arriving, or this arrival might open the gate.
   if (!conflict_.ok()) {
+    conflict_ = Blame(conflict_, {rank()});
     TANDEM_RETURN_IF_ERROR(round_->Shut(0, conflict_).status());
   }
   return round_->Arrive(0, ticket_);

@@ -35,10 +35,13 @@ class Rendezvous final : public BackendContext {
     absl::Duration timeout;
     std::shared_ptr<Store> store;
     std::string name;
+    std::optional<absl::Duration> creation_timeout;
 
     // What a subgroup inherits.
     std::optional<std::string> store_host;
     std::unique_ptr<HostedStore> hosted;
+    std::vector<Member>
+        expected;  // If they are known, a death need not be waited out.
   };
 
   // Returns when all ranks have arrived.
@@ -54,6 +57,7 @@ class Rendezvous final : public BackendContext {
   std::optional<std::string> store_host() const override { return store_host_; }
 
   absl::Duration timeout() const { return timeout_; }
+  const std::string& id() const { return round_id_; }
   const Member& self() const { return self_; }
 
   // Empty unless members() has been called. Reading them all on every rank
@@ -62,8 +66,11 @@ class Rendezvous final : public BackendContext {
 
   // For a group whose `name` no other subgroup of this one is being created
   // with.
-  absl::StatusOr<Options> ForSubgroup(Placement placement,
+  absl::StatusOr<Options> ForSubgroup(absl::Span<const int> ranks,
                                       std::string_view name);
+
+  // Keys that belong to this group, for one `purpose`.
+  absl::StatusOr<std::shared_ptr<Store>> KeysFor(std::string_view purpose);
 
   // The barrier that ends creation.
   absl::Status Complete();
@@ -88,7 +95,8 @@ class Rendezvous final : public BackendContext {
   absl::Status Enter(const std::string& id, int leaders_size);
   absl::Status CheckOwners() const;
   absl::Status PassGate(std::string_view value);
-  absl::Status CheckAlive(const Member& member) const;
+  absl::Status CheckAlive(absl::Span<const Member> members) const;
+  absl::StatusOr<std::string> AwaitOutcome();
   void LeaveRound(const absl::Status& cause);
   absl::Status AwaitOthers(const absl::Status& cause,
                            absl::FunctionRef<absl::Status()> check_peers);
@@ -101,7 +109,9 @@ class Rendezvous final : public BackendContext {
 
   const Placement placement_;
   const absl::Duration timeout_;
+  const absl::Duration creation_timeout_;
   const Deadline deadline_;
+  const std::vector<Member> expected_;
   const std::string prefix_;
   const Member self_;
   const std::string ticket_;  // A unique id, a space, and self_.

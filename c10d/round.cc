@@ -7,12 +7,11 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "tandem/c10d/signature.h"
+#include "tandem/c10d/fault.h"
 #include "tandem/core/status.h"
 
 // A gate's log has a line "<rank> <escaped value>" for each arrival. Its values
-// are a copy of the log from when it opened, which latecomers cannot spoil. Its
-// verdict is "<status code> <message>".
+// are a copy of the log from when it opened, which latecomers cannot spoil.
 
 namespace tandem::c10d {
 namespace {
@@ -37,19 +36,6 @@ absl::StatusOr<Contributions> ParseLog(const std::string& log) {
 
 }  // namespace
 
-std::string EncodeVerdict(const absl::Status& verdict) {
-  return absl::StrFormat("%d %s", static_cast<int>(verdict.code()),
-                         verdict.message());
-}
-
-absl::Status DecodeVerdict(std::string_view text) {
-  const std::pair<std::string, std::string> fields =
-      absl::StrSplit(std::string(text), absl::MaxSplits(' ', 1));
-  int code = 0;
-  if (!absl::SimpleAtoi(fields.first, &code)) return Damaged();
-  return {static_cast<absl::StatusCode>(code), fields.second};
-}
-
 absl::StatusOr<std::string> Round::Claim(std::string_view ticket) {
   return store_->CompareSet(ClaimKey(), "", ticket);
 }
@@ -66,8 +52,7 @@ absl::Status Round::Arrive(int gate, std::string_view value) {
   TANDEM_RETURN_IF_ERROR(
       store_->CompareSet(GateKey(gate, "values"), "", log).status());
   return store_
-      ->CompareSet(GateKey(gate, "verdict"), "",
-                   EncodeVerdict(absl::OkStatus()))
+      ->CompareSet(GateKey(gate, "verdict"), "", EncodeStatus(absl::OkStatus()))
       .status();
 }
 
@@ -90,15 +75,17 @@ absl::StatusOr<std::string> Round::Await(
   for (int rank = 0; rank < placement_.size; ++rank) {
     if (!arrived.contains(rank)) missing.push_back(rank);
   }
-  return Shut(gate,
-              DeadlineExceeded(
-                  "rank %d gave up waiting: %s did not %s", placement_.rank,
-                  missing.empty() ? "the last rank" : DescribeRanks(missing),
-                  gate == 0 ? "arrive" : "finish starting"));
+  return Shut(
+      gate,
+      Blame(DeadlineExceeded(
+                "rank %d gave up waiting: %s did not %s", placement_.rank,
+                missing.empty() ? "the last rank" : DescribeRanks(missing),
+                gate == 0 ? "arrive" : "finish starting"),
+            missing));
 }
 
 absl::StatusOr<std::string> Round::Shut(int gate, const absl::Status& error) {
-  return store_->CompareSet(GateKey(gate, "verdict"), "", EncodeVerdict(error));
+  return store_->CompareSet(GateKey(gate, "verdict"), "", EncodeStatus(error));
 }
 
 absl::StatusOr<int64_t> Round::CountArrivals(int gate) {

@@ -20,10 +20,6 @@ namespace tandem::c10d {
 // What the ranks brought to a gate, by rank.
 using Contributions = std::map<int, std::string>;
 
-// A gate's verdict as it is stored: OK if it opened, or why it was shut.
-std::string EncodeVerdict(const absl::Status& verdict);
-absl::Status DecodeVerdict(std::string_view text);
-
 // One attempt to form a group, as keys under a prefix that no other attempt
 // has.
 //
@@ -50,10 +46,10 @@ class Round {
 
   absl::Status Arrive(int gate, std::string_view value);
 
-  // These return the verdict that stands. At the deadline, Await shuts the gate
-  // and names the ranks that did not come. Until then it calls `check` every
-  // half second, or less often in a large group, and shuts the gate with any
-  // error from that.
+  // These return the verdict that stands, as an encoded Status. At the
+  // deadline, Await shuts the gate and names the ranks that did not come. Until
+  // then it calls `check` every half second, or less often in a large group,
+  // and shuts the gate with any error from that.
   absl::StatusOr<std::string> Await(int gate, Deadline deadline,
                                     absl::FunctionRef<absl::Status()> check);
   absl::StatusOr<std::string> Shut(int gate, const absl::Status& error);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "tandem/c10d/spinner.h"
 #include "tandem/core/futex.h"
 #include "tandem/core/status.h"
@@ -59,7 +60,8 @@ class ABSL_SCOPED_LOCKABLE Scheduler::PriorityLock {
 
 absl::StatusOr<std::shared_ptr<Scheduler>> Scheduler::Start(
     std::unique_ptr<Backend> backend, Options options) {
-  auto scheduler = std::make_shared<Scheduler>(std::move(backend), options);
+  auto scheduler =
+      std::make_shared<Scheduler>(std::move(backend), std::move(options));
   TANDEM_ASSIGN_OR_RETURN(
       scheduler->helper_,
       StartThread(
@@ -70,7 +72,7 @@ absl::StatusOr<std::shared_ptr<Scheduler>> Scheduler::Start(
 Scheduler::Scheduler(std::unique_ptr<Backend> backend, Options options)
     : backend_(std::move(backend)),
       stream_(backend_->stream()),
-      options_(options),
+      options_(std::move(options)),
       lanes_{{{stream_.is_cpu() ? Work::Stage::kDone : Work::Stage::kStoring},
               {Work::Stage::kRunning}}} {}
 
@@ -103,6 +105,10 @@ Future<> Scheduler::Submit(Ref<Work> work) {
   const bool can_start =
       work->previous == nullptr || work->previous->stage() >= lane.handover;
   AdvanceFrom(lane, can_start ? work.get() : lane.oldest.get());
+  // Only now, so that the clock is read while the first message is on its way.
+  if (work->stage() != Work::Stage::kDone) {
+    work->set_issued_nanos(absl::GetCurrentTimeNanos());
+  }
   if (issued % kIssuesBetweenInspections == 0 &&
       settled_.load(std::memory_order_relaxed) + kIssuesBetweenInspections <=
           issued) {
@@ -114,8 +120,41 @@ Future<> Scheduler::Submit(Ref<Work> work) {
 }
 
 void Scheduler::Abort(const absl::Status& cause) {
+  aborted_.store(true);
+  // Nothing is pending then, and the backend may be taking its time to close.
+  if (helper_stopping_.load()) return;
   const PriorityLock lock(*this);
   if (HasPending() || !closed_) Fail(cause);
+}
+
+absl::Status Scheduler::EnsureFailed(const absl::Status& cause) {
+  const PriorityLock lock(*this);
+  if (failure_.ok() && !closed_) {
+    const absl::Status peers = backend_->CheckPeers();
+    Fail(peers.ok() ? cause : peers);
+  }
+  return failure_.ok() ? cause : failure_;
+}
+
+FlightRecord Scheduler::flight_record() {
+  const PriorityLock lock(*this);
+  return ReadFlightRecord();
+}
+
+FlightRecord Scheduler::ReadFlightRecord() const {
+  FlightRecord record = {options_.self, recorder_.Read(), failure_};
+  const int64_t now = absl::GetCurrentTimeNanos();
+  for (const Lane& lane : lanes_) {
+    for (const Work* work = lane.oldest.get(); work != nullptr;
+         work = work->next.get()) {
+      using State = OperationRecord::State;
+      work->Describe(!failure_.ok()                          ? State::kFailed
+                     : work->stage() < Work::Stage::kRunning ? State::kWaiting
+                                                             : State::kRunning,
+                     now, record.operations.emplace_back());
+    }
+  }
+  return record;
 }
 
 void Scheduler::Drain() {
@@ -141,6 +180,7 @@ absl::Status Scheduler::Close() {
 }
 
 absl::Status Scheduler::CheckPeers() {
+  if (aborted_.load()) return Cancelled("aborted");
   const MutexLock lock(mutex_);
   return backend_->CheckPeers();
 }
@@ -221,17 +261,24 @@ bool Scheduler::Inspect() {
     if (!lane.deadline || was_suspended) {
       lane.deadline = Deadline::After(options_.timeout);
     }
-    if (!lane.deadline->Expired()) continue;
-    const Work& late = *lane.oldest;
-    const bool has_begun =
-        late.stage() == Work::Stage::kRunning || !stream_.is_cpu();
-    Fail(DeadlineExceeded("rank %d gave up after %s: %s", options_.rank,
-                          absl::FormatDuration(options_.timeout),
-                          has_begun
-                              ? backend_->DescribeStragglers(late.operation())
-                              : "its own stream has not got this far"));
+    if (lane.deadline->Expired()) Fail(GiveUpOn(*lane.oldest));
   }
   return moved || !failure_.ok();
+}
+
+absl::Status Scheduler::GiveUpOn(const Work& late) {
+  const bool has_begun =
+      late.stage() == Work::Stage::kRunning || !stream_.is_cpu();
+  const absl::Status stragglers =
+      has_begun ? backend_->BlameStragglers(late.operation())
+                : Blame(DeadlineExceeded("its own stream has not got this far"),
+                        {options_.self.rank});
+  // Asking takes time, in which a peer may have found the cause.
+  TANDEM_RETURN_IF_ERROR(backend_->CheckPeers());
+  return Annotate(
+      stragglers,
+      absl::StrFormat("rank %d gave up after %s", options_.self.rank,
+                      absl::FormatDuration(options_.timeout)));
 }
 
 void Scheduler::Drive(absl::Duration patience, Deadline deadline,
@@ -319,15 +366,28 @@ void Scheduler::Finish(Lane& lane, Work& work, absl::Status status) {
     if (each.oldest) settled = std::min(settled, each.oldest->number());
   }
   settled_.store(settled, std::memory_order_relaxed);
+  work.Describe(status.ok() ? OperationRecord::State::kSucceeded
+                            : OperationRecord::State::kFailed,
+                absl::GetCurrentTimeNanos(), recorder_.Next());
   work.Finish(std::move(status));
 }
 
 // The one routine for every failure: record it, stop the transport, and only
 // then give the buffers back.
-void Scheduler::Fail(const absl::Status& cause) {
+void Scheduler::Fail(absl::Status cause) {
   if (!failure_.ok()) return;
   failure_ = Annotate(cause, "the group has failed");
   backend_->Fail(cause);
+  // Before any future says so, after which the program may well exit.
+  const absl::Status written =
+      options_.trace_path.empty()
+          ? absl::OkStatus()
+          : AddToChromeTrace(options_.trace_path, ReadFlightRecord());
+  if (!written.ok()) {
+    cause = Blame({cause.code(), absl::StrFormat("%s (%s)", cause.message(),
+                                                 written.message())},
+                  RanksAtFault(cause));
+  }
   const internal::DeferUserCode defer(*options_.callbacks);
   for (Lane& lane : lanes_) {
     while (Work* work = lane.oldest.get()) {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -14,6 +15,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "tandem/c10d/backend.h"
+#include "tandem/c10d/flight_recorder.h"
 #include "tandem/c10d/request.h"
 #include "tandem/c10d/work.h"
 #include "tandem/core/future.h"
@@ -35,10 +37,12 @@ namespace tandem::c10d {
 class Scheduler : public std::enable_shared_from_this<Scheduler> {
  public:
   struct Options {
-    int rank;
+    Member self;
     absl::Duration timeout;
     bool crowded;         // Whether ranks outnumber their cores.
     Executor* callbacks;  // Must last until Close has returned.
+    std::string
+        trace_path;  // Where a failure adds the flight record, or empty.
   };
 
   static absl::StatusOr<std::shared_ptr<Scheduler>> Start(
@@ -55,13 +59,19 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   void Abort(const absl::Status& cause);
 
+  // Returns the group's failure: one that it had, one that the peers show, or
+  // else `cause`.
+  absl::Status EnsureFailed(const absl::Status& cause);
+
+  FlightRecord flight_record();
+
   // Refuses new work, and waits for what is pending.
   void Drain();
 
   // Called once, after Drain. Returns the group's failure, if any.
   absl::Status Close();
 
-  // See Backend::CheckPeers.
+  // See Backend::CheckPeers. After Close it also tells of an Abort since.
   absl::Status CheckPeers();
 
  private:
@@ -98,7 +108,10 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   void Finish(Lane& lane, Work& work, absl::Status status)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Fail(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Fail(absl::Status cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  FlightRecord ReadFlightRecord() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status GiveUpOn(const Work& late) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   bool HasPending() const { return settled_.load() != issued_.load(); }
   void RunHelper();
@@ -118,6 +131,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   // Of work that failed while the backend was putting it on its stream.
   std::vector<Buffers> stranded_ ABSL_GUARDED_BY(mutex_);
+  FlightRecorder recorder_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 
   // Whoever sets the flag has the array. It is never waited for, and stays set
@@ -131,6 +145,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::atomic<uint64_t> settled_ =
       0;  // How many of the first have all finished.
 
+  std::atomic<bool> aborted_ = false;
   std::atomic<int> priority_callers_ = 0;
   std::atomic<int> waiters_ = 0;
   std::atomic<int> sleepers_ = 0;  // On the backend's doorbell.

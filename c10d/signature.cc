@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_join.h"
+#include "tandem/c10d/fault.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d {
@@ -88,26 +90,22 @@ absl::Status CheckAgreement(absl::Span<const Signature> by_rank) {
       absl::StrAppendFormat(out, "%s on %s", camp.first,
                             DescribeRanks(camp.second));
     };
-    return FailedPrecondition("ranks disagree on the %s: %s", field.name,
-                              absl::StrJoin(camps, "; ", describe));
-  }
-  return FailedPrecondition(
-      "ranks disagree on the counts: some rank sends another more or less than "
-      "that one receives");
-}
-
-std::string DescribeRanks(absl::Span<const int> ranks) {
-  std::vector<std::string> runs;
-  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) {
-      ++last;
+    std::vector<int> minority;
+    for (const auto& [value, ranks] : camps) {
+      if (2 * ranks.size() <= by_rank.size()) {
+        minority.insert(minority.end(), ranks.begin(), ranks.end());
+      }
     }
-    runs.push_back(first == last
-                       ? std::to_string(ranks[first])
-                       : absl::StrFormat("%d-%d", ranks[first], ranks[last]));
+    return Blame(FailedPrecondition("ranks disagree on the %s: %s", field.name,
+                                    absl::StrJoin(camps, "; ", describe)),
+                 std::move(minority));
   }
-  return absl::StrFormat("%s %s", ranks.size() == 1 ? "rank" : "ranks",
-                         absl::StrJoin(runs, ", "));
+  std::vector<int> everyone(by_rank.size());
+  std::iota(everyone.begin(), everyone.end(), 0);
+  return Blame(
+      FailedPrecondition("ranks disagree on the counts: some rank sends "
+                         "another more or less than that one receives"),
+      std::move(everyone));
 }
 
 }  // namespace tandem::c10d

@@ -76,9 +76,6 @@ static_assert(std::has_unique_object_representations_v<Signature>);
 // message names the field and each rank's value, and is the same on all ranks.
 absl::Status CheckAgreement(absl::Span<const Signature> by_rank);
 
-// As "rank 2" or "ranks 0, 3-7". `ranks` is ascending.
-std::string DescribeRanks(absl::Span<const int> ranks);
-
 }  // namespace tandem::c10d
 
 #endif  // TANDEM_C10D_SIGNATURE_H_

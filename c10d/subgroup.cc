@@ -44,6 +44,21 @@ absl::StatusOr<std::vector<int64_t>> GatherNumbers(
 
 }  // namespace
 
+absl::StatusOr<ProcessGroup> ProcessGroup::State::FormSubgroup(
+    absl::Span<const int> ranks, const SubgroupOptions& options,
+    std::optional<absl::Duration> creation_timeout) {
+  TANDEM_ASSIGN_OR_RETURN(
+      Rendezvous::Options meeting,
+      rendezvous_->ForSubgroup(ranks, NameOfList(ranks) + options.name));
+  meeting.timeout = options.timeout.value_or(meeting.timeout);
+  if (creation_timeout) meeting.creation_timeout = creation_timeout;
+  return Form(std::move(meeting),
+              {options.backend ? options.backend : settings_.backend,
+               settings_.flight_record_folder,
+               {ranks.begin(), ranks.end()}},
+              options.publish);
+}
+
 absl::StatusOr<std::optional<ProcessGroup>> ProcessGroup::Subgroup(
     absl::Span<const int> ranks, const SubgroupOptions& options) const {
   std::set<int> seen;
@@ -59,20 +74,7 @@ absl::StatusOr<std::optional<ProcessGroup>> ProcessGroup::Subgroup(
   if (ranks.empty()) return InvalidArgument("Subgroup: no rank is listed");
   if (!seen.contains(rank())) return std::nullopt;
 
-  const Placement placement = {
-      static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin()),
-      static_cast<int>(ranks.size())};
-  const auto form = [&]() -> absl::StatusOr<ProcessGroup> {
-    TANDEM_ASSIGN_OR_RETURN(Rendezvous::Options meeting,
-                            state_->rendezvous().ForSubgroup(
-                                placement, NameOfList(ranks) + options.name));
-    meeting.timeout = options.timeout.value_or(meeting.timeout);
-    return State::Form(
-        std::move(meeting),
-        options.backend ? options.backend : state_->backend_factory(),
-        options.publish);
-  };
-  absl::StatusOr<ProcessGroup> group = form();
+  absl::StatusOr<ProcessGroup> group = state_->FormSubgroup(ranks, options);
   if (group.ok()) return *std::move(group);
   // The cause names ranks as the subgroup numbers them.
   return Annotate(group.status(),

@@ -1,5 +1,7 @@
 #include "tandem/c10d/work.h"
 
+#include <algorithm>
+
 #include "tandem/c10d/scheduler.h"
 #include "tandem/core/status.h"
 
@@ -13,6 +15,7 @@ void Work::Release() {
 void Work::Start(uint64_t number) {
   Reset();
   number_ = number;
+  issued_nanos_ = 0;
   stage_ = Stage::kWaiting;
   gate_rings_ = awaits_backend_ = backend_is_done_ = false;
 }
@@ -52,6 +55,21 @@ absl::StatusOr<bool> Work::Step(Backend& backend, const Stream& stream) {
   }
   if (backend_is_done_) stage_ = Stage::kDone;
   return stage_ != before;
+}
+
+void Work::Describe(OperationRecord::State state, int64_t now_nanos,
+                    OperationRecord& record) const {
+  const Operation& operation = job_.operation;
+  record.signature = operation.signature;
+  record.bytes = std::max(operation.input.size(), operation.output.size());
+  for (const Transfer& transfer : operation.transfers) {
+    record.bytes += transfer.bytes.size();
+  }
+  record.peer =
+      operation.transfers.size() == 1 ? operation.transfers[0].peer : -1;
+  record.state = state;
+  record.issued_nanos = issued_nanos_ == 0 ? now_nanos : issued_nanos_;
+  record.ended_nanos = now_nanos;
 }
 
 void Work::Finish(absl::Status status) {

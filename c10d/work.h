@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "tandem/c10d/backend.h"
+#include "tandem/c10d/flight_record.h"
 #include "tandem/c10d/request.h"
 #include "tandem/core/future.h"
 
@@ -53,6 +54,10 @@ class Work final : public internal::ValueState<void> {
   // it moved. `stream` is the backend's.
   absl::StatusOr<bool> Step(Backend& backend, const Stream& stream);
 
+  void set_issued_nanos(int64_t nanos) { issued_nanos_ = nanos; }
+  void Describe(OperationRecord::State state, int64_t now_nanos,
+                OperationRecord& record) const;
+
   Buffers TakeBuffers() { return std::exchange(job_.buffers, {}); }
   void Finish(absl::Status status);
 
@@ -77,6 +82,7 @@ class Work final : public internal::ValueState<void> {
   const std::shared_ptr<Scheduler> scheduler_;
   Job job_;
   uint64_t number_ = 0;
+  int64_t issued_nanos_ = 0;  // Zero during the call that issues it.
   Stage stage_ = Stage::kDone;
   bool gate_rings_ = false;
   bool awaits_backend_ = false;

@@ -10,6 +10,7 @@ tandem_test(
         "failure_test.cc",
         "groups_test.cc",
         "harness_test.cc",
+        "regroup_test.cc",
         "rendezvous_test.cc",
     ],
     deps = [
@@ -17,6 +18,7 @@ tandem_test(
         "//autograd",
         "//autograd/ddp",
         "//tests/harness",
+        "@nlohmann_json//:json",
     ],
 )
 
@@ -28,6 +30,7 @@ tandem_test(
         "train_test.cc",
     ],
     data = [
+        "//examples/resilient_train",
         "//examples/train",
         "//tools/collective_bench",
         "//tools/launch",

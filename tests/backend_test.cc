@@ -44,7 +44,9 @@ class StuckBackend final : public c10d::Backend {
     return std::this_thread::get_id() == maker_ ? absl::UnavailableError("lost")
                                                 : absl::OkStatus();
   }
-  std::string DescribeStragglers(const c10d::Operation&) override { return ""; }
+  absl::Status BlameStragglers(const c10d::Operation&) override {
+    return absl::DeadlineExceededError("");
+  }
   void Fail(const absl::Status&) override {}
   void Close() override {}
 

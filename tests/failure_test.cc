@@ -83,55 +83,9 @@ TEST_P(FailureTest, MismatchFailsEveryRankBeforeAnyDataIsUsed) {
   }
 }
 
-// Rank 1 issues nothing.
-absl::StatusOr<std::vector<absl::Status>> QueueWorkWithoutRankOne(
-    const Rank& rank, absl::Duration timeout) {
-  // The timeout holds for joining too, so it must not cover a slow start.
-  rank.Open("started " + std::to_string(rank.index()));
-  for (int peer = 0; peer < rank.size(); ++peer) {
-    TANDEM_RETURN_IF_ERROR(rank.Await("started " + std::to_string(peer)));
-  }
-  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
-                          rank.Join({.timeout = timeout}));
-  TANDEM_RETURN_IF_ERROR(group.Barrier().Wait());
-  std::vector<Future<>> futures;
-  if (rank.index() != 1) {
-    futures = {group.AllReduce(Ones(kLarge)), group.Barrier()};
-  }
-  rank.Open("ready " + std::to_string(rank.index()));
-  if (rank.index() == 1) return rank.Await("never");
-  // Rank 2 only chains, so its helper must notice.
-  if (rank.index() == 2) futures[0] = futures[0].Then([] {});
-  return std::vector{futures[0].Wait(), futures[1].Wait(), group.Close()};
-}
-
 void AwaitReady(const RankProcesses& ranks, int count) {
   for (int rank = 0; rank < count; ++rank) {
     ASSERT_OK(ranks.Await("ready " + std::to_string(rank)));
-  }
-}
-
-TEST_P(FailureTest, KilledRankFailsAllPendingWorkAndIsNamed) {
-  Ranks ranks(Job(3), QueueWorkWithoutRankOne, kPatience);
-  AwaitReady(ranks, 3);
-  ranks.Kill(1);
-  const auto named = FailsWith(
-      StatusCode::kUnavailable,
-      "rank 1 \\(pid " + std::to_string(ranks.pid(1)) + " on .*\\) died");
-  for (const int survivor : {0, 2}) {
-    EXPECT_THAT(ranks.outcome(survivor), IsOkAndHolds(Each(named)));
-  }
-}
-
-TEST_P(FailureTest, StoppedRankIsNamedAtTheDeadline) {
-  Ranks ranks(Job(3), QueueWorkWithoutRankOne, absl::Seconds(3));
-  AwaitReady(ranks, 3);
-  ranks.Stop(1);
-  const auto named =
-      FailsWith(StatusCode::kDeadlineExceeded,
-                "after 3s: rank 1 [^;]* last seen in Barrier #0$");
-  for (const int survivor : {0, 2}) {
-    EXPECT_THAT(ranks.outcome(survivor), IsOkAndHolds(Each(named)));
   }
 }
 
@@ -208,23 +162,20 @@ TEST_P(FailureTest, ResumedRankCannotWriteToAFailedPeersTensor) {
                   FailsWith(StatusCode::kCancelled, "gave up"), true))));
 }
 
-absl::Status AbortFromAnotherThread(const Rank& rank) {
+absl::Status AbortWhileClosing(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
-  if (rank.index() == 2) TANDEM_RETURN_IF_ERROR(rank.Await("aborted"));
-  const Future<> barrier = group.Barrier();
+  if (rank.index() == 1) return rank.Await("never");
   const std::jthread aborter([&] {
-    if (rank.index() != 1) return;
-    group.Abort("first reason");
-    group.Abort("second reason");
-    rank.Open("aborted");
+    absl::SleepFor(absl::Milliseconds(100));  // An injected delay.
+    group.Abort("enough");
   });
-  return barrier.Wait();
+  return group.Close();
 }
 
-TEST_P(FailureTest, EveryRankGetsTheFirstReason) {
-  EXPECT_THAT(RunRanks(Job(3), AbortFromAnotherThread),
-              Each(FailsWith(StatusCode::kCancelled,
-                             "rank 1 .* aborted: first reason")));
+TEST_P(FailureTest, AbortEndsTheWaitOfTheStoresHost) {
+  EXPECT_THAT(
+      Ranks(Job(2, /*rank_zero_hosts=*/true), AbortWhileClosing).outcome(0),
+      ::testing::AnyOf(IsOk(), FailsWith(StatusCode::kCancelled, "enough")));
 }
 
 absl::Status CloseWhileTheHostIsStopped(const Rank& rank) {

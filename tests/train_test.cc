@@ -184,5 +184,20 @@ TEST_F(TrainTest, InterruptEndsTheJob) {
   EXPECT_TRUE(fs::is_empty("/dev/shm"));
 }
 
+TEST(ResilientTrainTest, TwoRanksFinishWhatThreeBegan) {
+  for (const std::string flag : {"--kill_rank=0", "--backend=gloo"}) {
+    const Command::Ending ending =
+        Command({"examples/resilient_train/resilient_train", "--steps=12",
+                 "--kill_step=5", flag})
+            .Finish();
+    EXPECT_EQ(ending.code, 0);
+    EXPECT_THAT(ending.output,
+                ::testing::ContainsRegex(
+                    "3 ranks train from step 0\n.*rank [01] .* died.*\n2 ranks "
+                    "train from step [45]\n2 ranks finished step 12 with "
+                    "identical replicas"));
+  }
+}
+
 }  // namespace
 }  // namespace tandem::test

@@ -1,4 +1,4 @@
 exports_files(
     ["setup.sh"],
-    visibility = ["//tests/manual:__pkg__"],
+    visibility = ["//tests:__subpackages__"],
 )

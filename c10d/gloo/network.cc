@@ -37,20 +37,20 @@ absl::StatusOr<std::unique_ptr<Network>> Network::Connect(
     BackendContext& context, NetworkOptions options, Doorbell* doorbell) {
   TANDEM_ASSIGN_OR_RETURN(const std::string address,
                           AddressFor(context, std::move(options)));
-  TANDEM_ASSIGN_OR_RETURN(Monitor monitor, Monitor::Connect(context, address));
+  TANDEM_ASSIGN_OR_RETURN(auto monitor,
+                          Monitor::Connect(context, address, doorbell));
   std::unique_ptr<Network> network(
-      new Network(std::move(monitor), context.rank(), doorbell));
+      new Network(std::move(monitor), context.rank()));
   TANDEM_RETURN_IF_ERROR(RunOn(*network->threads_, [&] {
                            return network->Start(context, address);
                          }).Wait());
   return network;
 }
 
-Network::Network(Monitor monitor, int rank, Doorbell* doorbell)
+Network::Network(std::unique_ptr<Monitor> monitor, int rank)
     : monitor_(std::move(monitor)),
       rank_(rank),
-      all_ranks_(monitor_.members().size()),
-      doorbell_(doorbell != nullptr ? *doorbell : own_doorbell_),
+      all_ranks_(monitor_->members().size()),
       threads_(static_cast<int>(2 * all_ranks_.size())) {
   std::iota(all_ranks_.begin(), all_ranks_.end(), 0);
 }
@@ -58,9 +58,9 @@ Network::Network(Monitor monitor, int rank, Doorbell* doorbell)
 absl::Status Network::Start(BackendContext& context,
                             const std::string& address) {
   TANDEM_ASSIGN_OR_RETURN(transport_,
-                          Transport::Connect(context, address, monitor_));
+                          Transport::Connect(context, address, *monitor_));
   collectives_.emplace(*transport_, rank_, context.size());
-  links_.emplace(*transport_, *threads_, doorbell_, context.size());
+  links_.emplace(*transport_, *threads_, doorbell(), context.size());
   mailroom_.emplace(*links_, rank_, context.size());
   for (const int peer : all_ranks_) {
     if (peer != rank_) {
@@ -72,6 +72,7 @@ absl::Status Network::Start(BackendContext& context,
 
 void Network::Begin(Operation& operation) {
   if (!IsCollective(operation.kind())) return mailroom_->Begin(operation);
+  monitor_->SetLastCollective(operation.signature);
   Run([this, &operation] {
     TANDEM_RETURN_IF_ERROR(collectives_->Agree(operation));
     return collectives_->Complete(operation, all_ranks_);
@@ -79,6 +80,7 @@ void Network::Begin(Operation& operation) {
 }
 
 void Network::BeginAgreement(const Operation& operation) {
+  monitor_->SetLastCollective(operation.signature);
   Run([this, &operation] { return collectives_->Agree(operation); });
 }
 
@@ -93,7 +95,7 @@ void Network::Run(absl::AnyInvocable<absl::Status()> collective) {
   threads_->Execute([this, collective = std::move(collective)]() mutable {
     collective_status_ = CatchExceptions(std::ref(collective));
     collective_ended_.store(true);
-    doorbell_.Ring();
+    doorbell().Ring();
   });
 }
 
@@ -111,9 +113,9 @@ absl::StatusOr<Progress> Network::Advance(Operation& operation) {
 // That a peer has closed counts only once a wait for it has failed. Until then
 // a thread here may still be taking what it sent.
 absl::Status Network::CheckPeers() {
-  TANDEM_RETURN_IF_ERROR(monitor_.Poll());
+  TANDEM_RETURN_IF_ERROR(monitor_->failure());
   if (transport_ == nullptr) return absl::OkStatus();
-  transport_->Abandon([&](int peer) { return monitor_.HasClosed(peer); });
+  transport_->Abandon([&](int peer) { return monitor_->HasClosed(peer); });
   const std::optional<int> lost =
       collective_ended_.load() && absl::IsUnavailable(collective_status_)
           ? collectives_->awaited_peer()
@@ -124,33 +126,32 @@ absl::Status Network::CheckPeers() {
 // A peer says why before it drops its connections, but on another socket.
 absl::Status Network::Explain(int lost_peer) {
   constexpr absl::Duration kPatience = absl::Milliseconds(500);
-  const Member& peer = monitor_.members()[lost_peer];
-  if (monitor_.HasClosed(lost_peer)) return peer.ClosedTooSoon();
+  const Member& peer = monitor_->members()[lost_peer];
+  if (monitor_->HasClosed(lost_peer)) return peer.ClosedTooSoon();
   if (!explanation_deadline_) {
     explanation_deadline_ = Deadline::After(kPatience);
   }
   if (!explanation_deadline_->Expired()) return absl::OkStatus();
-  return Unavailable("the connection to %s broke: %s", peer.Describe(),
-                     transport_->ErrorOf(lost_peer).message());
+  return Blame(Unavailable("the connection to %s broke: %s", peer.Describe(),
+                           transport_->ErrorOf(lost_peer).message()),
+               {lost_peer});
 }
 
-std::string Network::DescribeStragglers(const Operation& operation) {
-  if (!IsCollective(operation.kind())) {
-    return operation.DescribeAwaitedPeers(monitor_.members());
-  }
-  const Member& peer = monitor_.members()[collectives_->awaited_peer()];
-  return peer.DescribeAbsence(collectives_->has_agreed() ? operation.signature
-                                                         : last_finished_);
+absl::Status Network::BlameStragglers(const Operation& operation) {
+  const bool all_have_begun =
+      IsCollective(operation.kind()) && collectives_->has_agreed();
+  return monitor_->BlameStragglers(
+      operation, all_have_begun ? operation.signature : last_finished_);
 }
 
 void Network::Fail(const absl::Status& cause) {
-  monitor_.ReportFailure(cause);
+  monitor_->ReportFailure(cause);
   Disconnect();
 }
 
 void Network::Close() {
   if (transport_ != nullptr) Flush();
-  monitor_.ReportClose();
+  monitor_->ReportClose();
   Disconnect();
 }
 
@@ -170,8 +171,8 @@ void Network::Flush() {
   });
   const Deadline deadline = Deadline::After(absl::Seconds(10));
   while (!flushed.WaitFor(absl::Milliseconds(50)) && !deadline.Expired() &&
-         monitor_.Poll().ok()) {
-    transport_->Abandon([&](int peer) { return monitor_.HasClosed(peer); });
+         monitor_->failure().ok()) {
+    transport_->Abandon([&](int peer) { return monitor_->HasClosed(peer); });
   }
 }
 

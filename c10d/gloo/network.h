@@ -31,12 +31,12 @@ class Network final : public Backend {
   ~Network() override { Disconnect(); }
 
   std::string_view name() const override { return "gloo"; }
-  Doorbell& doorbell() override { return doorbell_; }
+  Doorbell& doorbell() override { return monitor_->doorbell(); }
   void Begin(Operation& operation) override;
   absl::StatusOr<Progress> Advance(Operation& operation) override;
   bool AreTransfersQuiet() override { return mailroom_->AreTransfersQuiet(); }
   absl::Status CheckPeers() override;
-  std::string DescribeStragglers(const Operation& operation) override;
+  absl::Status BlameStragglers(const Operation& operation) override;
   void Fail(const absl::Status& cause) override;
   void Close() override;
 
@@ -46,7 +46,7 @@ class Network final : public Backend {
   void BeginAmong(const Operation& operation, std::vector<int> ranks);
 
  private:
-  Network(Monitor monitor, int rank, Doorbell* doorbell);
+  Network(std::unique_ptr<Monitor> monitor, int rank);
 
   absl::Status Start(BackendContext& context, const std::string& address);
   void Run(absl::AnyInvocable<absl::Status()> collective);
@@ -54,11 +54,9 @@ class Network final : public Backend {
   void Flush();
   void Disconnect();
 
-  Monitor monitor_;
+  const std::unique_ptr<Monitor> monitor_;
   const int rank_;
   std::vector<int> all_ranks_;
-  Doorbell own_doorbell_;
-  Doorbell& doorbell_;
 
   // Disconnect ends the first two; the rest hold bytes that those may touch.
   std::optional<ThreadPool> threads_;

@@ -111,7 +111,7 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Connect(
   if (!store->error().ok()) {
     status = store->error();
   } else if (!status.ok()) {
-    const absl::Status peers = monitor.Poll();
+    const absl::Status peers = monitor.failure();
     status = peers.ok() ? Unavailable("Gloo cannot connect from %s: %s",
                                       address, status.message())
                         : peers;

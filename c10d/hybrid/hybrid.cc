@@ -67,9 +67,8 @@ class Hybrid final : public Backend {
     return shm_->CheckPeers();
   }
 
-  std::string DescribeStragglers(const Operation& operation) override {
-    return (IsLayered(operation) ? Current() : *network_)
-        .DescribeStragglers(operation);
+  absl::Status BlameStragglers(const Operation& operation) override {
+    return network_->BlameStragglers(operation);
   }
 
   void Fail(const absl::Status& cause) override {

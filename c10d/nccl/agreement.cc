@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_join.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d::nccl {
@@ -20,15 +19,14 @@ void Agreement::Announce(Operation& operation) {
   for (int rank = 0; rank < operation.ranks; ++rank) {
     if (rank != rank_) monitor_.SendNote(rank, operation.signature);
   }
+  monitor_.SetLastCollective(operation.signature);
   peers_[rank_].collectives.push_back(operation.signature);
 }
 
 absl::Status Agreement::Compare() {
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     Peer& peer = peers_[rank];
-    for (auto& notes = monitor_.NotesFrom(rank); !notes.empty();
-         notes.pop_front()) {
-      const Signature& note = *(peer.last_seen = notes.front());
+    for (const Signature& note : monitor_.TakeNotesFrom(rank)) {
       (IsCollective(note.kind)      ? peer.collectives
        : note.kind == OpKind::kSend ? peer.sends
                                     : peer.receives)
@@ -87,13 +85,6 @@ std::vector<int> Agreement::Stragglers() const {
     if (peers_[rank].collectives.empty()) ranks.push_back(rank);
   }
   return ranks;
-}
-
-std::string Agreement::DescribeStragglers() const {
-  return absl::StrJoin(Stragglers(), "; ", [&](std::string* out, int rank) {
-    out->append(
-        monitor_.members()[rank].DescribeAbsence(peers_[rank].last_seen));
-  });
 }
 
 }  // namespace tandem::c10d::nccl

@@ -2,8 +2,6 @@
 #define TANDEM_C10D_NCCL_AGREEMENT_H_
 
 #include <deque>
-#include <optional>
-#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -31,7 +29,6 @@ class Agreement {
 
   // The ranks that have not announced the oldest pending operation.
   std::vector<int> Stragglers() const;
-  std::string DescribeStragglers() const;
 
  private:
   // What a peer has announced and this rank has not yet compared. Sends and
@@ -40,7 +37,6 @@ class Agreement {
     std::deque<Signature> collectives;
     std::deque<Signature> sends;
     std::deque<Signature> receives;
-    std::optional<Signature> last_seen;
   };
 
   absl::Status CompareTransfer(Transfer& transfer);

@@ -111,7 +111,7 @@ absl::StatusOr<std::unique_ptr<Communicator>> Communicator::Create(
   std::unique_ptr<Communicator> communicator(new Communicator(handle));
   if (status.ok()) {
     status =
-        handle.AwaitIdle(context.deadline(), [&] { return monitor.Poll(); });
+        handle.AwaitIdle(context.deadline(), [&] { return monitor.failure(); });
   }
   TANDEM_RETURN_IF_ERROR(Annotate(
       status, absl::StrFormat("cannot start NCCL on cuda:%d", device)));

@@ -1,8 +1,10 @@
 #include "tandem/c10d/nccl/nccl.h"
 
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "tandem/allocator/caching_allocator.h"
 #include "tandem/c10d/monitor.h"
@@ -19,12 +21,13 @@ namespace {
 
 class Nccl final : public Backend {
  public:
-  Nccl(int rank, Allocator allocator, Storage token, Monitor monitor,
+  Nccl(int rank, Allocator allocator, Storage token,
+       std::unique_ptr<Monitor> monitor,
        std::unique_ptr<nccl::Communicator> communicator)
       : allocator_(std::move(allocator)),
         token_(std::move(token)),
         monitor_(std::move(monitor)),
-        agreement_(monitor_, rank),
+        agreement_(*monitor_, rank),
         communicator_(std::move(communicator)) {}
 
   std::string_view name() const override { return "nccl"; }
@@ -33,7 +36,7 @@ class Nccl final : public Backend {
   }
   Allocator allocator() const override { return allocator_; }
   Stream stream() const override { return token_.stream(); }
-  Doorbell& doorbell() override { return doorbell_; }
+  Doorbell& doorbell() override { return monitor_->doorbell(); }
 
   void Expect(Operation& operation) override {
     agreement_.Announce(operation);
@@ -48,41 +51,41 @@ class Nccl final : public Backend {
   absl::StatusOr<Progress> Advance(Operation& operation) override {
     if (&operation == launching_) return Launch(operation);
     TANDEM_RETURN_IF_ERROR(communicator_->Poll().status());
-    monitor_.Poll().IgnoreError();  // A peer may have done its part first.
     TANDEM_RETURN_IF_ERROR(agreement_.Compare());
     return agreement_.IsPending(operation) ? Progress::kStalled
                                            : Progress::kDone;
   }
 
   absl::Status CheckPeers() override {
-    absl::Status peers = monitor_.Poll();
+    absl::Status peers = monitor_->failure();
     if (ended_) return peers;
+    // First, since all that a peer said before it closed has then been heard.
+    std::vector<int> closed = agreement_.Stragglers();
+    std::erase_if(closed, [&](int rank) { return !monitor_->HasClosed(rank); });
     TANDEM_RETURN_IF_ERROR(agreement_.Compare());
     TANDEM_RETURN_IF_ERROR(peers);
     for (const int rank : agreement_.Stragglers()) {
-      if (monitor_.HasClosed(rank)) {
-        return monitor_.members()[rank].ClosedTooSoon();
+      if (std::ranges::count(closed, rank) > 0) {
+        return monitor_->members()[rank].ClosedTooSoon();
       }
     }
     return communicator_->Poll().status();
   }
 
-  std::string DescribeStragglers(const Operation& operation) override {
-    if (agreement_.IsPending(operation)) return agreement_.DescribeStragglers();
-    return "every rank has issued it, but a GPU has not got through it, or "
-           "through earlier work of another group";
+  absl::Status BlameStragglers(const Operation& operation) override {
+    return monitor_->BlameStragglers(operation, std::nullopt);
   }
 
   void Fail(const absl::Status& cause) override {
     ended_ = true;
     order_.Leave(this);
-    monitor_.ReportFailure(cause);
+    monitor_->ReportFailure(cause);
     communicator_->BeginToEnd(/*orderly=*/false);
   }
 
   void Close() override {
     ended_ = true;
-    monitor_.ReportClose();
+    monitor_->ReportClose();
     communicator_->BeginToEnd(/*orderly=*/true);
     communicator_->AwaitEnd();
   }
@@ -105,10 +108,9 @@ class Nccl final : public Backend {
   const Allocator allocator_;
   const Storage
       token_;  // What a barrier reduces. It is on the backend's stream.
-  Monitor monitor_;
+  const std::unique_ptr<Monitor> monitor_;
   nccl::Agreement agreement_;
   const std::unique_ptr<nccl::Communicator> communicator_;
-  Doorbell doorbell_;
   const Operation* launching_ = nullptr;
   nccl::LaunchOrder& order_ = nccl::LaunchOrder::Of(allocator_.device());
   bool has_turn_ = false;
@@ -130,11 +132,10 @@ BackendFactory NcclBackend(int device, NetworkOptions network) {
     TANDEM_ASSIGN_OR_RETURN(const Storage token, allocator.Allocate(1, stream));
     TANDEM_ASSIGN_OR_RETURN(const std::string address,
                             ChooseAddress(context, network));
-    TANDEM_ASSIGN_OR_RETURN(Monitor monitor,
-                            Monitor::Connect(context, address));
-    auto communicator = nccl::Communicator::Create(context, device, monitor);
+    TANDEM_ASSIGN_OR_RETURN(auto monitor, Monitor::Connect(context, address));
+    auto communicator = nccl::Communicator::Create(context, device, *monitor);
     if (!communicator.ok()) {
-      monitor.ReportFailure(communicator.status());
+      monitor->ReportFailure(communicator.status());
       return communicator.status();
     }
     return std::make_unique<Nccl>(context.rank(), allocator, token,

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/container/inlined_vector.h"
+#include "tandem/c10d/fault.h"
 #include "tandem/core/os/memory.h"
 #include "tandem/core/status.h"
 
@@ -48,9 +49,8 @@ absl::Status Channel::CompareSignatures() const {
 
 void Channel::ReportFailure(const absl::Status& cause) {
   // The text comes first, so a rank killed in between leaves no half report.
-  Lane& lane = lanes_[rank_];
-  lane.failure_code = cause.code();
-  MessageOf(cause).copy(lane.failure_text.data(), lane.failure_text.size());
+  auto& text = lanes_[rank_].failure_text;
+  EncodeStatus(cause, text.size()).copy(text.data(), text.size());
   int none = 0;
   header_->failed_rank_plus_one.compare_exchange_strong(none, rank_ + 1);
   doorbell().Ring();
@@ -59,13 +59,13 @@ void Channel::ReportFailure(const absl::Status& cause) {
 absl::Status Channel::failure() const {
   const int rank = header_->failed_rank_plus_one.load() - 1;
   if (rank == -1) return absl::OkStatus();
-  if (rank < 0 || rank >= ranks_ ||
-      lanes_[rank].failure_code == absl::StatusCode::kOk) {
-    return DataLoss("the group's shared memory was overwritten");
+  absl::Status cause;
+  if (rank >= 0 && rank < ranks_) {
+    const auto& text = lanes_[rank].failure_text;
+    cause = DecodeStatus({text.data(), strnlen(text.data(), text.size())});
   }
-  const auto& text = lanes_[rank].failure_text;
-  return {lanes_[rank].failure_code,
-          std::string(text.data(), strnlen(text.data(), text.size()))};
+  return cause.ok() ? DataLoss("the group's shared memory was overwritten")
+                    : cause;
 }
 
 void Channel::MarkClosed() {

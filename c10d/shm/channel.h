@@ -94,6 +94,14 @@ class Channel {
     return same ? absl::OkStatus() : CompareSignatures();
   }
 
+  // What a rank posted last, as far as that cannot be overwritten meanwhile.
+  std::optional<Signature> LastSeen(int rank) const {
+    const uint64_t steps =
+        next_step_ == 0 || HasPosted(rank) ? next_step_ : next_step_ - 1;
+    return steps == 0 ? std::nullopt
+                      : std::optional(message(rank, steps - 1).signature);
+  }
+
   bool HasFailed() const {
     return header_->failed_rank_plus_one.load(std::memory_order_relaxed) != 0;
   }
@@ -122,8 +130,7 @@ class Channel {
   struct Lane {
     std::array<Mailbox, kDepth> mailboxes;
     std::atomic<bool> closed;
-    absl::StatusCode failure_code;
-    std::array<char, 1016> failure_text;
+    std::array<char, 1016> failure_text;  // An encoded Status.
   };
 
   static size_t SlotsOffset(int ranks);

@@ -7,7 +7,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_join.h"
 #include "tandem/allocator/caching_allocator.h"
 #include "tandem/allocator/host_backing.h"
 #include "tandem/c10d/shm/channel.h"
@@ -79,21 +78,27 @@ class Shm final : public Backend {
     return departure;
   }
 
-  std::string DescribeStragglers(const Operation& operation) override {
-    if (!IsCollective(operation.kind())) {
-      return operation.DescribeAwaitedPeers(members_);
-    }
-    const uint64_t step = channel_.next_step() - 1;
-    std::vector<std::string> stragglers;
+  // A rank may be waiting for one that is itself held up, so those that are
+  // stopped come first.
+  absl::Status BlameStragglers(const Operation& operation) override {
+    std::vector<absl::Status> stopped;
+    std::vector<absl::Status> behind;
     for (int rank = 0; rank < channel_.ranks(); ++rank) {
-      if (channel_.HasPosted(rank)) continue;
-      // It has posted the step before, or this rank could not have gone on.
-      stragglers.push_back(members_[rank].DescribeAbsence(
-          step == 0
-              ? std::nullopt
-              : std::optional(channel_.message(rank, step - 1).signature)));
+      if (channel_.HasClosed(rank)) continue;
+      const Member& peer = members_[rank];
+      if (members_[channel_.rank()].SeesStopped(peer)) {
+        stopped.push_back(peer.Absent("is stopped", channel_.LastSeen(rank)));
+      } else if (in_collective_ && !channel_.HasPosted(rank)) {
+        behind.push_back(
+            peer.Absent("did not arrive", channel_.LastSeen(rank)));
+      }
     }
-    return absl::StrJoin(stragglers, "; ");
+    if (!stopped.empty()) return JoinFaults(stopped);
+    if (!IsCollective(operation.kind())) {
+      return operation.BlameAwaitedPeers(members_);
+    }
+    return behind.empty() ? DeadlineExceeded("the ranks arrived too late")
+                          : JoinFaults(behind);
   }
 
   void Fail(const absl::Status& cause) override {

@@ -52,6 +52,7 @@ tandem_library(
         "local_table.h",
         "protocol.h",
     ],
+    visibility = ["//tests/fuzz:__pkg__"],
     deps = [
         "//core",
         "//core/os",
@@ -62,6 +63,7 @@ tandem_library(
         "@com_google_absl//absl/hash",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
+        "@com_google_absl//absl/strings",
         "@com_google_absl//absl/time",
         "@com_google_absl//absl/types:span",
     ],

@@ -1,11 +1,10 @@
 #include "tandem/c10d/store/connection.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <utility>
 
+#include "absl/strings/numbers.h"
 #include "tandem/c10d/store/protocol.h"
 
 namespace tandem::c10d {
@@ -20,6 +19,26 @@ absl::Status NotAStore() {
 
 }  // namespace
 
+absl::Status StoreConnection::AskWhyItDropped(const StoreConnection& other) {
+  std::string request;
+  Put(request, Opcode::kValidate);
+  Put(request, protocol::kMagic);
+  Put(request, Opcode::kGet);
+  protocol::PutBytes(request, protocol::RefusalKey(other.id_));
+  deadline_ = Deadline::After(kGrace);
+  const std::string reason = Send(request).ok() ? ReadBytes().value_or("") : "";
+  const size_t space = reason.find(' ');
+  int code = 0;
+  if (space == std::string::npos ||
+      !absl::SimpleAtoi(reason.substr(0, space), &code)) {
+    return absl::OkStatus();
+  }
+  return {code == static_cast<int>(absl::StatusCode::kResourceExhausted)
+              ? absl::StatusCode::kResourceExhausted
+              : absl::StatusCode::kInvalidArgument,
+          reason.substr(space + 1)};
+}
+
 absl::Status StoreConnection::Handshake() {
   std::string request;
   Put(request, Opcode::kValidate);
@@ -28,12 +47,11 @@ absl::Status StoreConnection::Handshake() {
 }
 
 absl::Status StoreConnection::SendAndConfirm(std::string request) {
-  const auto nonce = static_cast<uint32_t>(getpid());
   Put(request, Opcode::kPing);
-  Put(request, nonce);
+  Put(request, id_);
   TANDEM_RETURN_IF_ERROR(Send(request));
   TANDEM_ASSIGN_OR_RETURN(const uint32_t echo, Read<uint32_t>());
-  return echo == nonce ? absl::OkStatus() : NotAStore();
+  return echo == id_ ? absl::OkStatus() : NotAStore();
 }
 
 absl::StatusOr<bool> StoreConnection::Wait(std::string_view request) {

@@ -2,6 +2,8 @@
 #define TANDEM_C10D_STORE_CONNECTION_H_
 
 #include <cstddef>
+#include <cstdint>
+#include <random>
 #include <string>
 #include <string_view>
 
@@ -29,6 +31,10 @@ class StoreConnection {
 
   // Applies to the calls that follow.
   void set_deadline(Deadline deadline) { deadline_ = deadline; }
+
+  // Asks, in place of a handshake, why the server hung up on `other`. OK if it
+  // does not say.
+  absl::Status AskWhyItDropped(const StoreConnection& other);
 
   // Introduces this client, and checks that a store answers.
   absl::Status Handshake();
@@ -67,6 +73,7 @@ class StoreConnection {
  private:
   absl::Status ReadInto(char* destination, size_t count);
 
+  const uint32_t id_ = std::random_device()();
   Deadline deadline_ = Deadline::Never();
   std::string input_;  // Received and not yet read.
 };

@@ -18,6 +18,17 @@ ConnectionPool::ConnectionPool(Connect connect,
   if (first != nullptr) idle_.push_back(std::move(first));
 }
 
+absl::Status ConnectionPool::Explain(const absl::Status& error,
+                                     const StoreConnection& dropped,
+                                     const Connect& connect) {
+  if (!absl::IsUnavailable(error)) return error;
+  const auto messenger = connect(Deadline::After(StoreConnection::kGrace));
+  absl::Status reason = messenger.ok() ? (*messenger)->AskWhyItDropped(dropped)
+                                       : absl::OkStatus();
+  reason.Update(error);
+  return reason;
+}
+
 absl::Status ConnectionPool::With(
     Deadline deadline, absl::FunctionRef<absl::Status(StoreConnection&)> use) {
   TANDEM_ASSIGN_OR_RETURN(std::unique_ptr<StoreConnection> connection,
@@ -28,7 +39,7 @@ absl::Status ConnectionPool::With(
     lent_.push_back(connection.get());
   }
   connection->set_deadline(deadline);
-  absl::Status status = use(*connection);
+  absl::Status status = Explain(use(*connection), *connection, connect_);
 
   const MutexLock lock(mutex_);
   std::erase(lent_, connection.get());
@@ -59,7 +70,8 @@ absl::StatusOr<std::unique_ptr<StoreConnection>> ConnectionPool::Acquire(
   TANDEM_ASSIGN_OR_RETURN(std::unique_ptr<StoreConnection> connection,
                           connect_(deadline));
   connection->set_deadline(deadline);
-  TANDEM_RETURN_IF_ERROR(connection->Handshake());
+  TANDEM_RETURN_IF_ERROR(
+      Explain(connection->Handshake(), *connection, connect_));
   return connection;
 }
 

@@ -27,6 +27,11 @@ class ConnectionPool {
   explicit ConnectionPool(Connect connect,
                           std::unique_ptr<StoreConnection> first = nullptr);
 
+  // Returns the server's reason, if `error` is that it hung up and it has one.
+  static absl::Status Explain(const absl::Status& error,
+                              const StoreConnection& dropped,
+                              const Connect& connect);
+
   // Lends a connection to `use`, and drops it if that fails.
   absl::Status With(Deadline deadline,
                     absl::FunctionRef<absl::Status(StoreConnection&)> use);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -29,6 +30,8 @@ class KeyTable {
     // Replies that have not been sent yet.
     std::string& output() { return output_; }
 
+    size_t awaited_bytes() const { return awaited_bytes_; }
+
     // Says that another client's request has added to output(). It must not
     // call back into the table.
     virtual void OnWoken() = 0;
@@ -38,8 +41,13 @@ class KeyTable {
 
     std::string output_;
     bool validated_ = false;
+    std::optional<uint32_t> id_;  // The number in its first ping.
+    size_t awaited_bytes_ = 0;    // What its wait takes.
     absl::flat_hash_set<std::string> awaited_keys_;
   };
+
+  // See TcpStoreServerOptions::max_bytes.
+  explicit KeyTable(size_t max_bytes = SIZE_MAX) : max_bytes_(max_bytes) {}
 
   // Appends the reply, if any, to the client's output. The protocol has no
   // error reply: after an error, Disconnect the client.
@@ -48,6 +56,10 @@ class KeyTable {
   // Must be called before a client is destroyed.
   void Disconnect(Client& client) { CancelWait(client); }
 
+  // See protocol::kRefusalPrefix. Only the latest are kept.
+  void NoteRefusal(const Client& client, const absl::Status& reason);
+
+  size_t bytes() const { return bytes_; }
   bool empty() const { return values_.empty() && queues_.empty(); }
 
  private:
@@ -66,6 +78,9 @@ class KeyTable {
     return values_.contains(key) || queues_.contains(key);
   }
   std::string_view Find(std::string_view key) const;
+  absl::Status CheckRoom(const protocol::Request& request) const;
+  std::string& Entry(std::string_view key);
+  bool Delete(std::string_view key);
   void Set(std::string_view key, std::string_view value);
   std::string_view CompareSet(std::string_view key, std::string_view expected,
                               std::string_view desired);
@@ -81,6 +96,9 @@ class KeyTable {
   void Wake(std::string_view key);
   void CancelWait(Client& client);
 
+  const size_t max_bytes_;
+  size_t bytes_ = 0;
+  std::deque<std::pair<std::string, std::string>> refusals_;  // Key and reason.
   ByKey<std::string> values_;
   ByKey<std::deque<std::string>> queues_;  // None is empty.
   ByKey<absl::flat_hash_set<Client*>> waiters_;

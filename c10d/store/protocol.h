@@ -47,6 +47,15 @@ constexpr bool Writes(Opcode opcode) {
 
 inline constexpr uint32_t kMagic = 0x3C85F7CE;
 
+// The protocol has no error reply, so a server can only hang up. Tandem's keeps
+// the reason, as "<code> <message>", for a GET of this key on a new connection.
+// `client` is the number in the old one's first PING. Users' keys start with
+// "/".
+inline constexpr std::string_view kRefusalPrefix = "refusal/";
+inline std::string RefusalKey(uint32_t client) {
+  return std::string(kRefusalPrefix) + std::to_string(client);
+}
+
 // One-byte replies.
 inline constexpr uint8_t kAllPresent = 0;
 inline constexpr uint8_t kSomeMissing = 1;

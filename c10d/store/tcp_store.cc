@@ -44,6 +44,14 @@ absl::Duration RetryPause(absl::Duration waited) {
                     absl::Milliseconds(100));
 }
 
+ConnectionPool::Connect Connector(const std::string& address, int port) {
+  return [address, port](Deadline deadline)
+             -> absl::StatusOr<std::unique_ptr<StoreConnection>> {
+    TANDEM_ASSIGN_OR_RETURN(Fd socket, ConnectTcp(address, port, deadline));
+    return std::make_unique<SocketConnection>(std::move(socket));
+  };
+}
+
 struct Contact {
   std::string address;  // The numeric one that answered.
   std::unique_ptr<StoreConnection> connection;
@@ -79,7 +87,9 @@ absl::StatusOr<Contact> FindServer(std::string_view host, int port,
                                     Deadline::After(options.handshake_timeout));
       auto connection = std::make_unique<SocketConnection>(*std::move(socket));
       connection->set_deadline(std::min(deadline, handshake_deadline));
-      last_error = connection->Handshake();
+      last_error = ConnectionPool::Explain(connection->Handshake(), *connection,
+                                           Connector(address, port));
+      if (absl::IsResourceExhausted(last_error)) return last_error;
       if (last_error.ok()) return Contact{address, std::move(connection)};
       if (absl::IsDataLoss(last_error) || handshake_deadline.Expired()) {
         return FailedPrecondition(
@@ -122,15 +132,10 @@ absl::StatusOr<std::shared_ptr<TcpStore>> TcpStore::Connect(
         Annotate(CountAsWorker(*contact->connection), context));
   }
   // The server has answered once, so from now on a refusal means it is gone.
-  const auto connect = [address = contact->address, port](Deadline deadline)
-      -> absl::StatusOr<std::unique_ptr<StoreConnection>> {
-    TANDEM_ASSIGN_OR_RETURN(Fd socket, ConnectTcp(address, port, deadline));
-    return std::make_unique<SocketConnection>(std::move(socket));
-  };
-  return std::shared_ptr<TcpStore>(
-      new TcpStore(place, options.timeout,
-                   std::make_unique<ConnectionPool>(
-                       connect, std::move(contact->connection))));
+  return std::shared_ptr<TcpStore>(new TcpStore(
+      place, options.timeout,
+      std::make_unique<ConnectionPool>(Connector(contact->address, port),
+                                       std::move(contact->connection))));
 }
 
 }  // namespace tandem::c10d

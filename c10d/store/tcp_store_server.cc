@@ -1,10 +1,13 @@
 #include "tandem/c10d/store/tcp_store_server.h"
 
+#include <sys/resource.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <chrono>
+#include <deque>
 #include <string>
 #include <thread>
 #include <utility>
@@ -26,8 +29,20 @@ namespace {
 
 using asio::ip::tcp;
 
+constexpr size_t kMaxGuests = 64;
+
+class Connection;
+
 // What all connections share. One thread serves them, so it needs no lock.
 struct Shared {
+  explicit Shared(const TcpStoreServerOptions& limits)
+      : options(limits), table(limits.max_bytes) {}
+
+  const TcpStoreServerOptions options;
+  int connections = 0;
+  size_t buffered_bytes = 0;
+  // Those beyond the limit, which stay only to be told so. Oldest first.
+  std::deque<std::weak_ptr<Connection>> guests;
   KeyTable table;
   protocol::Request request;
   std::array<char, 65536> read_buffer;
@@ -42,8 +57,23 @@ class Connection final : public KeyTable::Client,
                          public std::enable_shared_from_this<Connection> {
  public:
   Connection(tcp::socket socket, Shared& shared)
-      : socket_(std::move(socket)), shared_(shared) {}
-  ~Connection() override { shared_.table.Disconnect(*this); }
+      : socket_(std::move(socket)),
+        shared_(shared),
+        is_guest_(shared.connections >= shared.options.max_connections) {
+    if (!is_guest_) ++shared_.connections;
+  }
+  ~Connection() override { Close(); }
+
+  bool is_guest() const { return is_guest_; }
+
+  void Close() {
+    if (!socket_.is_open()) return;
+    asio::error_code ignored;
+    socket_.close(ignored);  // NOLINT(bugprone-unused-return-value)
+    if (!is_guest_) --shared_.connections;
+    shared_.buffered_bytes -= std::exchange(charged_bytes_, 0);
+    shared_.table.Disconnect(*this);
+  }
 
   // Moves on until the socket would block.
   void Serve() {
@@ -51,9 +81,11 @@ class Connection final : public KeyTable::Client,
       if (!output().empty()) {
         Send();
       } else if (!HandleRequests()) {
-        return AwaitInput();
+        AwaitInput();
+        break;
       }
     }
+    ChargeForBuffers();
   }
 
  private:
@@ -74,14 +106,16 @@ class Connection final : public KeyTable::Client,
           protocol::ParseRequest(rest, shared_.request);
       if (length.ok() && *length > rest.size()) {
         needed_ = *length;
-      } else if (length.ok() &&
-                 shared_.table.Handle(shared_.request, *this).ok()) {
-        used += *length;
-        needed_ = 1;
-      } else {
-        Close();
+        continue;
+      }
+      const absl::Status status =
+          length.ok() ? Handle(shared_.request) : length.status();
+      if (!status.ok()) {
+        Refuse(status);
         return true;
       }
+      used += *length;
+      needed_ = 1;
     }
     input_.erase(0, used);
     if (input_.empty()) input_.shrink_to_fit();
@@ -122,13 +156,46 @@ class Connection final : public KeyTable::Client,
                       });
   }
 
-  void Close() {
-    asio::error_code ignored;
-    socket_.close(ignored);  // NOLINT(bugprone-unused-return-value)
+  absl::Status Handle(const protocol::Request& request) {
+    using protocol::Opcode;
+    const bool may_ask =
+        !is_guest_ || request.opcode == Opcode::kValidate ||
+        (request.opcode == Opcode::kGet &&
+         request.keys[0].starts_with(protocol::kRefusalPrefix));
+    // A ping gives the client the number under which it can ask why.
+    if (may_ask || request.opcode == Opcode::kPing) {
+      TANDEM_RETURN_IF_ERROR(shared_.table.Handle(request, *this));
+    }
+    if (may_ask) return absl::OkStatus();
+    return ResourceExhausted(
+        "the store has reached its limit of %d connections",
+        shared_.options.max_connections);
+  }
+
+  void ChargeForBuffers() {
+    constexpr size_t kFreeBytes = size_t{128} << 10;
+    if (!socket_.is_open()) return;
+    const size_t held =
+        input_.size() + output().size() + sending_.size() + awaited_bytes();
+    const size_t charge = held - std::min(held, kFreeBytes);
+    shared_.buffered_bytes += charge - std::exchange(charged_bytes_, charge);
+    if (charge > 0 && shared_.buffered_bytes > shared_.options.max_bytes) {
+      Refuse(
+          ResourceExhausted("requests and replies on their way exceed the "
+                            "store's limit of %d bytes",
+                            shared_.options.max_bytes));
+    }
+  }
+
+  void Refuse(const absl::Status& reason) {
+    shared_.table.NoteRefusal(*this, reason);
+    Close();
   }
 
   tcp::socket socket_;
   Shared& shared_;
+  const bool is_guest_;
+  size_t charged_bytes_ = 0;
   std::string input_;
   size_t needed_ = 1;  // The next request is at least this long.
   bool awaiting_input_ = false;
@@ -137,6 +204,7 @@ class Connection final : public KeyTable::Client,
 
 class Server final : public TcpStoreServer {
  public:
+  explicit Server(const TcpStoreServerOptions& options) : shared_(options) {}
   ~Server() override {
     io_.stop();
     JoinUnlessSelf(thread_);
@@ -202,7 +270,14 @@ class Server final : public TcpStoreServer {
     client.release();
     socket.non_blocking(true);
     socket.set_option(tcp::no_delay(true));
-    std::make_shared<Connection>(std::move(socket), shared_)->Serve();
+    const auto connection =
+        std::make_shared<Connection>(std::move(socket), shared_);
+    if (connection->is_guest()) shared_.guests.push_back(connection);
+    if (shared_.guests.size() > kMaxGuests) {
+      if (const auto oldest = shared_.guests.front().lock()) oldest->Close();
+      shared_.guests.pop_front();
+    }
+    connection->Serve();
   }
 
   Shared shared_;  // Outlives the connections, which end with io_.
@@ -214,9 +289,10 @@ class Server final : public TcpStoreServer {
 };
 
 absl::StatusOr<std::unique_ptr<TcpStoreServer>> StartOn(
-    const std::string& address, int port) {
+    const std::string& address, int port,
+    const TcpStoreServerOptions& options) {
   try {
-    auto server = std::make_unique<Server>();
+    auto server = std::make_unique<Server>(options);
     server->Listen(address, port);
     TANDEM_RETURN_IF_ERROR(server->Run());
     return server;
@@ -232,18 +308,31 @@ absl::StatusOr<std::unique_ptr<TcpStoreServer>> StartOn(
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<TcpStoreServer>> TcpStoreServer::Start(
-    std::string_view host, int port) {
+    std::string_view host, int port, const TcpStoreServerOptions& options) {
   const std::string context =
       absl::StrFormat("cannot host a store on %s", HostPort(host, port));
   if (port < 0 || port > 65535) {
     return InvalidArgument("%s: a port is from 0 to 65535", context);
   }
+  if (options.max_connections < 1) {
+    return InvalidArgument("%s: max_connections is %d", context,
+                           options.max_connections);
+  }
+  rlimit descriptors = {};
+  getrlimit(RLIMIT_NOFILE, &descriptors);
+  const rlim_t spare =
+      descriptors.rlim_cur -
+      std::min<rlim_t>(2 * kMaxGuests, descriptors.rlim_cur / 2);
+  TcpStoreServerOptions limits = options;
+  limits.max_connections =
+      static_cast<int>(std::min<rlim_t>(options.max_connections, spare));
+
   const auto addresses = Resolve(host, Deadline::After(absl::Seconds(30)));
   absl::Status error = addresses.status();
   // Clients try a name's addresses in the same order.
   for (const std::string& address :
        addresses.value_or(std::vector<std::string>())) {
-    auto server = StartOn(address, port);
+    auto server = StartOn(address, port, limits);
     if (server.ok()) return server;
     error = server.status();
     if (absl::IsAlreadyExists(error)) break;

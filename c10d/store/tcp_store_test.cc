@@ -25,7 +25,7 @@ class TcpStoreTest : public ::testing::Test {
 TEST_F(TcpStoreTest, AddToTextIsAnErrorForThatCallAlone) {
   ASSERT_OK(store_->Set("text", "abc"));
   EXPECT_THAT(store_->Add("text", 1),
-              FailsWith(StatusCode::kUnavailable, "Add.*not a number"));
+              FailsWith(StatusCode::kInvalidArgument, "Add.*not a number"));
   // That cost the connection, so this also shows that a new one is given time.
   EXPECT_THAT(store_->Get("text", absl::ZeroDuration()), IsOkAndHolds("abc"));
 }
@@ -53,6 +53,45 @@ TEST_F(TcpStoreTest, ListensOnlyOnItsAddress) {
   EXPECT_THAT(ConnectTcp("127.0.0.2", server_->port(),
                          Deadline::After(absl::Seconds(60))),
               FailsWith(StatusCode::kUnavailable, "refused"));
+}
+
+TEST(TcpStoreLimitsTest, AFullStoreSaysSoAndLosesNothing) {
+  ASSERT_OK_AND_ASSIGN(
+      const auto server,
+      TcpStoreServer::Start("127.0.0.1", 0, {.max_bytes = 10'000}));
+  ASSERT_OK_AND_ASSIGN(const auto store,
+                       TcpStore::Connect("127.0.0.1", server->port()));
+  const std::string value(6000, 'v');
+  const auto full = FailsWith(StatusCode::kResourceExhausted,
+                              "holds 6130 bytes, .* its limit of 10000");
+  ASSERT_OK(store->Set("a", value));
+  EXPECT_THAT(store->Set("b", value), full);
+  EXPECT_THAT(store->Append("a", value), full);
+  EXPECT_THAT(store->QueuePush("a", value), full);
+  EXPECT_THAT(store->CompareSet("b", "", value), full);
+  EXPECT_THAT(store->Set("b", std::string(8 << 20, 'v')),
+              FailsWith(StatusCode::kResourceExhausted, "on their way"));
+  EXPECT_THAT(store->Get("a"), IsOkAndHolds(value));
+  EXPECT_OK(store->Set("a", value));
+  ASSERT_OK(store->Delete("a"));
+  EXPECT_OK(store->Set("b", value));
+}
+
+TEST(TcpStoreLimitsTest, OneConnectionTooManyIsToldSo) {
+  ASSERT_OK_AND_ASSIGN(
+      const auto server,
+      TcpStoreServer::Start("127.0.0.1", 0, {.max_connections = 1}));
+  ASSERT_OK_AND_ASSIGN(const auto first,
+                       TcpStore::Connect("127.0.0.1", server->port()));
+  EXPECT_THAT(
+      TcpStore::Connect("127.0.0.1", server->port()),
+      FailsWith(StatusCode::kResourceExhausted, "limit of 1 connections"));
+  EXPECT_OK(first->Set("key", ""));
+  first->Close();
+  // The server has to see the first one go.
+  while (absl::IsResourceExhausted(
+      TcpStore::Connect("127.0.0.1", server->port()).status())) {
+  }
 }
 
 TEST(TcpStoreConnectTest, ClientMayStartBeforeTheServer) {

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstring>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -82,7 +83,7 @@ class Backend final : public tandem::c10d::Backend {
     }
     TANDEM_RETURN_IF_ERROR(CheckAgreement(signatures));
 
-    const Signature& signature = operation.signature;
+    const Signature& signature = last_finished_.emplace(operation.signature);
     if (Reduces(signature.kind)) {
       tandem::kernels::Reduce(
           signature.dtype(), signature.op(), payloads,
@@ -101,17 +102,22 @@ class Backend final : public tandem::c10d::Backend {
   // Swap looks after the peers while it waits.
   absl::Status CheckPeers() override { return absl::OkStatus(); }
 
-  std::string DescribeStragglers(const Operation& /*operation*/) override {
-    return members_[awaited_].Describe() + " did not arrive";
+  absl::Status BlameStragglers(const Operation& /*operation*/) override {
+    return members_[awaited_].Absent("did not arrive", last_finished_);
   }
 
   void Fail(const absl::Status& cause) override {
     ended_ = true;
-    Tell(cause);
+    store_->CompareSet("failure", "", tandem::c10d::EncodeStatus(cause))
+        .IgnoreError();
   }
 
+  // An empty letter says goodbye.
   void Close() override {
-    if (!ended_.exchange(true)) Tell(members_[rank_].ClosedTooSoon());
+    ended_ = true;
+    for (const Member& peer : members_) {
+      store_->QueuePush(Mailbox(rank_, peer.rank), "").IgnoreError();
+    }
   }
 
  private:
@@ -121,40 +127,34 @@ class Backend final : public tandem::c10d::Backend {
     return absl::StrFormat("%d>%d", from, to);
   }
 
-  // In place of a letter, an error is its code in one byte and then its
-  // message.
-  void Tell(const absl::Status& error) const {
-    for (int peer = 0; peer < std::ssize(members_); ++peer) {
-      store_
-          ->QueuePush(Mailbox(rank_, peer), static_cast<char>(error.code()) +
-                                                std::string(error.message()))
-          .IgnoreError();
-    }
-  }
-
   absl::StatusOr<Letters> Swap(const Letters& letters) {
-    for (int peer = 0; peer < std::ssize(letters); ++peer) {
+    for (const Member& peer : members_) {
       TANDEM_RETURN_IF_ERROR(
-          store_->QueuePush(Mailbox(rank_, peer), '\0' + letters[peer]));
+          store_->QueuePush(Mailbox(rank_, peer.rank), letters[peer.rank]));
     }
     Letters replies;
-    for (awaited_ = 0; !ended_;) {
-      const Member& peer = members_[awaited_];
+    for (const Member& peer : members_) {
+      awaited_ = peer.rank;
+      TANDEM_ASSIGN_OR_RETURN(replies.emplace_back(), AwaitLetter(peer));
+    }
+    return replies;
+  }
+
+  absl::StatusOr<std::string> AwaitLetter(const Member& peer) {
+    while (!ended_) {
       const bool was_dead = members_[rank_].SeesDead(peer);
-      const absl::StatusOr<std::string> reply =
+      absl::StatusOr<std::string> letter =
           store_->QueuePop(Mailbox(peer.rank, rank_), absl::Milliseconds(50));
-      if (absl::IsDeadlineExceeded(reply.status())) {
-        if (was_dead) return peer.Died();
-        continue;
+      if (letter.ok() ? !letter->empty()
+                      : !absl::IsDeadlineExceeded(letter.status())) {
+        return letter;
       }
-      TANDEM_RETURN_IF_ERROR(reply.status());
-      if (const auto code = static_cast<absl::StatusCode>((*reply)[0]);
-          code != absl::StatusCode::kOk) {
-        return absl::Status(code, reply->substr(1));
-      }
-      replies.push_back(reply->substr(1));
-      if (replies.size() == letters.size()) return replies;
-      ++awaited_;
+      // A peer that left because of a failure reported it beforehand.
+      const absl::StatusOr<std::string> failure =
+          store_->Get("failure", absl::ZeroDuration());
+      if (failure.ok()) return tandem::c10d::DecodeStatus(*failure);
+      if (letter.ok()) return peer.ClosedTooSoon();
+      if (was_dead) return peer.Died();
     }
     return absl::CancelledError("the group has ended");
   }
@@ -164,6 +164,7 @@ class Backend final : public tandem::c10d::Backend {
   const std::shared_ptr<tandem::c10d::Store> store_;
   tandem::c10d::Doorbell doorbell_;
   tandem::Future<Letters> replies_{Letters()};
+  std::optional<Signature> last_finished_;
   std::atomic<int> awaited_ = 0;
   std::atomic<bool> ended_ = false;
   tandem::ThreadPool thread_{1};  // Last, so that it ends first.

@@ -11,7 +11,8 @@ std::vector<BackendUnderTest> BackendsUnderTest() {
                [](const Feature& feature) {
                  return feature.kind == c10d::OpKind::kBarrier ||
                         !IsCollective(feature.kind);
-               }}};
+               },
+           .needs_the_store = true}};
 }
 
 }  // namespace tandem::test

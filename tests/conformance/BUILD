@@ -1,19 +1,31 @@
 load("//tools/build:defs.bzl", "tandem_library", "tandem_test", "tandem_test_library")
 
+package(default_visibility = ["//tests:__subpackages__"])
+
 # What every backend must do. The test that links it names the backends: see conformance.h.
 tandem_test_library(
     name = "conformance",
     srcs = [
         "behaviour_conformance.cc",
+        "failure_conformance.cc",
         "result_conformance.cc",
-        "suite.cc",
-        "suite.h",
         "transfer_conformance.cc",
     ],
-    hdrs = ["conformance.h"],
     visibility = ["//visibility:public"],
     deps = [
         ":reference",
+        ":suite",
+    ],
+)
+
+tandem_test_library(
+    name = "suite",
+    srcs = ["suite.cc"],
+    hdrs = [
+        "conformance.h",
+        "suite.h",
+    ],
+    deps = [
         "//allocator",
         "//c10d:process_group",
         "//core",
@@ -32,30 +44,49 @@ tandem_library(
     ],
 )
 
-tandem_test(
-    name = "host_test",
-    srcs = ["host_test.cc"],
+tandem_test_library(
+    name = "host_backends",
+    srcs = ["host_backends.cc"],
     deps = [
-        ":conformance",
+        ":suite",
         "//c10d",
     ],
 )
 
-tandem_test_library(
-    name = "gpu_cases",
-    srcs = ["gpu_test.cc"],
-    visibility = ["//tests/gpu:__pkg__"],
+tandem_test(
+    name = "host_test",
+    timeout = "long",
     deps = [
         ":conformance",
+        ":host_backends",
+    ],
+)
+
+tandem_test_library(
+    name = "gpu_backends",
+    srcs = ["gpu_backends.cc"],
+    hdrs = ["gpu_backends.h"],
+    deps = [
+        ":suite",
         "//c10d",
         "//c10d/nccl",
         "//core/cuda",
     ],
 )
 
+tandem_test_library(
+    name = "gpu_cases",
+    srcs = ["gpu_test.cc"],
+    deps = [
+        ":conformance",
+        ":gpu_backends",
+    ],
+)
+
 # On the doubles. //tests/gpu:bundle takes the same cases to a GPU.
 tandem_test(
     name = "gpu_test",
+    timeout = "long",
     data = [
         "//tests/cuda_double:libcuda.so.1",
         "//tests/nccl_double:libnccl.so.2",

@@ -1,11 +1,11 @@
-// Futures, streams, groups, and the failures that every backend must survive.
+// Futures, streams and groups.
 
 #include <atomic>
 #include <thread>
 #include <tuple>
 
 #include "tandem/tests/conformance/reference.h"
-#include "tests/conformance/suite.h"
+#include "tandem/tests/conformance/suite.h"
 
 namespace tandem::test {
 namespace {
@@ -193,83 +193,6 @@ TEST_P(BackendTest, SubgroupsNeedOnlyTheirMembersAndCloseInAnyOrder) {
               ElementsAre(IsOkAndHolds(Rolls{{2, 0}, {0, 1, 2}, {}}),
                           IsOkAndHolds(Rolls{{}, {0, 1, 2}, {2, 1}}),
                           IsOkAndHolds(Rolls{{2, 0}, {0, 1, 2}, {2, 1}})));
-}
-
-enum class Difference { kRefusal, kCount, kParts, kPairs };
-
-absl::Status Differ(const Player& player, Difference difference) {
-  const ProcessGroup& group = player.group;
-  const bool odd = player.index() == 1;
-  const Tensor tensor =
-      player.Counting(odd && difference == Difference::kCount ? 3 : 30'000, 0);
-  if (difference == Difference::kParts) {
-    const std::vector<int64_t> counts = {odd ? 2 : 1, 1, odd ? 1 : 2};
-    return group
-        .AllGather(player.Counting(static_cast<int>(counts[group.rank()]), 0),
-                   player.Counting(4, 0), counts)
-        .Wait();
-  }
-  if (difference == Difference::kPairs) {
-    return group
-        .AllToAll(player.Counting(3, 0), player.Counting(3, 0), {1, 1, 1},
-                  {odd ? 2 : 1, 1, odd ? 0 : 1})
-        .Wait();
-  }
-  if (odd && difference == Difference::kRefusal) group.Broadcast(tensor, 99);
-  return group.AllReduce(tensor).Wait();
-}
-
-TEST_P(BackendTest, RanksThatDifferAreNeverPaired) {
-  const auto told = [](const char* pattern) {
-    return Each(FailsWith(StatusCode::kFailedPrecondition, pattern));
-  };
-  EXPECT_THAT(Play<Differ>(3, Difference::kRefusal),
-              told("AllReduce on ranks 0, 2; a refused call on rank 1"));
-  EXPECT_THAT(Play<Differ>(3, Difference::kCount),
-              told("30000 on ranks 0, 2; 3 on rank 1"));
-  EXPECT_THAT(Play<Differ>(3, Difference::kParts),
-              told("receiving \\[.*digest .* on ranks 0, 2; .* on rank 1"));
-  EXPECT_THAT(Play<Differ>(3, Difference::kPairs),
-              told("sending \\[1, 1, 1\\].*disagree on the counts"));
-}
-
-absl::Status ReduceUntilItFails(const Player& player) {
-  const Tensor tensor = player.Counting(kLarge, 0);
-  TANDEM_RETURN_IF_ERROR(player.group.AllReduce(tensor, ReduceOp::kMax).Wait());
-  player.Open("ready " + std::to_string(player.index()));
-  while (true) {
-    TANDEM_RETURN_IF_ERROR(
-        player.group.AllReduce(tensor, ReduceOp::kMax).Wait());
-  }
-}
-
-TEST_P(BackendTest, ARankKilledAmidLargeTransfersIsNamed) {
-  auto ranks = Start<ReduceUntilItFails>(3);
-  for (const char* latch : {"ready 0", "ready 1", "ready 2"}) {
-    ASSERT_OK(ranks.Await(latch));
-  }
-  ranks.Kill(1);
-  for (const int survivor : {0, 2}) {
-    EXPECT_THAT(ranks.outcome(survivor),
-                FailsWith(StatusCode::kUnavailable, "rank 1 .* died"));
-  }
-}
-
-absl::Status AbortWhileAPeerWaits(const Player& player) {
-  const Tensor tensor = player.Ints({1});
-  if (player.index() == 1) {
-    TANDEM_RETURN_IF_ERROR(player.Await("issued"));
-    player.group.Abort("enough");
-  }
-  const Future<> future = player.group.AllReduce(tensor);
-  player.Open("issued");
-  return future.Wait();
-}
-
-TEST_P(BackendTest, AnAbortReachesThePeers) {
-  EXPECT_THAT(
-      Play<AbortWhileAPeerWaits>(2),
-      Each(FailsWith(StatusCode::kCancelled, "rank 1 .* aborted: enough")));
 }
 
 }  // namespace

@@ -47,6 +47,10 @@ struct BackendUnderTest {
   bool may_drop_nan = false;
 
   std::map<std::string, std::string> environment;  // For its ranks.
+
+  // Whether its operations go through the store, whose host then may not be
+  // lost.
+  bool needs_the_store = false;
 };
 
 std::vector<BackendUnderTest> BackendsUnderTest();

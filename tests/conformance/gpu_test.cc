@@ -1,11 +1,11 @@
-// The backends with tensors on a GPU, and what only NCCL does.
+// What only NCCL does.
 
 #include <cstdlib>
 
 #include "tandem/c10d/c10d.h"
 #include "tandem/c10d/nccl/nccl.h"
 #include "tandem/core/cuda/cuda.h"
-#include "tandem/tests/conformance/conformance.h"
+#include "tandem/tests/conformance/gpu_backends.h"
 #include "tandem/tests/harness/matchers.h"
 
 namespace tandem::test {
@@ -15,31 +15,6 @@ using absl::StatusCode;
 using c10d::ProcessGroup;
 using ::testing::Each;
 using ::testing::ElementsAre;
-
-Device FirstGpu() { return cuda::OpenDevice(0).value(); }
-
-// NCCL takes two ranks on one GPU only if they seem to be on different hosts.
-c10d::BackendFactory NcclOnOneGpu(const Rank& rank) {
-  setenv("NCCL_HOSTID", std::to_string(rank.index()).c_str(), 0);
-  return c10d::NcclBackend(0);
-}
-
-RanksOptions NcclRanks(int ranks) {
-  RanksOptions options(ranks);
-  options.environment = {{"NCCL_SOCKET_IFNAME", "lo"},
-                         {"NCCL_SOCKET_FAMILY", "AF_INET"},
-                         {"NCCL_IB_DISABLE", "1"},
-                         {"NCCL_RAS_ENABLE", "0"}};
-  return options;
-}
-
-bool NcclLacks(const Feature& feature) {
-  if (feature.has_tag || feature.from_any_rank) return true;
-  if (!Reduces(feature.kind)) return false;
-  if (feature.dtype == DType::kBool) return feature.op == ReduceOp::kBitXor;
-  return feature.op >= ReduceOp::kBitAnd || feature.dtype == DType::kInt16 ||
-         feature.dtype == DType::kUInt16;
-}
 
 absl::Status JoinOn(const Rank& rank, const std::vector<int>& devices) {
   TANDEM_ASSIGN_OR_RETURN(
@@ -162,18 +137,9 @@ absl::Status WaitOnAStreamForNoOne(const Rank& rank) {
 TEST(NcclTest, TheDeadlineFreesAStreamThatWaits) {
   EXPECT_THAT(RunRanks(NcclRanks(2), WaitOnAStreamForNoOne),
               ElementsAre(FailsWith(StatusCode::kDeadlineExceeded,
-                                    "rank 1 .* has issued nothing"),
+                                    "rank 1 .* did not arrive"),
                           IsOk()));
 }
 
 }  // namespace
-
-std::vector<BackendUnderTest> BackendsUnderTest() {
-  return {
-      {"ShmOnGpu", [](const Rank&) { return c10d::ShmBackend(); }, FirstGpu},
-      {"GlooOnGpu", [](const Rank&) { return c10d::GlooBackend(); }, FirstGpu},
-      {"Nccl", NcclOnOneGpu, FirstGpu, NcclLacks, /*has_one_order=*/true,
-       /*may_drop_nan=*/true, NcclRanks(1).environment}};
-}
-
 }  // namespace tandem::test

@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "tandem/tests/conformance/reference.h"
-#include "tests/conformance/suite.h"
+#include "tandem/tests/conformance/suite.h"
 
 namespace tandem::test {
 namespace {

@@ -1,4 +1,4 @@
-#include "tests/conformance/suite.h"
+#include "tandem/tests/conformance/suite.h"
 
 #include <cstring>
 #include <numeric>
@@ -42,8 +42,12 @@ Player::Player(const Rank& rank, int backend_index)
                     ? Allocator()
                     : allocator::CachingAllocator::Create(device).value()) {}
 
-c10d::ProcessGroup Player::NewGroup(std::string name) const {
-  return Join({.name = std::move(name), .backend = backend.factory(*this)})
+c10d::ProcessGroup Player::NewGroup(std::string name,
+                                    absl::Duration timeout) const {
+  return Join({.timeout = timeout,
+               .name = std::move(name),
+               .backend = backend.factory(*this),
+               .creation_timeout = kPatience})
       .value();
 }
 

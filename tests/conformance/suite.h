@@ -30,7 +30,8 @@ class Player : public Rank {
  public:
   Player(const Rank& rank, int backend_index);
 
-  c10d::ProcessGroup NewGroup(std::string name) const;
+  c10d::ProcessGroup NewGroup(std::string name,
+                              absl::Duration timeout = kPatience) const;
 
   // A tensor of int32 on the device.
   Tensor Ints(const std::vector<int>& values) const;
@@ -50,6 +51,7 @@ class BackendTest : public ::testing::TestWithParam<int> {
   auto Start(int ranks, const Args&... arguments) const {
     RanksOptions options(ranks);
     options.environment = backend_.environment;
+    options.rank_zero_hosts = rank_zero_hosts_;
     const auto play =
         +[](const Rank& rank, int backend_index, const Args&... values) {
           return kPlay(Player(rank, backend_index), values...);
@@ -63,6 +65,7 @@ class BackendTest : public ::testing::TestWithParam<int> {
   }
 
   const BackendUnderTest backend_ = BackendsUnderTest()[GetParam()];
+  bool rank_zero_hosts_ = false;
 };
 
 }  // namespace tandem::test

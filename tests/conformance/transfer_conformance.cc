@@ -8,7 +8,7 @@
 #include <csignal>
 #include <tuple>
 
-#include "tests/conformance/suite.h"
+#include "tandem/tests/conformance/suite.h"
 
 namespace tandem::test {
 namespace {

@@ -23,6 +23,7 @@ tandem_library(
         "//c10d",
         "//core",
         "//core/os",
+        "@com_google_absl//absl/flags:parse",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/strings",

@@ -14,6 +14,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "tandem/c10d/fault.h"
 
 namespace tandem::test {
 
@@ -68,14 +69,17 @@ struct Codec<std::tuple<T...>> {
 
 template <>
 struct Codec<absl::Status> {
-  using Fields = Codec<std::tuple<absl::StatusCode, std::string>>;
+  using Fields =
+      Codec<std::tuple<absl::StatusCode, std::string, std::vector<int>>>;
 
   static void Encode(const absl::Status& status, std::string& out) {
-    Fields::Encode({status.code(), std::string(status.message())}, out);
+    Fields::Encode({status.code(), std::string(status.message()),
+                    c10d::RanksAtFault(status)},
+                   out);
   }
   static absl::Status Decode(std::string_view& in) {
-    const auto [code, message] = Fields::Decode(in);
-    return {code, message};
+    const auto [code, message, ranks] = Fields::Decode(in);
+    return c10d::Blame({code, message}, ranks);
   }
 };
 

@@ -3,6 +3,11 @@ load("//tools/build:defs.bzl", "tandem_binary", "tandem_test", "tandem_test_libr
 # Tests that need a peer product, privileges or much memory. `//...` builds the programs and runs
 # none of the tests: name one to run it.
 
+exports_files(
+    ["two_hosts.sh"],
+    visibility = ["//tests/chaos:__pkg__"],
+)
+
 _OUTSIDE_THE_SANDBOX = [
     "external",
     "local",
@@ -37,6 +42,7 @@ sh_test(
     size = "large",
     srcs = ["two_hosts_test.sh"],
     data = [
+        "two_hosts.sh",
         "//examples/train",
         "//tools:setup.sh",
         "//tools/collective_bench",

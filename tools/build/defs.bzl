@@ -34,6 +34,23 @@ def tandem_benchmark(name, deps = [], **kwargs):
         **kwargs
     )
 
+def tandem_fuzzer(name, deps):
+    """A libFuzzer program from NAME.cc. Only --config=fuzz can link it; the rest compile it."""
+    tandem_library(
+        name = name + "_body",
+        testonly = True,
+        srcs = [name + ".cc", "input.h"],
+        alwayslink = True,
+        deps = deps,
+    )
+    tandem_binary(
+        name = name,
+        testonly = True,
+        linkopts = ["-fsanitize=fuzzer"],
+        tags = ["manual"],
+        deps = [name + "_body"],
+    )
+
 def tandem_test_library(name, **kwargs):
     """Test cases that run in every test which depends on them."""
     tandem_library(

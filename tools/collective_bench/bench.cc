@@ -29,6 +29,8 @@ ABSL_FLAG(bool, group_memory, false,
 ABSL_FLAG(int, ranks, 2,
           "How many processes to start. Under a launcher, this is one of its "
           "ranks instead.");
+ABSL_FLAG(absl::Duration, timeout, absl::Minutes(10),
+          "How long a rank waits for another in an operation, as in 30s.");
 ABSL_FLAG(std::string, report, "", "A file to write every sample to, as JSON.");
 ABSL_FLAG(std::string, probe, "",
           "A new file through which ranks 0 and 1 time a cache line's round "
@@ -81,8 +83,11 @@ absl::Status Main(const CommandLine& line,
                          .ranks = absl::GetFlag(FLAGS_ranks),
                          .prefix_output = false});
   }
-  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
-                          ProcessGroup::Create({.backend = backend}));
+  TANDEM_ASSIGN_OR_RETURN(
+      const ProcessGroup group,
+      ProcessGroup::Create({.timeout = absl::GetFlag(FLAGS_timeout),
+                            .backend = backend,
+                            .creation_timeout = absl::Minutes(10)}));
   const Allocator allocator =
       absl::GetFlag(FLAGS_group_memory) || !group.allocator().device().is_cpu()
           ? group.allocator()

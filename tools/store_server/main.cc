@@ -14,6 +14,11 @@ ABSL_FLAG(std::string, host, "127.0.0.1",
           "The address to listen on. Whoever can reach it can read and write "
           "every key.");
 ABSL_FLAG(int, port, 29500, "The port. With 0 the kernel chooses.");
+ABSL_FLAG(int, max_connections,
+          tandem::c10d::TcpStoreServerOptions().max_connections,
+          "How many connections it takes.");
+ABSL_FLAG(size_t, max_bytes, tandem::c10d::TcpStoreServerOptions().max_bytes,
+          "How much its keys and values may take.");
 
 namespace tandem {
 namespace {
@@ -37,7 +42,9 @@ absl::Status Main(const CommandLine& /*line*/) {
   const std::string host = absl::GetFlag(FLAGS_host);
   TANDEM_ASSIGN_OR_RETURN(
       const auto server,
-      c10d::TcpStoreServer::Start(host, absl::GetFlag(FLAGS_port)));
+      c10d::TcpStoreServer::Start(host, absl::GetFlag(FLAGS_port),
+                                  {absl::GetFlag(FLAGS_max_connections),
+                                   absl::GetFlag(FLAGS_max_bytes)}));
   absl::PrintF("serving a store at %s\n", HostPort(host, server->port()));
   std::fflush(stdout);
   int signal_number = 0;

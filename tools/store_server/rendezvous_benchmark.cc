@@ -33,8 +33,8 @@ class IdleBackend final : public Backend {
     return absl::UnimplementedError("it only meets");
   }
   absl::Status CheckPeers() override { return absl::OkStatus(); }
-  std::string DescribeStragglers(const Operation& /*operation*/) override {
-    return "";
+  absl::Status BlameStragglers(const Operation& /*operation*/) override {
+    return absl::DeadlineExceededError("");
   }
   void Fail(const absl::Status& /*cause*/) override {}
   void Close() override {}

@@ -1,0 +1,190 @@
+#include "tandem/c10d/flight_record.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cerrno>
+#include <string_view>
+
+#include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
+#include "tandem/core/os/fd.h"
+#include "tandem/core/os/memory.h"
+#include "tandem/core/status.h"
+
+namespace tandem::c10d {
+namespace {
+
+constexpr std::string_view kHead =
+    "{\"otherData\": {\"tandemFlightRecord\": 1}, \"traceEvents\": [\n";
+constexpr std::string_view kSeparator = ",\n";
+constexpr std::string_view kTail = "\n]}\n";
+
+// The bytes of the character at the start of `text`, or 0 if it is not UTF-8.
+size_t CharacterLength(std::string_view text) {
+  const auto lead = static_cast<uint8_t>(text[0]);
+  const size_t length = std::countl_one(lead);
+  if (length == 0) return 1;
+  if (length == 1 || length > std::min<size_t>(text.size(), 4)) return 0;
+  uint32_t point = lead & (0x7F >> length);
+  for (const char byte : text.substr(1, length - 1)) {
+    if ((byte & 0xC0) != 0x80) return 0;
+    point = point << 6 | (byte & 0x3F);
+  }
+  constexpr std::array<uint32_t, 5> kLeast = {0, 0, 0x80, 0x800, 0x10000};
+  return point >= kLeast[length] && point <= 0x10FFFF && point >> 11 != 0x1B
+             ? length
+             : 0;
+}
+
+// A reason for aborting or a host's name may hold any bytes.
+std::string Quote(std::string_view text) {
+  std::string json = "\"";
+  while (!text.empty()) {
+    const size_t length = CharacterLength(text);
+    const auto lead = static_cast<uint8_t>(text[0]);
+    if (length == 0 || lead < ' ' || lead == '"' || lead == '\\') {
+      absl::StrAppendFormat(&json, "\\u%04x", length == 0 ? 0xFFFD : lead);
+    } else {
+      json += text.substr(0, length);
+    }
+    text.remove_prefix(std::max<size_t>(length, 1));
+  }
+  return json + '"';
+}
+
+std::string Microseconds(int64_t nanos) {
+  return absl::StrFormat("%d.%03d", nanos / 1000, nanos % 1000);
+}
+
+// Slices of a track may not overlap, so a collective is drawn from when its
+// turn came. Transfers do overlap, and are drawn as asynchronous slices beside
+// it.
+std::string TrackOf(const FlightRecord& record) {
+  constexpr std::array<const char*, 4> kStates = {"waiting", "running",
+                                                  "succeeded", "failed"};
+  std::vector<std::string> events;
+  const auto add = [&](char phase, std::string_view name,
+                       const std::string& rest) {
+    // Viewers take process 0 for the kernel's idle task.
+    events.push_back(absl::StrFormat(
+        R"({"ph": "%c", "pid": %d, "tid": %d, "name": %s, %s})", phase,
+        record.self.rank + 1, record.self.rank + 1, Quote(name), rest));
+  };
+  for (const char* key : {"process_name", "thread_name"}) {
+    add('M', key,
+        absl::StrFormat(R"("args": {"name": %s})",
+                        Quote(record.self.Describe())));
+  }
+  int64_t turn = 0;
+  int64_t last = 0;
+  for (const OperationRecord& operation : record.operations) {
+    const Signature& signature = operation.signature;
+    const std::string args = absl::StrFormat(
+        R"("args": {"call": %s, "sequence": %d, "bytes": %d, "state": "%s", "issued": %s%s})",
+        Quote(signature.Describe()), signature.sequence, operation.bytes,
+        kStates[static_cast<size_t>(operation.state)],
+        Microseconds(operation.issued_nanos),
+        operation.peer < 0 ? ""
+                           : absl::StrFormat(", \"peer\": %d", operation.peer));
+    const bool is_collective = IsCollective(signature.kind);
+    // The time of day may have been set back meanwhile.
+    const int64_t begin =
+        std::max(operation.issued_nanos, is_collective ? turn : 0);
+    const int64_t end = std::max(operation.ended_nanos, begin);
+    last = std::max(last, end);
+    if (is_collective) {
+      add('X', NameOf(signature.kind),
+          absl::StrFormat(R"("ts": %s, "dur": %s, %s)", Microseconds(begin),
+                          Microseconds(end - begin), args));
+      turn = end;
+      continue;
+    }
+    const std::string id =
+        absl::StrFormat(R"("cat": "transfer", "id2": {"local": "%#x"})",
+                        signature.sequence + 1);
+    add('b', NameOf(signature.kind),
+        absl::StrFormat(R"(%s, "ts": %s, %s)", id, Microseconds(begin), args));
+    add('e', NameOf(signature.kind),
+        absl::StrFormat(R"(%s, "ts": %s)", id, Microseconds(end)));
+  }
+  if (!record.failure.ok()) {
+    add('i', "failure",
+        absl::StrFormat(
+            R"("s": "t", "ts": %s, "args": {"cause": %s})",
+            Microseconds(last == 0 ? absl::GetCurrentTimeNanos() : last),
+            Quote(MessageOf(record.failure))));
+  }
+  return absl::StrJoin(events, std::string(kSeparator));
+}
+
+// A rank that holds the lock may be stopped, and a failure must not wait for
+// it.
+absl::Status Lock(const Fd& file) {
+  const Deadline deadline = Deadline::After(absl::Milliseconds(500));
+  while (flock(file.get(), LOCK_EX | LOCK_NB) != 0) {
+    if (errno != EWOULDBLOCK) return SystemError("flock");
+    if (deadline.Expired()) {
+      return DeadlineExceeded("another process keeps it locked");
+    }
+    absl::SleepFor(absl::Microseconds(200));
+  }
+  return absl::OkStatus();
+}
+
+bool HoldsAt(const Fd& file, off_t offset, std::string_view text) {
+  std::string held(text.size(), '\0');
+  return pread(file.get(), held.data(), held.size(), offset) ==
+             std::ssize(text) &&
+         held == text;
+}
+
+absl::Status AddTrack(const std::string& path, const std::string& track) {
+  TANDEM_ASSIGN_OR_RETURN(
+      const Fd file,
+      Fd::FromCall(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666),
+                   "open"));
+  TANDEM_RETURN_IF_ERROR(Lock(file));
+  const off_t size = lseek(file.get(), 0, SEEK_END);
+  const off_t offset = size == 0 ? 0 : size - std::ssize(kTail);
+  if (size != 0 && !(HoldsAt(file, 0, kHead) && HoldsAt(file, offset, kTail))) {
+    return FailedPrecondition("it holds something other than a flight record");
+  }
+  const std::string bytes =
+      absl::StrFormat("%s%s%s", size == 0 ? kHead : kSeparator, track, kTail);
+  // Passing the limit would raise SIGXFSZ.
+  if (offset + bytes.size() > MaxFileBytes()) {
+    return ResourceExhausted("it would exceed ulimit -f");
+  }
+  lseek(file.get(), offset, SEEK_SET);
+  absl::Status status = WriteAll(file.get(), bytes);
+  // Puts the other ranks' tracks back as they were.
+  if (!status.ok() && ftruncate(file.get(), size) == 0 && size != 0) {
+    lseek(file.get(), offset, SEEK_SET);
+    WriteAll(file.get(), kTail).IgnoreError();
+  }
+  return status;
+}
+
+}  // namespace
+
+std::string ToChromeTrace(absl::Span<const FlightRecord> records) {
+  const auto add_track = [](std::string* json, const FlightRecord& record) {
+    *json += TrackOf(record);
+  };
+  return absl::StrFormat(
+      "%s%s%s", kHead,
+      absl::StrJoin(records, std::string(kSeparator), add_track), kTail);
+}
+
+absl::Status AddToChromeTrace(const std::string& path,
+                              const FlightRecord& record) {
+  return Annotate(AddTrack(path, TrackOf(record)),
+                  "cannot write the flight record " + path);
+}
+
+}  // namespace tandem::c10d

@@ -1,0 +1,16 @@
+load("//tools/build:defs.bzl", "tandem_binary")
+
+tandem_binary(
+    name = "resilient_train",
+    srcs = ["main.cc"],
+    visibility = ["//tests:__pkg__"],
+    deps = [
+        "//autograd",
+        "//autograd/ddp",
+        "//c10d",
+        "//core",
+        "//core:program",
+        "//examples/train:parts",
+        "@com_google_absl//absl/flags:flag",
+    ],
+)

@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Cuts the cable between two hosts at a seeded moment of seeded operations. Every rank must end at
+# its deadline, naming the ranks of the other host.
+set -euo pipefail
+
+# shellcheck source=tests/manual/two_hosts.sh
+source tests/manual/two_hosts.sh
+
+collectives=(allreduce broadcast allgather reducescatter alltoall)
+for seed in {1..8}; do
+  RANDOM=$seed
+  backend=$( ((seed % 2)) && echo hybrid || echo gloo)
+  size=$((4 << (RANDOM % 20)))
+  bench=(tools/collective_bench/collective_bench "--backend=$backend" --timeout=2s
+    "--collective=${collectives[RANDOM % 5]}" "--sizes=$(printf "$size,%.0s" {1..2000})$size")
+  echo "==== seed $seed: $backend ${bench[3]} $size"
+  ip link set near up
+  before=$(bytes_sent)
+  MASTER_PORT=$((29500 + seed)) four_ranks "${bench[@]}" &
+  job=$!
+  # Far more than start-up takes.
+  enough=$((before + 200000 + RANDOM * 20))
+  while (($(bytes_sent) < enough)); do sleep 0.01; done
+  ip link set near down
+  ! wait $job || exit 1
+  for rank in 0 1 2 3; do
+    tail -1 "$TEST_TMPDIR/rank $rank"
+    other=$((1 - rank % 2))
+    grep -Eq "gave up after 2s: rank $other [^;]* cut off.*; rank $((other + 2)) [^;]* cut off[^;]*$" "$TEST_TMPDIR/rank $rank"
+  done
+done

@@ -1,0 +1,42 @@
+load("//tools/build:defs.bzl", "tandem_fuzzer")
+
+# One for each kind of message that Tandem reads from a socket. tools/fuzz runs them.
+
+tandem_fuzzer(
+    name = "store_request",
+    deps = ["//c10d/store:wire"],
+)
+
+tandem_fuzzer(
+    name = "store_reply",
+    deps = [
+        "//c10d/store",
+        "//c10d/store:wire",
+    ],
+)
+
+tandem_fuzzer(
+    name = "peer_message",
+    deps = [
+        "//c10d:backend",
+        "//c10d:mailroom",
+        "//c10d:peers",
+    ],
+)
+
+tandem_fuzzer(
+    name = "rendezvous_record",
+    deps = [
+        "//c10d:backend",
+        "//c10d:rendezvous",
+        "//c10d/store",
+    ],
+)
+
+tandem_fuzzer(
+    name = "shared_block",
+    deps = [
+        "//allocator",
+        "//core/os",
+    ],
+)
