@@ -26,6 +26,12 @@ CachingAllocator NewAllocator(Options options = {}) {
   return CachingAllocator::Create(Device::Cpu(), std::move(options)).value();
 }
 
+// An exporter may claim any size.
+TEST(MappingTest, RefusesASizeThatWouldWrapAround) {
+  EXPECT_THAT(Mapping::Reserve(SIZE_MAX, PageSize()).status(),
+              FailsWith(StatusCode::kResourceExhausted, "cannot reserve"));
+}
+
 // A device that several allocators draw on. It touches no memory.
 class RationedBacking final : public PagedBacking {
  public:

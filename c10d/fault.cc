@@ -65,7 +65,9 @@ absl::Status Blame(absl::Status error, std::vector<int> ranks) {
   ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
   error.ErasePayload(kPayload);
   if (!ranks.empty()) {
-    error.SetPayload(kPayload, absl::Cord(ToList(ranks, ",")));
+    // From a view: Clang 18 and g++ give Cord(std::string&&) different symbols.
+    const std::string list = ToList(ranks, ",");
+    error.SetPayload(kPayload, absl::Cord(absl::string_view(list)));
   }
   return error;
 }

@@ -60,7 +60,9 @@ absl::StatusOr<Fd> CreateMemoryFile(const char* label, size_t bytes) {
 }
 
 absl::StatusOr<Mapping> Mapping::Reserve(size_t bytes, size_t alignment) {
-  void* start = mmap(nullptr, bytes + alignment, PROT_NONE,
+  // A size that would wrap around must fail as any other huge one does.
+  const size_t padded = std::min(bytes, SIZE_MAX - alignment) + alignment;
+  void* start = mmap(nullptr, padded, PROT_NONE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) {
     return SystemError(

@@ -61,6 +61,8 @@ void ReadEnvelopes(Input& input) {
     absl::StatusOr<c10d::Progress> progress = c10d::Progress::kMoved;
     while (progress.ok() && *progress != c10d::Progress::kDone &&
            !input.empty()) {
+      // A message that is too large to set aside stalls it until the deadline.
+      input.Next();
       progress = mailroom.Advance(receive);
     }
     if (!progress.ok()) return;

@@ -85,9 +85,11 @@ absl::Status Main(const CommandLine& line,
   }
   TANDEM_ASSIGN_OR_RETURN(
       const ProcessGroup group,
-      ProcessGroup::Create({.timeout = absl::GetFlag(FLAGS_timeout),
-                            .backend = backend,
-                            .creation_timeout = absl::Minutes(10)}));
+      ProcessGroup::Create(
+          {.timeout = absl::GetFlag(FLAGS_timeout),
+           .backend = backend,
+           .creation_timeout =
+               std::max(absl::GetFlag(FLAGS_timeout), absl::Seconds(30))}));
   const Allocator allocator =
       absl::GetFlag(FLAGS_group_memory) || !group.allocator().device().is_cpu()
           ? group.allocator()
