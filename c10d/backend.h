@@ -84,6 +84,10 @@ class Backend {
   // afterwards, since the peer may have done its part first.
   virtual absl::Status CheckPeers() = 0;
 
+  // Whether that peer is known to have died or closed the group. Regroup asks,
+  // after Fail, so as not to wait for it.
+  virtual bool HasLeft(int /*rank*/) const { return false; }
+
   // Called once, when `operation` is overdue. Returns DeadlineExceeded for the
   // ranks that hold it up: see Member::Absent.
   virtual absl::Status BlameStragglers(const Operation& operation) = 0;

@@ -57,9 +57,9 @@ std::string Quote(std::string_view text) {
   return json + '"';
 }
 
-std::string Microseconds(int64_t nanos) {
-  return absl::StrFormat("%d.%03d", nanos / 1000, nanos % 1000);
-}
+// Whole ones. Viewers read a fraction as a double, which at today's date is too
+// coarse to keep neighbouring slices from overlapping.
+int64_t Microseconds(int64_t nanos) { return nanos / 1000; }
 
 // Slices of a track may not overlap, so a collective is drawn from when its
 // turn came. Transfers do overlap, and are drawn as asynchronous slices beside
@@ -85,10 +85,11 @@ std::string TrackOf(const FlightRecord& record) {
   for (const OperationRecord& operation : record.operations) {
     const Signature& signature = operation.signature;
     const std::string args = absl::StrFormat(
-        R"("args": {"call": %s, "sequence": %d, "bytes": %d, "state": "%s", "issued": %s%s})",
+        R"("args": {"call": %s, "sequence": %d, "bytes": %d, "state": "%s", "issued": %d, "nanoseconds": %d%s})",
         Quote(signature.Describe()), signature.sequence, operation.bytes,
         kStates[static_cast<size_t>(operation.state)],
         Microseconds(operation.issued_nanos),
+        operation.ended_nanos - operation.issued_nanos,
         operation.peer < 0 ? ""
                            : absl::StrFormat(", \"peer\": %d", operation.peer));
     const bool is_collective = IsCollective(signature.kind);
@@ -99,8 +100,8 @@ std::string TrackOf(const FlightRecord& record) {
     last = std::max(last, end);
     if (is_collective) {
       add('X', NameOf(signature.kind),
-          absl::StrFormat(R"("ts": %s, "dur": %s, %s)", Microseconds(begin),
-                          Microseconds(end - begin), args));
+          absl::StrFormat(R"("ts": %d, "dur": %d, %s)", Microseconds(begin),
+                          Microseconds(end) - Microseconds(begin), args));
       turn = end;
       continue;
     }
@@ -108,14 +109,14 @@ std::string TrackOf(const FlightRecord& record) {
         absl::StrFormat(R"("cat": "transfer", "id2": {"local": "%#x"})",
                         signature.sequence + 1);
     add('b', NameOf(signature.kind),
-        absl::StrFormat(R"(%s, "ts": %s, %s)", id, Microseconds(begin), args));
+        absl::StrFormat(R"(%s, "ts": %d, %s)", id, Microseconds(begin), args));
     add('e', NameOf(signature.kind),
-        absl::StrFormat(R"(%s, "ts": %s)", id, Microseconds(end)));
+        absl::StrFormat(R"(%s, "ts": %d)", id, Microseconds(end)));
   }
   if (!record.failure.ok()) {
     add('i', "failure",
         absl::StrFormat(
-            R"("s": "t", "ts": %s, "args": {"cause": %s})",
+            R"("s": "t", "ts": %d, "args": {"cause": %s})",
             Microseconds(last == 0 ? absl::GetCurrentTimeNanos() : last),
             Quote(MessageOf(record.failure))));
   }

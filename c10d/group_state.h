@@ -37,7 +37,8 @@ class ProcessGroup::State {
   // `ranks` are valid, and this is among them.
   absl::StatusOr<ProcessGroup> FormSubgroup(
       absl::Span<const int> ranks, const SubgroupOptions& options,
-      std::optional<absl::Duration> creation_timeout = {});
+      std::optional<absl::Duration> patience = {},
+      std::function<bool(int)> has_left = {});
   absl::StatusOr<ProcessGroup> Regroup(const RegroupOptions& options);
 
   int rank() const { return rank_; }

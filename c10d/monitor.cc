@@ -62,6 +62,11 @@ bool Monitor::HasClosed(int rank) const {
   return peers_[rank].heard.closed;
 }
 
+bool Monitor::HasLeft(int rank) const {
+  const MutexLock lock(mutex_);
+  return peers_[rank].heard.closed || !peers_[rank].socket.is_open();
+}
+
 std::vector<Signature> Monitor::TakeNotesFrom(int rank) {
   const MutexLock lock(mutex_);
   return std::exchange(peers_[rank].heard.notes, {});

@@ -40,6 +40,8 @@ class Monitor {
   // The failure that a peer reported, or else the death of one.
   absl::Status failure() const;
   bool HasClosed(int rank) const;
+  bool HasLeft(
+      int rank) const;  // It has closed or hung up. Ask only of a peer.
   std::vector<Signature> TakeNotesFrom(int rank);
 
   void ReportFailure(const absl::Status& cause);

@@ -228,7 +228,7 @@ class ProcessGroup {
   FlightRecord flight_record() const;
 
   // Fails the group with Cancelled, here at once and on the peers promptly. It
-  // waits for no peer, and may be called again and from any thread.
+  // takes at most half a second, and may be called again and from any thread.
   void Abort(std::string_view reason) const;
 
   // Finishes pending work, refuses more, and returns the group's failure, if it

@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -28,21 +29,21 @@ namespace {
 constexpr std::string_view kFormed = "formed";
 constexpr std::string_view kFailed = "failed";
 
-// A rank that missed a deadline may only have been slow.
+// A rank that missed a deadline, or could not be reached, may only be slow.
 constexpr absl::Duration kPatienceWithStragglers = absl::Seconds(1);
 
 // One rank's part in the first decision of an attempt.
 class RollCall {
  public:
   // `cause` is why the last group or attempt failed, with its ranks as in
-  // `members`.
-  RollCall(Store& store, absl::Span<const Member> members, int rank,
-           const absl::Status& cause)
-      : store_(store),
-        members_(members),
-        rank_(rank),
-        cause_(cause),
-        blamed_(RanksAtFault(cause)) {}
+  // the group.
+  RollCall(Store& store, int size, int rank, const absl::Status& cause,
+           absl::FunctionRef<bool(int)> has_left)
+      : store_(store), size_(size), rank_(rank), has_left_(has_left) {
+    if (absl::IsUnavailable(cause) || absl::IsDeadlineExceeded(cause)) {
+      stragglers_ = RanksAtFault(cause);
+    }
+  }
 
   // Returns the members that were fixed, ascending.
   absl::StatusOr<std::vector<int>> Hold(absl::Span<const int> candidates,
@@ -62,29 +63,31 @@ class RollCall {
         return !std::ranges::binary_search(present, rank) &&
                waited.Elapsed() < PatienceWith(rank, options);
       };
-      if (std::ranges::any_of(candidates, may_still_come)) continue;
-      std::erase_if(present, [&](int rank) {
-        return members_[rank_].SeesDead(members_[rank]);
-      });
+      std::vector<int> remaining(candidates.begin(), candidates.end());
+      std::erase_if(remaining, has_left_);
+      const bool may_be_enough = std::ssize(remaining) >= options.min_size;
+      if (may_be_enough && std::ranges::any_of(remaining, may_still_come)) {
+        continue;
+      }
+      std::erase_if(present, has_left_);
       if (std::ssize(present) >= options.min_size) {
         return Parse(
             store_.CompareSet("members", "", absl::StrJoin(present, " ")));
       }
-      if (waited.Elapsed() >= options.patience) {
-        return FailedPrecondition("only %s came, and at least %d must",
-                                  DescribeRanks(present), options.min_size);
+      // Ranks also leave once they have a new group.
+      if ((!may_be_enough || waited.Elapsed() >= options.patience) &&
+          !store_.Check({"members"}).value_or(false)) {
+        return FailedPrecondition(
+            "only %s can go on, and at least %d must",
+            DescribeRanks(may_be_enough ? present : remaining),
+            options.min_size);
       }
     }
   }
 
  private:
   absl::Duration PatienceWith(int rank, const RegroupOptions& options) const {
-    const bool is_blamed = std::ranges::binary_search(blamed_, rank);
-    if ((is_blamed && absl::IsUnavailable(cause_)) ||
-        members_[rank_].SeesDead(members_[rank])) {
-      return absl::ZeroDuration();
-    }
-    return is_blamed && absl::IsDeadlineExceeded(cause_)
+    return std::ranges::binary_search(stragglers_, rank)
                ? std::min(kPatienceWithStragglers, options.patience)
                : options.patience;
   }
@@ -95,8 +98,7 @@ class RollCall {
     std::set<int> ranks;
     for (const auto word : absl::StrSplit(*list, ' ', absl::SkipEmpty())) {
       int rank = 0;
-      if (!absl::SimpleAtoi(word, &rank) || rank < 0 ||
-          rank >= std::ssize(members_)) {
+      if (!absl::SimpleAtoi(word, &rank) || rank < 0 || rank >= size_) {
         return DataLoss("the store holds a damaged list of ranks");
       }
       ranks.insert(rank);
@@ -105,10 +107,10 @@ class RollCall {
   }
 
   Store& store_;
-  const absl::Span<const Member> members_;
+  const int size_;
   const int rank_;
-  const absl::Status cause_;
-  const std::vector<int> blamed_;
+  const absl::FunctionRef<bool(int)> has_left_;
+  std::vector<int> stragglers_;
 };
 
 }  // namespace
@@ -122,16 +124,21 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::Regroup(
   }
   TANDEM_ASSIGN_OR_RETURN(const std::shared_ptr<Store> store,
                           rendezvous_->KeysFor("regroup"));
-  if (regrouping_.test_and_set()) {
-    return FailedPrecondition("it was called on this group before");
-  }
   absl::Status cause = scheduler_->EnsureFailed(
       Blame(Cancelled("%s began to regroup", rendezvous_->self().Describe()),
             {rank_}));
-  TANDEM_RETURN_IF_ERROR(
-      Annotate(store->Wait({}, options.patience), "it needs a live store"));
+  TANDEM_RETURN_IF_ERROR(Annotate(rendezvous_->CheckStore(options.patience),
+                                  "it needs a live store"));
   TANDEM_ASSIGN_OR_RETURN(const absl::Span<const Member> members,
                           rendezvous_->members());
+  if (regrouping_.test_and_set()) {
+    return FailedPrecondition("it was called on this group before");
+  }
+  // The new group keeps a copy, but calls it only while it forms.
+  const auto has_left = [this, members](int rank) {
+    return rank != rank_ && (members[rank_].SeesDead(members[rank]) ||
+                             scheduler_->backend().HasLeft(rank));
+  };
 
   std::vector<int> ranks(size_);
   std::iota(ranks.begin(), ranks.end(), 0);
@@ -142,7 +149,8 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::Regroup(
     PrefixStore keys(std::to_string(attempt), store);
     const size_t candidates = ranks.size();
     TANDEM_ASSIGN_OR_RETURN(
-        ranks, RollCall(keys, members, rank_, cause).Hold(ranks, options));
+        ranks,
+        RollCall(keys, size_, rank_, cause, has_left).Hold(ranks, options));
     if (!std::ranges::binary_search(ranks, rank_)) {
       return absl::AbortedError(
           absl::StrFormat("rank %d was left out: %s went on without it", rank_,
@@ -150,11 +158,13 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::Regroup(
     }
     with_no_loss = ranks.size() == candidates ? with_no_loss + 1 : 0;
 
-    const absl::StatusOr<ProcessGroup> group =
-        FormSubgroup(ranks,
-                     {.publish = options.publish,
-                      .name = absl::StrFormat("/regroup/%d", attempt)},
-                     options.patience);
+    absl::StatusOr<ProcessGroup> group = FormSubgroup(
+        ranks,
+        {.publish = options.publish,
+         .name = absl::StrFormat("/regroup/%d", attempt)},
+        options.patience, [has_left, ranks](int index) {
+          return index < std::ssize(ranks) && has_left(ranks[index]);
+        });
     const absl::StatusOr<std::string> outcome =
         keys.CompareSet("outcome", "", group.ok() ? kFormed : kFailed);
     if (outcome.value_or("") == kFormed) return group;
@@ -166,9 +176,12 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::Regroup(
     for (const int index : RanksAtFault(group.status())) {
       if (index < std::ssize(ranks)) blamed.push_back(ranks[index]);
     }
-    cause = Blame(group.ok() ? Unavailable("a rank could not form the group")
-                             : group.status(),
-                  blamed);
+    cause =
+        Blame(group.ok() ? Unavailable("a rank could not form the group")
+                         : Annotate(group.status(),
+                                    absl::StrFormat("with %s numbered from 0",
+                                                    DescribeRanks(ranks))),
+              blamed);
   }
   return cause;
 }

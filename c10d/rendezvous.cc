@@ -82,9 +82,13 @@ absl::StatusOr<std::shared_ptr<Rendezvous>> Rendezvous::Join(Options options) {
 Rendezvous::Rendezvous(Options options)
     : placement_(options.placement),
       timeout_(options.timeout),
-      creation_timeout_(options.creation_timeout.value_or(timeout_)),
+      creation_timeout_of_subgroups_(
+          options.creation_timeout.value_or(timeout_)),
+      creation_timeout_(
+          options.patience.value_or(creation_timeout_of_subgroups_)),
       deadline_(Deadline::After(creation_timeout_)),
       expected_(std::move(options.expected)),
+      has_left_(std::move(options.has_left)),
       prefix_(absl::StrFormat("tandem/%s/", options.name)),
       self_(Member::ThisProcess(placement_.rank)),
       ticket_(absl::StrFormat("%s %s", UniqueId(), self_.Serialize())),
@@ -136,7 +140,7 @@ absl::StatusOr<Rendezvous::Options> Rendezvous::ForSubgroup(
       .timeout = timeout_,
       .store = store_,
       .name = absl::StrFormat("%s/%s", round_id_, name),
-      .creation_timeout = creation_timeout_,
+      .creation_timeout = creation_timeout_of_subgroups_,
       .store_host = store_host_,
       .hosted = hosted_ ? hosted_->Share() : nullptr};
   for (size_t i = 0; i < ranks.size() && !members_.empty(); ++i) {
@@ -151,6 +155,15 @@ absl::StatusOr<std::shared_ptr<Store>> Rendezvous::KeysFor(
   const MutexLock lock(mutex_);
   if (!round_) return FailedPrecondition("the group is closed");
   return std::make_shared<PrefixStore>(round_->Key(purpose), store_);
+}
+
+absl::Status Rendezvous::CheckStore(absl::Duration timeout) {
+  const MutexLock lock(leaving_);
+  if (!round_) return FailedPrecondition("the group is closed");
+  TANDEM_RETURN_IF_ERROR(store_->Wait({}, timeout));
+  TANDEM_ASSIGN_OR_RETURN(const bool is_known, round_->HasClaim());
+  if (is_known) return absl::OkStatus();
+  return Unavailable("this one has lost the group's keys, as by a restart");
 }
 
 absl::Status Rendezvous::Complete() {
@@ -244,7 +257,9 @@ absl::Status Rendezvous::AwaitOthers(
 
 absl::Status Rendezvous::CheckAlive(absl::Span<const Member> members) const {
   for (const Member& member : members) {
-    if (self_.SeesDead(member)) return member.Died();
+    if (self_.SeesDead(member) || (has_left_ && has_left_(member.rank))) {
+      return member.Died();
+    }
   }
   return absl::OkStatus();
 }

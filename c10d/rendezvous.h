@@ -1,6 +1,7 @@
 #ifndef TANDEM_C10D_RENDEZVOUS_H_
 #define TANDEM_C10D_RENDEZVOUS_H_
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -40,8 +41,12 @@ class Rendezvous final : public BackendContext {
     // What a subgroup inherits.
     std::optional<std::string> store_host;
     std::unique_ptr<HostedStore> hosted;
-    std::vector<Member>
-        expected;  // If they are known, a death need not be waited out.
+    // If they are known, a death need not be waited out.
+    std::vector<Member> expected;
+
+    // For Regroup. Neither passes on to subgroups.
+    std::optional<absl::Duration> patience;  // In place of creation_timeout.
+    std::function<bool(int rank)> has_left;
   };
 
   // Returns when all ranks have arrived.
@@ -71,6 +76,10 @@ class Rendezvous final : public BackendContext {
 
   // Keys that belong to this group, for one `purpose`.
   absl::StatusOr<std::shared_ptr<Store>> KeysFor(std::string_view purpose);
+
+  // Fails unless the store answers in time, and is the one that the group met
+  // at.
+  absl::Status CheckStore(absl::Duration timeout);
 
   // The barrier that ends creation.
   absl::Status Complete();
@@ -109,9 +118,11 @@ class Rendezvous final : public BackendContext {
 
   const Placement placement_;
   const absl::Duration timeout_;
+  const absl::Duration creation_timeout_of_subgroups_;
   const absl::Duration creation_timeout_;
   const Deadline deadline_;
   const std::vector<Member> expected_;
+  const std::function<bool(int rank)> has_left_;
   const std::string prefix_;
   const Member self_;
   const std::string ticket_;  // A unique id, a space, and self_.

@@ -61,6 +61,7 @@ class Round {
   absl::StatusOr<std::vector<std::string>> ReadValues(int gate);
 
   // Deletes this rank's claim, and the keys of the first `gates` gates.
+  absl::StatusOr<bool> HasClaim() { return store_->Check({ClaimKey()}); }
   void DeleteClaim();
   void DeleteGates(int gates);
 

@@ -138,7 +138,16 @@ absl::Status Scheduler::EnsureFailed(const absl::Status& cause) {
 
 FlightRecord Scheduler::flight_record() {
   const PriorityLock lock(*this);
+  NoticeReportedFailure();
   return ReadFlightRecord();
+}
+
+// A peer that is merely gone may have done all its part, so only an operation
+// that stalls can tell whether that is a failure.
+void Scheduler::NoticeReportedFailure() {
+  if (closed_ || !failure_.ok() || HasPending()) return;
+  const absl::Status peers = backend_->CheckPeers();
+  if (!peers.ok() && !absl::IsUnavailable(peers)) Fail(peers);
 }
 
 FlightRecord Scheduler::ReadFlightRecord() const {
@@ -160,6 +169,7 @@ FlightRecord Scheduler::ReadFlightRecord() const {
 void Scheduler::Drain() {
   {
     const MutexLock lock(mutex_);
+    NoticeReportedFailure();
     closed_ = true;
   }
   internal::RunQueuedUserCode();

@@ -110,6 +110,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Fail(absl::Status cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  void NoticeReportedFailure() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   FlightRecord ReadFlightRecord() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status GiveUpOn(const Work& late) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

@@ -46,12 +46,13 @@ absl::StatusOr<std::vector<int64_t>> GatherNumbers(
 
 absl::StatusOr<ProcessGroup> ProcessGroup::State::FormSubgroup(
     absl::Span<const int> ranks, const SubgroupOptions& options,
-    std::optional<absl::Duration> creation_timeout) {
+    std::optional<absl::Duration> patience, std::function<bool(int)> has_left) {
   TANDEM_ASSIGN_OR_RETURN(
       Rendezvous::Options meeting,
       rendezvous_->ForSubgroup(ranks, NameOfList(ranks) + options.name));
   meeting.timeout = options.timeout.value_or(meeting.timeout);
-  if (creation_timeout) meeting.creation_timeout = creation_timeout;
+  meeting.patience = patience;
+  meeting.has_left = std::move(has_left);
   return Form(std::move(meeting),
               {options.backend ? options.backend : settings_.backend,
                settings_.flight_record_folder,

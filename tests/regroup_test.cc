@@ -74,6 +74,110 @@ TEST(RegroupTest, SurvivorsAgreeThoughAnotherRankDiesMeanwhile) {
   }
 }
 
+// Ends the process once a number of exchanges have returned.
+class DoomedContext final : public c10d::BackendContext {
+ public:
+  DoomedContext(BackendContext& real, int exchanges)
+      : real_(real), exchanges_(exchanges) {}
+
+  int rank() const override { return real_.rank(); }
+  int size() const override { return real_.size(); }
+  absl::StatusOr<absl::Span<const c10d::Member>> members() override {
+    return real_.members();
+  }
+  Deadline deadline() const override { return real_.deadline(); }
+  std::shared_ptr<c10d::Store> store() const override { return real_.store(); }
+  std::optional<std::string> store_host() const override { return {}; }
+  absl::StatusOr<std::vector<std::string>> Exchange(
+      std::string_view value) override {
+    auto values = real_.Exchange(value);
+    if (--exchanges_ == 0) _exit(1);
+    return values;
+  }
+
+ private:
+  BackendContext& real_;
+  int exchanges_;
+};
+
+absl::StatusOr<std::vector<int>> LoseOneWhileGlooConnects(const Rank& rank,
+                                                          int doomed,
+                                                          int exchanges) {
+  bool is_doomed = false;
+  const auto backend = [&](c10d::BackendContext& real) {
+    DoomedContext context(real, is_doomed ? exchanges : -1);
+    auto made = c10d::GlooBackend()(context);
+    if (is_doomed) _exit(1);
+    return made;
+  };
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
+                          rank.Join({.backend = backend}));
+  TANDEM_RETURN_IF_ERROR(rank.store()->Barrier("joined", 3, kPatience));
+  is_doomed = rank.index() == doomed;
+  return MembersOf(group.Regroup({.patience = absl::Hours(1)}));
+}
+
+TEST(RegroupTest, ADeathWhileGlooConnectsIsNotWaitedOut) {
+  for (const int doomed : {0, 2}) {
+    for (const int exchanges : {3, 4}) {
+      Ranks ranks(3, LoseOneWhileGlooConnects, doomed, exchanges);
+      const std::vector survivors = {doomed == 0 ? 1 : 0, doomed == 0 ? 2 : 1};
+      for (const int survivor : survivors) {
+        EXPECT_THAT(ranks.outcome(survivor), IsOkAndHolds(survivors));
+      }
+    }
+  }
+}
+
+// Rank 1 closes the group and lives on, as one on another host would seem to.
+absl::StatusOr<std::vector<int>> RegroupWithoutOneThatLeft(const Rank& rank,
+                                                           bool on_gloo) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
+                          rank.Join({.backend = on_gloo ? c10d::GlooBackend()
+                                                        : c10d::ShmBackend()}));
+  if (rank.index() == 1) {
+    group.Close().IgnoreError();
+    return rank.Await("never");
+  }
+  return MembersOf(group.Regroup({.patience = absl::Hours(1)}));
+}
+
+TEST(RegroupTest, DoesNotWaitForARankThatOnlyTheBackendSawLeave) {
+  for (const bool on_gloo : {false, true}) {
+    EXPECT_THAT(Ranks(2, RegroupWithoutOneThatLeft, on_gloo).outcome(0),
+                IsOkAndHolds(ElementsAre(0)));
+  }
+}
+
+absl::Status DivideAfterRegrouping(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup first,
+                          rank.Join({.creation_timeout = absl::Seconds(3)}));
+  TANDEM_RETURN_IF_ERROR(rank.store()->Barrier("joined", 2, kPatience));
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
+                          first.Regroup({.patience = absl::Hours(1)}));
+  return rank.index() == 0 ? rank.Await("never")
+                           : group.Subgroup({0, 1}).status();
+}
+
+TEST(RegroupTest, TheNewGroupKeepsTheOldTimeoutForCreation) {
+  EXPECT_THAT(Ranks(2, DivideAfterRegrouping).outcome(1),
+              FailsWith(StatusCode::kDeadlineExceeded, "within 3s"));
+}
+
+TEST(RegroupTest, RefusesAStoreThatHasRestarted) {
+  auto server = c10d::TcpStoreServer::Start().value();
+  const int port = server->port();
+  const auto store = c10d::TcpStore::Connect("127.0.0.1", port).value();
+  ASSERT_OK_AND_ASSIGN(
+      const ProcessGroup group,
+      c10d::InitProcessGroup({.rank = 0, .size = 1, .store = store}));
+  server.reset();
+  store->Set("drops the old connection", "").IgnoreError();
+  ASSERT_OK_AND_ASSIGN(server, c10d::TcpStoreServer::Start("127.0.0.1", port));
+  EXPECT_THAT(group.Regroup(),
+              FailsWith(StatusCode::kUnavailable, "has lost the group's keys"));
+}
+
 absl::StatusOr<std::vector<int>> ComeLate(const Rank& rank, int min_size) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   if (rank.index() == 0) TANDEM_RETURN_IF_ERROR(rank.Await("done"));
@@ -103,14 +207,13 @@ absl::Status BeTooFew(const Rank& rank) {
   TANDEM_RETURN_IF_ERROR(group.Barrier().Wait());
   if (rank.index() == 0) _exit(1);
   EXPECT_FALSE(group.Barrier().Wait().ok());
-  return group.Regroup({.patience = absl::Milliseconds(100), .min_size = 2})
-      .status();
+  return group.Regroup({.patience = absl::Hours(1), .min_size = 2}).status();
 }
 
 TEST(RegroupTest, NeedsEnoughRanksAndALiveStore) {
   EXPECT_THAT(RunRanks(2, BeTooFew)[1],
               FailsWith(StatusCode::kFailedPrecondition,
-                        "only rank 1 came, and at least 2"));
+                        "only rank 1 can go on, and at least 2"));
   RanksOptions options(2);
   options.rank_zero_hosts = true;
   EXPECT_THAT(
@@ -173,6 +276,23 @@ TEST(FlightRecordTest, KeepsTheLastOperationsAndThosePending) {
                   Entry(OpKind::kBroadcast, 302, 12, -1, kWaiting))));
 }
 
+absl::Status IdleThroughAnAbort(const Rank& rank, bool closes) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  if (rank.index() == 1) {
+    group.Abort(std::string_view("one\0two", 7));
+    rank.Open("aborted");
+  }
+  TANDEM_RETURN_IF_ERROR(rank.Await("aborted"));
+  return closes ? group.Close() : group.flight_record().failure;
+}
+
+TEST(FlightRecordTest, AnIdleRankLearnsOfAnAbortWhenItLooksOrCloses) {
+  for (const bool closes : {false, true}) {
+    EXPECT_THAT(RunRanks(2, IdleThroughAnAbort, closes)[0],
+                FailsWith(StatusCode::kCancelled, "aborted: one two"));
+  }
+}
+
 absl::Status FailWithAFolder(const Rank& rank, const std::string& folder) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
                           rank.Join({.flight_record_folder = folder}));
@@ -196,6 +316,8 @@ TEST(FlightRecordTest, AFailureLeavesOneTraceWithATrackForEachRank) {
   std::map<int, std::string> phases;
   for (const nlohmann::json& event : trace["traceEvents"]) {
     phases[event["pid"]] += event["ph"];
+    // Viewers read a fraction as a double, which is too coarse for the date.
+    EXPECT_FALSE(event.contains("ts") && event["ts"].is_number_float());
     if (event["ph"] != "i") continue;
     EXPECT_THAT(event["args"]["cause"].get<std::string>(),
                 HasSubstr("\"}] \\ \n caf\xC3\xA9 \xEF\xBF\xBD"));

@@ -191,11 +191,12 @@ TEST(ResilientTrainTest, TwoRanksFinishWhatThreeBegan) {
                  "--kill_step=5", flag})
             .Finish();
     EXPECT_EQ(ending.code, 0);
-    EXPECT_THAT(ending.output,
-                ::testing::ContainsRegex(
-                    "3 ranks train from step 0\n.*rank [01] .* died.*\n2 ranks "
-                    "train from step [45]\n2 ranks finished step 12 with "
-                    "identical replicas"));
+    EXPECT_THAT(
+        ending.output,
+        ::testing::ContainsRegex("of 3 trains from step 0\n.*rank [01] .* "
+                                 "died.*\na group of 2 trains from step [45]\n"
+                                 "a group of 2 finished step 12 with "
+                                 "identical replicas"));
   }
 }
 

@@ -36,6 +36,7 @@ class Network final : public Backend {
   absl::StatusOr<Progress> Advance(Operation& operation) override;
   bool AreTransfersQuiet() override { return mailroom_->AreTransfersQuiet(); }
   absl::Status CheckPeers() override;
+  bool HasLeft(int rank) const override { return monitor_->HasLeft(rank); }
   absl::Status BlameStragglers(const Operation& operation) override;
   void Fail(const absl::Status& cause) override;
   void Close() override;

@@ -11,7 +11,9 @@
 #include "gloo/rendezvous/store.h"
 #include "gloo/transport/tcp/device.h"
 #include "gloo/transport/unbound_buffer.h"
+#include "tandem/core/future.h"
 #include "tandem/core/status.h"
+#include "tandem/core/thread.h"
 
 namespace tandem::c10d::gloo {
 namespace {
@@ -29,7 +31,12 @@ class StoreAdapter final : public ::gloo::rendezvous::Store {
   explicit StoreAdapter(BackendContext& context)
       : context_(context), store_(context.store()) {}
 
-  const absl::Status& error() const { return error_; }
+  // After this Gloo cannot reach the context. Returns the store's error, if
+  // any.
+  absl::Status Disown() {
+    const MutexLock lock(mutex_);
+    return std::exchange(error_, absl::CancelledError("abandoned"));
+  }
 
   // Gloo may keep this object, but has no more use for the store.
   void Tidy() {
@@ -39,8 +46,11 @@ class StoreAdapter final : public ::gloo::rendezvous::Store {
   }
 
   void set(const std::string& key, const std::vector<char>& data) override {
+    const MutexLock lock(mutex_);
     own_keys_.push_back(key);
-    ThrowIfError(Share(key, {data.data(), data.size()}));
+    if (error_.ok()) error_ = Share(key, {data.data(), data.size()});
+    // Gloo knows no other way out.
+    if (!error_.ok()) throw std::runtime_error(error_.ToString());
   }
 
   std::vector<char> get(const std::string& key) override {
@@ -72,19 +82,30 @@ class StoreAdapter final : public ::gloo::rendezvous::Store {
     return absl::OkStatus();
   }
 
-  // Gloo knows no other way out.
-  void ThrowIfError(const absl::Status& status) {
-    error_.Update(status);
-    if (!status.ok()) throw std::runtime_error(status.ToString());
-  }
-
   BackendContext& context_;
   std::shared_ptr<c10d::Store> store_;
   std::map<std::string, std::string> values_;
   std::vector<std::string> own_keys_;
-  absl::Status error_;
+  Mutex mutex_;  // Held while the context is used.
+  absl::Status error_ ABSL_GUARDED_BY(mutex_);
 };
 // NOLINTEND(readability-identifier-naming)
+
+absl::Status ConnectMesh(::gloo::rendezvous::Context& mesh,
+                         const std::shared_ptr<StoreAdapter>& store,
+                         const std::string& address) {
+  // Its thread inherits this one's mask of signals.
+  auto device = ::gloo::transport::tcp::CreateDevice(address.c_str());
+  // This bounds only the wait for a peer that has published its addresses, and
+  // so is about to connect. Gloo allows one side five times as long.
+  mesh.setTimeout(std::chrono::seconds(15));
+#ifdef GLOO_SHARED_STORE
+  mesh.connectFullMesh(store, device);
+#else
+  mesh.connectFullMesh(*store, device);
+#endif
+  return absl::OkStatus();
+}
 
 }  // namespace
 
@@ -93,28 +114,28 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Connect(
   const auto store = std::make_shared<StoreAdapter>(context);
   const auto mesh = std::make_shared<::gloo::rendezvous::Context>(
       context.rank(), context.size());
-  absl::Status status = CatchExceptions([&] {
-    // Its thread inherits this one's mask of signals.
-    auto device = ::gloo::transport::tcp::CreateDevice(address.c_str());
-    // This bounds only the wait for a peer that has published its addresses,
-    // and so is about to connect.
-    mesh->setTimeout(absl::ToChronoMilliseconds(
-        std::clamp(context.deadline().Remaining(), absl::Milliseconds(1),
-                   absl::Minutes(1))));
-#ifdef GLOO_SHARED_STORE
-    mesh->connectFullMesh(store, device);
-#else
-    mesh->connectFullMesh(*store, device);
-#endif
-    return absl::OkStatus();
-  });
-  if (!store->error().ok()) {
-    status = store->error();
-  } else if (!status.ok()) {
-    const absl::Status peers = monitor.failure();
-    status = peers.ok() ? Unavailable("Gloo cannot connect from %s: %s",
-                                      address, status.message())
-                        : peers;
+  // Nothing ends Gloo's wait for a peer that has died, so it gets a thread that
+  // can be left behind.
+  Promise<> promise;
+  const Future<> connected = promise.future();
+  TANDEM_ASSIGN_OR_RETURN(
+      std::thread thread,
+      StartThread(
+          "tandem-connect",
+          [=, promise = std::move(promise)]() mutable {
+            promise.SetWith([&] { return ConnectMesh(*mesh, store, address); });
+          }));
+  while (!connected.WaitFor(absl::Milliseconds(20)) && monitor.failure().ok() &&
+         !context.deadline().Expired()) {
+  }
+  absl::Status status = store->Disown();
+  const bool has_ended = connected.IsReady();
+  has_ended ? thread.join() : thread.detach();
+  if (!has_ended || connected.HasFailed()) {
+    status.Update(monitor.failure());
+    status.Update(has_ended ? Unavailable("Gloo cannot connect from %s: %s",
+                                          address, connected.Wait().message())
+                            : DeadlineExceeded("Gloo did not connect in time"));
   }
   if (!status.ok()) monitor.ReportFailure(status);
   // A rank's keys are read by peers that it does not wait for.

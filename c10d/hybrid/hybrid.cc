@@ -62,6 +62,8 @@ class Hybrid final : public Backend {
 
   bool AreTransfersQuiet() override { return network_->AreTransfersQuiet(); }
 
+  bool HasLeft(int rank) const override { return network_->HasLeft(rank); }
+
   absl::Status CheckPeers() override {
     TANDEM_RETURN_IF_ERROR(network_->CheckPeers());
     return shm_->CheckPeers();

@@ -56,6 +56,8 @@ class Nccl final : public Backend {
                                            : Progress::kDone;
   }
 
+  bool HasLeft(int rank) const override { return monitor_->HasLeft(rank); }
+
   absl::Status CheckPeers() override {
     absl::Status peers = monitor_->failure();
     if (ended_) return peers;

@@ -50,7 +50,8 @@ absl::Status Channel::CompareSignatures() const {
 void Channel::ReportFailure(const absl::Status& cause) {
   // The text comes first, so a rank killed in between leaves no half report.
   auto& text = lanes_[rank_].failure_text;
-  EncodeStatus(cause, text.size()).copy(text.data(), text.size());
+  std::ranges::replace_copy(EncodeStatus(cause, text.size()), text.data(), '\0',
+                            ' ');
   int none = 0;
   header_->failed_rank_plus_one.compare_exchange_strong(none, rank_ + 1);
   doorbell().Ring();

@@ -71,6 +71,10 @@ class Shm final : public Backend {
 
   bool AreTransfersQuiet() override { return mailroom_.AreTransfersQuiet(); }
 
+  bool HasLeft(int rank) const override {
+    return channel_.HasClosed(rank) || HasHungUp(mesh_.peers[rank].socket);
+  }
+
   absl::Status CheckPeers() override {
     absl::Status departure = FindDeparture();
     // Read last: a peer that left because of a failure reported it beforehand.

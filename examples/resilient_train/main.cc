@@ -133,7 +133,7 @@ absl::Status Resume(const ProcessGroup& group, Trainer& trainer,
                     Report& report) {
   TANDEM_RETURN_IF_ERROR(AgreeOnTheLastStep(group, trainer));
   if (group.rank() == 0) {
-    absl::PrintF("%d ranks train from step %d\n", group.size(),
+    absl::PrintF("a group of %d trains from step %d\n", group.size(),
                  trainer.steps_done);
     std::fflush(stdout);
   }
@@ -142,12 +142,20 @@ absl::Status Resume(const ProcessGroup& group, Trainer& trainer,
 }
 
 absl::Status RunRank(ProcessGroup group, const FashionMnist& data) {
+  const int doomed = absl::GetFlag(FLAGS_kill_rank);
+  const int64_t step = absl::GetFlag(FLAGS_kill_step);
+  if (doomed != -1 && (doomed < 0 || doomed >= group.size() || step < 0 ||
+                       step >= absl::GetFlag(FLAGS_steps))) {
+    return tandem::InvalidArgument(
+        "rank %d has no step %d to be killed in; --kill_rank=-1 kills none",
+        doomed, step);
+  }
   tandem::autograd::LimitMatMulThreads(1);
   std::mt19937_64 random(0);
   TANDEM_ASSIGN_OR_RETURN(
       const Mlp model, Mlp::Create({kPixels, 256, 128, kClasses}, random, {}));
   Trainer trainer = {data, model,
-                     /*doomed=*/group.rank() == absl::GetFlag(FLAGS_kill_rank)};
+                     /*doomed=*/group.rank() == doomed};
   Report report;
   for (absl::Status status; !(status = Resume(group, trainer, report)).ok();) {
     // Any other error would only come again.
@@ -157,7 +165,12 @@ absl::Status RunRank(ProcessGroup group, const FashionMnist& data) {
       group.Abort(tandem::MessageOf(status));
       return status;
     }
-    TANDEM_ASSIGN_OR_RETURN(group, group.Regroup());
+    const absl::StatusOr<ProcessGroup> survivors = group.Regroup();
+    if (absl::IsAborted(survivors.status())) {
+      absl::PrintF("%s\n", survivors.status().message());
+      return absl::OkStatus();  // The job goes on without this rank.
+    }
+    TANDEM_ASSIGN_OR_RETURN(group, survivors);
     if (group.rank() == 0) {
       absl::PrintF("regrouped after this: %s\n", status.message());
     }
@@ -169,7 +182,7 @@ absl::Status RunRank(ProcessGroup group, const FashionMnist& data) {
     TANDEM_ASSIGN_OR_RETURN(report.test_accuracy,
                             Accuracy(trainer.model, data.test));
     absl::PrintF(
-        "%d ranks finished step %d with identical replicas; test accuracy "
+        "a group of %d finished step %d with identical replicas; test accuracy "
         "%.2f%%\n",
         group.size(), trainer.steps_done, 100 * report.test_accuracy);
     const std::string path = absl::GetFlag(FLAGS_report);
