@@ -4,16 +4,17 @@
 #define TANDEM_AUTOGRAD_GEMM_H_
 
 #include "absl/status/statusor.h"
-#include "tandem/core/tensor.h"
+#include "tandem/autograd/place.h"
 
-namespace tandem::autograd::math {
+namespace tandem::autograd {
 
-// The product of two float32 matrices. Transposed views cost no copy.
-absl::StatusOr<Tensor> MatMul(const Tensor& a, const Tensor& b);
+// [..., m, k] times [..., k, n]. Transposed views cost no copy.
+absl::StatusOr<Tensor> Gemm(const Place& place, const Tensor& a,
+                            const Tensor& b);
 
-// See LimitMatMulThreads in ops.h.
-void LimitThreads(int threads);
+// See LimitMatMulThreads.
+void LimitGemmThreads(int threads);
 
-}  // namespace tandem::autograd::math
+}  // namespace tandem::autograd
 
 #endif  // TANDEM_AUTOGRAD_GEMM_H_

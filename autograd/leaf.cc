@@ -1,62 +1,83 @@
 #include "tandem/autograd/leaf.h"
 
-#include "tandem/autograd/math.h"
-#include "tandem/autograd/tensor_gradient.h"
+#include <utility>
+
+#include "tandem/autograd/variable.h"
+#include "tandem/core/kernels/combine.h"
 #include "tandem/core/status.h"
 
 namespace tandem::autograd {
 
-absl::Status Leaf::Apply(engine::Pass& pass,
-                         absl::Span<Ref<engine::Gradient>> results,
-                         absl::Span<Ref<engine::Gradient>> /*operands*/) {
-  const TensorGradient& gradient = TensorGradient::From(*results[0]);
-  std::shared_ptr<const Binding> binding;
-  {
-    const MutexLock lock(mutex_);
-    binding = binding_.lock();
-    if (grad_) {
-      math::AddScaled(1, gradient.tensor(), *grad_);
-    } else if (binding != nullptr) {
-      TANDEM_RETURN_IF_ERROR(binding->buffer.CopyFrom(gradient.tensor()));
-      grad_ = binding->buffer;
-    } else if (gradient.IsWritable()) {
-      grad_ = gradient.tensor();
-    } else {
-      TANDEM_ASSIGN_OR_RETURN(grad_, gradient.tensor().Clone());
-    }
+Leaf::Leaf(const Tensor& value, std::string_view name)
+    : Node({}, 1, value.storage().stream()),
+      own_name_(name),
+      description_(absl::StrFormat("Parameter %s%s%s", name,
+                                   name.empty() ? "" : " ", value.Describe())),
+      place_(Place::Of(value)) {}
+
+absl::Status Leaf::Expect(engine::Pass& pass) {
+  const std::shared_ptr<GradientKeeper> bound = keeper();
+  return bound ? bound->Expect(pass) : absl::OkStatus();
+}
+
+absl::Status Leaf::Apply(engine::Step& step) {
+  const Variable gradient =
+      Variable::FromGradient(std::move(step.results()[0]));
+  const Tensor& tensor = gradient.value();
+  place_.Use(tensor);
+  if (const std::shared_ptr<GradientKeeper> bound = keeper()) {
+    return bound->Add(step.pass(), tensor);
   }
-  return binding != nullptr ? binding->on_accumulated(pass) : absl::OkStatus();
+  // A small view would keep all of a large block.
+  const bool can_take = gradient.IsWritable() &&
+                        tensor.storage().stream() == stream() &&
+                        tensor.storage().size() == tensor.nbytes();
+  std::optional<Tensor> first;
+  // Allocating may run the user's callbacks, so it is done outside the lock.
+  while (true) {
+    if (const MutexLock lock(mutex_); grad_) {
+      grad_->MarkChanged();
+      return kernels::CombineUnchecked(*grad_, {{1, *grad_}, {1, tensor}}, 0,
+                                       stream());
+    } else if (first || can_take) {
+      grad_ = first.value_or(tensor);
+      return absl::OkStatus();
+    }
+    TANDEM_ASSIGN_OR_RETURN(first, place_.Copy(tensor));
+  }
 }
 
 std::optional<Tensor> Leaf::grad() {
+  if (const std::shared_ptr<GradientKeeper> bound = keeper()) {
+    return bound->grad();
+  }
   const MutexLock lock(mutex_);
   return grad_;
 }
 
 void Leaf::Clear() {
-  const MutexLock lock(mutex_);
-  grad_.reset();
+  if (const std::shared_ptr<GradientKeeper> bound = keeper()) bound->Clear();
+  HandBack(std::nullopt);
 }
 
-absl::Status Leaf::Bind(const std::shared_ptr<const Binding>& binding) {
+absl::StatusOr<std::optional<Tensor>> Leaf::Bind(
+    const std::shared_ptr<GradientKeeper>& keeper) {
   const MutexLock lock(mutex_);
-  if (!binding_.expired()) {
+  if (!keeper_.expired()) {
     return FailedPrecondition("its gradient is already being reduced");
   }
-  if (grad_) {
-    TANDEM_RETURN_IF_ERROR(binding->buffer.CopyFrom(*grad_));
-    grad_ = binding->buffer;
-  }
-  binding_ = binding;
-  return absl::OkStatus();
+  keeper_ = keeper;
+  return std::exchange(grad_, std::nullopt);
 }
 
-void Leaf::EnsureGrad() {
+void Leaf::HandBack(std::optional<Tensor> grad) {
   const MutexLock lock(mutex_);
-  const std::shared_ptr<const Binding> binding = binding_.lock();
-  if (grad_ || binding == nullptr) return;
-  math::Fill(0, binding->buffer);
-  grad_ = binding->buffer;
+  grad_.swap(grad);
+}
+
+std::shared_ptr<GradientKeeper> Leaf::keeper() {
+  const MutexLock lock(mutex_);
+  return keeper_.lock();
 }
 
 }  // namespace tandem::autograd

@@ -3,47 +3,68 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 
-#include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
 #include "tandem/autograd/engine/engine.h"
+#include "tandem/autograd/place.h"
 #include "tandem/core/mutex.h"
 #include "tandem/core/tensor.h"
 
 namespace tandem::autograd {
+
+// Someone who keeps a parameter's gradient in memory of their own, and acts on
+// it there. A leaf calls it under no lock, from any thread.
+class GradientKeeper {
+ public:
+  virtual ~GradientKeeper() = default;
+
+  // See engine::Node::Expect.
+  virtual absl::Status Expect(engine::Pass& pass) = 0;
+
+  // `gradient` is ready on the parameter's stream.
+  virtual absl::Status Add(engine::Pass& pass, const Tensor& gradient) = 0;
+
+  virtual std::optional<Tensor> grad() = 0;
+  virtual void Clear() = 0;
+};
 
 // The node at which a parameter's gradient ends, and is kept.
 //
 // Thread-safe.
 class Leaf final : public engine::Node {
  public:
-  // Someone who keeps the gradient in memory of their own, and acts on it
-  // there.
-  struct Binding {
-    Tensor buffer;  // Of the parameter's shape and type.
-    // Runs once a pass has added to the gradient, under no lock.
-    absl::AnyInvocable<absl::Status(engine::Pass&) const> on_accumulated;
-  };
+  Leaf(const Tensor& value, std::string_view name);
 
-  std::string_view name() const override { return "Parameter"; }
-  absl::Status Apply(engine::Pass& pass,
-                     absl::Span<Ref<engine::Gradient>> results,
-                     absl::Span<Ref<engine::Gradient>> operands) override;
+  std::string_view name() const override { return description_; }
+
+  // What the user called the parameter, if anything.
+  const std::string& own_name() const { return own_name_; }
 
   std::optional<Tensor> grad();
   void Clear();
 
-  // Holds for as long as the caller keeps `binding`. A leaf has one at most.
-  absl::Status Bind(const std::shared_ptr<const Binding>& binding);
+  // Hands the gradient over, for as long as the caller keeps `keeper`. Returns
+  // the one so far.
+  absl::StatusOr<std::optional<Tensor>> Bind(
+      const std::shared_ptr<GradientKeeper>& keeper);
 
-  // Makes a bound gradient zero, if there is none.
-  void EnsureGrad();
+  // For a keeper that is ending.
+  void HandBack(std::optional<Tensor> grad);
 
  private:
+  absl::Status Expect(engine::Pass& pass) override;
+  absl::Status Apply(engine::Step& step) override;
+
+  std::shared_ptr<GradientKeeper> keeper() ABSL_LOCKS_EXCLUDED(mutex_);
+
+  const std::string own_name_;
+  const std::string description_;
+  const Place place_;
   Mutex mutex_;
   std::optional<Tensor> grad_ ABSL_GUARDED_BY(mutex_);
-  std::weak_ptr<const Binding> binding_ ABSL_GUARDED_BY(mutex_);
+  std::weak_ptr<GradientKeeper> keeper_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tandem::autograd

@@ -1,4 +1,8 @@
 // How a differentiable operation on Variables is written.
+//
+// A derivative is itself made of operations on Variables. So it records history
+// when a pass creates a graph, and every operation has derivatives of any
+// order.
 
 #ifndef TANDEM_AUTOGRAD_OPERATION_H_
 #define TANDEM_AUTOGRAD_OPERATION_H_
@@ -7,100 +11,170 @@
 #include <cstddef>
 #include <optional>
 #include <string_view>
+#include <tuple>
 #include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
-#include "tandem/autograd/math.h"
-#include "tandem/autograd/tensor_gradient.h"
+#include "tandem/autograd/engine/engine.h"
+#include "tandem/autograd/place.h"
+#include "tandem/autograd/saved.h"
+#include "tandem/autograd/scopes.h"
 #include "tandem/autograd/variable.h"
 #include "tandem/core/status.h"
 
 namespace tandem::autograd {
 
-// The node of an operation whose `derivative(int operand, const Tensor&
-// gradient)` returns that operand's gradient. What it captures is the
-// operation's saved values.
-template <typename Derivative>
+// Accepts float32 and float64.
+absl::Status CheckReal(const Tensor& tensor);
+
+// Accepts what can be the gradient of `value`.
+absl::Status CheckGradient(const Variable& gradient, const Tensor& value);
+
+// Turns a dimension that may count from the end into one that does not.
+absl::StatusOr<int> ResolveDim(const Tensor& tensor, int dim);
+
+// The shape to which NumPy's rules stretch both, if there is one.
+std::optional<Dims> BroadcastShapes(absl::Span<const int64_t> a,
+                                    absl::Span<const int64_t> b);
+
+inline Dims ShapeOf(const Variable& x) {
+  return {x.shape().begin(), x.shape().end()};
+}
+
+// Where an operation goes whose first operand is `tensor`.
+Stream StreamFor(const Tensor& tensor);
+
+// While in scope, this thread's operations are part of that backward step.
+class BackwardScope {
+ public:
+  BackwardScope(const engine::Step& step, const engine::Node& node)
+      : mode_(internal::mode, {.records = step.pass().options().create_graph,
+                               .stream = &node.stream()}) {}
+
+ private:
+  internal::Override<internal::Mode> mode_;
+};
+
+// The node of an Operation.
+template <typename Derivative, size_t kSaved>
 class DerivativeNode final : public engine::Node {
  public:
-  DerivativeNode(const char* name, engine::Edges edges, Derivative derivative)
-      : Node(std::move(edges)),
+  template <typename... Saved>
+  DerivativeNode(const char* name, bool is_view, engine::Edges&& edges,
+                 const Stream& stream, Derivative&& derivative,
+                 Saved&&... saved)
+      : Node(std::move(edges), 1, stream),
         name_(name),
-        derivative_(std::move(derivative)) {}
+        saved_{std::forward<Saved>(saved)...},
+        derivative_(std::move(derivative)),
+        is_view_(is_view) {}
 
   std::string_view name() const override { return name_; }
 
-  absl::Status Apply(engine::Pass& /*pass*/,
-                     absl::Span<Ref<engine::Gradient>> results,
-                     absl::Span<Ref<engine::Gradient>> operands) override {
-    if (!derivative_) {
-      return FailedPrecondition(
-          "an earlier pass freed its saved values; give that pass keep_graph");
-    }
-    for (size_t i = 0; i < operands.size(); ++i) {
-      if (!edges()[i].node) continue;
-      TANDEM_ASSIGN_OR_RETURN(
-          Tensor gradient,
-          (*derivative_)(static_cast<int>(i),
-                         TensorGradient::From(*results[0]).tensor()));
-      operands[i] = MakeRef<TensorGradient>(std::move(gradient));
+ private:
+  absl::Status Apply(engine::Step& step) override {
+    const BackwardScope scope(step, *this);
+    return std::apply(
+        [&](const auto&... saved) { return Derive(step, saved.Load(this)...); },
+        saved_);
+  }
+
+  template <typename... Loaded>
+  absl::Status Derive(engine::Step& step, const Loaded&... loaded) const {
+    const Variable gradient =
+        Variable::FromGradient(std::move(step.results()[0]));
+    for (size_t i = 0; i < edges().size(); ++i) {
+      if (!step.Needs(i)) continue;
+      Variable derived =
+          (*derivative_)(static_cast<int>(i), gradient, loaded...);
+      TANDEM_RETURN_IF_ERROR(derived.status());
+      step.operands()[i] = std::move(derived).ToGradient();
     }
     return absl::OkStatus();
   }
 
-  void ReleaseSaved() override { derivative_.reset(); }
+  void ReleaseSaved() override {
+    saved_ = {};
+    derivative_.reset();
+  }
+  bool IsReusable() const override { return is_view_; }
 
- private:
-  const char* name_;
+  const char* const name_;
+  std::array<internal::Saved, kSaved> saved_;
   std::optional<Derivative> derivative_;
+  const bool is_view_;
 };
 
-// One call of an operation. It checks the operands, passes on their errors, and
-// records history if any of them needs a gradient.
-template <size_t N>
+// One call of an operation. It checks the operands, passes on their errors,
+// orders them on its stream, and records history if any needs a gradient.
 class Operation {
  public:
-  Operation(const char* name, std::array<const Variable*, N> operands)
-      : name_(name), operands_(operands) {}
+  // Among the values to save, it stands for the result.
+  struct Result {};
 
-  // `forward()` returns a StatusOr<Tensor>. `make_derivative(result)` returns a
-  // DerivativeNode's function, and is called only if one is needed.
-  template <typename Forward, typename MakeDerivative>
-  Variable Run(Forward forward, MakeDerivative make_derivative) const {
-    bool requires_grad = false;
-    for (const Variable* operand : operands_) {
-      if (!operand->status().ok()) return *operand;
-      requires_grad |= operand->requires_grad();
+  // The operands must be float32 or float64, and of one type and device.
+  Operation(const char* name, absl::Span<const Variable* const> operands);
+
+  bool ok() const { return status_.ok(); }
+
+  // The result of a call that has failed: by `error`, if it is ok() so far.
+  Variable Fail(const absl::Status& error = {}) const;
+
+  // `forward(const Place&)` returns a StatusOr<Tensor>, and `derivative(int
+  // operand, const Variable& gradient, const Variable&... saved)` that
+  // operand's gradient. Each of `saves` is a Result or a Variable*; null saves
+  // nothing.
+  template <typename Forward, typename Derivative, typename... Saves>
+  Variable Run(Forward forward, Derivative derivative, Saves... saves) const {
+    if (!ok()) return Fail();
+    absl::StatusOr<Tensor> result = forward(place_);
+    if (!result.ok()) return Fail(result.status());
+    engine::Edge edge;
+    if (is_tracked_) {
+      edge.node = MakeRef<DerivativeNode<Derivative, sizeof...(Saves)>>(
+          name_, is_view_, OperandEdges(), place_.stream, std::move(derivative),
+          Save(saves, *result)...);
     }
-    const absl::Status checked = CheckOperands();
-    absl::StatusOr<Tensor> result = checked.ok() ? forward() : checked;
-    if (!result.ok()) return Variable::Failed(Annotate(result.status(), name_));
-    if (!requires_grad) return Variable::Constant(*std::move(result));
+    return Finish(*std::move(result), std::move(edge));
+  }
 
-    engine::Edges edges;
-    for (const Variable* operand : operands_) edges.push_back(operand->edge());
-    auto derivative = make_derivative(*result);
-    auto node = MakeRef<DerivativeNode<decltype(derivative)>>(
-        name_, std::move(edges), std::move(derivative));
-    return Variable::Computed(*std::move(result), {std::move(node)});
+  // For an operation that only looks at its operand's elements in another way.
+  template <typename Forward, typename Derivative>
+  Variable View(Forward forward, Derivative derivative) {
+    is_view_ = true;
+    return Run(std::move(forward), std::move(derivative));
   }
 
  private:
-  absl::Status CheckOperands() const {
-    const Tensor& first = operands_[0]->value();
-    for (const Variable* operand : operands_) {
-      TANDEM_RETURN_IF_ERROR(math::CheckOperand(operand->value()));
-      if (operand->value().dtype() != first.dtype()) {
-        return InvalidArgument("%s and %s differ in type", first.Describe(),
-                               operand->value().Describe());
-      }
-    }
-    return absl::OkStatus();
+  static internal::Saved Save(Result /*tag*/, const Tensor& result) {
+    return internal::Saved::Result(result, 0);
+  }
+  static internal::Saved Save(const Variable* operand,
+                              const Tensor& /*result*/) {
+    return operand != nullptr ? internal::Saved::Operand(*operand)
+                              : internal::Saved();
   }
 
-  const char* name_;
-  std::array<const Variable*, N> operands_;
+  absl::Status Check() const;
+  engine::Edges OperandEdges() const;
+  Variable Finish(Tensor&& value, engine::Edge&& edge) const;
+
+  const char* const name_;
+  const absl::InlinedVector<const Variable*, 2> operands_;
+  absl::Status status_;
+  Place place_;
+  bool is_tracked_ = false;
+  bool is_view_ = false;
 };
+
+// A Variable with `error`. Its history leads on to `operands`, so that Backward
+// can tell their parameters of the failure.
+Variable FailedFrom(absl::Status error, engine::Edges operands);
+
+// Under NanCheckScope, whether the result of `name` holds a NaN.
+absl::Status CheckNoNan(std::string_view name, const Tensor& result,
+                        absl::Span<const Variable* const> operands);
 
 }  // namespace tandem::autograd
 

@@ -1,46 +1,66 @@
 #include "tandem/autograd/variable.h"
 
-#include <utility>
-
 #include "absl/container/flat_hash_map.h"
+#include "tandem/autograd/engine/engine.h"
 #include "tandem/autograd/leaf.h"
-#include "tandem/autograd/math.h"
-#include "tandem/autograd/tensor_gradient.h"
+#include "tandem/autograd/operation.h"
+#include "tandem/autograd/ops.h"
+#include "tandem/core/kernels/combine.h"
 #include "tandem/core/status.h"
 
 namespace tandem::autograd {
+namespace {
 
-Variable Variable::Constant(Tensor value) {
-  return Computed(std::move(value), {});
+// Gives borrowed memory an owner that frees nothing, and so a version.
+absl::StatusOr<Tensor> WithVersion(const Tensor& tensor) {
+  const Storage& storage = tensor.storage();
+  if (!storage.is_borrowed() || tensor.numel() == 0) return tensor;
+  return Tensor::View(Storage::Wrap(storage.data(), storage.size(), nullptr),
+                      tensor.shape(), tensor.strides(),
+                      tensor.data<char>() - static_cast<char*>(storage.data()),
+                      tensor.dtype());
 }
 
-Variable Variable::Parameter(Tensor value) {
-  absl::Status status = math::CheckOperand(value);
-  if (status.ok()) status = value.CheckWritable();
-  if (!status.ok()) return Failed(Annotate(status, "Parameter"));
-  const Ref<Leaf> leaf = MakeRef<Leaf>();
+}  // namespace
+
+Variable Variable::Constant(Tensor value) {
+  return Variable(MakeRef<State>(std::move(value), engine::Edge()));
+}
+
+Variable Variable::Parameter(Tensor value, std::string_view name) {
+  absl::Status status = CheckReal(value);
+  status.Update(value.CheckWritable());
+  absl::StatusOr<Tensor> versioned = status.ok() ? WithVersion(value) : status;
+  if (!versioned.ok()) return Failed(Annotate(versioned.status(), "Parameter"));
+  value = *std::move(versioned);
+  const Ref<Leaf> leaf = MakeRef<Leaf>(value, name);
   Variable parameter = Computed(std::move(value), {leaf});
   parameter.state_->leaf = leaf.get();
+  parameter.state_->is_guarded = false;
   return parameter;
 }
 
 Variable Variable::Computed(Tensor value, engine::Edge edge) {
-  auto state = MakeRef<State>();
-  state->value = std::move(value);
-  state->edge = std::move(edge);
-  return Variable(std::move(state));
+  return Variable(MakeRef<State>(std::move(value), std::move(edge)));
 }
 
-Variable Variable::Failed(absl::Status error) {
-  auto state = MakeRef<State>();
+Variable Variable::Failed(absl::Status error, engine::Edge edge) {
+  auto state = MakeRef<State>(Tensor(), std::move(edge));
   state->status = error.ok()
                       ? InvalidArgument("Variable::Failed was given no error")
                       : std::move(error);
   return Variable(std::move(state));
 }
 
-Variable::Variable()
-    : Variable(Failed(FailedPrecondition("this Variable was never assigned"))) {
+const Variable::State& Variable::Unassigned() {
+  static const State* const state =
+      Failed(FailedPrecondition("this Variable was never assigned"))
+          .state_.release();
+  return *state;
+}
+
+Variable Variable::Detach() const {
+  return status().ok() ? Constant(value()) : Failed(status());
 }
 
 std::optional<Tensor> Variable::grad() const {
@@ -49,6 +69,71 @@ std::optional<Tensor> Variable::grad() const {
 
 void Variable::ClearGrad() const {
   if (leaf() != nullptr) leaf()->Clear();
+}
+
+absl::StatusOr<int> Variable::OnGradient(
+    std::function<Variable(const Variable&)> hook) const {
+  TANDEM_RETURN_IF_ERROR(status());
+  if (!requires_grad()) {
+    return InvalidArgument("OnGradient: this %s is a constant",
+                           value().Describe());
+  }
+  // The node owns the hook.
+  const auto replace = [hook = std::move(hook), node = edge().node.get(),
+                        result = edge().result](engine::Step& step) {
+    Ref<engine::Gradient>& slot = step.results()[result];
+    if (!slot) return absl::OkStatus();
+    const BackwardScope scope(step, *node);
+    const Variable given = FromGradient(slot);
+    Variable returned = hook(given);
+    TANDEM_RETURN_IF_ERROR(CheckGradient(returned, given.value()));
+    slot = std::move(returned).ToGradient();
+    return absl::OkStatus();
+  };
+  return edge().node->AddHook(engine::Node::When::kBefore, replace);
+}
+
+absl::StatusOr<int> Variable::OnAccumulated(
+    std::function<absl::Status()> hook) const {
+  TANDEM_RETURN_IF_ERROR(Annotate(CheckParameters({*this}), "OnAccumulated"));
+  return leaf()->AddHook(
+      engine::Node::When::kAfter,
+      [hook = std::move(hook)](engine::Step&) { return hook(); });
+}
+
+void Variable::RemoveHook(int id) const {
+  if (requires_grad()) edge().node->RemoveHook(id);
+}
+
+absl::Status Variable::CheckIntact() const {
+  if (state().IsIntact() || !status().ok()) return status();
+  return FailedPrecondition(
+      "the %s that %s made has been changed in place, which has no derivative",
+      value().Describe(), edge().node->name());
+}
+
+absl::StatusOr<Ref<engine::Gradient>> Variable::State::Plus(
+    Ref<Gradient> other, const Stream& stream) {
+  const Variable addend = FromGradient(std::move(other));
+  const bool is_writable =
+      IsUnique() && !edge.node && !addend.requires_grad() &&
+      value.storage().is_unique() && value.is_contiguous() &&
+      value.storage().stream() == stream;
+  if (is_writable) {
+    if (!stream.is_cpu()) Place{stream}.Use(addend.value());
+    TANDEM_RETURN_IF_ERROR(kernels::CombineUnchecked(
+        value, {{1, value}, {1, addend.value()}}, 0, stream));
+    return Ref<Gradient>::Share(this);
+  }
+  const internal::Override<internal::Mode> scope(internal::mode,
+                                                 {.stream = &stream});
+  Variable sum = Variable(Ref<State>::Share(this)) + addend;
+  TANDEM_RETURN_IF_ERROR(sum.status());
+  return std::move(sum).ToGradient();
+}
+
+absl::StatusOr<bool> Variable::State::HasNan(const Stream& /*stream*/) const {
+  return autograd::HasNan(value);
 }
 
 absl::Status CheckParameters(absl::Span<const Variable> variables) {
@@ -70,19 +155,10 @@ absl::Status CheckParameters(absl::Span<const Variable> variables) {
   return absl::OkStatus();
 }
 
-absl::Status Backward(const Variable& loss, const BackwardOptions& options) {
-  TANDEM_RETURN_IF_ERROR(loss.status());
-  if (loss.value().numel() != 1) {
-    return InvalidArgument(
-        "Backward: the loss must have one element, and is %s",
-        loss.value().Describe());
-  }
-  if (!loss.requires_grad()) {
-    return InvalidArgument("Backward: the loss depends on no parameter");
-  }
-  TANDEM_ASSIGN_OR_RETURN(Tensor one, math::OnesLike(loss.value()));
-  return engine::RunBackward(
-      {{loss.edge(), MakeRef<TensorGradient>(std::move(one))}}, options);
+std::string ToGraphviz(absl::Span<const Variable> variables) {
+  engine::Edges edges;
+  for (const Variable& variable : variables) edges.push_back(variable.edge());
+  return engine::ToGraphviz(edges);
 }
 
 }  // namespace tandem::autograd

@@ -35,6 +35,7 @@ absl::Status CheckTypes(const Request& request, Signature& signature) {
   }
   for (const Tensor& tensor : request.output) {
     TANDEM_RETURN_IF_ERROR(tensor.CheckWritable());
+    tensor.MarkChanged();
   }
   const DType dtype = first == nullptr ? DType::kFloat32 : first->dtype();
   if (!IsDefinedFor(request.op, dtype)) {
@@ -242,7 +243,10 @@ absl::Status PrepareTransfer(const TransferRequest& request, Staging& staging,
   if (request.tag < 0) {
     return InvalidArgument("the tag %d is negative", request.tag);
   }
-  if (!request.sends) TANDEM_RETURN_IF_ERROR(request.tensor->CheckWritable());
+  if (!request.sends) {
+    TANDEM_RETURN_IF_ERROR(request.tensor->CheckWritable());
+    request.tensor->MarkChanged();
+  }
   TANDEM_ASSIGN_OR_RETURN(const Bytes bytes,
                           job.buffers.Add({request.tensor, 1}, request.sends,
                                           !request.sends, staging));
@@ -295,6 +299,7 @@ bool PreparePlain(const Request& request, const Staging& staging, Job& job) {
       request.root >= operation.ranks) {
     return false;
   }
+  if (!request.output.empty()) tensor.MarkChanged();
   operation.signature = {.count = static_cast<uint64_t>(tensor.numel()),
                          .root = request.root,
                          .kind = request.kind,

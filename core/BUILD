@@ -19,6 +19,7 @@ tandem_library(
     ],
     hdrs = [
         "backing.h",
+        "combination.h",
         "deadline.h",
         "device.h",
         "device_memory.h",
@@ -55,6 +56,21 @@ tandem_library(
         "@com_google_absl//absl/time",
         "@com_google_absl//absl/types:span",
     ],
+)
+
+# What the CUDA kernel and its double share with the rest. They link nothing.
+exports_files(
+    ["combination.h"],
+    visibility = ["//core/cuda:__pkg__"],
+)
+
+tandem_library(
+    name = "elements",
+    hdrs = [
+        "combination.h",
+        "dtype.h",
+    ],
+    visibility = ["//:internal"],
 )
 
 # Tensors to and from other libraries.

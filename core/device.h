@@ -29,6 +29,7 @@ using HostFunction = absl::AnyInvocable<absl::Status()>;
 
 namespace internal {
 
+struct Combination;
 class DeviceMemory;
 
 // What each kind of device implements; see Stream and Device for the contracts.
@@ -42,6 +43,10 @@ class StreamImpl : public RefCounted {
   virtual Future<> CopyPieces(void* to, ptrdiff_t to_pitch, const void* from,
                               ptrdiff_t from_pitch, size_t bytes, size_t count);
   virtual Future<> Fill(void* to, uint8_t value, size_t bytes) = 0;
+  // Only a device whose memory is not the host's is asked.
+  virtual absl::Status Combine(const Combination& /*whole*/) {
+    return absl::UnimplementedError("this device has no kernels");
+  }
   virtual Event Record() = 0;
   virtual void Wait(Ref<FutureState> state) = 0;
   virtual absl::Status Synchronize() = 0;
@@ -73,6 +78,12 @@ class DeviceImpl : public RefCounted {
 
   // The streams that have unfinished work, if the device sees all of it.
   virtual std::vector<StreamTail> BusyStreams() { return {}; }
+
+  // One thread, for host code that queues work on this device.
+  Executor& worker() { return worker_; }
+
+ private:
+  ThreadPool worker_{1};
 };
 
 }  // namespace internal

@@ -79,6 +79,18 @@ struct BFloat16 {
   uint16_t bits;
 };
 
+// Converts between element types, the two above included.
+template <typename To, typename From>
+constexpr To ValueOf(From value) {
+  if constexpr (!std::is_arithmetic_v<From>) {
+    return ValueOf<To>(value.ToFloat());
+  } else if constexpr (!std::is_arithmetic_v<To>) {
+    return To::FromFloat(static_cast<float>(value));
+  } else {
+    return static_cast<To>(value);
+  }
+}
+
 namespace internal {
 
 struct DTypeFacts {

@@ -6,6 +6,8 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
+#include <utility>
 
 #include "tandem/core/tensor.h"
 
@@ -61,6 +63,31 @@ void ForEachRow(const std::array<const Tensor*, N>& tensors, F visit) {
     if (dim == 0) return;
     move(dim - 1, 1);
   }
+}
+
+// Calls `kernel(tensors...)`, which returns void or a Status, in the order of
+// `stream`, and records that use. They must be ready for work on it. The error
+// of a kernel that is queued goes to Stream::Synchronize.
+template <typename F, typename... Tensors>
+absl::Status RunOnHost(const Stream& stream, F kernel,
+                       const Tensors&... tensors) {
+  if (stream.is_cpu()) {
+    if constexpr (std::is_void_v<decltype(kernel(tensors...))>) {
+      kernel(tensors...);
+      return absl::OkStatus();
+    } else {
+      return kernel(tensors...);
+    }
+  }
+  if (!stream.device().has_host_memory()) {
+    return absl::UnimplementedError("there is no kernel for it on " +
+                                    stream.device().name());
+  }
+  (tensors.RecordStream(stream), ...);
+  stream.Enqueue([kernel = std::move(kernel), ... views = tensors.Unowned()] {
+    return kernel(views...);
+  });
+  return absl::OkStatus();
 }
 
 }  // namespace tandem

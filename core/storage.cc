@@ -26,17 +26,14 @@ class KeptUntilUnused : public StorageOwner {
   }
 };
 
+// It lies at the start of the block that it owns, which spares a second call to
+// the heap.
 class HeapOwner final : public KeptUntilUnused {
- public:
-  explicit HeapOwner(void* data) : data_(data) {}
-
  private:
   void Release() override {
-    std::free(data_);
-    delete this;
+    this->~HeapOwner();
+    std::free(this);
   }
-
-  void* data_;
 };
 
 class ForeignOwner final : public KeptUntilUnused {
@@ -56,13 +53,21 @@ class ForeignOwner final : public KeptUntilUnused {
 };
 
 absl::StatusOr<Storage> AllocateFromHeap(size_t bytes) {
+  // Aligned by hand, since posix_memalign skips the heap's fast paths.
   constexpr size_t kAlignment = 64;
-  void* data = nullptr;
-  if (bytes > 0 && posix_memalign(&data, kAlignment, bytes) != 0) {
+  constexpr size_t kExtra = sizeof(HeapOwner) + kAlignment - 8;
+  void* const block =
+      bytes <= PTRDIFF_MAX - kExtra ? std::malloc(bytes + kExtra) : nullptr;
+  if (block == nullptr) {
     return ResourceExhausted(
         "out of memory: cannot allocate %d bytes from the heap", bytes);
   }
-  return Storage(data, bytes, MakeRef<HeapOwner>(data));
+  auto* const owner = new (block) HeapOwner;
+  void* data = owner + 1;
+  size_t room = bytes + kAlignment - 8;
+  std::align(kAlignment, bytes, data, room);
+  return Storage(bytes > 0 ? data : nullptr, bytes,
+                 Ref<HeapOwner>::Adopt(owner));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <utility>
 
 #include "absl/functional/any_invocable.h"
@@ -43,6 +44,13 @@ class StorageOwner : public RefCounted {
   // Thread-safe.
   void RecordUse(const Stream& stream);
 
+  // See Storage::version. Changes are not concurrent, or they would race
+  // anyway.
+  uint32_t version() const { return version_.load(std::memory_order_relaxed); }
+  void MarkChanged() {
+    version_.store(version() + 1, std::memory_order_relaxed);
+  }
+
  protected:
   void set_stream(const Stream& stream) { stream_ = stream; }
 
@@ -61,6 +69,7 @@ class StorageOwner : public RefCounted {
     Use* next;
   };
 
+  std::atomic<uint32_t> version_ = 0;
   Stream stream_;
   std::atomic<Use*> uses_ = nullptr;
 };
@@ -132,6 +141,15 @@ class Storage {
 
   // Whether the bytes are owned, and this is the only handle to them.
   bool is_unique() const { return owner_ && owner_->IsUnique(); }
+
+  bool is_borrowed() const { return !owner_; }
+
+  // Differs after each MarkChanged, which the library calls when it is asked to
+  // write the bytes. Borrowed ones have no version.
+  uint32_t version() const { return owner_ ? owner_->version() : 0; }
+  void MarkChanged() const {
+    if (owner_) owner_->MarkChanged();
+  }
 
   // The allocator that made the bytes; the default one if none did.
   Allocator allocator() const {

@@ -150,6 +150,16 @@ absl::StatusOr<Tensor> Tensor::Empty(absl::Span<const int64_t> shape,
                 RowMajorStrides(shape));
 }
 
+absl::StatusOr<Tensor> Tensor::Empty(absl::Span<const int64_t> shape,
+                                     DType dtype, const Allocator& allocator,
+                                     const Stream& stream) {
+  TANDEM_ASSIGN_OR_RETURN(const size_t bytes, CountBytes(shape, dtype));
+  TANDEM_ASSIGN_OR_RETURN(Storage storage, allocator.Allocate(bytes, stream));
+  void* data = storage.data();
+  return Tensor(std::move(storage), data, dtype, ToDims(shape),
+                RowMajorStrides(shape));
+}
+
 absl::StatusOr<Tensor> Tensor::Zeros(absl::Span<const int64_t> shape,
                                      DType dtype, const Allocator& allocator) {
   TANDEM_ASSIGN_OR_RETURN(Tensor tensor, Empty(shape, dtype, allocator));
@@ -276,6 +286,7 @@ absl::Status Tensor::CopyFrom(const Tensor& source) const {
   if (!storage_.is_cpu() || !source.storage_.is_cpu()) {
     return InvalidArgument("CopyFrom: a tensor on a device needs a stream");
   }
+  MarkChanged();
   CopyElements(*this, source);
   return absl::OkStatus();
 }
@@ -285,6 +296,7 @@ Future<> Tensor::CopyFrom(const Tensor& source, const Stream& stream) const {
   status.Update(CheckCanCopy(stream, *this));
   status.Update(CheckCanCopy(stream, source));
   if (!status.ok()) return Future<>(status);
+  MarkChanged();
   RecordStream(stream);
   source.RecordStream(stream);
   if (contiguous_ && source.contiguous_) {
@@ -293,15 +305,8 @@ Future<> Tensor::CopyFrom(const Tensor& source, const Stream& stream) const {
   if (!stream.device().has_host_memory()) {
     return CopyRows(*this, source, stream);
   }
-  // Queued work that held the blocks would keep them from being reused in
-  // stream order.
-  const auto unowned = [](Tensor tensor) {
-    tensor.storage_ = Storage();
-    return tensor;
-  };
-  return stream.Enqueue([to = unowned(*this), from = unowned(source)] {
-    CopyElements(to, from);
-  });
+  return stream.Enqueue(
+      [to = Unowned(), from = source.Unowned()] { CopyElements(to, from); });
 }
 
 absl::StatusOr<Tensor> Tensor::Clone() const {

@@ -49,6 +49,10 @@ class Tensor {
                                       DType dtype);
   static absl::StatusOr<Tensor> Empty(absl::Span<const int64_t> shape,
                                       DType dtype, const Allocator& allocator);
+  // Ready for work on `stream`, instead of the device's default one.
+  static absl::StatusOr<Tensor> Empty(absl::Span<const int64_t> shape,
+                                      DType dtype, const Allocator& allocator,
+                                      const Stream& stream);
   static absl::StatusOr<Tensor> Zeros(absl::Span<const int64_t> shape,
                                       DType dtype,
                                       const Allocator& allocator = {});
@@ -111,6 +115,17 @@ class Tensor {
   // See Storage::RecordStream. It protects the whole block, not only this view.
   void RecordStream(const Stream& stream) const {
     storage_.RecordStream(stream);
+  }
+
+  // Call it after writing through data(), so that autograd notices if it had
+  // saved the old elements. It stands for the whole block.
+  void MarkChanged() const { storage_.MarkChanged(); }
+
+  // The same view, which does not keep its memory. Queued work should hold one
+  // of these after RecordStream: a block that it held could not be reused in
+  // stream order.
+  Tensor Unowned() const {
+    return {Storage(), data_, dtype_, shape_, strides_};
   }
 
   // Overwrites the elements with those of `source`, which has the same type and

@@ -6,7 +6,6 @@ tandem_test(
     srcs = [
         "backend_test.cc",
         "collectives_test.cc",
-        "data_parallel_test.cc",
         "failure_test.cc",
         "groups_test.cc",
         "harness_test.cc",
@@ -15,8 +14,6 @@ tandem_test(
     ],
     deps = [
         "//allocator",
-        "//autograd",
-        "//autograd/ddp",
         "//tests/harness",
         "@nlohmann_json//:json",
     ],
@@ -30,6 +27,7 @@ tandem_test(
         "train_test.cc",
     ],
     data = [
+        "//examples/own_arrays",
         "//examples/resilient_train",
         "//examples/train",
         "//tools/collective_bench",

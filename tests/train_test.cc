@@ -184,6 +184,14 @@ TEST_F(TrainTest, InterruptEndsTheJob) {
   EXPECT_TRUE(fs::is_empty("/dev/shm"));
 }
 
+TEST(OwnArraysTest, FindsSquareRoots) {
+  EXPECT_THAT(
+      Command({"examples/own_arrays/own_arrays"}).Finish(),
+      FieldsAre(
+          0,
+          HasSubstr("of 2 is 1.414214\nthe square root of 4 is 2.000000\n")));
+}
+
 TEST(ResilientTrainTest, TwoRanksFinishWhatThreeBegan) {
   for (const std::string flag : {"--kill_rank=0", "--backend=gloo"}) {
     const Command::Ending ending =

@@ -1,9 +1,11 @@
 #include "tandem/autograd/ddp/data_parallel.h"
 
-#include <atomic>
-#include <utility>
+#include <deque>
+#include <map>
+#include <vector>
 
 #include "tandem/autograd/leaf.h"
+#include "tandem/core/mutex.h"
 #include "tandem/core/status.h"
 
 namespace tandem::autograd::ddp {
@@ -11,88 +13,197 @@ namespace tandem::autograd::ddp {
 // Connects the parameters' leaves to a Reducer.
 class DataParallel::State : public std::enable_shared_from_this<State> {
  public:
-  State(std::vector<Variable> parameters, Reducer reducer)
-      : parameters_(std::move(parameters)),
+  State(c10d::ProcessGroup group, Variables parameters,
+        std::unique_ptr<Reducer> reducer)
+      : group_(std::move(group)),
+        parameters_(std::move(parameters)),
         reducer_(std::move(reducer)),
-        bindings_(parameters_.size()) {}
+        is_marked_(parameters_.size()) {}
+
+  ~State() {
+    for (size_t index = 0; index < keepers_.size(); ++index) {
+      parameters_[index].leaf()->HandBack(reducer_->gradient(index));
+    }
+  }
+
+  Reducer& reducer() const { return *reducer_; }
 
   absl::Status BindLeaves() {
     for (size_t index = 0; index < parameters_.size(); ++index) {
-      bindings_[index] = {reducer_.gradient(index),
-                          [this, index](engine::Pass& pass) {
-                            return OnAccumulated(index, pass);
-                          }};
-      // A leaf that is using its binding keeps all of this alive.
-      TANDEM_RETURN_IF_ERROR(
-          Annotate(parameters_[index].leaf()->Bind(
-                       {shared_from_this(), &bindings_[index]}),
-                   absl::StrFormat("parameter %d", index)));
+      // A leaf that is using its keeper keeps all of this alive.
+      const auto earlier = parameters_[index].leaf()->Bind(
+          {shared_from_this(), &keepers_.emplace_back(*this, index)});
+      if (!earlier.ok()) {
+        keepers_.pop_back();
+        return Annotate(earlier.status(),
+                        absl::StrFormat("parameter %d", index));
+      }
+      if (*earlier) TANDEM_RETURN_IF_ERROR(reducer_->Add(index, **earlier));
     }
     return absl::OkStatus();
   }
 
- private:
-  absl::Status OnAccumulated(size_t index, engine::Pass& pass) {
-    engine::Pass* current = nullptr;
-    if (pass_.compare_exchange_strong(current, &pass)) {
-      pass.AddFinalCallback(
-          [self = shared_from_this()](const absl::Status& status) {
-            return self->EndPass(status);
-          });
-    } else if (current != &pass) {
-      // This one has written to buckets that the other is reducing.
-      constexpr char kReason[] =
-          "two backward passes reached its parameters at once";
-      reducer_.group().Abort(kReason);
-      return FailedPrecondition("DataParallel: %s", kReason);
+  absl::Status Broadcast(int root, absl::Span<const Tensor> more = {}) const {
+    std::vector<Future<>> sent;
+    for (const Variable& parameter : parameters_) {
+      sent.push_back(group_.Broadcast(parameter.value(), root));
     }
-    return reducer_.MarkReady(index);
-  }
-
-  absl::Status EndPass(absl::Status status) {
-    for (size_t index = 0; index < parameters_.size() && status.ok(); ++index) {
-      if (reducer_.is_ready(index)) continue;
-      parameters_[index].leaf()->EnsureGrad();
-      status = reducer_.MarkReady(index);
+    for (const Tensor& tensor : more) {
+      sent.push_back(group_.Broadcast(tensor, root));
     }
-    if (status.ok()) {
-      status = Annotate(reducer_.Finish(), "cannot average the gradients");
-    } else {
-      reducer_.Abort(status);
-    }
-    pass_.store(nullptr);
+    absl::Status status;
+    for (const Future<>& each : sent) status.Update(each.Wait());
     return status;
   }
 
-  const std::vector<Variable> parameters_;
-  Reducer reducer_;
-  std::vector<Leaf::Binding> bindings_;
-  std::atomic<engine::Pass*> pass_ = nullptr;  // The one that may use reducer_.
+  void CountNoSyncScopes(int change) {
+    const MutexLock lock(mutex_);
+    no_sync_scopes_ += change;
+  }
+
+  absl::Status CheckIdle() {
+    const MutexLock lock(mutex_);
+    if (passes_.empty()) return absl::OkStatus();
+    return FailedPrecondition("a backward pass is still running");
+  }
+
+  absl::Status FinishStep() {
+    std::vector<bool> is_marked(parameters_.size());
+    {
+      const MutexLock lock(mutex_);
+      is_marked.swap(is_marked_);
+    }
+    for (size_t index = parameters_.size(); index-- > 0;) {
+      if (is_marked[index] || !reducer_->gradient(index)) continue;
+      TANDEM_RETURN_IF_ERROR(reducer_->MarkReady(index));
+    }
+    return Annotate(reducer_->Finish(), "cannot average the gradients");
+  }
+
+ private:
+  class Keeper final : public GradientKeeper {
+   public:
+    Keeper(State& state, size_t index) : state_(state), index_(index) {}
+
+    absl::Status Expect(engine::Pass& pass) override {
+      return state_.Follow(pass.outermost()).status();
+    }
+    absl::Status Add(engine::Pass& pass, const Tensor& gradient) override {
+      return state_.Add(pass.outermost(), index_, gradient);
+    }
+    std::optional<Tensor> grad() override {
+      return state_.reducer_->gradient(index_);
+    }
+    void Clear() override { state_.reducer_->Clear(index_); }
+
+   private:
+    State& state_;
+    const size_t index_;
+  };
+
+  // Sees to the end of `pass`, if that has not been done. Returns whether it is
+  // a step.
+  absl::StatusOr<bool> Follow(engine::Pass& pass) {
+    bool is_step = false;
+    bool collides = false;
+    {
+      const MutexLock lock(mutex_);
+      if (const auto known = passes_.find(&pass); known != passes_.end()) {
+        return known->second;
+      }
+      is_step = no_sync_scopes_ == 0;
+      collides = !passes_.empty() && (is_step || passes_.begin()->second);
+      if (!collides) passes_[&pass] = is_step;
+    }
+    if (collides) {
+      const absl::Status error = FailedPrecondition(
+          "DataParallel: another backward pass reached its parameters during a "
+          "step");
+      reducer_->Abort(error);
+      return error;
+    }
+    pass.AddFinalCallback(
+        [self = shared_from_this(), &pass, is_step](absl::Status status) {
+          if (status.ok() && is_step) status = self->FinishStep();
+          if (!status.ok()) self->reducer_->Abort(status);
+          const MutexLock lock(self->mutex_);
+          self->passes_.erase(&pass);
+          return status;
+        });
+    return is_step;
+  }
+
+  absl::Status Add(engine::Pass& pass, size_t index, const Tensor& gradient) {
+    TANDEM_ASSIGN_OR_RETURN(const bool is_step, Follow(pass));
+    TANDEM_RETURN_IF_ERROR(reducer_->Add(index, gradient));
+    {
+      const MutexLock lock(mutex_);
+      // A nested pass may have been here before.
+      if (!is_step || is_marked_[index]) return absl::OkStatus();
+      is_marked_[index] = true;
+    }
+    return reducer_->MarkReady(index);
+  }
+
+  const c10d::ProcessGroup group_;
+  const Variables parameters_;
+  const std::unique_ptr<Reducer> reducer_;
+  std::deque<Keeper> keepers_;  // Of the first parameters.
+
+  Mutex mutex_;
+  int no_sync_scopes_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Those that are running, and whether each is a step. A step is alone.
+  std::map<const engine::Pass*, bool> passes_ ABSL_GUARDED_BY(mutex_);
+  std::vector<bool> is_marked_ ABSL_GUARDED_BY(mutex_);
 };
 
-absl::StatusOr<DataParallel> DataParallel::Create(
-    const c10d::ProcessGroup& group, std::vector<Variable> parameters,
-    const ReducerOptions& options) {
-  const auto create = [&]() -> absl::StatusOr<std::shared_ptr<State>> {
-    TANDEM_RETURN_IF_ERROR(CheckParameters(parameters));
-    std::vector<Tensor> values;
-    values.reserve(parameters.size());
-    for (const Variable& parameter : parameters) {
-      values.push_back(parameter.value());
-    }
-    TANDEM_ASSIGN_OR_RETURN(Reducer reducer,
-                            Reducer::Create(group, values, options));
-    auto state =
-        std::make_shared<State>(std::move(parameters), std::move(reducer));
-    TANDEM_RETURN_IF_ERROR(state->BindLeaves());
-    for (const Tensor& value : values) {
-      TANDEM_RETURN_IF_ERROR(group.Broadcast(value, 0).Wait());
-    }
-    return state;
-  };
-  absl::StatusOr<std::shared_ptr<State>> state = create();
-  if (!state.ok()) return Annotate(state.status(), "DataParallel");
-  return DataParallel(*std::move(state));
+DataParallel::NoSyncScope::NoSyncScope(const DataParallel& parallel)
+    : state_(parallel.state_) {
+  state_->CountNoSyncScopes(1);
 }
+
+DataParallel::NoSyncScope::~NoSyncScope() { state_->CountNoSyncScopes(-1); }
+
+absl::StatusOr<DataParallel> DataParallel::Create(
+    const c10d::ProcessGroup& group, Variables parameters,
+    ReducerOptions options) {
+  // The peers would wait for a rank that failed alone.
+  const auto tell_all = [&](const absl::Status& error) {
+    if (!error.ok()) group.Abort(MessageOf(error));
+    return Annotate(error, "DataParallel");
+  };
+  TANDEM_RETURN_IF_ERROR(tell_all(CheckParameters(parameters)));
+  std::vector<Tensor> values;
+  for (const Variable& parameter : parameters) {
+    if (options.names.size() == values.size()) {
+      options.names.push_back(parameter.leaf()->own_name());
+    }
+    values.push_back(parameter.value());
+  }
+  auto reducer = Reducer::Create(group, values, options);
+  TANDEM_RETURN_IF_ERROR(Annotate(reducer.status(), "DataParallel"));
+  auto state = std::make_shared<State>(group, std::move(parameters),
+                                       *std::move(reducer));
+  TANDEM_RETURN_IF_ERROR(tell_all(state->BindLeaves()));
+  TANDEM_RETURN_IF_ERROR(tell_all(state->Broadcast(0)));
+  return DataParallel(std::move(state));
+}
+
+absl::Status DataParallel::Synchronize() const {
+  TANDEM_RETURN_IF_ERROR(Annotate(state_->CheckIdle(), "Synchronize"));
+  return state_->FinishStep();
+}
+
+absl::Status DataParallel::Join(absl::Span<const Tensor> state) const {
+  const auto join = [&] {
+    TANDEM_RETURN_IF_ERROR(state_->CheckIdle());
+    TANDEM_ASSIGN_OR_RETURN(const std::optional<int> source,
+                            state_->reducer().Join());
+    return source ? state_->Broadcast(*source, state) : absl::OkStatus();
+  };
+  return Annotate(join(), "Join");
+}
+
+const Reducer& DataParallel::reducer() const { return state_->reducer(); }
 
 }  // namespace tandem::autograd::ddp

@@ -2,88 +2,90 @@
 #define TANDEM_AUTOGRAD_DDP_REDUCER_H_
 
 #include <cstddef>
+#include <memory>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "tandem/autograd/ddp/hooks.h"  // IWYU pragma: export
 #include "tandem/c10d/process_group.h"
-#include "tandem/core/future.h"
 #include "tandem/core/tensor.h"
 
 namespace tandem::autograd::ddp {
 
 struct ReducerOptions {
   // A bucket is closed once it has this many bytes. Smaller buckets start
-  // sooner; larger ones need fewer collectives.
+  // sooner; larger ones need fewer collectives. Rank 0's holds.
   size_t bucket_bytes = size_t{4} << 20;
+
+  // In place of a plain allreduce. Every rank needs the same.
+  CommunicationHook hook;
+
+  // Of the parameters, for errors.
+  std::vector<std::string> names;
 };
 
 // Averages gradients over the ranks of a group while they are still being
 // computed. It does not care what computes them.
 //
 // Gradients are views of a few large buckets in the group's memory, where they
-// are reduced in place. Buckets are filled from the last parameter to the
-// first, which is how a backward pass tends to go, and are started strictly in
-// order, so that ranks which finish gradients in different orders still agree.
+// are reduced in place. Buckets are started strictly in order, so that ranks
+// which finish gradients in different orders still agree. They are first filled
+// from the last parameter to the first, and after one step in the order that
+// rank 0 saw.
 //
-// A step is: write each gradient(i) and call MarkReady(i); then call Finish. In
-// between, the caller issues nothing else on the group.
+// In a step, Add each gradient or write its view, and MarkReady it; then call
+// Finish. Between the first MarkReady and that, issue nothing else on the
+// group. Any error but a wrong argument fails the group, and the reducer, for
+// good.
 //
-// Move-only and thread-compatible.
+// Thread-safe, but no call may overlap Finish or Join.
 class Reducer {
  public:
-  // A collective call. Only the shapes and types of `parameters` matter; ranks
-  // that differ in them all get FailedPrecondition. Rank 0's options hold.
-  static absl::StatusOr<Reducer> Create(c10d::ProcessGroup group,
-                                        absl::Span<const Tensor> parameters,
-                                        const ReducerOptions& options = {});
+  // A collective call. Only the shapes, floating-point types and devices of
+  // `parameters` matter; ranks that differ in them all get FailedPrecondition.
+  static absl::StatusOr<std::unique_ptr<Reducer>> Create(
+      const c10d::ProcessGroup& group, absl::Span<const Tensor> parameters,
+      const ReducerOptions& options = {});
 
-  Reducer(Reducer&&) = default;
-  Reducer& operator=(Reducer&&) = default;
+  virtual ~Reducer() = default;
 
-  const c10d::ProcessGroup& group() const { return group_; }
-  size_t num_gradients() const { return gradients_.size(); }
-  size_t num_buckets() const { return buckets_.size(); }
+  // Where a gradient lies until the next Finish has returned, ready on the
+  // stream of that memory. Empty if there is no such index.
+  virtual Tensor view(size_t index) const = 0;
 
-  // Requires index < num_gradients().
-  const Tensor& gradient(size_t index) const { return gradients_[index].view; }
-  bool is_ready(size_t index) const { return gradients_[index].ready; }
+  // That, unless no rank has given it anything since it was last cleared.
+  virtual std::optional<Tensor> gradient(size_t index) const = 0;
+  virtual void Clear(size_t index) = 0;
 
-  // Says that a gradient is written. It is not to be touched until Finish.
-  absl::Status MarkReady(size_t index);
+  // Adds to a gradient, or sets one that was cleared. If its bucket has left,
+  // Finish reduces this part by itself.
+  virtual absl::Status Add(size_t index, const Tensor& gradient) = 0;
 
-  // Waits until every gradient holds its average, and starts a new step. If one
-  // was never marked, this is Abort.
-  absl::Status Finish();
+  // Says that the view holds this rank's gradient, once `stream` has passed
+  // this point. From now until Finish, only Add may touch it.
+  virtual absl::Status MarkReady(size_t index, const Stream& stream = {}) = 0;
+
+  // Waits until every gradient holds its average, and starts a new step. One
+  // that was neither added to nor marked counts as zeros, and is cleared if
+  // that is so on every rank.
+  virtual absl::Status Finish() = 0;
+
+  // For a rank that has run out of inputs: answers the others' steps until all
+  // have called this. Their averages are over the ranks that have not. It
+  // clears the gradients. Returns the lowest of the ranks that made the most
+  // steps, or nothing if all made equally many.
+  virtual absl::StatusOr<std::optional<int>> Join() = 0;
 
   // Gives up this step. The peers would wait for it, or pair it with the next,
   // so this fails the group.
-  void Abort(const absl::Status& cause);
+  virtual void Abort(const absl::Status& cause) = 0;
 
- private:
-  struct Slot {
-    Tensor view;
-    size_t bucket = 0;
-    bool ready = false;
-  };
-
-  struct Bucket {
-    Tensor values;
-    size_t size = 0;  // In gradients.
-    size_t ready = 0;
-  };
-
-  explicit Reducer(c10d::ProcessGroup group) : group_(std::move(group)) {}
-
-  absl::Status AddBucket(absl::Span<const Tensor> parameters, size_t begin,
-                         size_t end);
-  absl::Status EndStep();
-
-  c10d::ProcessGroup group_;
-  std::vector<Slot> gradients_;
-  std::vector<Bucket> buckets_;
-  std::vector<Future<>> started_;  // For the first buckets.
+  // The indices of the gradients in each bucket.
+  virtual std::vector<std::vector<size_t>> buckets() const = 0;
 };
 
 }  // namespace tandem::autograd::ddp

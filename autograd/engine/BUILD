@@ -3,12 +3,19 @@ load("//tools/build:defs.bzl", "tandem_library", "tandem_test")
 tandem_library(
     name = "engine",
     srcs = [
-        "engine.cc",
+        "caller.cc",
+        "graphviz.cc",
         "node.cc",
+        "pass_lifetime.cc",
+        "pass_tasks.cc",
+        "plan.cc",
     ],
     hdrs = [
+        "caller.h",
         "engine.h",
+        "local_pass.h",
         "node.h",
+        "plan.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
@@ -16,8 +23,10 @@ tandem_library(
         "@com_google_absl//absl/container:flat_hash_map",
         "@com_google_absl//absl/container:inlined_vector",
         "@com_google_absl//absl/functional:any_invocable",
+        "@com_google_absl//absl/functional:function_ref",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
+        "@com_google_absl//absl/strings:str_format",
         "@com_google_absl//absl/types:span",
     ],
 )

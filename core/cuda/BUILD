@@ -1,6 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_library")
 
-# GPUs as Devices. It builds from the toolkit's headers alone, and loads the driver on first use.
+# GPUs as Devices. It links nothing of the toolkit, and loads the driver on first use.
 tandem_library(
     name = "cuda",
     srcs = ["cuda.cc"],
@@ -34,6 +34,7 @@ tandem_library(
         "stream.h",
     ],
     linkopts = ["-ldl"],
+    textual_hdrs = ["combine.ptx.inc"],
     visibility = ["//:internal"],
     deps = [
         "//core",
@@ -44,4 +45,22 @@ tandem_library(
         "@com_google_absl//absl/time",
         "@cuda//:headers",
     ],
+)
+
+# The kernel, as a string literal. Without fused multiplications it gives the host's bits.
+genrule(
+    name = "combine_ptx",
+    srcs = [
+        "combine.cu",
+        "//core:combination.h",
+        "@cuda//:nvcc",
+    ],
+    outs = ["combine.ptx.inc"],
+    cmd = """
+        nvcc=$$(readlink -f $(location @cuda//:nvcc))
+        root=$$(dirname $$(dirname $(location //core:combination.h)))
+        $$nvcc -std=c++20 -ptx -arch=compute_75 -fmad=false -I$$root $(location combine.cu) -o $@.ptx
+        { echo 'R"ptx('; cat $@.ptx; echo ')ptx"'; } >$@
+        rm $@.ptx
+    """,
 )

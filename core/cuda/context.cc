@@ -49,6 +49,22 @@ uint64_t Context::CaptureOf(CUstream stream) const {
   return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? id + 1 : kBlockedByCapture;
 }
 
+// Two threads may both load it; one copy then lies unused.
+absl::StatusOr<CUfunction> Context::CombineKernel() {
+  static constexpr char kPtx[] =
+#include "core/cuda/combine.ptx.inc"
+      ;
+  CUfunction kernel = combine_kernel_.load();
+  if (kernel != nullptr) return kernel;
+  CUmodule module = nullptr;
+  TANDEM_RETURN_IF_ERROR(
+      TANDEM_CUDA_CALL(*this, cuModuleLoadData, &module, &kPtx[0]));
+  TANDEM_RETURN_IF_ERROR(TANDEM_CUDA_CALL(*this, cuModuleGetFunction, &kernel,
+                                          module, "tandem_combine"));
+  combine_kernel_.store(kernel);
+  return kernel;
+}
+
 absl::StatusOr<CUevent> Context::TakeEvent() {
   CUevent event = nullptr;
   if (const MutexLock lock(mutex_); !spare_events_.empty()) {

@@ -1,6 +1,7 @@
 #ifndef TANDEM_CORE_CUDA_CONTEXT_H_
 #define TANDEM_CORE_CUDA_CONTEXT_H_
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -92,6 +93,10 @@ class Context {
   absl::StatusOr<Gate> TakeGate();
   void Open(const Gate& gate);
 
+  // See core/combination.h. The first call loads it, which may wait for the
+  // GPU.
+  absl::StatusOr<CUfunction> CombineKernel();
+
   // Keeps `object` until exit.
   void KeepForGood(std::shared_ptr<void> object);
 
@@ -114,6 +119,7 @@ class Context {
   CUctx_st* const handle_;
   ThreadPool callbacks_{kMaxCallbackThreads};
   Poller poller_;
+  std::atomic<CUfunction> combine_kernel_ = nullptr;
 
   Mutex mutex_;  // Never held during a call to the driver.
   std::vector<CUevent> spare_events_ ABSL_GUARDED_BY(mutex_);

@@ -23,6 +23,7 @@
   X(cuGetErrorName)                 \
   X(cuInit)                         \
   X(cuLaunchHostFunc)               \
+  X(cuLaunchKernel)                 \
   X(cuMemAddressFree)               \
   X(cuMemAddressReserve)            \
   X(cuMemAlloc)                     \
@@ -41,6 +42,8 @@
   X(cuMemcpy2DAsync)                \
   X(cuMemcpyAsync)                  \
   X(cuMemsetD8Async)                \
+  X(cuModuleGetFunction)            \
+  X(cuModuleLoadData)               \
   X(cuStreamCreate)                 \
   X(cuStreamDestroy)                \
   X(cuStreamGetCaptureInfo)         \

@@ -1,9 +1,11 @@
 #include "tandem/core/cuda/stream.h"
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <utility>
 
+#include "tandem/core/combination.h"
 #include "tandem/core/cuda/marker.h"
 #include "tandem/core/status.h"
 #include "tandem/core/user_code.h"
@@ -103,6 +105,17 @@ Future<> GpuStream::CopyPieces(void* to, ptrdiff_t to_pitch, const void* from,
 Future<> GpuStream::Fill(void* to, uint8_t value, size_t bytes) {
   return FutureOf(TANDEM_CUDA_CALL(context_, cuMemsetD8Async,
                                    ToDevicePointer(to), value, bytes, handle_));
+}
+
+absl::Status GpuStream::Combine(const internal::Combination& whole) {
+  constexpr int64_t kThreads = 256;
+  constexpr int64_t kMaxBlocks = 1 << 16;  // Threads loop over the rest.
+  TANDEM_ASSIGN_OR_RETURN(CUfunc_st* const kernel, context_.CombineKernel());
+  const int64_t blocks =
+      std::min((whole.count + kThreads - 1) / kThreads, kMaxBlocks);
+  void* parameter = const_cast<internal::Combination*>(&whole);
+  return TANDEM_CUDA_CALL(context_, cuLaunchKernel, kernel, blocks, 1, 1,
+                          kThreads, 1, 1, 0, handle_, &parameter, nullptr);
 }
 
 Event GpuStream::Record() {

@@ -30,6 +30,7 @@ class GpuStream final : public internal::StreamImpl {
                       ptrdiff_t from_pitch, size_t bytes,
                       size_t count) override;
   Future<> Fill(void* to, uint8_t value, size_t bytes) override;
+  absl::Status Combine(const internal::Combination& whole) override;
   Event Record() override;
   void Wait(Ref<internal::FutureState> state) override;
   absl::Status Synchronize() override;

@@ -6,10 +6,12 @@ HIGHWAY_TARGETS = ["-DHWY_DISABLED_TARGETS='(HWY_SSSE3|HWY_SSE4)'"]
 tandem_library(
     name = "kernels",
     srcs = [
+        "combine.cc",
         "elementwise.cc",
         "reduce.cc",
     ],
     hdrs = [
+        "combine.h",
         "elementwise.h",
         "reduce.h",
     ],
@@ -29,6 +31,7 @@ tandem_library(
     visibility = ["//visibility:public"],
     deps = [
         "//core",
+        "@com_google_absl//absl/status",
         "@com_google_absl//absl/types:span",
         "@com_google_highway//:hwy",
     ],

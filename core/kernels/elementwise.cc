@@ -1,5 +1,7 @@
 #include "tandem/core/kernels/elementwise.h"
 
+#include <type_traits>
+
 // Highway compiles the rest of this file once for each instruction set.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "core/kernels/elementwise.cc"
@@ -7,8 +9,8 @@
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace tandem::kernels::
-    HWY_NAMESPACE {  // NOLINT(readability-identifier-naming)
+// NOLINTNEXTLINE(readability-identifier-naming)
+namespace tandem::kernels::HWY_NAMESPACE {
 namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
@@ -30,13 +32,32 @@ HWY_INLINE void Map(const T* a, const T* b, T* out, size_t count, F function) {
 }
 
 template <typename T>
-struct AddScaledLanes {
+struct LinearLanes {
   template <typename D, typename V>
   HWY_INLINE V operator()(D d, V x, V y) const {
-    return hn::Add(y, hn::Mul(hn::Set(d, scale), x));
+    return hn::Add(hn::Mul(hn::Set(d, alpha), x), hn::Mul(hn::Set(d, beta), y));
   }
 
-  T scale;
+  T alpha;
+  T beta;
+};
+
+template <typename T>
+struct AffineLanes {
+  template <typename D, typename V>
+  HWY_INLINE V operator()(D d, V x, V /*again*/) const {
+    return hn::Add(hn::Mul(hn::Set(d, alpha), x), hn::Set(d, constant));
+  }
+
+  T alpha;
+  T constant;
+};
+
+struct MultiplyLanes {
+  template <typename D, typename V>
+  HWY_INLINE V operator()(D /*d*/, V x, V y) const {
+    return hn::Mul(x, y);
+  }
 };
 
 struct GateLanes {
@@ -46,17 +67,51 @@ struct GateLanes {
   }
 };
 
-void AddScaledF32(float scale, const float* x, float* y, size_t count) {
-  Map(x, y, y, count, AddScaledLanes<float>{scale});
+// Highway dispatches to plain functions, so each type needs its own.
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#undef TANDEM_DEFINE_KERNELS
+#define TANDEM_DEFINE_KERNELS(T, Suffix)                                       \
+  void Linear##Suffix(T alpha, const T* x, T beta, const T* y, T* out,         \
+                      size_t count) {                                          \
+    Map(x, y, out, count, LinearLanes<T>{alpha, beta});                        \
+  }                                                                            \
+  void Affine##Suffix(T alpha, const T* x, T constant, T* out, size_t count) { \
+    Map(x, x, out, count, AffineLanes<T>{alpha, constant});                    \
+  }                                                                            \
+  void Multiply##Suffix(const T* x, const T* y, T* out, size_t count) {        \
+    Map(x, y, out, count, MultiplyLanes());                                    \
+  }                                                                            \
+  void Gate##Suffix(const T* gate, const T* x, T* out, size_t count) {         \
+    Map(gate, x, out, count, GateLanes());                                     \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+TANDEM_DEFINE_KERNELS(float, F32)
+TANDEM_DEFINE_KERNELS(double, F64)
+
+// The compiler vectorises this loop, for the instruction set at hand.
+template <typename From, typename To>
+void ConvertArray(double alpha, const void* x, void* out, size_t count) {
+  using T = std::conditional_t<std::is_same_v<To, double>, double, float>;
+  for (size_t i = 0; i < count; ++i) {
+    static_cast<To*>(out)[i] = ValueOf<To>(
+        static_cast<T>(alpha) * ValueOf<T>(static_cast<const From*>(x)[i]));
+  }
 }
-void AddScaledF64(double scale, const double* x, double* y, size_t count) {
-  Map(x, y, y, count, AddScaledLanes<double>{scale});
+
+template <typename From>
+void ConvertFrom(double alpha, const void* x, DType out_type, void* out,
+                 size_t count) {
+  constexpr std::array kByType = {
+      ConvertArray<From, float>, ConvertArray<From, double>,
+      ConvertArray<From, Float16>, ConvertArray<From, BFloat16>};
+  kByType[static_cast<size_t>(out_type)](alpha, x, out, count);
 }
-void GateF32(const float* gate, const float* x, float* out, size_t count) {
-  Map(gate, x, out, count, GateLanes());
-}
-void GateF64(const double* gate, const double* x, double* out, size_t count) {
-  Map(gate, x, out, count, GateLanes());
+
+void ConvertAny(double alpha, DType x_type, const void* x, DType out_type,
+                void* out, size_t count) {
+  constexpr std::array kByType = {ConvertFrom<float>, ConvertFrom<double>,
+                                  ConvertFrom<Float16>, ConvertFrom<BFloat16>};
+  kByType[static_cast<size_t>(x_type)](alpha, x, out_type, out, count);
 }
 
 }  // namespace
@@ -66,22 +121,32 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace tandem::kernels {
 
-HWY_EXPORT(AddScaledF32);
-HWY_EXPORT(AddScaledF64);
-HWY_EXPORT(GateF32);
-HWY_EXPORT(GateF64);
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define TANDEM_EXPORT_KERNELS(T, Suffix)                                       \
+  HWY_EXPORT(Linear##Suffix);                                                  \
+  HWY_EXPORT(Affine##Suffix);                                                  \
+  HWY_EXPORT(Multiply##Suffix);                                                \
+  HWY_EXPORT(Gate##Suffix);                                                    \
+  void Linear(T alpha, const T* x, T beta, const T* y, T* out, size_t count) { \
+    HWY_DYNAMIC_DISPATCH(Linear##Suffix)(alpha, x, beta, y, out, count);       \
+  }                                                                            \
+  void Affine(T alpha, const T* x, T constant, T* out, size_t count) {         \
+    HWY_DYNAMIC_DISPATCH(Affine##Suffix)(alpha, x, constant, out, count);      \
+  }                                                                            \
+  void Multiply(const T* x, const T* y, T* out, size_t count) {                \
+    HWY_DYNAMIC_DISPATCH(Multiply##Suffix)(x, y, out, count);                  \
+  }                                                                            \
+  void Gate(const T* gate, const T* x, T* out, size_t count) {                 \
+    HWY_DYNAMIC_DISPATCH(Gate##Suffix)(gate, x, out, count);                   \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+TANDEM_EXPORT_KERNELS(float, F32)
+TANDEM_EXPORT_KERNELS(double, F64)
 
-void AddScaled(float scale, const float* x, float* y, size_t count) {
-  HWY_DYNAMIC_DISPATCH(AddScaledF32)(scale, x, y, count);
-}
-void AddScaled(double scale, const double* x, double* y, size_t count) {
-  HWY_DYNAMIC_DISPATCH(AddScaledF64)(scale, x, y, count);
-}
-void Gate(const float* gate, const float* x, float* out, size_t count) {
-  HWY_DYNAMIC_DISPATCH(GateF32)(gate, x, out, count);
-}
-void Gate(const double* gate, const double* x, double* out, size_t count) {
-  HWY_DYNAMIC_DISPATCH(GateF64)(gate, x, out, count);
+HWY_EXPORT(ConvertAny);
+void Convert(double alpha, DType x_type, const void* x, DType out_type,
+             void* out, size_t count) {
+  HWY_DYNAMIC_DISPATCH(ConvertAny)(alpha, x_type, x, out_type, out, count);
 }
 
 }  // namespace tandem::kernels

@@ -131,12 +131,12 @@ TEST_P(KernelTest, SignedSumsWrap) {
   EXPECT_EQ(total, std::numeric_limits<int32_t>::min());
 }
 
-TEST_P(KernelTest, AddScaledAndGateCoverTheTailAndNoMore) {
+TEST_P(KernelTest, LinearAndGateCoverTheTailAndNoMore) {
   std::vector<float> x(40);
   for (int i = 0; i < 40; ++i) x[i] = static_cast<float>(i % 2 == 0 ? i : -i);
   std::vector<float> sums(40, 1);
   std::vector<float> gated(40, 1);
-  AddScaled(0.5F, x.data(), sums.data(), 37);
+  Linear(0.5F, x.data(), 1.0F, sums.data(), sums.data(), 37);
   Gate(x.data(), x.data(), gated.data(), 37);
   for (int i = 0; i < 40; ++i) {
     EXPECT_EQ(sums[i], i < 37 ? 1 + x[i] / 2 : 1);

@@ -18,6 +18,18 @@ tandem_test_library(
     ],
 )
 
+# Apart from those, so that a backend's author need not build autograd.
+tandem_test_library(
+    name = "data_parallel",
+    srcs = ["data_parallel_conformance.cc"],
+    deps = [
+        ":suite",
+        "//autograd:testing",
+        "//autograd/ddp",
+        "//core/kernels",
+    ],
+)
+
 tandem_test_library(
     name = "suite",
     srcs = ["suite.cc"],
@@ -58,6 +70,7 @@ tandem_test(
     timeout = "long",
     deps = [
         ":conformance",
+        ":data_parallel",
         ":host_backends",
     ],
 )
@@ -79,6 +92,7 @@ tandem_test_library(
     srcs = ["gpu_test.cc"],
     deps = [
         ":conformance",
+        ":data_parallel",
         ":gpu_backends",
     ],
 )

@@ -9,6 +9,7 @@ cc_binary(
     srcs = [
         "contexts.cc",
         "graphs.cc",
+        "kernels.cc",
         "machine.cc",
         "machine.h",
         "memory.cc",
@@ -26,7 +27,10 @@ cc_binary(
     ],
     linkshared = True,
     visibility = ["//:internal"],
-    deps = ["@cuda//:headers"],
+    deps = [
+        "//core:elements",
+        "@cuda//:headers",
+    ],
 )
 
 # The few calls of the CUDA runtime that the benchmark makes.

@@ -9,7 +9,7 @@
 // What the driver would answer with an error gets that error. What would be
 // undefined, such as a call from a host function, ends the process.
 //
-// It does not model kernels, timing, or how the legacy stream orders itself
+// It does not model timing, or how the legacy stream orders itself
 // against blocking ones.
 
 #ifndef TANDEM_TESTS_CUDA_DOUBLE_MACHINE_H_
@@ -153,6 +153,9 @@ class Call {
  private:
   std::unique_lock<std::mutex> lock_;
 };
+
+// Where the host finds the byte at `address`; null if a kernel would fault.
+std::byte* LocateForKernel(CUdeviceptr address);
 
 // The capture that keeps `stream` from being used, if it is a legacy one.
 Graph* BlockingCapture(const Machine& machine, CUstream stream);

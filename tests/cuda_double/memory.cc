@@ -184,6 +184,11 @@ CUresult Write(CUdeviceptr to, CUdeviceptr from, int value, size_t bytes) {
 
 }  // namespace
 
+std::byte* LocateForKernel(CUdeviceptr address) {
+  size_t bytes = 1;
+  return IsPageable(address) ? nullptr : Locate(address, bytes);
+}
+
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" {
 

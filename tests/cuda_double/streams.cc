@@ -137,29 +137,5 @@ CUresult cuEventQuery(CUevent event) {
   return event->has_passed() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
-// The only kernel that the double knows is one that traps.
-CUresult cuModuleLoadData(CUmodule* module, const void* /*image*/) {
-  *module = nullptr;
-  return Call().Check();
-}
-
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule /*module*/,
-                             const char* /*name*/) {
-  *function = nullptr;
-  return Call().Check();
-}
-
-CUresult cuLaunchKernel(CUfunction /*function*/, unsigned /*grid_x*/,
-                        unsigned /*grid_y*/, unsigned /*grid_z*/,
-                        unsigned /*block_x*/, unsigned /*block_y*/,
-                        unsigned /*block_z*/, unsigned /*shared_bytes*/,
-                        CUstream stream, void** /*parameters*/,
-                        void** /*extra*/) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.Check());
-  return call.Enqueue(call.Resolve(stream),
-                      {.run = [] { return CUDA_ERROR_LAUNCH_FAILED; }});
-}
-
 }  // extern "C"
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -5,6 +5,7 @@ tandem_test_library(
     name = "conformance",
     srcs = [
         "allocator_conformance.cc",
+        "autograd_conformance.cc",
         "conformance.cc",
         "model_conformance.cc",
         "sharing_conformance.cc",
@@ -13,8 +14,10 @@ tandem_test_library(
     hdrs = ["conformance.h"],
     deps = [
         "//allocator",
+        "//autograd:testing",
         "//core",
         "//core:dlpack",
+        "//core/kernels",
         "//core/os",
         "//tests/harness",
     ],

@@ -7,10 +7,16 @@ from pathlib import Path
 
 import allocator
 import allreduce
+import engine
 import train
 from workbench import CompareError
 
-GROUPS = {"train": train.compare, "allreduce": allreduce.compare, "allocator": allocator.compare}
+GROUPS = {
+    "train": train.compare,
+    "allreduce": allreduce.compare,
+    "allocator": allocator.compare,
+    "engine": engine.compare,
+}
 
 
 def main() -> int:

@@ -1,0 +1,208 @@
+#include "tandem/autograd/ddp/collectives.h"
+
+#include <functional>
+#include <memory>
+#include <numeric>
+#include <utility>
+
+#include "tandem/autograd/function.h"
+#include "tandem/autograd/operation.h"
+#include "tandem/autograd/ops.h"
+
+namespace tandem::autograd {
+namespace {
+
+using c10d::ProcessGroup;
+using Communicate = std::function<absl::StatusOr<Tensor>(const Place&)>;
+
+// They are all linear, so a derivative is another collective and saves nothing.
+class Collective final : public Function {
+ public:
+  using Derivative = std::function<Variable(const Variable&)>;
+
+  Collective(const char* name, ProcessGroup group, Communicate forward,
+             Derivative derivative)
+      : name_(name),
+        group_(std::move(group)),
+        forward_(std::move(forward)),
+        derivative_(std::move(derivative)) {}
+
+  std::string_view name() const override { return name_; }
+  bool has_second_derivative() const override { return true; }
+  void OnSkipped(const absl::Status& error) override {
+    group_.Abort(MessageOf(error));
+  }
+
+  absl::StatusOr<Variables> Forward(
+      ForwardContext& context, absl::Span<const Variable> inputs) override {
+    absl::StatusOr<Tensor> result =
+        forward_({context.stream, inputs[0].value().storage().allocator()});
+    if (result.ok()) return Variables{Variable::Constant(*std::move(result))};
+    OnSkipped(Annotate(result.status(), name_));
+    return result.status();
+  }
+
+  absl::StatusOr<InputGradients> Backward(
+      const BackwardContext& /*context*/,
+      absl::Span<const Variable> gradients) const override {
+    return InputGradients{derivative_(gradients[0])};
+  }
+
+ private:
+  const char* const name_;
+  const ProcessGroup group_;
+  const Communicate forward_;  // It refers to the caller's arguments.
+  const Derivative derivative_;
+};
+
+Variable Run(const char* name, const ProcessGroup& group, const Variable& x,
+             Communicate forward, Collective::Derivative derivative) {
+  return Call(std::make_unique<Collective>(name, group, std::move(forward),
+                                           std::move(derivative)),
+              {x})[0];
+}
+
+absl::Status CheckLinear(ReduceOp op, const Variable& x, bool records) {
+  if (op == ReduceOp::kSum || op == ReduceOp::kAverage || !x.requires_grad() ||
+      !records) {
+    return absl::OkStatus();
+  }
+  return Unimplemented("the reduction %s has no derivative; Detach the operand",
+                       NameOf(op));
+}
+
+// `rows` in elements of `x`. If it is empty, each rank has `each` rows.
+absl::StatusOr<std::vector<int64_t>> CountsOf(const ProcessGroup& group,
+                                              const Tensor& x, Rows rows,
+                                              int64_t each) {
+  if (rows.empty()) rows.assign(group.size(), each);
+  const int64_t width = std::reduce(x.shape().begin() + 1, x.shape().end(),
+                                    int64_t{1}, std::multiplies());
+  for (int64_t& count : rows) {
+    if (std::ssize(rows) != group.size() || count < 0 || count > INT32_MAX ||
+        __builtin_mul_overflow(count, width, &count)) {
+      return InvalidArgument(
+          "it needs a number of rows, from 0 to 2^31 - 1, for each of %d ranks",
+          group.size());
+    }
+  }
+  return rows;
+}
+
+absl::StatusOr<int64_t> CountRows(const Tensor& x) {
+  if (x.ndim() == 0) return InvalidArgument("%s has no rows", x.Describe());
+  return x.shape()[0];
+}
+
+// Each rank's share of the rows of `x`, unless `rows` gives them.
+absl::StatusOr<int64_t> EqualShare(const ProcessGroup& group, const Tensor& x,
+                                   const Rows& rows) {
+  TANDEM_ASSIGN_OR_RETURN(const int64_t total, CountRows(x));
+  if (!rows.empty() || total % group.size() == 0) return total / group.size();
+  return InvalidArgument("the rows of %s do not divide among %d ranks",
+                         x.Describe(), group.size());
+}
+
+absl::StatusOr<Tensor> WithRows(const Place& place, const Tensor& x,
+                                int64_t rows) {
+  Dims shape(x.shape().begin(), x.shape().end());
+  shape[0] = rows;
+  return place.New(shape, x.dtype());
+}
+
+int64_t Total(const Rows& rows) {
+  return std::reduce(rows.begin(), rows.end());
+}
+
+}  // namespace
+
+Variable AllReduce(const ProcessGroup& group, const Variable& x, ReduceOp op) {
+  const absl::Status linear = CheckLinear(op, x, internal::mode.records);
+  const auto forward = [&](const Place& place) -> absl::StatusOr<Tensor> {
+    TANDEM_RETURN_IF_ERROR(linear);
+    TANDEM_ASSIGN_OR_RETURN(Tensor result, place.Copy(x.value()));
+    TANDEM_RETURN_IF_ERROR(group.AllReduce(result, op, place.stream).Wait());
+    return result;
+  };
+  return Run("AllReduce", group, x, forward, [=](const Variable& gradient) {
+    return AllReduce(group, gradient, op);
+  });
+}
+
+Variable AllGather(const ProcessGroup& group, const Variable& x,
+                   const Rows& rows) {
+  const auto forward = [&](const Place& place) -> absl::StatusOr<Tensor> {
+    const Tensor& part = x.value();
+    TANDEM_ASSIGN_OR_RETURN(const int64_t own, CountRows(part));
+    TANDEM_ASSIGN_OR_RETURN(const auto counts,
+                            CountsOf(group, part, rows, own));
+    TANDEM_ASSIGN_OR_RETURN(
+        Tensor whole,
+        WithRows(place, part, rows.empty() ? own * group.size() : Total(rows)));
+    TANDEM_RETURN_IF_ERROR(
+        (rows.empty() ? group.AllGather(part, whole, place.stream)
+                      : group.AllGather(part, whole, counts, place.stream))
+            .Wait());
+    return whole;
+  };
+  return Run("AllGather", group, x, forward, [=](const Variable& gradient) {
+    return ReduceScatter(group, gradient, ReduceOp::kSum, rows);
+  });
+}
+
+Variable ReduceScatter(const ProcessGroup& group, const Variable& x,
+                       ReduceOp op, const Rows& rows) {
+  const absl::Status linear = CheckLinear(op, x, internal::mode.records);
+  const auto forward = [&](const Place& place) -> absl::StatusOr<Tensor> {
+    TANDEM_RETURN_IF_ERROR(linear);
+    const Tensor& whole = x.value();
+    TANDEM_ASSIGN_OR_RETURN(const int64_t share,
+                            EqualShare(group, whole, rows));
+    TANDEM_ASSIGN_OR_RETURN(const auto counts,
+                            CountsOf(group, whole, rows, share));
+    TANDEM_ASSIGN_OR_RETURN(
+        Tensor part,
+        WithRows(place, whole, rows.empty() ? share : rows[group.rank()]));
+    TANDEM_RETURN_IF_ERROR(
+        (rows.empty()
+             ? group.ReduceScatter(whole, part, op, place.stream)
+             : group.ReduceScatter(whole, part, counts, op, place.stream))
+            .Wait());
+    return part;
+  };
+  return Run("ReduceScatter", group, x, forward, [=](const Variable& gradient) {
+    const Variable whole = AllGather(group, gradient, rows);
+    return op == ReduceOp::kAverage ? whole / group.size() : whole;
+  });
+}
+
+Variable AllToAll(const ProcessGroup& group, const Variable& x,
+                  const Rows& sent, const Rows& received) {
+  const auto forward = [&](const Place& place) -> absl::StatusOr<Tensor> {
+    if (sent.empty() != received.empty()) {
+      return InvalidArgument(
+          "give the rows that are sent and those received, or neither");
+    }
+    const Tensor& input = x.value();
+    TANDEM_ASSIGN_OR_RETURN(const int64_t share,
+                            EqualShare(group, input, sent));
+    TANDEM_ASSIGN_OR_RETURN(const auto out,
+                            CountsOf(group, input, sent, share));
+    TANDEM_ASSIGN_OR_RETURN(const auto in,
+                            CountsOf(group, input, received, share));
+    TANDEM_ASSIGN_OR_RETURN(
+        Tensor output,
+        WithRows(place, input,
+                 sent.empty() ? input.shape()[0] : Total(received)));
+    TANDEM_RETURN_IF_ERROR(
+        (sent.empty() ? group.AllToAll(input, output, place.stream)
+                      : group.AllToAll(input, output, out, in, place.stream))
+            .Wait());
+    return output;
+  };
+  return Run("AllToAll", group, x, forward, [=](const Variable& gradient) {
+    return AllToAll(group, gradient, received, sent);
+  });
+}
+
+}  // namespace tandem::autograd

@@ -1,0 +1,24 @@
+// The cases of autograd/chain_benchmark.cc, on libtorch.
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/generated/variable_factories.h>
+
+#include "autograd/benchmark_method.h"
+
+namespace {
+
+struct Libtorch {
+  static at::Tensor Constant(float value) { return torch::full({1}, value); }
+  static at::Tensor Parameter(float value) {
+    return Constant(value).requires_grad_();
+  }
+  static void Backward(const at::Tensor& y) { y.backward(); }
+  static float Gradient(const at::Tensor& x) { return x.grad().item<float>(); }
+};
+
+[[maybe_unused]] const bool registered =
+    tandem::autograd::RegisterChains<Libtorch>();
+
+}  // namespace
+
+BENCHMARK_MAIN();
