@@ -35,6 +35,42 @@ sh_test(
     tags = _OUTSIDE_THE_SANDBOX,
 )
 
+# A small transformer, against PyTorch, which it installs.
+# buildifier: disable=native-sh-test
+sh_test(
+    name = "language_model_test",
+    size = "large",
+    srcs = ["language_model_test.sh"],
+    data = [
+        "language_model.py",
+        ":language_model",
+        "//tools:setup.sh",
+    ],
+    env_inherit = [
+        "HOME",
+        "PATH",
+        "TANDEM_CACHE",
+    ],
+    tags = _OUTSIDE_THE_SANDBOX,
+)
+
+tandem_test_library(
+    name = "language_model_main",
+    srcs = ["language_model.cc"],
+    deps = [
+        "//allocator",
+        "//autograd",
+        "//autograd:testing",
+        "@nlohmann_json//:json",
+    ],
+)
+
+tandem_binary(
+    name = "language_model",
+    testonly = True,
+    deps = [":language_model_main"],
+)
+
 # Two hosts made of network namespaces. It needs root, or user namespaces.
 # buildifier: disable=native-sh-test
 sh_test(
