@@ -44,7 +44,7 @@ tandem_library(
     name = "host_backing",
     srcs = ["host_backing.cc"],
     hdrs = ["host_backing.h"],
-    visibility = ["//c10d/shm:__pkg__"],
+    visibility = ["//c10d:__subpackages__"],
     deps = [
         "//core",
         "//core/os",

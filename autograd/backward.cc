@@ -33,16 +33,8 @@ absl::StatusOr<std::shared_ptr<engine::Pass>> Prepare(
     const char* name, absl::Span<const Output> outputs,
     const std::optional<Stream>& stream, engine::Options options) {
   if (outputs.empty()) return InvalidArgument("%s: there is no output", name);
-  absl::Status status;
   std::vector<engine::Root> roots;
-  for (const Output& output : outputs) {
-    status.Update(output.value.status());
-    status.Update(Annotate(output.value.CheckIntact(), name));
-    absl::StatusOr<Variable> seed = status.ok() ? SeedOf(output) : Variable();
-    status.Update(Annotate(seed.status(), name));
-    roots.push_back({output.value.edge(),
-                     seed.ok() ? std::move(*seed).ToGradient() : nullptr});
-  }
+  const absl::Status status = AddRootsOf(name, outputs, roots);
   options.stream = stream.value_or(StreamFor(outputs[0].value.value()));
   options.check_nan = internal::mode.checks_nan;
   TANDEM_ASSIGN_OR_RETURN(
@@ -59,6 +51,20 @@ std::vector<engine::Edge> EdgesOf(absl::Span<const Variable> variables) {
 }
 
 }  // namespace
+
+absl::Status AddRootsOf(const char* name, absl::Span<const Output> outputs,
+                        std::vector<engine::Root>& roots) {
+  absl::Status status;
+  for (const Output& output : outputs) {
+    status.Update(output.value.status());
+    status.Update(Annotate(output.value.CheckIntact(), name));
+    absl::StatusOr<Variable> seed = status.ok() ? SeedOf(output) : Variable();
+    status.Update(Annotate(seed.status(), name));
+    roots.push_back({output.value.edge(),
+                     seed.ok() ? std::move(*seed).ToGradient() : nullptr});
+  }
+  return status;
+}
 
 absl::StatusOr<std::shared_ptr<engine::Pass>> PrepareBackward(
     absl::Span<const Output> outputs, const BackwardOptions& options) {

@@ -15,7 +15,6 @@ using absl::StatusCode;
 using autograd::Checkpoint;
 using autograd::Gradients;
 using ::testing::ElementsAre;
-using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 
 TEST(BackwardTest, GradientsAccumulateAndNeverAliasEachOther) {
@@ -315,6 +314,99 @@ TEST(CheckpointTest, ASecondCallThatDiffersIsAnError) {
   EXPECT_THAT(Backward(y), FailsWith(StatusCode::kFailedPrecondition,
                                      "recomputing a checkpoint: it saved 1 "
                                      "values the first time, and now 2"));
+}
+
+TEST(CheckpointTest, AParameterChangedBeforeTheSecondCallIsAnError) {
+  const Variable w = Scalar(2);
+  const auto shift = [&](const Variable& x) { return x + w; };
+  const Variable direct =
+      Checkpoint([&](const Variable& x) { return Exp(shift(x)); }, Scalar(1));
+  const Variable nested = Checkpoint(
+      [&](const Variable& x) { return Exp(Checkpoint(shift, x)); }, Scalar(1));
+  ASSERT_OK(w.value().CopyFrom(Of({}, {5.F})));
+  for (const Variable& loss : {direct, nested}) {
+    EXPECT_THAT(Backward(loss),
+                FailsWith(StatusCode::kFailedPrecondition, "changed in place"));
+  }
+}
+
+TEST(CheckpointTest, AHookAddedInsideRunsOnce) {
+  const Variable x = Scalar(0);
+  ASSERT_OK(Backward(Checkpoint(
+      [](const Variable& v) {
+        EXPECT_OK(
+            v.OnGradient([](const Variable& gradient) { return -gradient; }));
+        return Exp(v);
+      },
+      x * 1.0)));
+  EXPECT_THAT(Grad(x), ElementsAre(-1));
+}
+
+TEST(CheckpointTest, APassInsideOrNoFunctionIsRefused) {
+  EXPECT_THAT(
+      Checkpoint(
+          [calls = 0](const Variable& x) mutable {
+            const absl::Status inner = calls++ == 0
+                                           ? Gradients(Exp(x), {x}).status()
+                                           : absl::OkStatus();
+            return inner.ok() ? x : Variable::Failed(inner);
+          },
+          Scalar(1))
+          .status(),
+      FailsWith(StatusCode::kFailedPrecondition, "a pass cannot run inside"));
+  EXPECT_THAT(Checkpoint(nullptr, Scalar(1)).status(),
+              FailsWith(StatusCode::kInvalidArgument, "no function"));
+}
+
+TEST(BackwardTest, AReshapeThatCopiesIsNoView) {
+  const Variable flat =
+      Reshape(Transpose(Variable::Parameter(Of({2, 2}, {1, 2, 3, 4}))), {4});
+  ASSERT_OK(Backward(Sum(flat)));
+  EXPECT_THAT(Backward(Sum(flat)), FailsWith(StatusCode::kFailedPrecondition,
+                                             "Reshape.*keep_graph"));
+  EXPECT_THAT(Reshape(flat, {-1, 3}).status(),
+              FailsWith(StatusCode::kInvalidArgument, "-1, 3"));
+}
+
+// A sum gives one gradient to both operands, so another stream may have yet to
+// read what looks free to be added to.
+TEST(BackwardTest, RandomGraphsOnSeveralStreamsGiveTheCpusGradients) {
+  const Device device = Device::HostStreams();
+  const Allocator allocator =
+      allocator::CachingAllocator::Create(device).value();
+  const std::array streams = {device.default_stream(),
+                              device.NewStream().value(),
+                              device.NewStream().value()};
+  const auto differentiate = [&](int seed, bool on_streams) {
+    std::mt19937 random(seed);
+    Variables values;
+    for (const Stream& stream : streams) {
+      const autograd::Place place =
+          on_streams ? autograd::Place{stream, allocator} : autograd::Place();
+      values.push_back(
+          Variable::Parameter(place.Copy(Random({1}, random)).value()));
+    }
+    for (int step = 0; step < 12; ++step) {
+      const Variable a = values[values.size() - 1 - random() % 3];
+      const Variable b = values[random() % values.size()];
+      const uint32_t choice = random() % 4;
+      values.push_back(choice < 2    ? a + b
+                       : choice == 2 ? a * 0.5
+                                     : Tanh(a * b));
+    }
+    EXPECT_OK(Backward(values.back()));
+    std::vector<double> gradients;
+    for (size_t i = 0; i < streams.size(); ++i) {
+      gradients.push_back(values[i].grad() ? Grad(values[i])[0] : 0);
+    }
+    return gradients;
+  };
+  for (int seed = 0; seed < 300; ++seed) {
+    ASSERT_THAT(differentiate(seed, true),
+                ::testing::Pointwise(::testing::DoubleNear(1e-9),
+                                     differentiate(seed, false)))
+        << seed;
+  }
 }
 
 }  // namespace

@@ -27,6 +27,9 @@ class Collector final : public Keeper {
     return *values[number];
   }
 
+  void Watch(const Tensor& /*value*/) override {}
+  bool is_recomputing() const override { return true; }
+
   std::vector<std::optional<Tensor>> values;
 };
 
@@ -35,14 +38,27 @@ class Collector final : public Keeper {
 class Recomputation final : public Keeper {
  public:
   Recomputation(Region function, absl::Span<const Variable> inputs)
-      : function_(std::move(function)) {
+      : function_(std::move(function)), outer_(internal::mode.keeper) {
     for (const Variable& input : inputs) {
       inputs_.push_back(Saved::Operand(input));
     }
     if (internal::mode.stream != nullptr) stream_ = *internal::mode.stream;
   }
 
-  const Region& function() const { return function_; }
+  Variables MakeFirstCall(absl::Span<const Variable> inputs) {
+    const internal::Override<Keeper*> scope(internal::mode.keeper, this);
+    const internal::Override<bool> calling(is_in_first_call_, true);
+    return function_(inputs);
+  }
+
+  void Watch(const Tensor& value) override {
+    if (outer_ != nullptr) outer_->Watch(value);
+    watched_.emplace_back(value, value.storage().version());
+  }
+
+  bool is_recomputing() const override {
+    return outer_ != nullptr && outer_->is_recomputing();
+  }
 
   uint32_t Put(const Tensor& value) override {
     forms_.emplace_back(value.dtype(),
@@ -67,6 +83,14 @@ class Recomputation final : public Keeper {
 
  private:
   absl::StatusOr<std::vector<std::optional<Tensor>>> Recompute() const {
+    if (is_in_first_call_) {
+      return FailedPrecondition("a pass cannot run inside its function");
+    }
+    for (const auto& [value, version] : watched_) {
+      if (value.storage().version() == version) continue;
+      return FailedPrecondition("a %s that it uses has been changed in place",
+                                value.Describe());
+    }
     const auto collector = MakeRef<Collector>();
     const internal::Override<internal::Mode> scope(internal::mode,
                                                    {.stream = &stream_});
@@ -97,7 +121,13 @@ class Recomputation final : public Keeper {
   const Region function_;
   std::vector<Saved> inputs_;
   Stream stream_;
-  std::vector<std::pair<DType, Dims>> forms_;  // Fixed after the first call.
+
+  // These are fixed after the first call.
+  Keeper* const outer_;  // Valid only during it.
+  bool is_in_first_call_ = false;
+  std::vector<std::pair<DType, Dims>> forms_;
+  std::vector<std::pair<Tensor, uint32_t>> watched_;  // With its version.
+
   Mutex mutex_;
   std::vector<std::optional<Tensor>> values_ ABSL_GUARDED_BY(mutex_);
 };
@@ -105,17 +135,18 @@ class Recomputation final : public Keeper {
 }  // namespace
 
 Variables Checkpoint(Region function, absl::Span<const Variable> inputs) {
-  const auto recomputation = MakeRef<Recomputation>(
-      std::move(function),
-      internal::mode.records ? inputs : absl::Span<const Variable>());
-  const internal::Override<Keeper*> scope(
-      internal::mode.keeper,
-      internal::mode.records ? recomputation.get() : internal::mode.keeper);
-  return recomputation->function()(inputs);
+  if (!function) {
+    return {
+        Variable::Failed(InvalidArgument("Checkpoint: there is no function"))};
+  }
+  if (!internal::mode.records) return function(inputs);
+  return MakeRef<Recomputation>(std::move(function), inputs)
+      ->MakeFirstCall(inputs);
 }
 
 Variable Checkpoint(std::function<Variable(const Variable&)> function,
                     const Variable& input) {
+  if (!function) return Checkpoint(Region(), {})[0];
   return Checkpoint(
       [function = std::move(function)](absl::Span<const Variable> inputs) {
         return Variables{function(inputs[0])};

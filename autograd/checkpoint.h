@@ -15,7 +15,9 @@ namespace tandem::autograd {
 //
 // It must do the same both times, so give it any random numbers as inputs, and
 // keep alive what it refers to. It may use parameters that are not among its
-// inputs, and may nest.
+// inputs, and may nest. It may not run a backward pass over its own operations.
+// The parameters and constants that it uses are held, and a change to one
+// before the second call is an error.
 Variables Checkpoint(
     std::function<Variables(absl::Span<const Variable>)> function,
     absl::Span<const Variable> inputs);

@@ -68,6 +68,7 @@ class FunctionNode final : public engine::Node {
       : Node(std::move(edges), static_cast<int>(results.size()),
              context.stream),
         name_(function->name()),
+        turn_(function->is_collective() ? NextTurn() : 0),
         function_(std::move(function)),
         inputs_(FormsOf(inputs)),
         results_(FormsOf(results)) {
@@ -161,7 +162,11 @@ class FunctionNode final : public engine::Node {
     function_.reset();
   }
 
+  uint64_t turn() const override { return turn_; }
+  bool RunsWithoutGradient() const override { return turn_ != 0; }
+
   const std::string name_;
+  const uint64_t turn_;
   std::unique_ptr<Function> function_;
   const std::vector<Form> inputs_;
   const std::vector<Form> results_;
@@ -204,6 +209,7 @@ absl::StatusOr<Variables> TryCall(std::unique_ptr<Function> function,
   bool is_tracked = false;
   for (const Variable& input : inputs) {
     skipped.Update(input.status());
+    internal::WatchOperand(input);
     if (internal::mode.records) {
       skipped.Update(Annotate(input.CheckIntact(), function->name()));
       is_tracked |= input.requires_grad();

@@ -62,6 +62,10 @@ class Function {
   // error.
   virtual bool has_second_derivative() const { return false; }
 
+  // Whether Backward talks to other processes. Those that do are run in the
+  // reverse order of their calls, and even if no gradient came.
+  virtual bool is_collective() const { return false; }
+
   // Is told of an error that keeps Forward from being called.
   virtual void OnSkipped(const absl::Status& /*error*/) {}
 };

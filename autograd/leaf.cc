@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "tandem/autograd/variable.h"
-#include "tandem/core/kernels/combine.h"
 #include "tandem/core/status.h"
 
 namespace tandem::autograd {
@@ -32,27 +31,16 @@ absl::Status Leaf::Apply(engine::Step& step) {
   const bool can_take = gradient.IsWritable() &&
                         tensor.storage().stream() == stream() &&
                         tensor.storage().size() == tensor.nbytes();
-  std::optional<Tensor> first;
-  // Allocating may run the user's callbacks, so it is done outside the lock.
-  while (true) {
-    if (const MutexLock lock(mutex_); grad_) {
-      grad_->MarkChanged();
-      return kernels::CombineUnchecked(*grad_, {{1, *grad_}, {1, tensor}}, 0,
-                                       stream());
-    } else if (first || can_take) {
-      grad_ = first.value_or(tensor);
-      return absl::OkStatus();
-    }
-    TANDEM_ASSIGN_OR_RETURN(first, place_.Copy(tensor));
-  }
+  GradientSink* const sink = GradientSink::Of(step.pass());
+  return sink != nullptr ? sink->Add(*this, tensor, can_take)
+                         : sum_.Add(place_, tensor, can_take);
 }
 
 std::optional<Tensor> Leaf::grad() {
   if (const std::shared_ptr<GradientKeeper> bound = keeper()) {
     return bound->grad();
   }
-  const MutexLock lock(mutex_);
-  return grad_;
+  return sum_.get();
 }
 
 void Leaf::Clear() {
@@ -67,12 +55,11 @@ absl::StatusOr<std::optional<Tensor>> Leaf::Bind(
     return FailedPrecondition("its gradient is already being reduced");
   }
   keeper_ = keeper;
-  return std::exchange(grad_, std::nullopt);
+  return sum_.Replace(std::nullopt);
 }
 
 void Leaf::HandBack(std::optional<Tensor> grad) {
-  const MutexLock lock(mutex_);
-  grad_.swap(grad);
+  sum_.Replace(std::move(grad));
 }
 
 std::shared_ptr<GradientKeeper> Leaf::keeper() {

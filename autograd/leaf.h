@@ -8,11 +8,28 @@
 
 #include "absl/status/status.h"
 #include "tandem/autograd/engine/engine.h"
+#include "tandem/autograd/gradient_sum.h"
 #include "tandem/autograd/place.h"
 #include "tandem/core/mutex.h"
 #include "tandem/core/tensor.h"
 
 namespace tandem::autograd {
+
+class Leaf;
+
+// Attached to a pass, it takes the gradients of that pass and of those nested
+// in it, in place of the leaves.
+class GradientSink : public engine::Attachment {
+ public:
+  // Null if `pass` has none.
+  static GradientSink* Of(engine::Pass& pass) {
+    return dynamic_cast<GradientSink*>(pass.outermost().options().attachment);
+  }
+
+  // See GradientSum::Add.
+  virtual absl::Status Add(Leaf& leaf, const Tensor& gradient,
+                           bool can_take) = 0;
+};
 
 // Someone who keeps a parameter's gradient in memory of their own, and acts on
 // it there. A leaf calls it under no lock, from any thread.
@@ -42,6 +59,8 @@ class Leaf final : public engine::Node {
   // What the user called the parameter, if anything.
   const std::string& own_name() const { return own_name_; }
 
+  const Place& place() const { return place_; }
+
   std::optional<Tensor> grad();
   void Clear();
 
@@ -62,8 +81,8 @@ class Leaf final : public engine::Node {
   const std::string own_name_;
   const std::string description_;
   const Place place_;
+  GradientSum sum_;
   Mutex mutex_;
-  std::optional<Tensor> grad_ ABSL_GUARDED_BY(mutex_);
   std::weak_ptr<GradientKeeper> keeper_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -97,6 +97,7 @@ Operation::Operation(const char* name,
   for (const Variable* operand : operands) {
     const Variable::State& state = operand->state();
     is_tracked_ |= static_cast<bool>(state.edge.node);
+    if (internal::mode.keeper != nullptr) internal::WatchOperand(*operand);
     is_plain &= state.IsIntact() && state.value.dtype() == first.dtype() &&
                 state.value.storage().is_cpu();
     if (place_.allocator == Allocator()) {

@@ -278,7 +278,8 @@ TEST(ErrorTest, NamesTheOperationAndTheValues) {
            "float32[2]"},
           {Embedding(pair, three),
            "Embedding: the table must be [rows, width], and is float32[2]"},
-          {Reshape(row, {2, -1}), "Reshape: float32[1, 3] and [2, 1] differ"},
+          {Reshape(row, {2, -1}),
+           "Reshape: float32[1, 3] does not fit the shape [2, -1]"},
           {Reshape(row, {-1, -1}),
            "Reshape: the shape [-1, -1] has a negative extent"},
           {Transpose(pair), "Transpose: float32[2] has no dimension -2"},
@@ -326,6 +327,16 @@ TEST(OptimizerTest, GivesWhatPyTorchGives) {
   EXPECT_NEAR(Descend<Adam>(options), 0.701586272634353, 1e-12);
   options.decouple_weight_decay = true;
   EXPECT_NEAR(Descend<Adam>(options), 0.574973930741597, 1e-12);
+}
+
+TEST(OptimizerTest, ADecayTooSmallToScaleByStillCounts) {
+  const Variable x = Scalar(1);
+  Sgd sgd({x}, {.learning_rate = 1, .weight_decay = 0x1p-26});
+  // Alone, this gradient is a tie that rounds back to 1.
+  ASSERT_OK(sgd.Step({Of({}, {0x1p-25F})}));
+  EXPECT_THAT(Values(x), ElementsAre(1 - 0x1p-24));
+  EXPECT_THAT(sgd.Step({Of({1}, {1})}), FailsWith(StatusCode::kInvalidArgument,
+                                                  "cannot be the gradient"));
 }
 
 TEST(OptimizerTest, MovesNothingAfterAnError) {

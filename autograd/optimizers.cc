@@ -5,7 +5,7 @@
 #include <optional>
 #include <utility>
 
-#include "tandem/autograd/place.h"
+#include "tandem/autograd/operation.h"
 #include "tandem/core/kernels/combine.h"
 #include "tandem/core/rows.h"
 #include "tandem/core/status.h"
@@ -19,6 +19,20 @@ absl::Status CheckRange(
   if (value >= 0 && value < limit) return absl::OkStatus();
   return InvalidArgument("%s must be at least 0 and less than %g, and is %g",
                          name, limit, value);
+}
+
+absl::Status CheckGradients(const Variables& parameters,
+                            absl::Span<const std::optional<Tensor>> gradients) {
+  if (gradients.size() != parameters.size()) {
+    return InvalidArgument("there are %d gradients for %d parameters",
+                           gradients.size(), parameters.size());
+  }
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (!gradients[i]) continue;
+    TANDEM_RETURN_IF_ERROR(CheckGradient(Variable::Constant(*gradients[i]),
+                                         parameters[i].value()));
+  }
+  return absl::OkStatus();
 }
 
 // `steps` has one element, which counts this parameter's updates.
@@ -71,9 +85,21 @@ absl::Status Optimizer::Prepare() {
 }
 
 absl::Status Optimizer::Step() {
+  std::vector<std::optional<Tensor>> gradients;
+  gradients.reserve(parameters_.size());
+  for (const Variable& parameter : parameters_) {
+    gradients.push_back(parameter.grad());
+  }
+  return Step(gradients);
+}
+
+absl::Status Optimizer::Step(
+    absl::Span<const std::optional<Tensor>> gradients) {
   TANDEM_RETURN_IF_ERROR(Annotate(Prepare(), name_));
+  TANDEM_RETURN_IF_ERROR(
+      Annotate(CheckGradients(parameters_, gradients), name_));
   for (size_t i = 0; i < parameters_.size(); ++i) {
-    const std::optional<Tensor> grad = parameters_[i].grad();
+    const std::optional<Tensor>& grad = gradients[i];
     if (!grad) continue;
     const Tensor& value = parameters_[i].value();
     const Stream stream = value.storage().stream();
@@ -121,13 +147,19 @@ absl::Status Sgd::Update(const Tensor& value, const Tensor& grad,
   };
   const double rate = learning_rate();
   const auto& [ignored, momentum, decay, nesterov] = options_;
-  if (momentum == 0) return set(value, 1 - rate * decay, {-rate, grad});
+  Tensor slope = grad;
+  if (decay != 0) {
+    // Scaling the value by 1 - rate * decay would round a small decay away.
+    TANDEM_ASSIGN_OR_RETURN(slope, Place::Of(value).NewLike(value));
+    TANDEM_RETURN_IF_ERROR(kernels::CombineUnchecked(
+        slope, {{1, grad}, {decay, value}}, 0, stream));
+  }
+  if (momentum == 0) return set(value, 1, {-rate, slope});
 
   const Tensor& velocity = state[0];
-  TANDEM_RETURN_IF_ERROR(set(velocity, momentum, {1, grad}));
-  if (decay != 0) TANDEM_RETURN_IF_ERROR(set(velocity, 1, {decay, value}));
+  TANDEM_RETURN_IF_ERROR(set(velocity, momentum, {1, slope}));
   if (!nesterov) return set(value, 1, {-rate, velocity});
-  TANDEM_RETURN_IF_ERROR(set(value, 1 - rate * decay, {-rate, grad}));
+  TANDEM_RETURN_IF_ERROR(set(value, 1, {-rate, slope}));
   return set(value, 1, {-rate * momentum, velocity});
 }
 

@@ -3,6 +3,7 @@
 #ifndef TANDEM_AUTOGRAD_OPTIMIZERS_H_
 #define TANDEM_AUTOGRAD_OPTIMIZERS_H_
 
+#include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -23,6 +24,11 @@ class Optimizer {
   // With a wrong option or parameter, or no memory for the state, it moves
   // none.
   absl::Status Step();
+
+  // The same by other gradients than their own, one or none for each.
+  absl::Status Step(absl::Span<const std::optional<Tensor>> gradients);
+
+  const Variables& parameters() const { return parameters_; }
 
   // Forgets the gradients, so that the next pass starts from none.
   void ClearGrads();

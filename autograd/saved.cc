@@ -7,6 +7,12 @@
 
 namespace tandem::autograd::internal {
 
+void WatchOperand(const Variable& operand) {
+  if (mode.keeper != nullptr && !operand.is_guarded()) {
+    mode.keeper->Watch(operand.value());
+  }
+}
+
 Saved Saved::Operand(const Variable& operand) {
   Saved saved;
   // Parameters and constants mostly outlive a checkpoint anyway, and only if

@@ -15,7 +15,15 @@ class Keeper : public RefCounted {
   // Returns the value's number.
   virtual uint32_t Put(const Tensor& value) = 0;
   virtual absl::StatusOr<Tensor> Take(uint32_t number) = 0;
+
+  // Is shown each operand, saved or not, that may be written later.
+  virtual void Watch(const Tensor& value) = 0;
+
+  virtual bool is_recomputing() const = 0;
 };
+
+// Shows a parameter or a constant to the Keeper, if there is one.
+void WatchOperand(const Variable& operand);
 
 // A value that a node keeps for its backward step.
 class Saved {

@@ -19,12 +19,16 @@ absl::StatusOr<Tensor> WithoutName(absl::StatusOr<Tensor> view) {
                          message.substr(colon == message.npos ? 0 : colon + 2));
 }
 
-// Fills in an extent of -1. If none fits, Tensor::Reshape will say so.
-Dims Infer(absl::Span<const int64_t> wanted, int64_t count) {
+// Fills in an extent of -1. Tensor::Reshape checks the rest.
+absl::StatusOr<Dims> Infer(absl::Span<const int64_t> wanted, const Tensor& x) {
   Dims shape(wanted.begin(), wanted.end());
   if (std::ranges::count(shape, -1) != 1) return shape;
+  int64_t count = x.numel();
   for (const int64_t extent : shape) {
-    if (extent == 0) return shape;
+    if (extent == 0 || count % extent != 0) {
+      return InvalidArgument("%s does not fit the shape %s", x.Describe(),
+                             ShapeToString(wanted));
+    }
     if (extent > 0) count /= extent;
   }
   *std::ranges::find(shape, -1) = count;
@@ -89,16 +93,18 @@ Variable CopyToPlace(const Variable& x, const Place& target) {
 }  // namespace
 
 Variable Reshape(const Variable& x, absl::Span<const int64_t> shape) {
-  return Operation("Reshape", {&x})
-      .View(
-          [&](const Place& place) -> absl::StatusOr<Tensor> {
-            TANDEM_ASSIGN_OR_RETURN(const Tensor dense,
-                                    place.Contiguous(x.value()));
-            return WithoutName(dense.Reshape(Infer(shape, dense.numel())));
-          },
-          [old = ShapeOf(x)](int /*operand*/, const Variable& gradient) {
-            return Reshape(gradient, old);
-          });
+  const auto forward = [&](const Place& place) -> absl::StatusOr<Tensor> {
+    TANDEM_ASSIGN_OR_RETURN(const Dims full, Infer(shape, x.value()));
+    TANDEM_ASSIGN_OR_RETURN(const Tensor dense, place.Contiguous(x.value()));
+    return WithoutName(dense.Reshape(full));
+  };
+  const auto derivative = [old = ShapeOf(x)](int /*operand*/,
+                                             const Variable& gradient) {
+    return Reshape(gradient, old);
+  };
+  Operation operation("Reshape", {&x});
+  return x.value().is_contiguous() ? operation.View(forward, derivative)
+                                   : operation.Run(forward, derivative);
 }
 
 Variable Transpose(const Variable& x, int dim_a, int dim_b) {

@@ -11,6 +11,14 @@
 namespace tandem::autograd {
 namespace {
 
+constexpr int kNoHook = 0;
+
+// The first call of a Checkpoint has added its hooks already.
+bool IsRecomputing() {
+  return internal::mode.keeper != nullptr &&
+         internal::mode.keeper->is_recomputing();
+}
+
 // Gives borrowed memory an owner that frees nothing, and so a version.
 absl::StatusOr<Tensor> WithVersion(const Tensor& tensor) {
   const Storage& storage = tensor.storage();
@@ -78,6 +86,7 @@ absl::StatusOr<int> Variable::OnGradient(
     return InvalidArgument("OnGradient: this %s is a constant",
                            value().Describe());
   }
+  if (IsRecomputing()) return kNoHook;
   // The node owns the hook.
   const auto replace = [hook = std::move(hook), node = edge().node.get(),
                         result = edge().result](engine::Step& step) {
@@ -96,6 +105,7 @@ absl::StatusOr<int> Variable::OnGradient(
 absl::StatusOr<int> Variable::OnAccumulated(
     std::function<absl::Status()> hook) const {
   TANDEM_RETURN_IF_ERROR(Annotate(CheckParameters({*this}), "OnAccumulated"));
+  if (IsRecomputing()) return kNoHook;
   return leaf()->AddHook(
       engine::Node::When::kAfter,
       [hook = std::move(hook)](engine::Step&) { return hook(); });
@@ -115,11 +125,8 @@ absl::Status Variable::CheckIntact() const {
 absl::StatusOr<Ref<engine::Gradient>> Variable::State::Plus(
     Ref<Gradient> other, const Stream& stream) {
   const Variable addend = FromGradient(std::move(other));
-  const bool is_writable =
-      IsUnique() && !edge.node && !addend.requires_grad() &&
-      value.storage().is_unique() && value.is_contiguous() &&
-      value.storage().stream() == stream;
-  if (is_writable) {
+  if (IsWritable() && !addend.requires_grad() &&
+      value.storage().stream() == stream) {
     if (!stream.is_cpu()) Place{stream}.Use(addend.value());
     TANDEM_RETURN_IF_ERROR(kernels::CombineUnchecked(
         value, {{1, value}, {1, addend.value()}}, 0, stream));

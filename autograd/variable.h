@@ -92,10 +92,10 @@ class Variable {
   Leaf* leaf() const { return state().leaf; }
 
   // Whether the holder may write the elements, since no one else can see them.
-  bool IsWritable() const {
-    return state_ && state_->IsUnique() && !state_->edge.node &&
-           state_->value.storage().is_unique() && state_->value.is_contiguous();
-  }
+  bool IsWritable() const { return state_ && state_->IsWritable(); }
+
+  // Whether writing it would falsify its history.
+  bool is_guarded() const { return state().is_guarded; }
 
   // Its status; or an error if it has been written since its history was made.
   absl::Status CheckIntact() const;
@@ -118,6 +118,10 @@ class Variable {
     }
     absl::StatusOr<bool> HasNan(const Stream& stream) const override;
 
+    bool IsWritable() const {
+      return IsUnique() && !edge.node && value.storage().is_unique() &&
+             value.is_contiguous();
+    }
     bool IsIntact() const {
       return status.ok() &&
              (!is_guarded || version == value.storage().version());

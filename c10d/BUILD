@@ -178,7 +178,10 @@ tandem_library(
         "rendezvous.h",
         "round.h",
     ],
-    visibility = ["//tests/fuzz:__pkg__"],
+    visibility = [
+        "//c10d/rpc:__pkg__",
+        "//tests/fuzz:__pkg__",
+    ],
     deps = [
         ":backend",
         ":launcher_environment",

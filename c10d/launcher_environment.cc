@@ -80,6 +80,21 @@ absl::StatusOr<Placement> PlacementFromEnvironment() {
   return Placement{*rank, size};
 }
 
+absl::StatusOr<Placement> ChoosePlacement(std::optional<int> rank,
+                                          std::optional<int> size) {
+  if (!rank && !size) return PlacementFromEnvironment();
+  if (!rank || !size) {
+    return InvalidArgument(
+        "the options must give both rank and size, or neither");
+  }
+  if (*size < 1 || *size > kMaxRanks || *rank < 0 || *rank >= *size) {
+    return InvalidArgument(
+        "rank %d of %d is out of range; a group has 1 to %d ranks", *rank,
+        *size, kMaxRanks);
+  }
+  return Placement{*rank, *size};
+}
+
 absl::StatusOr<StoreAddress> StoreAddressFromEnvironment() {
   StoreAddress address;
   const absl::StatusOr<std::string> host = ReadText("MASTER_ADDR");

@@ -4,6 +4,7 @@
 #define TANDEM_C10D_LAUNCHER_ENVIRONMENT_H_
 
 #include <map>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -30,6 +31,10 @@ bool StartedByLauncher();
 // Reads the variables of torchrun, Open MPI, MPICH or Slurm: the first of these
 // that set any, since launchers nest in that order.
 absl::StatusOr<Placement> PlacementFromEnvironment();
+
+// That, unless both are given.
+absl::StatusOr<Placement> ChoosePlacement(std::optional<int> rank,
+                                          std::optional<int> size);
 
 absl::StatusOr<StoreAddress> StoreAddressFromEnvironment();
 

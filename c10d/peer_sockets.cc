@@ -31,6 +31,7 @@ struct Medium {
 };
 
 absl::StatusOr<std::vector<Fd>> ConnectPeers(BackendContext& context,
+                                             const PeerFilter& filter,
                                              const Medium& medium) {
   TANDEM_ASSIGN_OR_RETURN(const absl::Span<const Member> members,
                           context.members());
@@ -38,9 +39,11 @@ absl::StatusOr<std::vector<Fd>> ConnectPeers(BackendContext& context,
   TANDEM_ASSIGN_OR_RETURN(const std::vector<std::string> invitations,
                           context.Exchange(secret + " " + medium.place));
   std::vector<Fd> sockets(context.size());
+  const auto is_wanted = [&](int peer) { return !filter || filter(peer); };
 
   // Calls to the lower ranks wait in their backlogs.
   for (int peer = 0; peer < context.rank(); ++peer) {
+    if (!is_wanted(peer)) continue;
     const auto [peers_secret, place] = SplitAtSpace(invitations[peer]);
     absl::StatusOr<Fd> socket = medium.connect(place);
     const absl::Status status =
@@ -58,14 +61,18 @@ absl::StatusOr<std::vector<Fd>> ConnectPeers(BackendContext& context,
   // After this every greeting is on its way, so a connection without one is a
   // stranger's and need not be waited for.
   TANDEM_RETURN_IF_ERROR(context.Exchange("").status());
-  for (int missing = context.size() - 1 - context.rank(); missing > 0;) {
+  int missing = 0;
+  for (int peer = context.rank() + 1; peer < context.size(); ++peer) {
+    missing += is_wanted(peer) ? 1 : 0;
+  }
+  while (missing > 0) {
     TANDEM_ASSIGN_OR_RETURN(Fd socket, medium.accept());
     std::string greeting = Greeting(secret, 0);
     const Deadline deadline =
         std::min(Deadline::After(medium.max_delay), context.deadline());
     if (!Receive(socket, absl::MakeSpan(greeting), deadline).ok()) continue;
     const int peer = ParseGreeting(greeting, secret).value_or(-1);
-    if (peer > context.rank() && peer < context.size() &&
+    if (peer > context.rank() && peer < context.size() && is_wanted(peer) &&
         !sockets[peer].is_open()) {
       sockets[peer] = std::move(socket);
       --missing;
@@ -135,19 +142,21 @@ absl::StatusOr<std::string> ChooseAddress(BackendContext& context,
       address.ok() ? "found only " + *address : MessageOf(address.status()));
 }
 
-absl::StatusOr<std::vector<Fd>> ConnectPeersLocally(BackendContext& context) {
+absl::StatusOr<std::vector<Fd>> ConnectPeersLocally(BackendContext& context,
+                                                    const PeerFilter& filter) {
   // Anyone on the host can list the name, so it does not double as the secret.
   const std::string name = "tandem/" + UniqueId();
   TANDEM_ASSIGN_OR_RETURN(const Fd listener, ListenLocal(name));
   return ConnectPeers(
-      context,
+      context, filter,
       {name, [](const std::string& place) { return ConnectLocal(place); },
        [&] { return AcceptLocal(listener, context.deadline()); },
        absl::ZeroDuration()});
 }
 
-absl::StatusOr<std::vector<Fd>> ConnectPeersOverTcp(
-    BackendContext& context, const std::string& address) {
+absl::StatusOr<std::vector<Fd>> ConnectPeersOverTcp(BackendContext& context,
+                                                    const std::string& address,
+                                                    const PeerFilter& filter) {
   TANDEM_ASSIGN_OR_RETURN(const TcpListener listener, ListenTcp(address));
   const auto connect = [&](const std::string& place) -> absl::StatusOr<Fd> {
     const auto [peers_address, port_text] = SplitAtSpace(place);
@@ -171,9 +180,10 @@ absl::StatusOr<std::vector<Fd>> ConnectPeersOverTcp(
     return socket;
   };
   return ConnectPeers(
-      context, {absl::StrFormat("%s %d", address, listener.port), connect,
-                [&] { return AcceptTcp(listener.socket, context.deadline()); },
-                absl::Seconds(5)});
+      context, filter,
+      {absl::StrFormat("%s %d", address, listener.port), connect,
+       [&] { return AcceptTcp(listener.socket, context.deadline()); },
+       absl::Seconds(5)});
 }
 
 }  // namespace tandem::c10d

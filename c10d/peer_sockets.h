@@ -4,6 +4,7 @@
 #ifndef TANDEM_C10D_PEER_SOCKETS_H_
 #define TANDEM_C10D_PEER_SOCKETS_H_
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -23,10 +24,16 @@ absl::StatusOr<std::string> ChooseAddress(BackendContext& context,
 std::optional<int> ParseGreeting(const std::string& greeting,
                                  const std::string& secret);
 
+// Which peers to connect to; all, if it is null. Both ends of a pair must
+// agree.
+using PeerFilter = std::function<bool(int rank)>;
+
 // Each returns the sockets by rank. This rank's own is not open.
-absl::StatusOr<std::vector<Fd>> ConnectPeersLocally(BackendContext& context);
-absl::StatusOr<std::vector<Fd>> ConnectPeersOverTcp(BackendContext& context,
-                                                    const std::string& address);
+absl::StatusOr<std::vector<Fd>> ConnectPeersLocally(
+    BackendContext& context, const PeerFilter& filter = nullptr);
+absl::StatusOr<std::vector<Fd>> ConnectPeersOverTcp(
+    BackendContext& context, const std::string& address,
+    const PeerFilter& filter = nullptr);
 
 }  // namespace tandem::c10d
 

@@ -11,21 +11,6 @@
 namespace tandem::c10d {
 namespace {
 
-absl::StatusOr<Placement> PlacementFor(const InitOptions& options) {
-  if (!options.rank && !options.size) return PlacementFromEnvironment();
-  if (!options.rank || !options.size) {
-    return InvalidArgument(
-        "the options must give both rank and size, or neither");
-  }
-  if (*options.size < 1 || *options.size > kMaxRanks || *options.rank < 0 ||
-      *options.rank >= *options.size) {
-    return InvalidArgument(
-        "rank %d of %d is out of range; a group has 1 to %d ranks",
-        *options.rank, *options.size, kMaxRanks);
-  }
-  return Placement{*options.rank, *options.size};
-}
-
 // A list of that tensor, or an empty one if this rank does not use it.
 absl::Span<const Tensor> Just(const Tensor& tensor, bool used = true) {
   return {&tensor, used ? size_t{1} : 0};
@@ -38,7 +23,8 @@ const Stream* Given(const ProcessGroup::MaybeStream& stream) {
 }  // namespace
 
 absl::StatusOr<ProcessGroup> ProcessGroup::Create(const InitOptions& options) {
-  const absl::StatusOr<Placement> placement = PlacementFor(options);
+  const absl::StatusOr<Placement> placement =
+      ChoosePlacement(options.rank, options.size);
   const char* folder = std::getenv("TANDEM_FLIGHT_RECORD_DIR");
   const State::Settings settings = {
       options.backend, options.flight_record_folder.empty() && folder != nullptr
@@ -257,6 +243,10 @@ absl::StatusOr<ProcessGroup> ProcessGroup::Regroup(
 
 absl::Span<const int> ProcessGroup::parent_ranks() const {
   return state_->settings().parent_ranks;
+}
+
+uint64_t ProcessGroup::num_collectives() const {
+  return state_->scheduler().num_collectives();
 }
 
 FlightRecord ProcessGroup::flight_record() const {

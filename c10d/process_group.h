@@ -224,6 +224,9 @@ class ProcessGroup {
   // For a group from one of those three: each member's rank in the parent.
   absl::Span<const int> parent_ranks() const;
 
+  // How many collectives this rank has issued, and so the next one's number.
+  uint64_t num_collectives() const;
+
   // This rank's last operations, and those pending.
   FlightRecord flight_record() const;
 

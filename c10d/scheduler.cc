@@ -91,7 +91,10 @@ Future<> Scheduler::Submit(Ref<Work> work) {
   }
   const bool is_collective = IsCollective(signature.kind);
   const uint64_t issued = issued_.load(std::memory_order_relaxed);
-  signature.sequence = is_collective ? collectives_++ : issued - collectives_;
+  const uint64_t collectives = num_collectives();
+  signature.sequence = is_collective ? collectives : issued - collectives;
+  collectives_.store(collectives + (is_collective ? 1 : 0),
+                     std::memory_order_relaxed);
   issued_.store(issued + 1, std::memory_order_relaxed);
 
   work->Start(issued);

@@ -63,6 +63,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // else `cause`.
   absl::Status EnsureFailed(const absl::Status& cause);
 
+  uint64_t num_collectives() const {
+    return collectives_.load(std::memory_order_relaxed);
+  }
   FlightRecord flight_record();
 
   // Refuses new work, and waits for what is pending.
@@ -127,7 +130,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // Collectives, and transfers. A backend's stream is one order for both, so
   // there the first lane has all.
   std::array<Lane, 2> lanes_ ABSL_GUARDED_BY(mutex_);
-  uint64_t collectives_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::atomic<uint64_t> collectives_ = 0;  // Written under the lock.
   Deadline suspension_ ABSL_GUARDED_BY(mutex_) = Deadline::Never();
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   // Of work that failed while the backend was putting it on its stream.

@@ -11,6 +11,7 @@ namespace tandem::internal {
 bool FutureState::Await(Deadline deadline) {
   if (IsFinal()) return true;
   RunQueuedUserCode();
+  const WaitObserver::Waiting waiting;
   Drive(deadline);
   while (!IsFinal()) {
     if (deadline.Expired()) return false;

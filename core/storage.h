@@ -43,6 +43,9 @@ class StorageOwner : public RefCounted {
 
   // Thread-safe.
   void RecordUse(const Stream& stream);
+  bool HasRecordedUses() const {
+    return uses_.load(std::memory_order_acquire) != nullptr;
+  }
 
   // See Storage::version. Changes are not concurrent, or they would race
   // anyway.
@@ -55,10 +58,7 @@ class StorageOwner : public RefCounted {
   void set_stream(const Stream& stream) { stream_ = stream; }
 
   // Whether any stream with a queue may be using the bytes.
-  bool HasUses() const {
-    return !stream_.is_cpu() ||
-           uses_.load(std::memory_order_acquire) != nullptr;
-  }
+  bool HasUses() const { return !stream_.is_cpu() || HasRecordedUses(); }
 
   // Visits each such stream and forgets it. For Destroy.
   void ConsumeUses(absl::FunctionRef<void(const Stream&)> visit);
@@ -139,8 +139,11 @@ class Storage {
   Stream stream() const { return owner_ ? owner_->stream() : Stream(); }
   bool is_cpu() const { return !owner_ || owner_->stream().is_cpu(); }
 
-  // Whether the bytes are owned, and this is the only handle to them.
-  bool is_unique() const { return owner_ && owner_->IsUnique(); }
+  // Whether the bytes are owned, this is the only handle to them, and no stream
+  // but their own has used them.
+  bool is_unique() const {
+    return owner_ && owner_->IsUnique() && !owner_->HasRecordedUses();
+  }
 
   bool is_borrowed() const { return !owner_; }
 

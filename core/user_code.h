@@ -41,6 +41,49 @@ class DeferUserCode {
   Executor* outer_;
 };
 
+// Is told when a thread that it has lent to the user's code waits for a Future.
+class WaitObserver {
+ public:
+  // Makes it the calling thread's, while in scope.
+  class Scope {
+   public:
+    explicit Scope(WaitObserver* observer)
+        : outer_(std::exchange(current_, observer)) {}
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() { current_ = outer_; }
+
+   private:
+    WaitObserver* const outer_;
+  };
+
+  // Tells that one, if there is one, of a wait that lasts while this is in
+  // scope.
+  class Waiting {
+   public:
+    Waiting() {
+      if (observer_ != nullptr) observer_->OnWaitBegun();
+    }
+    Waiting(const Waiting&) = delete;
+    Waiting& operator=(const Waiting&) = delete;
+    ~Waiting() {
+      if (observer_ != nullptr) observer_->OnWaitEnded();
+    }
+
+   private:
+    WaitObserver* const observer_ = current_;
+  };
+
+ protected:
+  ~WaitObserver() = default;
+
+ private:
+  virtual void OnWaitBegun() = 0;
+  virtual void OnWaitEnded() = 0;
+
+  static inline thread_local WaitObserver* current_ = nullptr;
+};
+
 // Marks, while in scope, a thread that a GPU's driver has lent to a host
 // function. It may not call the driver, nor wait for a thread that does, so
 // RunUserCode hands such work to `executor`.

@@ -28,10 +28,13 @@ tandem_test(
     ],
     data = [
         "//examples/own_arrays",
+        "//examples/parameter_server",
+        "//examples/pipeline",
         "//examples/resilient_train",
         "//examples/train",
         "//tools/collective_bench",
         "//tools/launch",
+        "//tools/rpc_bench",
         "//tools/store_server",
     ],
     deps = [

@@ -208,5 +208,38 @@ TEST(ResilientTrainTest, TwoRanksFinishWhatThreeBegan) {
   }
 }
 
+TEST_F(TrainTest, APipelineGivesOneProcesssGradients) {
+  constexpr char kPipeline[] = "examples/pipeline/pipeline";
+  for (const std::string workers : {"--workers=2", "--workers=3"}) {
+    ASSERT_EQ(Command({kPipeline, workers, data_, "--epochs=2",
+                       "--report=" + report_.string()})
+                  .Finish()
+                  .code,
+              0);
+    const auto report = nlohmann::json::parse(Read(report_));
+    EXPECT_GT(report["test_accuracy"], 0.8);
+    EXPECT_LT(report["max_gradient_error"], 1e-5);
+    EXPECT_EQ(report["contexts_left"], 0);
+  }
+  EXPECT_THAT(Command({kPipeline, "--workers=4"}).Finish(),
+              RefusedWith("3 layers.*4 workers"));
+}
+
+TEST_F(TrainTest, AParameterServerLearnsWithTwoTrainers) {
+  ASSERT_EQ(Command({"examples/parameter_server/parameter_server", "--steps=60",
+                     "--report=" + report_.string()})
+                .Finish()
+                .code,
+            0);
+  const auto report = nlohmann::json::parse(Read(report_));
+  EXPECT_GT(report["test_accuracy"], 0.8);
+  EXPECT_EQ(report["replicas_identical"], true);
+}
+
+TEST(RpcBenchTest, ChecksAndTimesEachCase) {
+  EXPECT_THAT(Command({"tools/rpc_bench/rpc_bench", "--time=1ms"}).Finish(),
+              FieldsAre(0, MatchesRegex("(.*: [0-9.]+ us\n){3}")));
+}
+
 }  // namespace
 }  // namespace tandem::test

@@ -37,6 +37,7 @@ tandem_library(
         "hooks.h",
         "layout.h",
         "reducer.h",
+        "trail.h",
     ],
     visibility = ["//visibility:public"],
     deps = [

@@ -29,6 +29,7 @@ class Collective final : public Function {
 
   std::string_view name() const override { return name_; }
   bool has_second_derivative() const override { return true; }
+  bool is_collective() const override { return true; }
   void OnSkipped(const absl::Status& error) override {
     group_.Abort(MessageOf(error));
   }

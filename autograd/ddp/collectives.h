@@ -2,8 +2,9 @@
 // losses.
 //
 // Each waits for its result, in both directions. Every rank's backward pass
-// must reach it if any does. An operand or argument with an error fails the
-// group, since the peers would wait.
+// must reach it if any does, and runs them in the reverse order of their calls.
+// An operand or argument with an error fails the group, since the peers would
+// wait.
 
 #ifndef TANDEM_AUTOGRAD_DDP_COLLECTIVES_H_
 #define TANDEM_AUTOGRAD_DDP_COLLECTIVES_H_

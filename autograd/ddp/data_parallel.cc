@@ -101,6 +101,21 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
     const size_t index_;
   };
 
+  // The averages of a step with a sink go there. They are copied, since the
+  // next step reuses the buckets.
+  absl::Status HandOver(GradientSink* sink) const {
+    for (size_t index = 0; sink != nullptr && index < parameters_.size();
+         ++index) {
+      const std::optional<Tensor> average = reducer_->gradient(index);
+      if (!average) continue;
+      Leaf& leaf = *parameters_[index].leaf();
+      leaf.place().Use(*average);
+      TANDEM_RETURN_IF_ERROR(sink->Add(leaf, *average, /*can_take=*/false));
+      reducer_->Clear(index);
+    }
+    return absl::OkStatus();
+  }
+
   // Sees to the end of `pass`, if that has not been done. Returns whether it is
   // a step.
   absl::StatusOr<bool> Follow(engine::Pass& pass) {
@@ -116,7 +131,7 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
       if (!collides) passes_[&pass] = is_step;
     }
     if (collides) {
-      const absl::Status error = FailedPrecondition(
+      absl::Status error = FailedPrecondition(
           "DataParallel: another backward pass reached its parameters during a "
           "step");
       reducer_->Abort(error);
@@ -125,6 +140,9 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
     pass.AddFinalCallback(
         [self = shared_from_this(), &pass, is_step](absl::Status status) {
           if (status.ok() && is_step) status = self->FinishStep();
+          if (status.ok() && is_step) {
+            status = self->HandOver(GradientSink::Of(pass));
+          }
           if (!status.ok()) self->reducer_->Abort(status);
           const MutexLock lock(self->mutex_);
           self->passes_.erase(&pass);

@@ -1,7 +1,9 @@
 // The collectives of a step, which are the same on every rank:
 //   the roll call    how many ranks take part; one that has joined waits for it
 //   each bucket
-//   the audit        which gradients some rank has, and which came late on some
+//   the audit        which gradients some rank has, and which came late on
+//   some;
+//                    and the Trail
 //   each late gradient
 //   after the first step, rank 0's order
 
@@ -13,6 +15,7 @@
 
 #include "tandem/autograd/ddp/bookkeeping.h"
 #include "tandem/autograd/ddp/layout.h"
+#include "tandem/autograd/ddp/trail.h"
 #include "tandem/core/kernels/combine.h"
 #include "tandem/core/mutex.h"
 #include "tandem/core/status.h"
@@ -67,12 +70,14 @@ class BucketReducer final : public Reducer {
         bucket_bytes_(bucket_bytes),
         hook_(hook ? std::make_shared<CommunicationHook>(std::move(hook))
                    : nullptr),
+        trail_(std::make_shared<Trail>(group_)),
         slots_(forms_.size()) {}
 
   absl::Status Prepare() {
     TANDEM_ASSIGN_OR_RETURN(roll_, Tensor::Empty({2}, DType::kUInt32));
-    TANDEM_ASSIGN_OR_RETURN(audit_,
-                            Tensor::Empty({std::ssize(forms_)}, DType::kUInt8));
+    TANDEM_ASSIGN_OR_RETURN(
+        audit_,
+        Tensor::Empty({std::ssize(forms_) + Trail::kBytes}, DType::kUInt8));
     std::vector<int64_t> order(forms_.size());
     std::iota(order.rbegin(), order.rend(), 0);
     return LayOut(std::move(order));
@@ -256,15 +261,18 @@ class BucketReducer final : public Reducer {
         CallTheRoll(/*takes_part=*/true);
         const Bucket bucket = {next, layout_.buckets[next]};
         if (hook_ == nullptr) {
+          trail_->Mark();
           started.push_back(
               group_.AllReduce(bucket.values, ReduceOp::kAverage));
           continue;
         }
         const Future<> turn = JoinAll(
             {unlocked.future(), next > 0 ? started.back() : Future<>()});
-        started.push_back(turn.Then([hook = hook_, group = group_, bucket] {
-          return RunHook(*hook, group, bucket);
-        }));
+        started.push_back(
+            turn.Then([hook = hook_, trail = trail_, group = group_, bucket] {
+              trail->Mark();
+              return RunHook(*hook, group, bucket);
+            }));
       }
     }
     unlocked.Set();
@@ -296,6 +304,15 @@ class BucketReducer final : public Reducer {
     return std::exchange(step_, {std::vector<size_t>(layout_.buckets.size())});
   }
 
+  uint8_t* trail_bytes() const {
+    return audit_.data<uint8_t>() + forms_.size();
+  }
+
+  Future<> StartAudit() {
+    trail_->Write(trail_bytes());
+    return books_.AllReduce(audit_, ReduceOp::kMax);
+  }
+
   absl::Status FinishStep() {
     TANDEM_RETURN_IF_ERROR(CloseBuckets());
     StartFullBuckets();
@@ -303,13 +320,14 @@ class BucketReducer final : public Reducer {
     Step step = TakeStep(slots);
     // Until a hook has ended, it may issue more.
     Future<> audited;
-    if (hook_ == nullptr) audited = books_.AllReduce(audit_, ReduceOp::kMax);
+    if (hook_ == nullptr) audited = StartAudit();
     TANDEM_ASSIGN_OR_RETURN(const uint32_t active, AwaitRoll(*step.roll_call));
     for (const Future<>& reduction : step.reductions) {
       TANDEM_RETURN_IF_ERROR(reduction.Wait());
     }
-    if (hook_ != nullptr) audited = books_.AllReduce(audit_, ReduceOp::kMax);
+    if (hook_ != nullptr) audited = StartAudit();
     TANDEM_RETURN_IF_ERROR(audited.Wait());
+    TANDEM_RETURN_IF_ERROR(Trail::CheckAgreed(trail_bytes()));
 
     for (size_t index = 0; index < slots.size(); ++index) {
       if (audit_.data<uint8_t>()[index] != kLate) continue;
@@ -399,6 +417,7 @@ class BucketReducer final : public Reducer {
   const std::vector<GradientForm> forms_;
   const size_t bucket_bytes_;
   const std::shared_ptr<const CommunicationHook> hook_;
+  const std::shared_ptr<Trail> trail_;
   Tensor roll_;
   Tensor audit_;
   bool is_reordered_ = false;
@@ -430,6 +449,12 @@ absl::StatusOr<std::unique_ptr<Reducer>> Build(
 }
 
 }  // namespace
+
+Tensor Reducer::view(size_t index, const Stream& stream) const {
+  Tensor tensor = view(index);
+  Place{stream}.Use(tensor);
+  return tensor;
+}
 
 absl::StatusOr<std::unique_ptr<Reducer>> Reducer::Create(
     const ProcessGroup& group, absl::Span<const Tensor> parameters,

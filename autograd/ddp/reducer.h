@@ -38,9 +38,9 @@ struct ReducerOptions {
 // rank 0 saw.
 //
 // In a step, Add each gradient or write its view, and MarkReady it; then call
-// Finish. Between the first MarkReady and that, issue nothing else on the
-// group. Any error but a wrong argument fails the group, and the reducer, for
-// good.
+// Finish. Whatever else is issued on the group meanwhile must come at the same
+// point on every rank, or Finish fails; with a hook, issue nothing. Any error
+// but a wrong argument fails the group, and the reducer, for good.
 //
 // Thread-safe, but no call may overlap Finish or Join.
 class Reducer {
@@ -57,6 +57,10 @@ class Reducer {
   // stream of that memory. Empty if there is no such index.
   virtual Tensor view(size_t index) const = 0;
 
+  // The same, with `stream` ordered after what is queued there, so that it may
+  // write.
+  Tensor view(size_t index, const Stream& stream) const;
+
   // That, unless no rank has given it anything since it was last cleared.
   virtual std::optional<Tensor> gradient(size_t index) const = 0;
   virtual void Clear(size_t index) = 0;
@@ -67,7 +71,8 @@ class Reducer {
 
   // Says that the view holds this rank's gradient, once `stream` has passed
   // this point. From now until Finish, only Add may touch it.
-  virtual absl::Status MarkReady(size_t index, const Stream& stream = {}) = 0;
+  virtual absl::Status MarkReady(size_t index, const Stream& stream) = 0;
+  absl::Status MarkReady(size_t index) { return MarkReady(index, Stream()); }
 
   // Waits until every gradient holds its average, and starts a new step. One
   // that was neither added to nor marked counts as zeros, and is cleared if

@@ -51,6 +51,7 @@ void CallerQueue::RunNext() {
   tandem::internal::RunQueuedUserCode();
   Task task;
   {
+    const tandem::internal::WaitObserver::Waiting waiting;
     const MutexLock lock(mutex_);
     while (tasks_.empty()) filled_.Wait(mutex_);
     task = std::move(tasks_.front());

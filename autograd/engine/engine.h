@@ -27,6 +27,12 @@ struct Root {
   std::optional<Future<Ref<Gradient>>> later;
 };
 
+// What the maker of a pass tells nodes of its own kind.
+class Attachment {
+ public:
+  virtual ~Attachment() = default;
+};
+
 struct Options {
   // Whether nodes keep their saved values, so that the graph can be run again.
   bool keep_graph = false;
@@ -48,6 +54,9 @@ struct Options {
 
   // Fails at the first node whose gradients hold a NaN.
   bool check_nan = false;
+
+  // The engine does not look at it. It must last until the pass is final.
+  Attachment* attachment = nullptr;
 };
 
 // One backward pass. It runs each node that its roots reach, after all the
@@ -81,7 +90,8 @@ class Pass {
 
   // Runs it on a thread of its own, or on `executor`, which must outlive it. It
   // goes on if every handle is dropped.
-  virtual Future<Gradients> Start(Executor* executor = nullptr) = 0;
+  Future<Gradients> Start() { return Start(nullptr); }
+  virtual Future<Gradients> Start(Executor* executor) = 0;
 
   // Ends it with `error`, unless it has ended or failed. If it was given an
   // executor and no node is running, its final callbacks run in this call.

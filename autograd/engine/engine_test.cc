@@ -377,6 +377,7 @@ TEST_F(EngineTest, RandomGraphsOnSeveralDevicesAndThreadsGiveTheCpusSums) {
       }
       std::vector<double> sums(threads);
       std::vector<std::jthread> runners;
+      runners.reserve(threads);
       for (double& sum : sums) {
         runners.emplace_back([&] {
           sum = *Number::Of(

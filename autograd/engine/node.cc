@@ -57,6 +57,11 @@ class Node::Hooks {
 
 Node::~Node() { delete hooks_.load(std::memory_order_relaxed); }
 
+uint64_t Node::NextTurn() {
+  static constinit std::atomic<uint64_t> last = 0;
+  return ++last;
+}
+
 int Node::AddHook(When when, Hook hook) {
   auto fresh = std::make_unique<Hooks>();
   Hooks* hooks = nullptr;
@@ -82,7 +87,7 @@ absl::Status Node::RunHooks(When when, Step& step) const {
 
 absl::Status Node::Run(Step& step, bool has_gradient, bool keep) {
   const auto apply = [&] {
-    if (!has_gradient) return absl::OkStatus();
+    if (!has_gradient && !RunsWithoutGradient()) return absl::OkStatus();
     return CatchExceptions([&] { return Apply(step); });
   };
   if (IsReusable()) return apply();

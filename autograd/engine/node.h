@@ -58,7 +58,7 @@ class Step {
   Pass& pass() const { return pass_; }
 
   // The gradients of the node's results, ready on its stream. At least one is
-  // not null. They may be moved from.
+  // not null, unless it RunsWithoutGradient. They may be moved from.
   absl::Span<Ref<Gradient>> results() const { return results_; }
 
   // Where the gradients of its operands go, in the order of its stream. They
@@ -132,6 +132,15 @@ class Node : public RefCounted {
 
   // Whether the node saved nothing, and so outlasts any pass.
   virtual bool IsReusable() const { return edges_.empty(); }
+
+  // Whether Apply is called even if every result's gradient is null.
+  virtual bool RunsWithoutGradient() const { return false; }
+
+  // Nodes with a turn other than 0 run one after another, from the highest
+  // down, whatever the shape of the graph. Take it from NextTurn() as the node
+  // is made.
+  virtual uint64_t turn() const { return 0; }
+  static uint64_t NextTurn();
 
   // Tells a leaf, before any node runs, of a pass that means to run it. It
   // comes even if that pass has already failed.

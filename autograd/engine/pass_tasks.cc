@@ -148,6 +148,9 @@ absl::Status LocalPass::Complete(Plan::Task& task, Step& step, bool has_run) {
                                    std::move(step.operands_[i]),
                                    node.stream()));
   }
+  if (task.next_in_turn != Plan::kNone) {
+    TANDEM_RETURN_IF_ERROR(Accumulate(task.next_in_turn, 0, nullptr));
+  }
   CountFinishedTask();
   return absl::OkStatus();
 }
@@ -186,7 +189,7 @@ absl::Status LocalPass::Accumulate(uint32_t target, int result,
     {
       const BooksLock lock(*this);
       if (gradient && slot) {
-        earlier = std::move(slot);
+        std::swap(earlier, slot);
       } else {
         if (gradient) slot = std::move(gradient);
         if (--task.awaited > 0) return absl::OkStatus();

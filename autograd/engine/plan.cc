@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <functional>
 
 #include "absl/container/flat_hash_map.h"
 #include "tandem/core/status.h"
@@ -73,8 +74,26 @@ absl::Status Plan::Build(absl::Span<const Edge> roots,
     }
   }
   num_needed_ = tasks_.size();
-  if (inputs.empty()) return absl::OkStatus();
+  if (!inputs.empty()) {
+    TANDEM_RETURN_IF_ERROR(KeepOnly(inputs, run_inputs, index));
+  }
+  ChainTurns();
+  return absl::OkStatus();
+}
 
+// No edge leads to a newer node, so the chain closes no cycle.
+void Plan::ChainTurns() {
+  std::erase_if(with_turns_, [&](uint32_t task) { return !tasks_[task].runs; });
+  std::ranges::sort(with_turns_, std::greater(),
+                    [&](uint32_t task) { return tasks_[task].node->turn(); });
+  for (size_t i = 1; i < with_turns_.size(); ++i) {
+    tasks_[with_turns_[i - 1]].next_in_turn = with_turns_[i];
+    ++tasks_[with_turns_[i]].awaited;
+  }
+}
+
+absl::Status Plan::KeepOnly(absl::Span<const Edge> inputs, bool run_inputs,
+                            const Index& index) {
   std::vector<bool> is_input(tasks_.size());
   for (const Edge& input : inputs) {
     if (input.node) TANDEM_RETURN_IF_ERROR(CheckResult(input));
@@ -105,6 +124,7 @@ absl::Status Plan::Follow(const Edge& edge, Index& index) {
     tasks_.push_back({node, static_cast<uint32_t>(num_slots_)});
     num_slots_ += node->num_results();
     if (node->edges().empty()) leaves_.push_back(task);
+    if (node->turn() != 0) with_turns_.push_back(task);
     if (!node->stream().is_cpu() &&
         std::ranges::find(streams_, node->stream()) == streams_.end()) {
       streams_.push_back(node->stream());

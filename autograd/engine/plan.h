@@ -22,9 +22,10 @@ class Plan {
   // What a pass knows of a node.
   struct Task {
     Node* node;
-    uint32_t first_slot;        // Each result has a slot for its gradient.
-    uint32_t first_target = 0;  // Each edge has a target.
-    uint32_t awaited = 0;       // Edges into it that have yet to deliver.
+    uint32_t first_slot;            // Each result has a slot for its gradient.
+    uint32_t first_target = 0;      // Each edge has a target.
+    uint32_t awaited = 0;           // Edges into it that have yet to deliver.
+    uint32_t next_in_turn = kNone;  // It awaits this one as if by an edge.
     bool runs = true;
     bool is_captured = false;  // The pass ends in one of its slots.
   };
@@ -59,11 +60,15 @@ class Plan {
   class Index;
 
   absl::Status Follow(const Edge& edge, Index& index);
+  absl::Status KeepOnly(absl::Span<const Edge> inputs, bool run_inputs,
+                        const Index& index);
+  void ChainTurns();
   void Prune(const std::vector<bool>& is_input, bool run_inputs);
 
   std::vector<Task> tasks_;
   std::vector<uint32_t> targets_;  // Of each root, and then of each edge.
   std::vector<uint32_t> leaves_;
+  std::vector<uint32_t> with_turns_;
   std::vector<uint32_t> captures_;
   std::vector<Stream> streams_;
   size_t num_slots_ = 0;

@@ -6,7 +6,6 @@
 #include <csignal>
 #include <cstdint>
 #include <cstdio>
-#include <numeric>
 #include <random>
 #include <string>
 #include <vector>
@@ -115,18 +114,11 @@ absl::Status TrainOn(const ProcessGroup& group, Trainer& trainer) {
 }
 
 absl::StatusOr<double> Accuracy(const Mlp& model, const Examples& examples) {
-  std::vector<int64_t> indices(examples.size());
-  std::iota(indices.begin(), indices.end(), 0);
-  TANDEM_ASSIGN_OR_RETURN(const Batch batch, examples.Gather(indices, {}));
+  TANDEM_ASSIGN_OR_RETURN(const Batch batch, examples.All());
   const Variable logits = model(batch.images);
   TANDEM_RETURN_IF_ERROR(logits.status());
-  double correct = 0;
-  for (const int64_t row : indices) {
-    const float* scores = logits.value().data<float>() + row * kClasses;
-    correct += std::max_element(scores, scores + kClasses) - scores ==
-               examples.labels[row];
-  }
-  return correct / examples.size();
+  return static_cast<double>(batch.CountCorrect(logits.value())) /
+         examples.size();
 }
 
 absl::Status Resume(const ProcessGroup& group, Trainer& trainer,
@@ -185,8 +177,7 @@ absl::Status RunRank(ProcessGroup group, const FashionMnist& data) {
         "a group of %d finished step %d with identical replicas; test accuracy "
         "%.2f%%\n",
         group.size(), trainer.steps_done, 100 * report.test_accuracy);
-    const std::string path = absl::GetFlag(FLAGS_report);
-    if (!path.empty()) TANDEM_RETURN_IF_ERROR(report.Write(path));
+    TANDEM_RETURN_IF_ERROR(report.Write(absl::GetFlag(FLAGS_report)));
   }
   return group.Close();
 }

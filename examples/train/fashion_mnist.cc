@@ -7,6 +7,7 @@
 #include <array>
 #include <cstring>
 #include <memory>
+#include <numeric>
 
 #include "tandem/core/status.h"
 
@@ -145,6 +146,22 @@ absl::StatusOr<Batch> Examples::Gather(
     batch.labels.data<int64_t>()[row] = labels[indices[row]];
   }
   return batch;
+}
+
+absl::StatusOr<Batch> Examples::All() const {
+  std::vector<int64_t> indices(size());
+  std::iota(indices.begin(), indices.end(), 0);
+  return Gather(indices, {});
+}
+
+int64_t Batch::CountCorrect(const tandem::Tensor& logits) const {
+  int64_t correct = 0;
+  for (int64_t row = 0; row < labels.numel(); ++row) {
+    const float* scores = logits.data<float>() + row * kClasses;
+    correct += std::max_element(scores, scores + kClasses) - scores ==
+               labels.data<int64_t>()[row];
+  }
+  return correct;
 }
 
 absl::StatusOr<FashionMnist> FashionMnist::Load(const std::string& folder) {

@@ -15,6 +15,10 @@ inline constexpr int64_t kPixels = int64_t{28} * 28;
 inline constexpr int64_t kClasses = 10;
 
 struct Batch {
+  // How many rows of `logits`, a contiguous [n, kClasses], are highest at their
+  // label.
+  int64_t CountCorrect(const tandem::Tensor& logits) const;
+
   tandem::Tensor images;  // float32 [n, kPixels], from 0 to 1.
   tandem::Tensor labels;  // int64 [n].
 };
@@ -24,6 +28,7 @@ struct Examples {
   int64_t size() const { return std::ssize(labels); }
   absl::StatusOr<Batch> Gather(absl::Span<const int64_t> indices,
                                const tandem::Allocator& allocator) const;
+  absl::StatusOr<Batch> All() const;
 
   std::vector<uint8_t> pixels;
   std::vector<uint8_t> labels;

@@ -94,11 +94,7 @@ absl::StatusOr<double> Accuracy(const ProcessGroup& group, const Mlp& model,
                             examples.Gather(indices, allocator));
     const Variable logits = model(batch.images);
     TANDEM_RETURN_IF_ERROR(logits.status());
-    for (size_t row = 0; row < indices.size(); ++row) {
-      const float* scores = logits.value().data<float>() + row * kClasses;
-      correct += std::max_element(scores, scores + kClasses) - scores ==
-                 examples.labels[indices[row]];
-    }
+    correct += batch.CountCorrect(logits.value());
   }
   TANDEM_ASSIGN_OR_RETURN(const double total, SumOverRanks(group, correct));
   return total / examples.size();
@@ -150,7 +146,7 @@ absl::Status Train(const ProcessGroup& group) {
   }
 
   TANDEM_RETURN_IF_ERROR(report.Inspect(group, model.parameters));
-  if (!report_path.empty()) TANDEM_RETURN_IF_ERROR(report.Write(report_path));
+  TANDEM_RETURN_IF_ERROR(report.Write(report_path));
   return report.replicas_identical
              ? group.Close()
              : tandem::DataLoss("the ranks' models have drifted apart");

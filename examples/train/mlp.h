@@ -42,7 +42,9 @@ struct Mlp {
 
   // From [n, first width] to [n, last width].
   Variable operator()(const tandem::Tensor& inputs) const {
-    Variable x = Variable::Constant(inputs);
+    return (*this)(Variable::Constant(inputs));
+  }
+  Variable operator()(Variable x) const {
     for (size_t i = 0; i < parameters.size(); i += 2) {
       if (i > 0) x = Relu(x);
       x = MatMul(x, parameters[i]) + parameters[i + 1];

@@ -58,8 +58,14 @@ absl::Status Report::Write(const std::string& path) const {
                                {"test_accuracy", test_accuracy},
                                {"replicas_identical", replicas_identical},
                                {"peak_rss_bytes", peak_rss_bytes}};
+  return WriteText(path, json.dump(2));
+}
+
+absl::Status Report::WriteText(const std::string& path,
+                               const std::string& text) {
+  if (path.empty()) return absl::OkStatus();
   std::ofstream file(path);
-  file << json.dump(2) << '\n' << std::flush;
+  file << text << '\n' << std::flush;
   return file ? absl::OkStatus()
               : tandem::SystemError("cannot write the report " + path);
 }

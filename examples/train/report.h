@@ -21,8 +21,10 @@ struct Report {
   absl::Status Inspect(const tandem::c10d::ProcessGroup& group,
                        absl::Span<const tandem::autograd::Variable> parameters);
 
-  // As JSON.
+  // As JSON. With an empty path, these do nothing.
   absl::Status Write(const std::string& path) const;
+  static absl::Status WriteText(const std::string& path,
+                                const std::string& text);
 
   std::vector<double> epoch_seconds;
   double test_accuracy = 0;

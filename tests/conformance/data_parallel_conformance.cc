@@ -24,7 +24,6 @@ using c10d::ProcessGroup;
 using ::testing::DoubleNear;
 using ::testing::Each;
 using ::testing::ElementsAre;
-using ::testing::FieldsAre;
 using ::testing::IsEmpty;
 using ::testing::Pointwise;
 using Numbers = std::vector<double>;
@@ -313,14 +312,13 @@ absl::StatusOr<std::vector<Numbers>> ReduceForeignGradients(
   if (player.group.allocator().device() == player.device) {
     EXPECT_EQ(reducer->view(0).storage().allocator(), player.group.allocator());
   }
-  TANDEM_RETURN_IF_ERROR(reducer->view(0).storage().stream().Synchronize());
   Promise<> go;
   for (size_t step = 0; step < 3; ++step) {
     const size_t index = player.index() == 0 ? step : 2 - step;
     TANDEM_ASSIGN_OR_RETURN(const Stream stream, player.device.NewStream());
     if (step == 0 && !stream.is_cpu()) go.future().WaitOn(stream);
     TANDEM_RETURN_IF_ERROR(kernels::Combine(
-        reducer->view(index), {}, 10 * index + player.index(), stream));
+        reducer->view(index, stream), {}, 10 * index + player.index(), stream));
     TANDEM_RETURN_IF_ERROR(reducer->MarkReady(index, stream));
   }
   EXPECT_THAT(reducer->MarkReady(1),
@@ -334,6 +332,7 @@ absl::StatusOr<std::vector<Numbers>> ReduceForeignGradients(
   EXPECT_THAT(reducer->buckets(),
               ElementsAre(ElementsAre(1), ElementsAre(0, 2), ElementsAre(3)));
   std::vector<Numbers> averages;
+  averages.reserve(4);
   for (size_t index = 0; index < 4; ++index) {
     averages.push_back(Values(reducer->gradient(index).value_or(Tensor())));
   }
@@ -423,6 +422,81 @@ TEST_P(BackendTest,
                                        {14, 16},
                                        {2, 12},
                                        {1, 12, 13}})));
+}
+
+// Rank 0 uses the second result twice, so its graph would give another order.
+absl::StatusOr<Numbers> DifferentiateTwoCollectives(const Player& player) {
+  const Variable a = Scalar(1, player.allocator);
+  const Variable b = Scalar(1, player.allocator);
+  const Variable y = AllReduce(player.group, a);
+  const Variable z = AllReduce(player.group, b);
+  const Variable loss = y * 1 + z * 10;
+  TANDEM_RETURN_IF_ERROR(Backward(player.index() == 0 ? z * 100 + loss : loss));
+  return Numbers{Grad(a)[0], Grad(b)[0]};
+}
+
+TEST_P(BackendTest, CollectivesOnVariablesPairUpWhateverEachRanksGraph) {
+  EXPECT_THAT(Play<DifferentiateTwoCollectives>(2),
+              Each(IsOkAndHolds(ElementsAre(2, 120))));
+}
+
+// The ranks come to the two in opposite orders.
+absl::Status StepTwoModels(const Player& player, bool in_one_pass) {
+  const Variables p = {Scalar(1, player.allocator),
+                       Scalar(1, player.allocator)};
+  const auto first = DataParallel::Create(player.group, {p[0]});
+  const auto second = DataParallel::Create(player.group, {p[1]});
+  TANDEM_RETURN_IF_ERROR(player.store()->Barrier("made", 2, kPatience));
+  const Variable& own = p[player.index()];
+  return Backward(in_one_pass ? own * 1 + p[1 - player.index()] * 2 : own * 1);
+}
+
+TEST_P(BackendTest, TwoModelsOnOneGroupAreNeverMixed) {
+  const auto fails_with = [](const char* pattern) {
+    return Each(
+        ::testing::AnyOf(FailsWith(StatusCode::kFailedPrecondition, pattern),
+                         FailsWith(StatusCode::kCancelled, pattern)));
+  };
+  EXPECT_THAT(Play<StepTwoModels>(2, true), fails_with("another reducer"));
+  EXPECT_THAT(Play<StepTwoModels>(2, false), fails_with("another reducer"));
+}
+
+absl::StatusOr<Numbers> StepTwoModelsAlike(const Player& player) {
+  const Variable a = Scalar(1, player.allocator);
+  const Variable b = Scalar(1, player.allocator);
+  const auto first = DataParallel::Create(player.group, {a});
+  const auto second = DataParallel::Create(player.group, {b});
+  TANDEM_RETURN_IF_ERROR(Backward(a * player.index() + b * 10));
+  return Numbers{Grad(a)[0], Grad(b)[0]};
+}
+
+TEST_P(BackendTest, TwoModelsShareAGroupIfTheRanksRunThemAlike) {
+  EXPECT_THAT(Play<StepTwoModelsAlike>(2),
+              Each(IsOkAndHolds(ElementsAre(0.5, 10))));
+}
+
+// The stream that zeroes a new bucket is stalled while another writes it.
+absl::StatusOr<Numbers> WriteAheadOfTheBucketsStream(const Player& player) {
+  const Tensor parameter =
+      Tensor::Empty({1}, DType::kFloat32, player.allocator).value();
+  TANDEM_ASSIGN_OR_RETURN(const Stream stream, player.device.NewStream());
+  Promise<> go;
+  if (!stream.is_cpu()) go.future().WaitOn(parameter.storage().stream());
+  TANDEM_ASSIGN_OR_RETURN(const auto reducer,
+                          Reducer::Create(player.group, {parameter}));
+  TANDEM_RETURN_IF_ERROR(
+      kernels::Combine(reducer->view(0, stream), {}, 7, stream));
+  stream.Record().WaitFor(
+      absl::Milliseconds(20));  // It passes only if it is not ordered.
+  go.Set();
+  TANDEM_RETURN_IF_ERROR(reducer->MarkReady(0, stream));
+  TANDEM_RETURN_IF_ERROR(reducer->Finish());
+  return Values(*reducer->gradient(0));
+}
+
+TEST_P(BackendTest, AViewIsReadyOnTheStreamThatAsksForIt) {
+  EXPECT_THAT(Play<WriteAheadOfTheBucketsStream>(2),
+              Each(IsOkAndHolds(ElementsAre(7))));
 }
 
 }  // namespace

@@ -40,3 +40,8 @@ tandem_fuzzer(
         "//core/os",
     ],
 )
+
+tandem_fuzzer(
+    name = "rpc_frame",
+    deps = ["//c10d/rpc:wire"],
+)

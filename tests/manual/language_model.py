@@ -2,6 +2,7 @@
 
 import json
 import sys
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -10,7 +11,7 @@ BATCH, LENGTH, WIDTH, HEADS, LAYERS = 3, 7, 16, 4, 2
 TOLERANCES = {"float32": 1e-5, "float64": 1e-12}
 
 
-def compute_loss(w, tokens):
+def compute_loss(w: dict[str, torch.Tensor], tokens: torch.Tensor) -> torch.Tensor:
     x = functional.embedding(tokens[:, :-1], w["words"]) + w["positions"]
     for layer in range(LAYERS):
         joined = functional.layer_norm(x, [WIDTH], w[f"gain{layer}"]) @ w[f"qkv{layer}"]
@@ -28,7 +29,7 @@ def compute_loss(w, tokens):
     )
 
 
-def check(report):
+def check(report: dict[str, Any]) -> None:
     dtype = getattr(torch, report["dtype"])
     tokens = torch.tensor(report["tokens"]).reshape(BATCH, LENGTH + 1)
     weights = {

@@ -8,6 +8,7 @@ from pathlib import Path
 import allocator
 import allreduce
 import engine
+import rpc
 import train
 from workbench import CompareError
 
@@ -16,6 +17,7 @@ GROUPS = {
     "allreduce": allreduce.compare,
     "allocator": allocator.compare,
     "engine": engine.compare,
+    "rpc": rpc.compare,
 }
 
 

@@ -1,0 +1,127 @@
+#include "tandem/autograd/distributed/optimizer.h"
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <tuple>
+
+#include "tandem/core/mutex.h"
+
+namespace tandem::autograd::distributed {
+namespace {
+
+namespace rpc = c10d::rpc;
+using Parameters = std::vector<rpc::Remote<Variable>>;
+using Shard = rpc::Remote<std::unique_ptr<Optimizer>>;
+
+constexpr std::string_view kSgd = "autograd/sgd";
+constexpr std::string_view kAdam = "autograd/adam";
+constexpr std::string_view kStep = "autograd/step";
+
+// Structured bindings fail to compile when a field is added.
+Future<Shard> NewShard(const rpc::Client& client, int owner,
+                       const Parameters& parameters,
+                       const SgdOptions& options) {
+  const auto& [rate, momentum, decay, nesterov] = options;
+  return client.Call<Shard>(owner, kSgd, parameters, rate, momentum, decay,
+                            nesterov);
+}
+
+Future<Shard> NewShard(const rpc::Client& client, int owner,
+                       const Parameters& parameters,
+                       const AdamOptions& options) {
+  const auto& [rate, beta1, beta2, epsilon, decay, decouple] = options;
+  return client.Call<Shard>(owner, kAdam, parameters, rate, beta1, beta2,
+                            epsilon, decay, decouple);
+}
+
+template <typename Kind, typename Options, typename... Fields>
+auto ShardMaker(const rpc::Client& client) {
+  return [client](const Parameters& parameters,
+                  Fields... fields) -> absl::StatusOr<Shard> {
+    Variables local;
+    for (const rpc::Remote<Variable>& parameter : parameters) {
+      TANDEM_ASSIGN_OR_RETURN(const std::shared_ptr<Variable> variable,
+                              parameter.Local());
+      local.push_back(*variable);
+    }
+    std::unique_ptr<Optimizer> optimizer =
+        std::make_unique<Kind>(std::move(local), Options{fields...});
+    TANDEM_RETURN_IF_ERROR(
+        optimizer->state().status());  // It checks the options.
+    return client.Keep(std::move(optimizer));
+  };
+}
+
+absl::Status StepShard(const Shard& shard, double learning_rate) {
+  TANDEM_ASSIGN_OR_RETURN(const Context context, Context::Current());
+  TANDEM_ASSIGN_OR_RETURN(const auto optimizer, shard.Local());
+  std::vector<std::optional<Tensor>> gradients;
+  for (const Variable& parameter : (*optimizer)->parameters()) {
+    const absl::StatusOr<Tensor> gradient = context.grad(parameter);
+    if (!absl::IsNotFound(gradient.status())) {
+      TANDEM_RETURN_IF_ERROR(gradient.status());
+    }
+    gradients.push_back(gradient.ok() ? std::optional(*gradient)
+                                      : std::nullopt);
+  }
+  (*optimizer)->set_learning_rate(learning_rate);
+  return (*optimizer)->Step(gradients);
+}
+
+}  // namespace
+
+absl::Status ServeOptimizers(rpc::Agent& agent) {
+  TANDEM_RETURN_IF_ERROR(agent.Register(
+      kSgd, ShardMaker<Sgd, SgdOptions, double, double, double, bool>(agent)));
+  TANDEM_RETURN_IF_ERROR(
+      agent.Register(kAdam, ShardMaker<Adam, AdamOptions, double, double,
+                                       double, double, double, bool>(agent)));
+  return agent.Register(kStep, [turn = std::make_shared<Mutex>()](
+                                   const Shard& shard, double learning_rate) {
+    const MutexLock lock(*turn);
+    return StepShard(shard, learning_rate);
+  });
+}
+
+absl::StatusOr<DistributedOptimizer> DistributedOptimizer::Create(
+    const Runtime& runtime, absl::Span<const rpc::Remote<Variable>> parameters,
+    const Rule& rule) {
+  std::map<int, Parameters> by_owner;
+  for (const rpc::Remote<Variable>& parameter : parameters) {
+    if (parameter.owner() < 0) {
+      return InvalidArgument(
+          "DistributedOptimizer: a Remote refers to nothing");
+    }
+    by_owner[parameter.owner()].push_back(parameter);
+  }
+  return std::visit(
+      [&](const auto& options) -> absl::StatusOr<DistributedOptimizer> {
+        DistributedOptimizer optimizer(runtime.client(), options.learning_rate);
+        std::vector<Future<Shard>> shards;
+        shards.reserve(by_owner.size());
+        for (const auto& [owner, owned] : by_owner) {
+          shards.push_back(NewShard(runtime.client(), owner, owned, options));
+        }
+        TANDEM_ASSIGN_OR_RETURN(optimizer.shards_,
+                                Collect(std::move(shards)).Wait());
+        return optimizer;
+      },
+      rule);
+}
+
+absl::Status DistributedOptimizer::Step(const Context& context) const {
+  TANDEM_RETURN_IF_ERROR(context.status());
+  const rpc::BaggageScope entered = context.Enter();
+  std::vector<Future<>> steps;
+  steps.reserve(shards_.size());
+  for (const Shard& shard : shards_) {
+    steps.push_back(client_.Call(shard.owner(), kStep, shard, learning_rate_));
+  }
+  absl::Status status;
+  for (const Future<>& step : steps) status.Update(step.Wait());
+  return status;
+}
+
+}  // namespace tandem::autograd::distributed

@@ -1,0 +1,20 @@
+load("//tools/build:defs.bzl", "tandem_test")
+
+# RPC and distributed autograd. The test is worker 0, and the others are processes.
+tandem_test(
+    name = "rpc_test",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
+    deps = [
+        "//allocator",
+        "//autograd:testing",
+        "//autograd/ddp",
+        "//autograd/distributed",
+        "//c10d/rpc",
+        "//core/os",
+        "//tests/harness",
+        "@com_google_absl//absl/strings",
+    ],
+)

@@ -1,0 +1,387 @@
+// Backward passes across workers, and what happens to them and their contexts.
+
+#include <stdexcept>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/time/clock.h"
+#include "tandem/allocator/caching_allocator.h"
+#include "tandem/autograd/distributed/optimizer.h"
+#include "tandem/autograd/testing.h"
+#include "tests/rpc/job.h"
+
+namespace tandem::test {
+namespace {
+
+using absl::StatusCode;
+using distributed::Context;
+using distributed::DistributedOptimizer;
+using distributed::ScopedContext;
+using ::testing::DoubleNear;
+using ::testing::ElementsAre;
+using Route = std::vector<int>;
+
+// Worker r has the parameter r + 2.
+void Layers(Worker& worker) {
+  const rpc::Client client = worker.agent();
+  const Latches latches = worker.latches();
+  const Variable weight = Scalar(static_cast<float>(client.rank() + 2));
+  const std::string name = client.name();
+  worker.Register("weight", [client, weight] { return client.Keep(weight); });
+  worker.Register("grad", [weight]() -> absl::StatusOr<Tensor> {
+    TANDEM_ASSIGN_OR_RETURN(const Context context, Context::Current());
+    return context.grad(weight);
+  });
+  worker.Register("keep square",
+                  [client](const Variable& x) { return client.Keep(x * x); });
+  worker.Register("scale on streams", [](const Variable& x) {
+    return CopyTo(x, allocator::CachingAllocator::Create(Device::HostStreams())
+                         .value()) *
+           3.0;
+  });
+  // Scales by this worker's weight, and then by those of `route`. The last
+  // worker's backward step does `deed` first.
+  worker.Register(
+      "scale", [=](const Variable& x, Route route, const std::string& deed) {
+        const Variable y = x * weight;
+        if (!route.empty()) {
+          const int next = route.front();
+          route.erase(route.begin());
+          return client.Call<Variable>(next, "scale", y, route, deed);
+        }
+        return Future<Variable>(
+            Tap::On(y, [=](const auto&, const Variable& gradient) {
+              if (deed == "throw") throw std::runtime_error("boom");
+              if (deed == "hold") {
+                latches.Open("holding");
+                Worker::Require(latches.Await("let go"));
+              }
+              return gradient;
+            }));
+      });
+  // Its backward step opens a latch when it runs, and one when its pass fails.
+  worker.Register("witness", [=](const Variable& x) {
+    return Tap::On(x, [=](const auto& step, const Variable& gradient) {
+      step.pass.AddFinalCallback([=](const absl::Status& status) {
+        if (!status.ok()) latches.Open(name + " stopped");
+        return absl::OkStatus();
+      });
+      latches.Open(name + " ran");
+      return gradient;
+    });
+  });
+  // Owns a context that reaches along `route`, and goes on when it is let go.
+  worker.Register(
+      "own",
+      [=, runtime = worker.runtime()](int first,
+                                      const Route& route) -> absl::Status {
+        const ScopedContext context(runtime);
+        TANDEM_ASSIGN_OR_RETURN(
+            const Variable y,
+            client.Call<Variable>(first, "scale", weight, route, "").Wait());
+        latches.Open("owning");
+        TANDEM_RETURN_IF_ERROR(latches.Await("let go"));
+        return context.Backward(y);
+      });
+}
+
+Variable Scale(const Job& job, const Variable& x, int first,
+               const Route& route = {}, const std::string& deed = "") {
+  const absl::StatusOr<Variable> y =
+      job->Call<Variable>(first, "scale", x, route, deed).Wait();
+  return y.ok() ? *y : Variable::Failed(y.status());
+}
+
+std::vector<double> GradOn(const Job& job, int worker) {
+  const absl::StatusOr<Tensor> gradient =
+      job->Call<Tensor>(worker, "grad").Wait();
+  return gradient.ok() ? Values(*gradient) : std::vector<double>();
+}
+
+TEST(DistributedAutogradTest, GradientsFollowNestedCallsIntoTheContext) {
+  const Job job = StartJob<Layers>({.size = 3, .threads = 1});
+  const Variable x = Scalar(5);
+  {
+    const ScopedContext context(job.runtime());
+    const Variable y = Scale(job, x, 1, {2, 0, 1});  // 5 * 3 * 4 * 2 * 3
+    ASSERT_OK(context.Backward(y));
+    EXPECT_THAT(Values(context.grad(x).value()), ElementsAre(72));
+    EXPECT_THAT(GradOn(job, 0), ElementsAre(180));
+    EXPECT_THAT(GradOn(job, 1), ElementsAre(240));
+    EXPECT_THAT(GradOn(job, 2), ElementsAre(90));
+    EXPECT_EQ(x.grad(), std::nullopt);
+    EXPECT_EQ(job.runtime().num_contexts(), 1);
+  }
+  EXPECT_EQ(job.CountContexts(), 0);
+}
+
+TEST(DistributedAutogradTest, AnUnusedResultIsNoSpecialCase) {
+  const Job job = StartJob<Layers>({.size = 3});
+  const Variable x = Scalar(5);
+  const ScopedContext context(job.runtime());
+  const Variable unused = Scale(job, x, 2, {}, "throw");
+  ASSERT_OK(context.Backward(Scale(job, x, 1)));
+  EXPECT_THAT(Values(context.grad(x).value()), ElementsAre(3));
+  EXPECT_THAT(job->Call<Tensor>(2, "grad").Wait(),
+              FailsWith(StatusCode::kNotFound, "no gradient in this context"));
+}
+
+// Its input gets no gradient.
+class Block final : public autograd::Function {
+  std::string_view name() const override { return "Block"; }
+  absl::StatusOr<Variables> Forward(
+      ForwardContext&, absl::Span<const Variable> inputs) override {
+    return Variables{inputs[0] * 1.0};
+  }
+  absl::StatusOr<InputGradients> Backward(
+      const BackwardContext&, absl::Span<const Variable>) const override {
+    return InputGradients(1);
+  }
+};
+
+TEST(DistributedAutogradTest, AResultThatGetsNoGradientHoldsUpNoOne) {
+  const Job job = StartJob<Layers>();
+  const Variable x = Scalar(5);
+  const ScopedContext context(job.runtime());
+  ASSERT_OK(context.Backward(
+      Call(std::make_unique<Block>(), {Scale(job, x, 1)})[0] + x,
+      {.timeout = kPatience}));
+  EXPECT_THAT(Values(context.grad(x).value()), ElementsAre(1));
+}
+
+TEST(DistributedAutogradTest, FetchedValuesAndDevicesKeepTheirHistory) {
+  const Job job = StartJob<Layers>();
+  const Allocator on_streams =
+      allocator::CachingAllocator::Create(Device::HostStreams()).value();
+  const Variable x = Scalar(5, on_streams);
+  const ScopedContext context(job.runtime());
+  const auto square =
+      job->Call<rpc::Remote<Variable>>(1, "keep square", x).Wait().value();
+  const auto weight =
+      job->Call<rpc::Remote<Variable>>(1, "weight").Wait().value();
+  const Variable tripled =
+      job->Call<Variable>(1, "scale on streams", x).Wait().value();
+  ASSERT_OK(context.Backward(CopyTo(
+      square.Fetch().Wait().value() * weight.Fetch().Wait().value() + tripled,
+      on_streams)));
+  EXPECT_THAT(Values(context.grad(x).value()), ElementsAre(33));
+  EXPECT_THAT(GradOn(job, 1), ElementsAre(25));
+}
+
+TEST(DistributedAutogradTest, PassesAddUpAndNeedTheGraphKept) {
+  const Job job = StartJob<Layers>();
+  const ScopedContext context(job.runtime());
+  const Variable y = Scale(job, Scalar(5), 1);
+  ASSERT_OK(context.Backward(y, {.keep_graph = true}));
+  ASSERT_OK(context.Backward(y));
+  EXPECT_THAT(GradOn(job, 1), ElementsAre(10));
+  EXPECT_THAT(context.Backward(y), FailsWith(StatusCode::kFailedPrecondition,
+                                             "worker1.*keep_graph"));
+}
+
+TEST(DistributedAutogradTest, ConcurrentContextsDoNotMix) {
+  const Job job = StartJob<Layers>({.size = 3});
+  {
+    std::vector<std::jthread> threads;
+    for (const float value : {1.F, 10.F, 100.F, 1000.F}) {
+      threads.emplace_back([&job, value] {
+        for (int step = 0; step < 20; ++step) {
+          const ScopedContext context(job.runtime());
+          EXPECT_OK(context.Backward(Scale(job, Scalar(value), 1, {2})));
+          EXPECT_THAT(GradOn(job, 2), ElementsAre(3 * value));
+        }
+      });
+    }
+  }
+  EXPECT_EQ(job.CountContexts(), 0);
+}
+
+TEST(DistributedAutogradTest, NoDerivativeIsLostInSilence) {
+  const Job job = StartJob<Layers>();
+  const Variable x = Scalar(5);
+  const Variable inferred = Scale(job, x, 1, {0, 1});
+  EXPECT_THAT(Values(inferred), ElementsAre(90));
+  EXPECT_THAT(Backward(inferred * x), FailsWith(StatusCode::kFailedPrecondition,
+                                                "make the call in a context"));
+  Variable stale;
+  std::optional<Context> released;
+  {
+    const ScopedContext context(job.runtime());
+    released = context;
+    stale = Scale(job, x, 1);
+    EXPECT_THAT(Backward(stale), FailsWith(StatusCode::kFailedPrecondition,
+                                           "use Context::Backward"));
+    EXPECT_THAT(context.Backward(x + Variable::Constant(Tensor())),
+                FailsWith(StatusCode::kInvalidArgument, ""));
+  }
+  EXPECT_THAT(released->Backward(stale),
+              FailsWith(StatusCode::kCancelled, "released"));
+  EXPECT_THAT(released->grad(x), FailsWith(StatusCode::kCancelled, "released"));
+  {
+    const ScopedContext next(job.runtime());
+    EXPECT_NE(next.id(), released->id());
+    for (const Variable& loss : {stale, inferred}) {
+      EXPECT_THAT(
+          next.Backward(loss),
+          FailsWith(StatusCode::kFailedPrecondition, "outside this context"));
+    }
+  }
+  {
+    // A call that outlives its context must not leave it behind.
+    const rpc::BaggageScope entered = released->Enter();
+    job->Call<Tensor>(1, "grad").Wait().IgnoreError();
+  }
+  EXPECT_EQ(job.CountContexts(), 0);
+}
+
+TEST(DistributedAutogradTest, ARemoteErrorNamesItsWorker) {
+  const Job job = StartJob<Layers>({.size = 3});
+  for (const auto& [route, pattern] : {std::pair(Route(), "worker1.*Tap.*boom"),
+                                       {Route{2}, "worker2.*Tap.*boom"}}) {
+    const ScopedContext context(job.runtime());
+    EXPECT_THAT(context.Backward(Scale(job, Scalar(5), 1, route, "throw")),
+                FailsWith(StatusCode::kUnknown, pattern));
+    EXPECT_OK(context.Backward(Scale(job, Scalar(5), 1, route)));
+  }
+  EXPECT_EQ(job.CountContexts(), 0);
+}
+
+TEST(DistributedAutogradTest, AnErrorStopsEveryPartAndWaitsForNone) {
+  const Job job = StartJob<Layers>({.size = 4});
+  const ScopedContext context(job.runtime());
+  const auto witness = [&](const Variable& x) {
+    return job->Call<Variable>(2, "witness", x).Wait().value();
+  };
+  // Worker 2 runs one node, and then awaits a gradient that never comes. Worker
+  // 3 is busy with a node when the pass fails.
+  const Variable early =
+      witness(Scalar(1)) + Scale(job, Scalar(1), 3, {}, "hold");
+  const Variable gate = Tap::On(Scale(job, witness(Scalar(1)), 1, {}, "throw"),
+                                [&](const auto&, const Variable& gradient) {
+                                  EXPECT_OK(job.Await("worker2 ran"));
+                                  EXPECT_OK(job.Await("holding"));
+                                  return gradient;
+                                });
+  EXPECT_THAT(context.Backward(gate + early),
+              FailsWith(StatusCode::kUnknown, "worker1.*boom"));
+  EXPECT_OK(job.Await("worker2 stopped"));
+  job.Open("let go");
+}
+
+TEST(DistributedAutogradTest, AWorkerKilledDuringBackwardIsNamed) {
+  Job job = StartJob<Layers>({.size = 3});
+  {
+    const ScopedContext context(job.runtime());
+    const Variable y = Scale(job, Scalar(5), 1, {2}, "hold");
+    const std::jthread killer([&] {
+      if (job.Await("holding").ok()) job.Kill(2);
+    });
+    const absl::Status error = context.Backward(y);
+    EXPECT_THAT(error, FailsWith(StatusCode::kUnavailable, "worker2.* died"));
+    EXPECT_THAT(c10d::RanksAtFault(error), ElementsAre(2));
+  }
+  EXPECT_EQ(job.CountContexts(), 0);
+}
+
+TEST(DistributedAutogradTest, AKilledOwnersContextIsFreedDownNestedCalls) {
+  Job job = StartJob<Layers>({.size = 4});
+  const Future<> owner = job->Call(3, "own", 1, Route{2, 0});
+  ASSERT_OK(job.Await("owning"));
+  EXPECT_EQ(job.runtime().num_contexts(), 1);
+  job.Kill(3);
+  EXPECT_EQ(job.CountContexts(), 0);
+}
+
+constexpr absl::Duration kLease = absl::Seconds(1);
+
+TEST(DistributedAutogradTest, ASilentOwnersContextIsFreedAndItIsToldSo) {
+  Job job = StartJob<Layers>({.size = 3, .lease = kLease});
+  const Future<> owner = job->Call(2, "own", 1, Route{0});
+  ASSERT_OK(job.Await("owning"));
+  job.Stop(2);
+  EXPECT_THAT(job->Call<int>(0, "count contexts").Wait(), IsOkAndHolds(0));
+  EXPECT_THAT(job->Call<int>(1, "count contexts").Wait(), IsOkAndHolds(0));
+  job.Resume(2);
+  job.Open("let go");
+  EXPECT_THAT(owner.Wait(),
+              FailsWith(StatusCode::kDeadlineExceeded,
+                        "freed: worker2 has not answered for its lease of 1s"));
+  EXPECT_EQ(job.CountContexts(), 0);
+}
+
+TEST(DistributedAutogradTest, AStoppedWorkerInAPassIsNamed) {
+  Job job = StartJob<Layers>({.size = 3, .lease = kLease});
+  const ScopedContext context(job.runtime());
+  const Variable y = Scale(job, Scalar(5), 1, {2});
+  job.Stop(2);
+  const absl::Status error = context.Backward(y);
+  job.Resume(2);
+  EXPECT_THAT(error, FailsWith(StatusCode::kDeadlineExceeded,
+                               "worker2 has not answered"));
+  EXPECT_THAT(c10d::RanksAtFault(error), ElementsAre(2));
+}
+
+TEST(DistributedAutogradTest, ASlowPassOutlivesTheLease) {
+  const Job job = StartJob<Layers>({.threads = 1, .lease = kLease});
+  const ScopedContext context(job.runtime());
+  const std::jthread slow([&] {
+    EXPECT_OK(job.Await("holding"));
+    absl::SleepFor(2 * kLease);  // An injected delay.
+    job.Open("let go");
+  });
+  EXPECT_OK(context.Backward(Scale(job, Scalar(5), 1, {}, "hold")));
+  EXPECT_THAT(GradOn(job, 1), ElementsAre(5));
+}
+
+TEST(DistributedAutogradTest, APassHasADeadline) {
+  const Job job = StartJob<Layers>();
+  const ScopedContext context(job.runtime());
+  EXPECT_THAT(context.Backward(Scale(job, Scalar(5), 1, {}, "hold"),
+                               {.timeout = absl::Milliseconds(100)}),
+              FailsWith(StatusCode::kDeadlineExceeded, "worker1"));
+  job.Open("let go");
+}
+
+TEST(DistributedAutogradTest, AnOptimizerStepsParametersWhereTheyLive) {
+  const Job job = StartJob<Layers>({.size = 3});
+  const Variable x = Scalar(5);
+  std::vector<rpc::Remote<Variable>> parameters = {job->Keep(x)};
+  for (const int owner : {1, 2}) {
+    parameters.push_back(
+        job->Call<rpc::Remote<Variable>>(owner, "weight").Wait().value());
+  }
+  const auto values_after = [&](const DistributedOptimizer& optimizer) {
+    {
+      const ScopedContext context(job.runtime());
+      EXPECT_OK(context.Backward(Scale(job, x, 1)));
+      EXPECT_OK(optimizer.Step(context));
+    }
+    std::vector<double> values;
+    values.reserve(parameters.size());
+    for (const auto& parameter : parameters) {
+      values.push_back(Values(parameter.Fetch().Wait().value())[0]);
+    }
+    return values;
+  };
+  ASSERT_OK_AND_ASSIGN(auto sgd, DistributedOptimizer::Create(
+                                     job.runtime(), parameters,
+                                     autograd::SgdOptions{.learning_rate = 0.5,
+                                                          .momentum = 0.5}));
+  EXPECT_THAT(values_after(sgd), ElementsAre(3.5, 0.5, 4));
+  sgd.set_learning_rate(0.25);
+  EXPECT_THAT(values_after(sgd), ElementsAre(3, -1, 4));
+  ASSERT_OK_AND_ASSIGN(
+      const auto adam,
+      DistributedOptimizer::Create(job.runtime(), parameters,
+                                   autograd::AdamOptions{.learning_rate = 1}));
+  EXPECT_THAT(values_after(adam),
+              ElementsAre(DoubleNear(4, 1e-5), DoubleNear(-2, 1e-5), 4));
+  EXPECT_THAT(
+      DistributedOptimizer::Create(job.runtime(), parameters,
+                                   autograd::SgdOptions{.momentum = -1}),
+      FailsWith(StatusCode::kInvalidArgument, "momentum"));
+}
+
+}  // namespace
+}  // namespace tandem::test

@@ -1,0 +1,17 @@
+load("//tools/build:defs.bzl", "tandem_binary")
+
+tandem_binary(
+    name = "rpc_bench",
+    srcs = ["main.cc"],
+    visibility = ["//tests:__pkg__"],
+    deps = [
+        "//autograd:variable",
+        "//autograd/distributed",
+        "//c10d:launch",
+        "//c10d/rpc",
+        "//core",
+        "//core:program",
+        "@com_google_absl//absl/flags:flag",
+        "@com_google_absl//absl/functional:function_ref",
+    ],
+)
