@@ -9,17 +9,21 @@ tandem_library(
     ],
     hdrs = [
         "autograd.h",
-        "gemm.h",
         "matmul.h",
     ],
-    visibility = ["//visibility:public"],
-    deps = [
-        ":variable",
+    implementation_deps = [
+        ":place",
+        ":variable_private",
         "//core",
+        "//core:core_private",
         "//core/kernels",
+        "//core/kernels:kernels_private",
         "@com_google_absl//absl/status:statusor",
         "@onednn",
     ],
+    private_hdrs = ["gemm.h"],
+    visibility = ["//visibility:public"],
+    deps = [":variable"],
 )
 
 # All of that but MatMul.
@@ -45,26 +49,36 @@ tandem_library(
     hdrs = [
         "backward.h",
         "checkpoint.h",
-        "elementwise.h",
         "function.h",
         "grad_check.h",
-        "gradient_sum.h",
-        "leaf.h",
-        "operation.h",
         "ops.h",
         "optimizers.h",
-        "saved.h",
         "scopes.h",
         "variable.h",
     ],
-    visibility = ["//visibility:public"],
-    deps = [
+    friends = [
+        "//autograd/ddp:__pkg__",
+        "//autograd/distributed:__pkg__",
+    ],
+    implementation_deps = [
         ":place",
-        "//autograd/engine",
-        "//core",
+        "//core:core_private",
         "//core/kernels",
+        "//core/kernels:kernels_private",
         "@com_google_absl//absl/container:flat_hash_map",
         "@com_google_absl//absl/container:inlined_vector",
+    ],
+    private_hdrs = [
+        "elementwise.h",
+        "gradient_sum.h",
+        "leaf.h",
+        "operation.h",
+        "saved.h",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [
+        "//autograd/engine",
+        "//core",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/types:span",

@@ -1,10 +1,11 @@
-load("//tools/build:defs.bzl", "tandem_library")
+load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library")
 
 # Everything: the store, the front end, the backends and the launcher.
 tandem_library(
     name = "c10d",
     srcs = ["c10d.cc"],
     hdrs = ["c10d.h"],
+    implementation_deps = ["//core"],
     visibility = ["//visibility:public"],
     deps = [
         ":launch",
@@ -13,7 +14,6 @@ tandem_library(
         "//c10d/hybrid",
         "//c10d/shm",
         "//c10d/store",
-        "//core",
         "@com_google_absl//absl/status:statusor",
     ],
 )
@@ -28,20 +28,22 @@ tandem_library(
         "subgroup.cc",
     ],
     hdrs = [
-        "group_state.h",
         "peer_op.h",
         "process_group.h",
     ],
-    visibility = ["//visibility:public"],
-    deps = [
-        ":backend",
+    implementation_deps = [
         ":rendezvous",
         ":scheduler",
         "//c10d/store",
+        "@com_google_absl//absl/strings",
+    ],
+    private_hdrs = ["group_state.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":backend",
         "//core",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
-        "@com_google_absl//absl/strings",
         "@com_google_absl//absl/time",
         "@com_google_absl//absl/types:span",
     ],
@@ -67,17 +69,19 @@ tandem_library(
         "operation.h",
         "signature.h",
     ],
-    visibility = ["//visibility:public"],
-    deps = [
-        "//c10d/store",
-        "//core",
+    implementation_deps = [
         "//core/os",
-        "@com_google_absl//absl/status",
-        "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/strings",
         "@com_google_absl//absl/strings:cord",
         "@com_google_absl//absl/strings:str_format",
         "@com_google_absl//absl/time",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [
+        "//c10d/store",
+        "//core",
+        "@com_google_absl//absl/status",
+        "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/types:span",
     ],
 )
@@ -134,16 +138,18 @@ tandem_library(
     name = "launch",
     srcs = ["launch.cc"],
     hdrs = ["launch.h"],
-    visibility = ["//visibility:public"],
-    deps = [
-        ":launcher_environment",
+    implementation_deps = [
         ":line_relay",
         "//c10d/store",
         "//core",
         "//core/os",
         "@com_google_absl//absl/cleanup",
-        "@com_google_absl//absl/status",
         "@com_google_absl//absl/strings",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":launcher_environment",
+        "@com_google_absl//absl/status",
         "@com_google_absl//absl/time",
     ],
 )
@@ -152,11 +158,11 @@ tandem_library(
     name = "launcher_environment",
     srcs = ["launcher_environment.cc"],
     hdrs = ["launcher_environment.h"],
-    deps = [
+    implementation_deps = [
         "//core",
-        "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/strings",
     ],
+    deps = ["@com_google_absl//absl/status:statusor"],
 )
 
 tandem_library(
@@ -216,6 +222,7 @@ tandem_library(
         ":backend",
         "//allocator",
         "//core",
+        "//core:core_private",
         "@com_google_absl//absl/functional:function_ref",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
@@ -223,4 +230,10 @@ tandem_library(
         "@com_google_absl//absl/types:span",
         "@com_google_highway//:hwy",
     ],
+)
+
+tandem_benchmark(
+    name = "group_benchmark",
+    srcs = ["group_benchmark.cc"],
+    deps = [":c10d"],
 )

@@ -14,7 +14,7 @@ tandem_test(
     ],
     deps = [
         "//allocator",
-        "//tests/harness",
+        "//tests/harness:command",
         "@nlohmann_json//:json",
     ],
 )
@@ -38,7 +38,7 @@ tandem_test(
         "//tools/store_server",
     ],
     deps = [
-        "//tests/harness",
+        "//tests/harness:command",
         "@com_google_absl//absl/strings",
         "@nlohmann_json//:json",
     ],

@@ -4,18 +4,33 @@ load("//tools/build:defs.bzl", "tandem_library")
 tandem_library(
     name = "distributed",
     srcs = glob(["*.cc"]),
-    hdrs = glob(["*.h"]),
-    visibility = ["//visibility:public"],
-    deps = [
-        "//autograd:variable",
+    hdrs = [
+        "context.h",
+        "optimizer.h",
+    ],
+    implementation_deps = [
+        "//autograd:variable_private",
         "//autograd/engine",
         "//c10d:backend",
-        "//c10d/rpc",
         "//core",
+        "//core:core_private",
         "@com_google_absl//absl/container:flat_hash_map",
         "@com_google_absl//absl/container:flat_hash_set",
         "@com_google_absl//absl/functional:function_ref",
         "@com_google_absl//absl/status",
+    ],
+    private_hdrs = [
+        "context_state.h",
+        "part.h",
+        "protocol.h",
+        "receive_node.h",
+        "registry.h",
+        "watchdog.h",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [
+        "//autograd:variable",
+        "//c10d/rpc",
         "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/time",
         "@com_google_absl//absl/types:span",

@@ -11,22 +11,27 @@ tandem_library(
         "plan.cc",
     ],
     hdrs = [
-        "caller.h",
         "engine.h",
-        "local_pass.h",
         "node.h",
+    ],
+    implementation_deps = [
+        "//core:core_private",
+        "@com_google_absl//absl/container:flat_hash_map",
+        "@com_google_absl//absl/functional:function_ref",
+        "@com_google_absl//absl/strings:str_format",
+    ],
+    private_hdrs = [
+        "caller.h",
+        "local_pass.h",
         "plan.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
         "//core",
-        "@com_google_absl//absl/container:flat_hash_map",
         "@com_google_absl//absl/container:inlined_vector",
         "@com_google_absl//absl/functional:any_invocable",
-        "@com_google_absl//absl/functional:function_ref",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
-        "@com_google_absl//absl/strings:str_format",
         "@com_google_absl//absl/types:span",
     ],
 )

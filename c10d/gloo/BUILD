@@ -5,11 +5,9 @@ tandem_library(
     name = "gloo",
     srcs = ["gloo.cc"],
     hdrs = ["gloo.h"],
+    implementation_deps = [":network"],
     visibility = ["//visibility:public"],
-    deps = [
-        ":network",
-        "//c10d:backend",
-    ],
+    deps = ["//c10d:backend"],
 )
 
 tandem_library(

@@ -9,11 +9,13 @@ tandem_library(
         "hybrid.cc",
     ],
     hdrs = ["hybrid.h"],
+    implementation_deps = [
+        "//c10d/gloo:network",
+        "//core",
+    ],
     visibility = ["//visibility:public"],
     deps = [
         "//c10d:backend",
-        "//c10d/gloo:network",
         "//c10d/shm",
-        "//core",
     ],
 )

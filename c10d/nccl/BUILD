@@ -5,15 +5,15 @@ tandem_library(
     name = "nccl",
     srcs = ["nccl.cc"],
     hdrs = ["nccl.h"],
-    visibility = ["//visibility:public"],
-    deps = [
+    implementation_deps = [
         ":internals",
         "//allocator",
-        "//c10d:backend",
         "//c10d:peers",
         "//core",
         "//core/cuda",
     ],
+    visibility = ["//visibility:public"],
+    deps = ["//c10d:backend"],
 )
 
 tandem_library(

@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "tandem_library")
+load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library")
 
 # Calls of C++ functions on other processes.
 tandem_library(
@@ -18,30 +18,35 @@ tandem_library(
     hdrs = [
         "agent.h",
         "client.h",
+        "router.h",
+    ],
+    implementation_deps = [
+        ":wire_private",
+        "//allocator",
+        "//allocator:host_backing",
+        "//c10d:peers",
+        "//c10d:rendezvous",
+        "//core/os",
+        "@com_google_absl//absl/container:flat_hash_map",
+        "@com_google_absl//absl/status:statusor",
+        "@com_google_absl//absl/strings",
+    ],
+    private_hdrs = [
         "handler_pool.h",
         "link.h",
         "mesh.h",
         "network.h",
         "references.h",
-        "router.h",
         "switchboard.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
         ":wire",
-        "//allocator",
-        "//allocator:host_backing",
         "//c10d:backend",
-        "//c10d:peers",
-        "//c10d:rendezvous",
         "//c10d/store",
         "//core",
-        "//core/os",
-        "@com_google_absl//absl/container:flat_hash_map",
         "@com_google_absl//absl/functional:any_invocable",
         "@com_google_absl//absl/functional:function_ref",
-        "@com_google_absl//absl/status:statusor",
-        "@com_google_absl//absl/strings",
         "@com_google_absl//absl/time",
     ],
 )
@@ -55,14 +60,24 @@ tandem_library(
     ],
     hdrs = [
         "codec.h",
-        "frame.h",
         "message.h",
     ],
+    friends = ["//tests/fuzz:__pkg__"],
+    implementation_deps = ["@com_google_absl//absl/types:span"],
+    private_hdrs = ["frame.h"],
     visibility = ["//tests/fuzz:__pkg__"],
     deps = [
         "//core",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
-        "@com_google_absl//absl/types:span",
+    ],
+)
+
+tandem_benchmark(
+    name = "call_benchmark",
+    srcs = ["call_benchmark.cc"],
+    deps = [
+        ":rpc",
+        "//c10d/store",
     ],
 )

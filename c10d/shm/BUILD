@@ -5,16 +5,16 @@ tandem_library(
     name = "shm",
     srcs = ["shm.cc"],
     hdrs = ["shm.h"],
-    visibility = ["//visibility:public"],
-    deps = [
+    implementation_deps = [
         ":protocol",
         "//allocator",
         "//allocator:host_backing",
-        "//c10d:backend",
         "//core",
         "//core/os",
         "@com_google_absl//absl/strings",
     ],
+    visibility = ["//visibility:public"],
+    deps = ["//c10d:backend"],
 )
 
 tandem_library(

@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "tandem_library", "tandem_test")
+load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library", "tandem_test")
 
 # The Store interface and its implementations, with the server of the TCP store.
 tandem_library(
@@ -20,15 +20,17 @@ tandem_library(
         "tcp_store_server.h",
         "wire_store.h",
     ],
-    visibility = ["//visibility:public"],
-    deps = [
+    implementation_deps = [
         ":wire",
         "//core",
         "//core/os",
-        "@asio",
+        "@asio//:asio_no_openssl",
+        "@com_google_absl//absl/strings",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
-        "@com_google_absl//absl/strings",
         "@com_google_absl//absl/time",
         "@com_google_absl//absl/types:span",
     ],
@@ -86,4 +88,13 @@ tandem_test(
         "//tests/harness:reserved_port",
         "@com_google_googletest//:gtest_main",
     ],
+)
+
+tandem_benchmark(
+    name = "store_benchmark",
+    srcs = [
+        "benchmark_method.h",
+        "store_benchmark.cc",
+    ],
+    deps = [":store"],
 )

@@ -5,9 +5,9 @@ tandem_library(
     name = "cuda",
     srcs = ["cuda.cc"],
     hdrs = ["cuda.h"],
+    implementation_deps = [":internals"],
     visibility = ["//visibility:public"],
     deps = [
-        ":internals",
         "//core",
         "@com_google_absl//absl/status:statusor",
     ],

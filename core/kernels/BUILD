@@ -12,7 +12,6 @@ tandem_library(
     ],
     hdrs = [
         "combine.h",
-        "elementwise.h",
         "reduce.h",
     ],
     copts = HIGHWAY_TARGETS + [
@@ -23,6 +22,12 @@ tandem_library(
         # Fusing would make results depend on the instruction set.
         "-ffp-contract=off",
     ],
+    friends = ["//autograd:__pkg__"],
+    implementation_deps = [
+        "//core:core_private",
+        "@com_google_highway//:hwy",
+    ],
+    private_hdrs = ["elementwise.h"],
     # Each source includes itself.
     textual_hdrs = [
         "elementwise.cc",
@@ -33,7 +38,6 @@ tandem_library(
         "//core",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/types:span",
-        "@com_google_highway//:hwy",
     ],
 )
 
@@ -42,6 +46,7 @@ tandem_test(
     srcs = ["kernels_test.cc"],
     deps = [
         ":kernels",
+        ":kernels_private",
         "//core",
         "@com_google_googletest//:gtest_main",
         "@com_google_highway//:hwy",

@@ -19,6 +19,7 @@ tandem_library(
     visibility = ["//:internal"],
     deps = [
         "//core",
+        "//core:core_private",
         "@com_google_absl//absl/functional:function_ref",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",

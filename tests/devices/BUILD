@@ -19,7 +19,7 @@ tandem_test_library(
         "//core:dlpack",
         "//core/kernels",
         "//core/os",
-        "//tests/harness",
+        "//tests/harness:command",
     ],
 )
 

@@ -37,11 +37,15 @@ tandem_fuzzer(
     name = "shared_block",
     deps = [
         "//allocator",
+        "//allocator:allocator_private",
         "//core/os",
     ],
 )
 
 tandem_fuzzer(
     name = "rpc_frame",
-    deps = ["//c10d/rpc:wire"],
+    deps = [
+        "//c10d/rpc:wire",
+        "//c10d/rpc:wire_private",
+    ],
 )

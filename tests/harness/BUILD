@@ -1,34 +1,45 @@
-load("//tools/build:defs.bzl", "tandem_library")
+load("//tools/build:defs.bzl", "tandem_library", "tandem_test_library")
 
-# Starts ranks and programs as real processes. It supplies the test's main().
+# Starts ranks as real processes. It supplies the test's main().
 tandem_library(
     name = "harness",
     testonly = True,
     srcs = [
-        "command.cc",
         "failure_log.cc",
         "main.cc",
         "ranks.cc",
     ],
     hdrs = [
         "codec.h",
-        "command.h",
-        "failure_log.h",
         "ranks.h",
     ],
-    visibility = ["//:internal"],
-    deps = [
-        ":matchers",
+    implementation_deps = [
         ":reserved_port",
-        "//c10d",
-        "//core",
         "//core/os",
         "@com_google_absl//absl/flags:parse",
-        "@com_google_absl//absl/status",
-        "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/strings",
-        "@com_google_absl//absl/strings:str_format",
-        "@com_google_googletest//:gtest",
+    ],
+    private_hdrs = ["failure_log.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":matchers",
+        "//c10d",
+        "//core",
+        "@tandem_googletest//:gtest",
+    ],
+)
+
+# The same, and whole programs too.
+tandem_library(
+    name = "command",
+    testonly = True,
+    srcs = ["command.cc"],
+    hdrs = ["command.h"],
+    visibility = ["//:internal"],
+    deps = [
+        ":harness",
+        ":harness_private",
+        "//core/os",
     ],
 )
 
@@ -36,12 +47,12 @@ tandem_library(
     name = "matchers",
     testonly = True,
     hdrs = ["matchers.h"],
-    visibility = ["//:internal"],
+    visibility = ["//visibility:public"],
     deps = [
         "//core",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
-        "@com_google_googletest//:gtest",
+        "@tandem_googletest//:gtest",
     ],
 )
 
@@ -51,4 +62,17 @@ tandem_library(
     hdrs = ["reserved_port.h"],
     visibility = ["//:internal"],
     deps = ["//core/os"],
+)
+
+# What tandem_distributed_test links.
+tandem_test_library(
+    name = "distributed",
+    srcs = ["distributed.cc"],
+    hdrs = ["distributed.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":harness",
+        ":matchers",
+        "@com_google_absl//absl/strings",
+    ],
 )

@@ -12,9 +12,12 @@
 #include "gtest/gtest.h"
 #include "tandem/core/status.h"
 
+#ifndef EXPECT_OK
 #define EXPECT_OK(expression) EXPECT_THAT(expression, ::tandem::test::IsOk())
 #define ASSERT_OK(expression) ASSERT_THAT(expression, ::tandem::test::IsOk())
+#endif
 
+#ifndef ASSERT_OK_AND_ASSIGN
 #define ASSERT_OK_AND_ASSIGN(target, expression)                             \
   ASSERT_OK_AND_ASSIGN_IMPL(TANDEM_CONCAT(tandem_result_, __LINE__), target, \
                             expression)
@@ -25,6 +28,7 @@
   ASSERT_OK(result.status());                                 \
   target = *std::move(result)
 // NOLINTEND(bugprone-macro-parentheses)
+#endif
 
 namespace tandem::test {
 

@@ -105,7 +105,7 @@ tandem_binary(
 tandem_test_library(
     name = "huge_cases",
     srcs = ["huge_test.cc"],
-    deps = ["//tests/harness"],
+    deps = ["//tests/harness:command"],
 )
 
 # It takes 9 GiB.

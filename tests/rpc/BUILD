@@ -15,6 +15,7 @@ tandem_test(
         "//c10d/rpc",
         "//core/os",
         "//tests/harness",
+        "@com_google_absl//absl/flags:flag",
         "@com_google_absl//absl/strings",
     ],
 )

@@ -1,9 +1,8 @@
 """An aspect that runs clang-tidy once on each C++ source, as a cacheable action."""
 
-load("@rules_cc//cc:defs.bzl", "CcInfo")
+load("@rules_cc//cc:defs.bzl", "CcInfo", "cc_common")
 
-def _flags(target, ctx):
-    context = target[CcInfo].compilation_context
+def _flags(context, ctx):
     flags = ctx.actions.args()
     flags.add_all(["-xc++", "-std=c++20", "-Wall", "-Wextra", "-Wthread-safety"])
     flags.add_all(["-Wno-missing-field-initializers", "-Wno-sign-compare"])
@@ -22,6 +21,10 @@ def _flags(target, ctx):
 def _clang_tidy_impl(target, ctx):
     if CcInfo not in target:
         return []
+    context = cc_common.merge_compilation_contexts(compilation_contexts = [
+        each[CcInfo].compilation_context
+        for each in [target] + getattr(ctx.rule.attr, "implementation_deps", [])
+    ])
     stamps = []
     for source in getattr(ctx.rule.files, "srcs", []):
         if source.extension != "cc":
@@ -36,10 +39,10 @@ def _clang_tidy_impl(target, ctx):
         options.add("--")
         ctx.actions.run_shell(
             command = 'stamp=$1; shift; "$@" "--target=$(g++ -dumpmachine)" >"$stamp" 2>&1 || { cat "$stamp"; exit 1; }',
-            arguments = [options, _flags(target, ctx)],
+            arguments = [options, _flags(context, ctx)],
             inputs = depset(
                 ctx.rule.files.srcs + [ctx.file._config],
-                transitive = [target[CcInfo].compilation_context.headers],
+                transitive = [context.headers],
             ),
             outputs = [stamp],
             mnemonic = "ClangTidy",

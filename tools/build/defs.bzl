@@ -1,19 +1,37 @@
 """The C++ rules as this repository uses them."""
 
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
+load(":benchmark_test.bzl", "benchmark_test")
 
 _COPTS = ["-std=c++20"]
 
 # Optimising test bodies takes far longer than running them.
 _TEST_COPTS = ["-O0", "-U_FORTIFY_SOURCE"]
 
-def tandem_library(name, copts = [], **kwargs):
-    """A library whose headers are included as "tandem/<package>/<file>"."""
+def tandem_library(name, copts = [], deps = [], implementation_deps = [], private_hdrs = [], friends = None, **kwargs):
+    """A library whose headers are included as "tandem/<package>/<file>".
+
+    Its users cannot include `private_hdrs`, or the headers of `implementation_deps`. This package,
+    and those in `friends`, get them by also depending on NAME_private.
+    """
+    prefix = "tandem/" + native.package_name()
+    if private_hdrs:
+        cc_library(
+            name = name + "_private",
+            testonly = kwargs.get("testonly"),
+            hdrs = private_hdrs,
+            include_prefix = prefix,
+            visibility = friends,
+            deps = deps + implementation_deps,
+        )
+        implementation_deps = [name + "_private"]
     cc_library(
         name = name,
         copts = _COPTS + copts,
-        include_prefix = "tandem/" + native.package_name(),
+        implementation_deps = implementation_deps,
+        include_prefix = prefix,
         linkstatic = True,
+        deps = deps,
         **kwargs
     )
 
@@ -25,8 +43,16 @@ def tandem_binary(name, **kwargs):
         **kwargs
     )
 
-def tandem_benchmark(name, deps = [], **kwargs):
-    """A Google Benchmark program."""
+def tandem_benchmark(name, deps = [], test_filter = ".", **kwargs):
+    """A Google Benchmark program, and a test that runs the cases in `test_filter` briefly."""
+    benchmark_test(
+        name = name + "_test",
+        size = "small",
+        timeout = "moderate",
+        filter = test_filter,
+        program = name,
+        tags = ["block-network", "unsanitized"],
+    )
     tandem_binary(
         name = name,
         testonly = True,

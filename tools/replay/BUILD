@@ -47,6 +47,6 @@ tandem_test(
     deps = [
         ":parts",
         "//allocator",
-        "//tests/harness",
+        "//tests/harness:command",
     ],
 )

@@ -17,6 +17,7 @@ tandem_benchmark(
     name = "rendezvous_benchmark",
     srcs = ["rendezvous_benchmark.cc"],
     data = [":store_server"],
+    test_filter = "/1000/",
     deps = [
         "//c10d:process_group",
         "//c10d/store",

@@ -1,0 +1,82 @@
+// A group of two, with threads as its ranks. The argument is 0 for shm and 1
+// for gloo. //tools/collective_bench has every operation, between processes.
+
+#include <ctime>
+#include <memory>
+#include <optional>
+#include <thread>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "benchmark/benchmark.h"
+#include "tandem/c10d/c10d.h"
+
+namespace tandem::c10d {
+namespace {
+
+std::pair<ProcessGroup, ProcessGroup> NewPair(const benchmark::State& state) {
+  const auto store = std::make_shared<MemoryStore>();
+  const auto join = [&](int rank) {
+    return InitProcessGroup(
+               {.rank = rank,
+                .size = 2,
+                .store = store,
+                .backend = state.range(0) == 0 ? ShmBackend() : GlooBackend()})
+        .value();
+  };
+  std::optional<ProcessGroup> second;
+  std::thread other([&] { second = join(1); });
+  ProcessGroup first = join(0);
+  other.join();
+  return {std::move(first), *std::move(second)};
+}
+
+void Barrier(benchmark::State& state) {
+  const auto groups = NewPair(state);
+  const std::jthread other([&] {
+    for (int64_t i = 0; i < state.max_iterations; ++i) {
+      groups.second.Barrier().Wait().IgnoreError();
+    }
+  });
+  for (auto iteration : state) {
+    if (!groups.first.Barrier().Wait().ok()) {
+      return state.SkipWithError("it failed");
+    }
+  }
+}
+BENCHMARK(Barrier)->Arg(0)->Arg(1)->UseRealTime();
+
+// Reports the share of a core that the whole process takes, from a few
+// milliseconds on.
+void MeasureLoad(benchmark::State& state) {
+  const absl::Duration span = absl::Milliseconds(500);
+  absl::SleepFor(absl::Milliseconds(5));
+  for (auto iteration : state) {
+    const std::clock_t start = std::clock();
+    absl::SleepFor(span);
+    state.counters["percent_of_a_core"] =
+        100.0 * static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC /
+        absl::ToDoubleSeconds(span);
+  }
+}
+
+void IdleGroup(benchmark::State& state) {
+  const auto [first, second] = NewPair(state);
+  if (!JoinAll({first.Barrier(), second.Barrier()}).Wait().ok()) {
+    return state.SkipWithError("it failed");
+  }
+  MeasureLoad(state);
+}
+BENCHMARK(IdleGroup)->Arg(0)->Arg(1)->Iterations(1)->UseRealTime();
+
+void WaitingRank(benchmark::State& state) {
+  const auto groups = NewPair(state);
+  const std::jthread waiter(
+      [&] { groups.second.Barrier().Wait().IgnoreError(); });
+  MeasureLoad(state);
+  if (!groups.first.Barrier().Wait().ok()) state.SkipWithError("it failed");
+}
+BENCHMARK(WaitingRank)->Arg(0)->Arg(1)->Iterations(1)->UseRealTime();
+
+}  // namespace
+}  // namespace tandem::c10d

@@ -1,0 +1,81 @@
+// How a TCP store is timed. Tandem and libtorch share this code, so it uses
+// nothing of either.
+//
+// A `Library` is a server on loopback. Its Connect() gives a new client, which
+// has Set(key, value), Get(key) and Barrier(key, size), and throws on errors.
+
+#ifndef TANDEM_C10D_STORE_BENCHMARK_METHOD_H_
+#define TANDEM_C10D_STORE_BENCHMARK_METHOD_H_
+
+#include <sys/resource.h>
+
+#include <chrono>
+#include <latch>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "benchmark/benchmark.h"
+
+namespace tandem::c10d {
+
+template <typename Library>
+void Get(benchmark::State& state) {
+  const Library library;
+  auto client = library.Connect();
+  const std::string value(64, 'v');
+  client.Set("key", value);
+  for (auto iteration : state) {
+    if (client.Get("key") != value) {
+      return state.SkipWithError("the value is wrong");
+    }
+  }
+}
+
+// Each client is a thread, whose start and end are not timed.
+template <typename Library>
+void ConnectAndPassBarrier(benchmark::State& state) {
+  const int64_t size = state.range(0);
+  for (auto iteration : state) {
+    const Library library;
+    std::latch go(1);
+    std::latch passed(size);
+    std::latch timed(1);
+    std::vector<std::jthread> clients(size);
+    for (std::jthread& thread : clients) {
+      thread = std::jthread([&] {
+        go.wait();
+        auto client = library.Connect();
+        client.Barrier("all", size);
+        passed.count_down();
+        timed.wait();
+      });
+    }
+    const auto start = std::chrono::steady_clock::now();
+    go.count_down();
+    passed.wait();
+    const std::chrono::duration<double> time =
+        std::chrono::steady_clock::now() - start;
+    timed.count_down();
+    state.SetIterationTime(time.count());
+  }
+}
+
+template <typename Library>
+bool RegisterStoreCases() {
+  rlimit descriptors = {};
+  getrlimit(RLIMIT_NOFILE, &descriptors);
+  descriptors.rlim_cur = descriptors.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &descriptors);
+  benchmark::RegisterBenchmark("Get", Get<Library>)->UseRealTime();
+  benchmark::RegisterBenchmark("ConnectAndPassBarrier",
+                               ConnectAndPassBarrier<Library>)
+      ->Arg(1000)
+      ->Iterations(3)
+      ->UseManualTime();
+  return true;
+}
+
+}  // namespace tandem::c10d
+
+#endif  // TANDEM_C10D_STORE_BENCHMARK_METHOD_H_

@@ -1,0 +1,70 @@
+"""A test that a public library depends on no more than it may, and that its headers stand alone."""
+
+load("@rules_cc//cc:defs.bzl", "CcInfo")
+
+_ReachedInfo = provider("What a library depends on.", fields = {"places": "Packages and @repositories."})
+
+_WATCHED = {"cuda": "@cuda", "dlpack": "@dlpack", "gloo": "@gloo", "highway": "@hwy", "onednn": "@onednn"}
+_UNWATCHED = ["abseil", "absl", "asio"]
+
+def _places_of(label):
+    repository = label.repo_name
+    if not repository:
+        return [label.package]
+    if [name for name in _UNWATCHED if name in repository]:
+        return []
+    return [place for name, place in _WATCHED.items() if name in repository] or ["@" + repository]
+
+def _reached_impl(target, ctx):
+    deps = getattr(ctx.rule.attr, "deps", []) + getattr(ctx.rule.attr, "implementation_deps", [])
+    inner = [] if target.label.repo_name else [dep[_ReachedInfo].places for dep in deps]
+    return [_ReachedInfo(places = depset(_places_of(target.label), transitive = inner))]
+
+_reached = aspect(implementation = _reached_impl, attr_aspects = ["deps", "implementation_deps"])
+
+# Compiles a header with only what its users get, and looks at what that includes.
+_CHECK_HEADER = """
+included=$1 && shift
+g++ -std=c++20 -xc++ -fsyntax-only -Wall -Wextra -Werror -MD -MF "$included" "$@" || exit
+! grep -E '/include/(asio|gloo/|hwy/|oneapi/|cuda|nccl)' "$included"
+"""
+
+def _check_header(ctx, header, context):
+    included = ctx.actions.declare_file("{}.headers/{}.d".format(ctx.label.name, header.basename))
+    flags = ctx.actions.args().add(included).add(header)
+    flags.add_all(context.includes, format_each = "-I%s")
+    flags.add_all(context.quote_includes, before_each = "-iquote")
+    flags.add_all(context.system_includes, before_each = "-isystem")
+    ctx.actions.run_shell(
+        command = _CHECK_HEADER,
+        arguments = [flags],
+        inputs = context.headers,
+        outputs = [included],
+        mnemonic = "CheckHeader",
+        progress_message = "Compiling %s alone" % header.short_path,
+        use_default_shell_env = True,
+    )
+    return included
+
+def _standalone_test_impl(ctx):
+    library = ctx.attr.library
+    context = library[CcInfo].compilation_context
+    checks = [
+        _check_header(ctx, header, context)
+        for header in context.direct_public_headers
+        if header.is_source
+    ]
+    strays = [place for place in library[_ReachedInfo].places.to_list() if place not in ctx.attr.may_reach]
+    script = ctx.actions.declare_file(ctx.label.name + ".sh")
+    verdict = "echo '{} depends on {}'; exit 1".format(library.label, ", ".join(strays)) if strays else ""
+    ctx.actions.write(script, "#!/bin/sh\n" + verdict + "\n", is_executable = True)
+    return [DefaultInfo(executable = script, runfiles = ctx.runfiles(checks))]
+
+standalone_test = rule(
+    implementation = _standalone_test_impl,
+    test = True,
+    attrs = {
+        "library": attr.label(mandatory = True, aspects = [_reached], providers = [CcInfo]),
+        "may_reach": attr.string_list(mandatory = True, doc = "As in targets.bzl."),
+    },
+)

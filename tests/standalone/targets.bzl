@@ -1,0 +1,34 @@
+"""Every public library, and all else in Tandem that it may depend on."""
+
+_CORE = ["core", "core/os"]
+_STORE = _CORE + ["c10d/store"]
+_GROUP = _STORE + ["allocator", "c10d"]
+_SHM = _GROUP + ["c10d/shm", "core/kernels", "@hwy"]
+_GLOO = _GROUP + ["c10d/gloo", "core/kernels", "@hwy", "@gloo"]
+_VARIABLE = ["core", "core/kernels", "autograd", "autograd/engine", "@hwy"]
+
+# From each to the packages, and the libraries other than Abseil and Asio, that it may reach.
+PUBLIC_LIBRARIES = {
+    "//allocator": _CORE + ["allocator"],
+    "//autograd": _VARIABLE + ["@onednn"],
+    "//autograd:variable": _VARIABLE,
+    "//autograd/ddp": _VARIABLE + _GROUP + ["autograd/ddp"],
+    "//autograd/ddp:reducer": _GROUP + ["autograd", "autograd/ddp", "core/kernels", "@hwy"],
+    "//autograd/distributed": _VARIABLE + _GROUP + ["autograd/distributed", "c10d/rpc"],
+    "//autograd/engine": ["core", "autograd/engine"],
+    "//c10d": _SHM + _GLOO + ["c10d/hybrid"],
+    "//c10d:backend": _STORE + ["c10d"],
+    "//c10d:launch": _STORE + ["c10d"],
+    "//c10d:process_group": _GROUP + ["@hwy"],
+    "//c10d/gloo": _GLOO,
+    "//c10d/hybrid": _SHM + _GLOO + ["c10d/hybrid"],
+    "//c10d/nccl": _GROUP + ["c10d/nccl", "core/cuda", "@cuda"],
+    "//c10d/rpc": _GROUP + ["c10d/rpc"],
+    "//c10d/shm": _SHM,
+    "//c10d/store": _STORE,
+    "//core": ["core"],
+    "//core:dlpack": ["core", "@dlpack"],
+    "//core:program": _CORE,
+    "//core/cuda": _CORE + ["core/cuda", "@cuda"],
+    "//core/kernels": ["core", "core/kernels", "@hwy"],
+}
