@@ -90,6 +90,17 @@ TEST_F(TrainTest, LearnsFashionMnist) {
   EXPECT_TRUE(fs::is_empty("/dev/shm"));
 }
 
+TEST_F(TrainTest, OnlyTheFirstEpochCallsTheBacking) {
+  for (const std::string epochs : {"1", "2"}) {
+    ASSERT_THAT(Command({kTrain, data_, "--epochs=" + epochs,
+                         "--report=" + report_.string()})
+                    .Finish(),
+                FieldsAre(0, ::testing::_));
+    EXPECT_EQ(nlohmann::json::parse(Read(report_)).at("backing_calls") == 0,
+              epochs == "2");
+  }
+}
+
 TEST_F(TrainTest, IsOneRankUnderALauncher) {
   EXPECT_THAT(
       Command({"tools/launch/launch", "--ranks=3", "--", kTrain, data_})

@@ -119,7 +119,7 @@ absl::Status Train(const ProcessGroup& group) {
   // group.cores_per_rank().
   tandem::autograd::LimitMatMulThreads(1);
   TANDEM_ASSIGN_OR_RETURN(
-      const Allocator allocator,
+      const auto allocator,
       tandem::allocator::CachingAllocator::Create(tandem::Device::Cpu()));
   std::mt19937_64 random(absl::GetFlag(FLAGS_seed));
   TANDEM_ASSIGN_OR_RETURN(
@@ -131,11 +131,13 @@ absl::Status Train(const ProcessGroup& group) {
   Report report;
   const int epochs = absl::GetFlag(FLAGS_epochs);
   for (int epoch = 1; epoch <= epochs; ++epoch) {
+    const size_t calls_before = allocator.stats().backing_calls;
     const tandem::Stopwatch stopwatch;
     TANDEM_ASSIGN_OR_RETURN(
         const double loss,
         TrainEpoch(group, model, data.train, allocator, random));
     report.epoch_seconds.push_back(absl::ToDoubleSeconds(stopwatch.Elapsed()));
+    report.backing_calls = allocator.stats().backing_calls - calls_before;
     TANDEM_ASSIGN_OR_RETURN(report.test_accuracy,
                             Accuracy(group, model, data.test, allocator));
     if (group.rank() == 0) {

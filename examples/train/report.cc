@@ -55,6 +55,7 @@ absl::Status Report::Inspect(
 
 absl::Status Report::Write(const std::string& path) const {
   const nlohmann::json json = {{"epoch_seconds", epoch_seconds},
+                               {"backing_calls", backing_calls},
                                {"test_accuracy", test_accuracy},
                                {"replicas_identical", replicas_identical},
                                {"peak_rss_bytes", peak_rss_bytes}};

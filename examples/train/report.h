@@ -27,6 +27,7 @@ struct Report {
                                 const std::string& text);
 
   std::vector<double> epoch_seconds;
+  size_t backing_calls = 0;  // By the allocator, in the last epoch.
   double test_accuracy = 0;
   bool replicas_identical = false;
   int64_t peak_rss_bytes = 0;  // Of the largest rank.

@@ -52,4 +52,5 @@ tandem_library(
         "method.h",
         "round_trip_probe.h",
     ],
+    visibility = ["//tools/peers:__pkg__"],
 )

@@ -26,6 +26,8 @@ ABSL_FLAG(std::vector<std::string>, sizes,
           "The bytes that go from one rank to another, each a multiple of 4.");
 ABSL_FLAG(bool, group_memory, false,
           "Take the tensor from the group's allocator, not the heap.");
+ABSL_FLAG(bool, bfloat16, false,
+          "For allreduce: take the same bytes as bfloat16.");
 ABSL_FLAG(int, ranks, 2,
           "How many processes to start. Under a launcher, this is one of its "
           "ranks instead.");
@@ -72,6 +74,9 @@ absl::Status Main(const CommandLine& line,
                   const c10d::BackendFactory& backend) {
   TANDEM_ASSIGN_OR_RETURN(const OpKind kind, ChosenCollective());
   TANDEM_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes, ChosenSizes(kind));
+  if (absl::GetFlag(FLAGS_bfloat16) && kind != OpKind::kAllReduce) {
+    return InvalidArgument("--bfloat16 is for allreduce alone");
+  }
   const std::string probe_path = absl::GetFlag(FLAGS_probe);
   std::error_code missing;
   if (std::filesystem::file_size(probe_path, missing) > 0 && !missing) {
@@ -105,6 +110,9 @@ absl::Status Main(const CommandLine& line,
     TANDEM_ASSIGN_OR_RETURN(
         const auto subject,
         GroupSubject::Create(group, kind, bytes / 4, allocator));
+    if (absl::GetFlag(FLAGS_bfloat16)) {
+      TANDEM_RETURN_IF_ERROR(subject->UseBFloat16());
+    }
     std::vector<Sample>& samples = by_size[bytes] =
         Measure(*subject, group.rank(), probe);
     TANDEM_RETURN_IF_ERROR(subject->status());

@@ -1,5 +1,8 @@
 #include "tandem/tools/collective_bench/group_subject.h"
 
+#include <array>
+#include <bit>
+
 #include "tandem/core/status.h"
 
 namespace tandem::bench {
@@ -15,6 +18,17 @@ absl::StatusOr<Tensor> OnHost(const Tensor& tensor) {
   return tensor.storage().is_cpu()
              ? tensor
              : Tensor::Empty(tensor.shape(), tensor.dtype());
+}
+
+float SumOfHalves(int ranks, size_t index) {
+  using Halves = std::array<BFloat16, 2>;
+  std::array<float, 2> sums = {-0.F, -0.F};
+  for (int rank = 0; rank < ranks; ++rank) {
+    const auto halves = std::bit_cast<Halves>(InputValue(rank, index));
+    sums = {sums[0] + halves[0].ToFloat(), sums[1] + halves[1].ToFloat()};
+  }
+  return std::bit_cast<float>(
+      Halves{BFloat16::FromFloat(sums[0]), BFloat16::FromFloat(sums[1])});
 }
 
 }  // namespace
@@ -45,7 +59,15 @@ absl::StatusOr<std::unique_ptr<GroupSubject>> GroupSubject::Create(
                           Tensor::Empty({1}, DType::kFloat64, allocator));
   TANDEM_ASSIGN_OR_RETURN(subject->input_on_host_, OnHost(subject->input_));
   TANDEM_ASSIGN_OR_RETURN(subject->output_on_host_, OnHost(subject->output_));
+  subject->summed_ = subject->input_;
   return subject;
+}
+
+absl::Status GroupSubject::UseBFloat16() {
+  TANDEM_ASSIGN_OR_RETURN(
+      summed_,
+      Tensor::View(input_.storage(), {2 * input_.numel()}, DType::kBFloat16));
+  return absl::OkStatus();
 }
 
 std::span<float> GroupSubject::input() { return ElementsOf(input_on_host_); }
@@ -65,6 +87,9 @@ std::span<const float> GroupSubject::FetchOutput() {
 }
 
 float GroupSubject::Expected(size_t index) {
+  if (summed_.dtype() == DType::kBFloat16) {
+    return SumOfHalves(group_.size(), index);
+  }
   const auto sender = static_cast<int>(index / count_);
   const size_t own_part = group_.rank() * count_;
   switch (kind_) {
@@ -88,7 +113,7 @@ float GroupSubject::Expected(size_t index) {
 void GroupSubject::Run() {
   switch (kind_) {
     case OpKind::kAllReduce:
-      return Await(group_.AllReduce(input_));
+      return Await(group_.AllReduce(summed_));
     case OpKind::kBroadcast:
       return Await(group_.Broadcast(input_, 0));
     case OpKind::kReduce:

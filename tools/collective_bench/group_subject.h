@@ -24,6 +24,9 @@ class GroupSubject final : public Subject {
       c10d::ProcessGroup group, c10d::OpKind kind, int64_t count,
       const Allocator& allocator);
 
+  // Makes an allreduce take each float as two bfloat16.
+  absl::Status UseBFloat16();
+
   const absl::Status& status() const { return status_; }
 
   std::span<float> input() override;
@@ -50,6 +53,7 @@ class GroupSubject final : public Subject {
   const size_t count_;
   Tensor input_;
   Tensor output_;
+  Tensor summed_;  // The input, as an allreduce takes it.
   Tensor scalar_;
   // The same tensors, unless those are on a GPU.
   Tensor input_on_host_;

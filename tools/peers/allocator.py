@@ -6,6 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import workbench
+from workbench import Run, Target
 
 CASES = {
     "AllocateAndFree/0": "512 B, with no other live block",
@@ -23,45 +24,30 @@ LIBTORCH_SETTINGS: dict[str, dict[str, str]] = {
 }
 
 
-def build_libtorch_benchmark(scratch: Path) -> Path:
-    prefix = workbench.install("pytorch-cpu=2.14.1")
-    program = scratch / "libtorch_allocator"
-    # The system's Google Benchmark comes first, so that both programs use the same one.
-    workbench.run(
-        [
-            *("g++", "-std=c++20", "-O2", "-DNDEBUG", "-I.", f"-idirafter{prefix}/include"),
-            *("tools/peers/libtorch_allocator.cc", "-o", program, "-lbenchmark"),
-            *(prefix / "lib/libc10.so", f"-Wl,-rpath,{prefix}/lib", "-Wl,--allow-shlib-undefined"),
-        ]
-    )
-    return program
-
-
-def compare(rounds: int, scratch: Path) -> None:
-    libtorch = build_libtorch_benchmark(scratch)
+def compare(run: Run) -> list[Target]:
+    libtorch = workbench.compile_with_libtorch("libtorch_allocator.cc", run.scratch)
     contestants: list[tuple[str, Path, dict[str, str]]] = [
         ("Tandem", workbench.build("//allocator:allocator_benchmark"), {}),
         *((setting, libtorch, variables) for setting, variables in LIBTORCH_SETTINGS.items()),
     ]
     nanoseconds: dict[tuple[str, str], list[float]] = defaultdict(list)
-    report = scratch / "report.json"
-    for played in range(rounds):
-        print(f"measuring allocators, round {played + 1} of {rounds}", file=sys.stderr)
+    for played in range(run.rounds):
+        print(f"measuring allocators, round {played + 1} of {run.rounds}", file=sys.stderr)
         for case in CASES:
-            for name, program, variables in contestants[:: -1 if played % 2 else 1]:
-                command: workbench.Command = [
-                    program,
-                    f"--benchmark_filter=^{case}$",
-                    f"--benchmark_out={report}",
-                ]
-                result = workbench.run_for_report(command, report, variables)
-                nanoseconds[name, case].append(result["benchmarks"][0]["real_time"])
+            for name, program, variables in workbench.in_turn(contestants, played):
+                nanoseconds[name, case].append(
+                    run.benchmark(program, f"^{case}$", variables)["real_time"]
+                )
 
+    ratios = {}
     rows = [["case", "Tandem", "libtorch", "its best setting", "ratio"]]
     for case, title in CASES.items():
         ours = statistics.median(nanoseconds["Tandem", case])
         theirs, setting = min(
             (statistics.median(nanoseconds[name, case]), name) for name in LIBTORCH_SETTINGS
         )
+        ratios[case] = theirs / ours
         rows.append([title, f"{ours:,.1f}", f"{theirs:,.1f}", setting, f"{theirs / ours:.2f}x"])
     workbench.print_table("Nanoseconds to allocate and free host memory", rows)
+    worst = min(speed for case, speed in ratios.items() if case != "AllocateTouchAndFree")
+    return [Target("a cached allocation and free, at its worst", "libtorch", worst, 2)]

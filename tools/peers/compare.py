@@ -6,19 +6,39 @@ import tempfile
 from pathlib import Path
 
 import allocator
-import allreduce
+import collectives
+import creation
 import engine
+import idle
 import rpc
+import store
 import train
-from workbench import CompareError
+from workbench import CompareError, Run, Target, print_table
 
 GROUPS = {
+    "allreduce": collectives.compare_allreduce,
+    "collectives": collectives.compare_others,
+    "crowded": collectives.compare_crowded,
+    "bfloat16": collectives.compare_bfloat16,
+    "gloo": collectives.compare_gloo,
     "train": train.compare,
-    "allreduce": allreduce.compare,
+    "store": store.compare,
+    "creation": creation.compare,
     "allocator": allocator.compare,
     "engine": engine.compare,
     "rpc": rpc.compare,
+    "idle": idle.compare,
 }
+
+
+def print_summary(targets: list[Target]) -> None:
+    rows = [["case", "against", "speed", "goal", "met"]]
+    for case, against, speed, goal in targets:
+        rows.append(
+            [case, against, f"{speed:.2f}x", f"{goal:.2g}x", "yes" if speed >= goal else "no"]
+        )
+    if targets:
+        print_table("Summary", rows)
 
 
 def main() -> int:
@@ -27,18 +47,24 @@ def main() -> int:
         "groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; all by default"
     )
     parser.add_argument("--rounds", type=int, default=3, help="rounds of each case (default 3)")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw allreduce's latency in")
     flags = parser.parse_args()
-    for group in flags.groups:
+    groups = flags.groups or list(GROUPS)
+    for group in groups:
         if group not in GROUPS:
             parser.error(f"there is no group {group!r}; the choices are: {', '.join(GROUPS)}")
     if flags.rounds < 1:
         parser.error(f"--rounds must be at least 1, not {flags.rounds}")
+    if flags.chart and "allreduce" not in groups:
+        parser.error("--chart needs the group allreduce")
+    if flags.chart and (flags.chart.is_dir() or not flags.chart.parent.is_dir()):
+        parser.error(f"--chart: {flags.chart} is not a file in a folder that exists")
 
     try:
         with tempfile.TemporaryDirectory(prefix="tandem-compare-") as scratch:
-            for group in flags.groups or GROUPS:
-                GROUPS[group](flags.rounds, Path(scratch))
-    except CompareError as error:
+            run = Run(flags.rounds, Path(scratch), flags.chart)
+            print_summary([target for group in groups for target in GROUPS[group](run)])
+    except (CompareError, OSError) as error:
         print(f"compare: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -3,9 +3,9 @@
 import statistics
 import sys
 from collections import defaultdict
-from pathlib import Path
 
 import workbench
+from workbench import Run, Target
 
 CASES = {
     "ForwardAdd": "forward, add",
@@ -22,45 +22,22 @@ HEAPS: dict[str, dict[str, str]] = {
 }
 
 
-def build_libtorch_benchmark(scratch: Path) -> Path:
-    prefix = workbench.install("pytorch-cpu=2.14.1")
-    program = scratch / "libtorch_chain"
-    # The system's Google Benchmark comes first, so that both programs use the same one.
-    workbench.run(
-        [
-            *("g++", "-std=c++20", "-O2", "-DNDEBUG", "-I.", f"-idirafter{prefix}/include"),
-            *("tools/peers/libtorch_chain.cc", "-o", program, "-lbenchmark"),
-            *(prefix / f"lib/{name}" for name in ("libtorch_cpu.so", "libc10.so")),
-            *(f"-Wl,-rpath,{prefix}/lib", "-Wl,--allow-shlib-undefined"),
-        ]
-    )
-    return program
-
-
-def compare(rounds: int, scratch: Path) -> None:
+def compare(run: Run) -> list[Target]:
     programs = [
         ("Tandem", workbench.build("//autograd:chain_benchmark")),
-        ("libtorch", build_libtorch_benchmark(scratch)),
+        ("libtorch", workbench.compile_with_libtorch("libtorch_chain.cc", run.scratch)),
     ]
     nanoseconds: dict[tuple[str, str, str, int], list[float]] = defaultdict(list)
-    report = scratch / "report.json"
-    for played in range(rounds):
-        print(f"measuring engines, round {played + 1} of {rounds}", file=sys.stderr)
+    for played in range(run.rounds):
+        print(f"measuring engines, round {played + 1} of {run.rounds}", file=sys.stderr)
         for case, length, heap in ((c, n, h) for c in CASES for n in LENGTHS for h in HEAPS):
-            for name, program in programs[:: -1 if played % 2 else 1]:
-                command: workbench.Command = [
-                    program,
-                    f"--benchmark_filter=^{case}/{length}/",
-                    "--benchmark_min_time=0.2",
-                    "--benchmark_min_warmup_time=0.01",
-                    f"--benchmark_out={report}",
-                ]
+            for name, program in workbench.in_turn(programs, played):
+                flags = ["--benchmark_min_time=0.2", "--benchmark_min_warmup_time=0.01"]
                 variables = {"OMP_NUM_THREADS": "1", **HEAPS[heap]}
-                result = workbench.run_for_report(command, report, variables)["benchmarks"][0]
-                if result.get("error_occurred"):
-                    raise workbench.CompareError(f"{name}: {result['error_message']}")
+                result = run.benchmark(program, f"^{case}/{length}/", variables, *flags)
                 nanoseconds[name, heap, case, length].append(result["real_time"] / length)
 
+    speeds: dict[str, list[float]] = defaultdict(list)
     rows = [["case", "nodes", "Tandem", "with a kept heap", "libtorch, at its best", "ratios"]]
     for case, title in CASES.items():
         for length in LENGTHS:
@@ -68,7 +45,12 @@ def compare(rounds: int, scratch: Path) -> None:
                 [statistics.median(nanoseconds[name, heap, case, length]) for heap in HEAPS]
                 for name, _ in programs
             )
+            speeds[title.split(",")[0]].append(min(theirs) / ours[0])
             ratios = ", ".join(f"{min(theirs) / time:.1f}x" for time in ours)
             times = [f"{time:,.0f}" for time in (*ours, min(theirs))]
             rows.append([title, f"{length:,}", *times, ratios])
     workbench.print_table("Nanoseconds for each node of a chain", rows)
+    return [
+        Target(f"a node's {direction} step, at its worst", "libtorch", min(speeds[direction]), goal)
+        for direction, goal in (("forward", 4), ("backward", 10))
+    ]

@@ -2,7 +2,7 @@
 
 #include <c10/core/CPUAllocator.h>
 
-#include "allocator/benchmark_method.h"
+#include "tandem/allocator/benchmark_method.h"
 
 namespace {
 

@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/generated/variable_factories.h>
 
-#include "autograd/benchmark_method.h"
+#include "tandem/autograd/benchmark_method.h"
 
 namespace {
 

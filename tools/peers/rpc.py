@@ -4,11 +4,11 @@ import re
 import statistics
 import sys
 from collections import defaultdict
-from pathlib import Path
 
 import workbench
+from workbench import Run, Target
 
-CASES = ("empty call", "16 MiB argument", "backward step")
+CASES = {"empty call": 4, "16 MiB argument": 1, "backward step": 4}  # With their goals.
 PYTORCH_FLAGS = [
     [],
     ["--threads=2"],
@@ -26,19 +26,17 @@ ENVIRONMENT = {
 }
 
 
-def compare(rounds: int, _scratch: Path) -> None:
+def compare(run: Run) -> list[Target]:
     launch = workbench.build("//tools/launch")
-    python = workbench.install("pytorch-cpu=2.14.1") / "bin/python"
-    script = workbench.ROOT / "tools/peers/pytorch_rpc.py"
+    script = workbench.pytorch("pytorch_rpc.py")
     theirs: dict[str, workbench.Command] = {
-        " ".join(flags) or "default": [launch, "--", python, script, *flags]
-        for flags in PYTORCH_FLAGS
+        " ".join(flags) or "default": [launch, "--", *script, *flags] for flags in PYTORCH_FLAGS
     }
     commands = {"Tandem": [workbench.build("//tools/rpc_bench")], **theirs}
     times: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for played in range(rounds):
-        print(f"measuring RPC, round {played + 1} of {rounds}", file=sys.stderr)
-        for name in list(commands)[:: -1 if played % 2 else 1]:
+    for played in range(run.rounds):
+        print(f"measuring RPC, round {played + 1} of {run.rounds}", file=sys.stderr)
+        for name in workbench.in_turn(list(commands), played):
             output = workbench.run(commands[name], ENVIRONMENT)
             for case in CASES:
                 found = re.search(f"{case}: ([0-9.]+) us", output)
@@ -47,8 +45,11 @@ def compare(rounds: int, _scratch: Path) -> None:
                 times[name, case].append(float(found[1]))
 
     rows = [["case", "Tandem", "PyTorch", "its best setting", "ratio"]]
-    for case in CASES:
+    targets = []
+    for case, goal in CASES.items():
         ours = statistics.median(times["Tandem", case])
         best, setting = min((statistics.median(times[name, case]), name) for name in theirs)
         rows.append([case, f"{ours:,.1f}", f"{best:,.1f}", setting, f"{best / ours:.2f}x"])
+        targets.append(Target(f"RPC: {case}", "PyTorch", best / ours, goal))
     workbench.print_table("Microseconds for RPC between two workers on one host", rows)
+    return targets

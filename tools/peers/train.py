@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import workbench
+from workbench import Run, Target
 
 PYTORCH_FLAGS = [[], ["--batch-scheduling"], ["--batch-scheduling", "--pin"]]
 PYTORCH_ENVIRONMENT = {
@@ -45,12 +46,10 @@ class Contestant:
         return statistics.median(self.epoch_seconds)
 
 
-def compare(rounds: int, scratch: Path) -> None:
+def compare(run: Run) -> list[Target]:
     ours = Contestant("Tandem", "default", [workbench.build("//examples/train")])
     launch = workbench.build("//tools/launch")
-    script = workbench.ROOT / "tools/peers/pytorch_train.py"
-    python = workbench.install("pytorch-cpu=2.14.1") / "bin/python"
-    command: workbench.Command = [launch, "--", python, script]
+    command: workbench.Command = [launch, "--", *workbench.pytorch("pytorch_train.py")]
     theirs = [
         Contestant(
             "PyTorch DDP", " ".join(flags) or "default", [*command, *flags], PYTORCH_ENVIRONMENT
@@ -65,10 +64,13 @@ def compare(rounds: int, scratch: Path) -> None:
         PYTORCH_ENVIRONMENT,
         averages=False,
     )
-    for played in range(rounds):
-        print(f"measuring training, round {played + 1} of {rounds}", file=sys.stderr)
-        for contestant in [ours, *theirs, floor][:: -1 if played % 2 else 1]:
-            contestant.run(scratch / "report.json")
+    products = workbench.build("//tools/peers:matrix_products")
+    limits: list[float] = []
+    for played in range(run.rounds):
+        print(f"measuring training, round {played + 1} of {run.rounds}", file=sys.stderr)
+        for contestant in workbench.in_turn([ours, *theirs, floor], played):
+            contestant.run(run.scratch / "report.json")
+        limits += map(float, workbench.run([products], {"OMP_NUM_THREADS": "1"}).split())
 
     theirs.sort(key=Contestant.median)
     rows = [["", "setting", "median", "fastest", "speed", "test accuracy", "MiB a rank"]]
@@ -84,6 +86,14 @@ def compare(rounds: int, scratch: Path) -> None:
         ]
         for contestant in [ours, *theirs, floor]
     ]
+    limit = statistics.median(limits)
+    speed = f"{theirs[0].median() / limit:.2f}x"
+    rows.append(["the matrix products", "", f"{limit:.3f}", f"{min(limits):.3f}", speed, "", ""])
     workbench.print_table(
         "Seconds for an epoch of Fashion-MNIST on 2 ranks; speed to DDP's best", rows
     )
+    print(f"Calls to Tandem's backings in its last epoch: {ours.last_report['backing_calls']}\n")
+    return [
+        Target("a training epoch", "PyTorch DDP", theirs[0].median() / ours.median(), 2),
+        Target("the same", "its matrix products alone", limit / ours.median(), 1 / 1.3),
+    ]

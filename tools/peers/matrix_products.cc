@@ -1,0 +1,59 @@
+// The limit of an epoch of //examples/train: its matrix products and nothing
+// else, by the library that it uses, on two threads as on two ranks. It prints
+// each epoch's seconds.
+
+#include <oneapi/dnnl/dnnl.h>
+
+#include <chrono>
+#include <iostream>
+#include <thread>
+#include <vector>
+
+namespace {
+
+constexpr int kBatch = 64;
+constexpr int kSteps = 60000 / (2 * kBatch);
+constexpr int kEpochs = 3;
+
+struct Layer {
+  Layer(int in, int out) : inputs(in), outputs(out) {}
+
+  int inputs;
+  int outputs;
+  std::vector<float> x = std::vector(kBatch * inputs, 0.5F);
+  std::vector<float> w = std::vector(inputs * outputs, 0.25F);
+  std::vector<float> y = std::vector(kBatch * outputs, 0.F);
+  std::vector<float> dx = x;
+  std::vector<float> dw = w;
+};
+
+void Train(bool prints) {
+  std::vector<Layer> layers = {{784, 256}, {256, 128}, {128, 10}};
+  for (int epoch = 0; epoch < kEpochs; ++epoch) {
+    const auto start = std::chrono::steady_clock::now();
+    for (int step = 0; step < kSteps; ++step) {
+      for (auto& [k, n, x, w, y, dx, dw] : layers) {
+        dnnl_sgemm('N', 'N', kBatch, n, k, 1, x.data(), k, w.data(), n, 0,
+                   y.data(), n);
+      }
+      for (size_t i = layers.size(); i-- > 0;) {
+        auto& [k, n, x, w, y, dx, dw] = layers[i];
+        dnnl_sgemm('T', 'N', k, n, kBatch, 1, x.data(), k, y.data(), n, 0,
+                   dw.data(), n);
+        if (i == 0) continue;  // The images need no gradient.
+        dnnl_sgemm('N', 'T', kBatch, k, n, 1, y.data(), n, w.data(), n, 0,
+                   dx.data(), k);
+      }
+    }
+    const std::chrono::duration<double> time =
+        std::chrono::steady_clock::now() - start;
+    if (prints) std::cout << time.count() << '\n';
+  }
+}
+
+}  // namespace
+
+int main() {
+  const std::jthread other(Train, false);
+  Train(true);
+}
