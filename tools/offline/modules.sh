@@ -25,6 +25,8 @@ write_modules() (
   local module folder
   mkdir -p "$1" && cd "$1" || exit
   for module in "${EMPTY_MODULES[@]}"; do new_module "$module"; done
+  # Bazel refuses to override a module that nothing depends on.
+  new_module buildozer "${!SYSTEM_MODULES[@]}"
 
   new_module rules_cc platforms
   cp -rL /usr/share/bazel/rules/cc/cc rules_cc/
