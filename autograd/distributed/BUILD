@@ -14,6 +14,7 @@ tandem_library(
         "//c10d:backend",
         "//core",
         "//core:core_private",
+        "@com_google_absl//absl/cleanup",
         "@com_google_absl//absl/container:flat_hash_map",
         "@com_google_absl//absl/container:flat_hash_set",
         "@com_google_absl//absl/functional:function_ref",

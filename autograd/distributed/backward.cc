@@ -64,7 +64,7 @@ void RunEverywhere(const rpc::Client& client, const std::shared_ptr<Part>& part,
   others.erase(client.rank());
   const std::stop_callback abort(part->failed(), [&] {
     for (const int worker : others) {
-      Tell(client, worker, kAbort, part->pass(),
+      Tell(client, worker, kAbort, part->context()->id(), part->pass(),
            c10d::EncodeStatus(part->status(), 2048))
           .IgnoreError();
     }

@@ -22,14 +22,17 @@ constexpr Id kUnrecorded = UINT64_MAX;
 
 absl::Status WriteVariable(Writer& out, const Variable& variable) {
   TANDEM_RETURN_IF_ERROR(variable.CheckIntact());
-  const bool is_tracked =
-      variable.requires_grad() && autograd::internal::mode.records;
+  // A reply may be written by any thread, whose scopes have nothing to do with
+  // it.
+  const bool is_tracked = variable.requires_grad() &&
+                          (out.is_reply() || autograd::internal::mode.records);
   const std::shared_ptr<ContextState> context =
       ContextState::From(out.baggage());
   if (!is_tracked || context == nullptr) {
     out.Write(variable.value(), is_tracked ? kUnrecorded : kConstant);
     return absl::OkStatus();
   }
+  const autograd::GradScope records;
   // Its gradient will arrive on the CPU too.
   const Variable sent = variable.value().storage().is_cpu()
                             ? variable
@@ -50,19 +53,22 @@ void Codec<Variable>::Read(Reader& in, Variable& variable) {
   Tensor value;
   Id send = 0;
   in.Read(value, send);
+  if (dynamic_cast<const autograd::distributed::NoHistory*>(
+          in.baggage().get()) != nullptr) {
+    send = kConstant;
+  }
   engine::Edge edge;
   const std::shared_ptr<ContextState> context =
       ContextState::From(in.baggage());
   if (send == kUnrecorded) {
-    edge.node =
-        MakeRef<ReceiveNode>(ReceiveNode::kNoContext, MakeId(in.peer(), 0));
+    edge.node = MakeRef<ReceiveNode>(nullptr, MakeId(in.peer(), 0));
   } else if (send != kConstant && context == nullptr) {
     in.Fail(
         FailedPrecondition("the call is in a context, but this worker has no "
                            "distributed::Runtime"));
   } else if (send != kConstant) {
     in.Fail(context->status());
-    edge.node = MakeRef<ReceiveNode>(context->id(), send);
+    edge.node = MakeRef<ReceiveNode>(context, send);
   }
   variable = Variable::Computed(std::move(value), std::move(edge));
 }

@@ -48,6 +48,21 @@ absl::StatusOr<Tensor> ContextState::GradientOf(Leaf& leaf) const {
       absl::StrFormat("%s has no gradient in this context", leaf.name()));
 }
 
+const rpc::internal::Router* ContextState::router() const {
+  return &registry_->client().router();
+}
+
+void ContextState::NoteAbort(Id pass, const absl::Status& why) {
+  const MutexLock lock(mutex_);
+  if (status_.ok()) contents_.aborts[pass] = why;
+}
+
+absl::Status ContextState::AbortOf(Id pass) const {
+  const MutexLock lock(mutex_);
+  const auto found = contents_.aborts.find(pass);
+  return found != contents_.aborts.end() ? found->second : absl::OkStatus();
+}
+
 void ContextState::End(const absl::Status& why) {
   Contents
       contents;  // Freed after the lock, since a graph has the user's objects.

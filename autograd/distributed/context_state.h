@@ -12,6 +12,14 @@ namespace tandem::autograd::distributed {
 
 class Registry;
 
+// Stands in for the context while a reply is read whose call was made under
+// NoGradScope.
+class NoHistory final : public rpc::Baggage {
+ public:
+  Id id() const override { return UINT64_MAX; }
+  const rpc::internal::Router* router() const override { return nullptr; }
+};
+
 // What one worker holds for one context.
 //
 // Thread-safe.
@@ -27,6 +35,7 @@ class ContextState final : public rpc::Baggage {
       : id_(id), registry_(std::move(registry)) {}
 
   Id id() const override { return id_; }
+  const rpc::internal::Router* router() const override;
   Registry& registry() const { return *registry_; }
   absl::Status status() const;
 
@@ -36,6 +45,10 @@ class ContextState final : public rpc::Baggage {
 
   absl::StatusOr<std::shared_ptr<GradientSum>> SumFor(Leaf& leaf);
   absl::StatusOr<Tensor> GradientOf(Leaf& leaf) const;
+
+  // A pass's abort may overtake the request that begins it here.
+  void NoteAbort(Id pass, const absl::Status& why);
+  absl::Status AbortOf(Id pass) const;
 
   // Frees all of that. From now on every call gives `why`.
   void End(const absl::Status& why);
@@ -48,6 +61,7 @@ class ContextState final : public rpc::Baggage {
   struct Contents {
     absl::flat_hash_map<Id, engine::Edge> sends;
     absl::flat_hash_map<const Leaf*, Sum> sums;
+    absl::flat_hash_map<Id, absl::Status> aborts;
   };
 
   const Id id_;

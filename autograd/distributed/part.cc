@@ -1,5 +1,6 @@
 #include "tandem/autograd/distributed/part.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "tandem/autograd/distributed/receive_node.h"
 #include "tandem/autograd/distributed/registry.h"
 #include "tandem/autograd/variable.h"
@@ -26,7 +27,7 @@ absl::StatusOr<Ids> Part::AddRoots(std::vector<engine::Root> roots) {
                                      ? dynamic_cast<const ReceiveNode*>(node)
                                      : nullptr;
     if (received == nullptr) continue;
-    if (received->context() != context_->id()) {
+    if (received->context() != context_) {
       return FailedPrecondition(
           "the loss depends on a value that rank %d sent outside this context; "
           "enter the context first, or Detach it",
@@ -49,12 +50,18 @@ absl::StatusOr<Ids> Part::Mark(const Ids& sends) {
 }
 
 void Part::Run(engine::Options options) {
+  RunUnlessBegun(std::move(options));
+  has_ended_.Wait().IgnoreError();
+}
+
+void Part::RunUnlessBegun(engine::Options options) {
   std::vector<engine::Root> roots;
   {
     const MutexLock lock(mutex_);
     if (std::exchange(has_begun_, true)) return;
     roots.swap(roots_);
   }
+  const absl::Cleanup tell_waiters = [this] { ended_.Set(); };
   options.attachment = this;
   const auto pass = engine::Pass::Create(std::move(roots), std::move(options));
   if (!pass.ok()) return Fail(pass.status());
@@ -91,7 +98,7 @@ void Part::Fail(const absl::Status& error) {
   failure_.request_stop();
   // Even one that fails before it starts tells its leaves, or data-parallel
   // peers would wait for their gradients.
-  Run({});
+  RunUnlessBegun({});
 }
 
 absl::Status Part::status() const {

@@ -32,7 +32,7 @@ class Part final : public GradientSink {
   absl::StatusOr<Ids> AddRoots(std::vector<engine::Root> roots);
   absl::StatusOr<Ids> Mark(const Ids& sends);
 
-  // Runs it on the calling thread, unless it has failed or been run.
+  // Runs it on the calling thread, or waits for the one that has failed it.
   void Run(engine::Options options);
 
   // Hands the gradient of a received value to the part that made the send.
@@ -51,9 +51,13 @@ class Part final : public GradientSink {
   absl::Status Add(Leaf& leaf, const Tensor& gradient, bool can_take) override;
 
  private:
+  void RunUnlessBegun(engine::Options options);
+
   const Id pass_;
   const std::shared_ptr<ContextState> context_;
   std::stop_source failure_;
+  Promise<> ended_;
+  const Future<> has_ended_ = ended_.future();
 
   mutable Mutex mutex_;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);

@@ -32,7 +32,7 @@ inline constexpr std::string_view kRelease = "autograd/release";
 inline constexpr std::string_view kMark = "autograd/mark";
 // From the same: (pass, keep_graph, check_nan). It returns when the part ends.
 inline constexpr std::string_view kRun = "autograd/backward";
-// From the same: (pass, encoded error).
+// From the same: (context, pass, encoded error).
 inline constexpr std::string_view kAbort = "autograd/abort";
 // To a send's maker: (pass, send, its gradient or none).
 inline constexpr std::string_view kGradient = "autograd/gradient";
@@ -41,9 +41,10 @@ inline constexpr std::string_view kPing = "autograd/ping";
 // These messages name their context, and are not in it: that would bring it
 // back to a worker that has freed it.
 template <typename R = void, typename... Args>
-Future<R> Ask(const rpc::Client& client, const rpc::CallOptions& options,
-              int to, std::string_view function, const Args&... arguments) {
+Future<R> Ask(const rpc::Client& client, rpc::CallOptions options, int to,
+              std::string_view function, const Args&... arguments) {
   const rpc::BaggageScope outside(nullptr);
+  options.is_urgent = true;
   return client.CallWith<R>(options, to, function, arguments...);
 }
 
@@ -51,7 +52,7 @@ template <typename... Args>
 absl::Status Tell(const rpc::Client& client, int to, std::string_view function,
                   const Args&... arguments) {
   const rpc::BaggageScope outside(nullptr);
-  return client.Notify(to, function, arguments...);
+  return client.NotifyWith({.is_urgent = true}, to, function, arguments...);
 }
 
 }  // namespace tandem::autograd::distributed

@@ -15,7 +15,11 @@ Part* PartOf(const engine::Pass& pass) {
 }  // namespace
 
 absl::Status ReceiveNode::Expect(engine::Pass& pass) {
-  if (PartOf(pass) != nullptr) return absl::OkStatus();
+  return PartOf(pass) != nullptr ? absl::OkStatus() : CheckPrunable();
+}
+
+// The path to an input may go on through the other worker.
+absl::Status ReceiveNode::CheckPrunable() const {
   return FailedPrecondition(
       "this pass reaches a value that came by RPC from rank %d; make the call "
       "in a context and use Context::Backward, or Detach it",

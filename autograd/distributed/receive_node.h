@@ -1,9 +1,10 @@
 #ifndef TANDEM_AUTOGRAD_DISTRIBUTED_RECEIVE_NODE_H_
 #define TANDEM_AUTOGRAD_DISTRIBUTED_RECEIVE_NODE_H_
 
+#include <memory>
 #include <string_view>
 
-#include "tandem/autograd/distributed/protocol.h"
+#include "tandem/autograd/distributed/context_state.h"
 #include "tandem/autograd/engine/engine.h"
 
 namespace tandem::autograd::distributed {
@@ -13,21 +14,21 @@ namespace tandem::autograd::distributed {
 // early as it can.
 class ReceiveNode final : public engine::Node {
  public:
-  // For a value that was sent outside any. A pass that reaches it fails.
-  static constexpr Id kNoContext = 0;
-
-  ReceiveNode(Id context, Id send) : context_(context), send_(send) {}
+  // With no context, a pass that reaches it fails.
+  ReceiveNode(const std::shared_ptr<ContextState>& context, Id send)
+      : context_(context), send_(send) {}
 
   std::string_view name() const override { return "Receive"; }
-  Id context() const { return context_; }
+  std::shared_ptr<ContextState> context() const { return context_.lock(); }
   Id send() const { return send_; }
 
  private:
+  absl::Status CheckPrunable() const override;
   absl::Status Expect(engine::Pass& pass) override;
   absl::Status Apply(engine::Step& step) override;
   bool RunsWithoutGradient() const override { return true; }
 
-  const Id context_;
+  const std::weak_ptr<ContextState> context_;
   const Id send_;
 };
 

@@ -4,6 +4,8 @@
 #include <optional>
 #include <string>
 
+#include "tandem/autograd/scopes.h"
+
 namespace tandem::autograd::distributed {
 namespace {
 
@@ -19,6 +21,11 @@ absl::StatusOr<std::shared_ptr<Registry>> Registry::Create(
        .on_lost =
            [self](int worker, const absl::Status& how) {
              self->OnLost(worker, how, /*is_gone=*/true);
+           },
+       .for_reply =
+           [](std::shared_ptr<rpc::Baggage> own) {
+             return internal::mode.records ? std::move(own)
+                                           : std::make_shared<NoHistory>();
            }}));
   TANDEM_RETURN_IF_ERROR(self->Serve(agent));
   const std::weak_ptr<Registry> weak = self;
@@ -58,9 +65,12 @@ absl::Status Registry::Serve(rpc::Agent& agent) {
     return self->OnRun(pass,
                        {.keep_graph = keep_graph, .check_nan = check_nan});
   });
-  add(kAbort, [self](Id pass, const std::string& error) {
-    self->FailParts([&](const Part& part) { return part.pass() == pass; },
-                    c10d::DecodeStatus(error));
+  add(kAbort, [self](Id context, Id pass, const std::string& error) {
+    const absl::Status why = c10d::DecodeStatus(error);
+    if (const auto state = self->FindContext(context)) {
+      state->NoteAbort(pass, why);
+    }
+    self->FailParts([&](const Part& part) { return part.pass() == pass; }, why);
   });
   // A part that is missing has failed. That is its error to report, and a
   // second one from here could overtake it.
@@ -212,18 +222,22 @@ void Registry::FailParts(absl::FunctionRef<bool(const Part&)> is_affected,
   }
 }
 
+std::shared_ptr<ContextState> Registry::FindContext(Id context) const {
+  const MutexLock lock(mutex_);
+  const auto found = contexts_.find(context);
+  return found != contexts_.end() ? found->second.state : nullptr;
+}
+
 absl::StatusOr<Ids> Registry::OnMark(Id context, Id pass, const Ids& sends) {
-  std::shared_ptr<ContextState> state;
-  {
-    const MutexLock lock(mutex_);
-    const auto found = contexts_.find(context);
-    if (found == contexts_.end()) return Released();
-    state = found->second.state;
-  }
-  // Opened first, so that the context's end shows either in Mark or in
+  const std::shared_ptr<ContextState> state = FindContext(context);
+  if (state == nullptr) return Released();
+  // Opened first, so that an abort or the context's end shows either here or in
   // FailParts.
   const std::shared_ptr<Part> part = OpenPart(pass, state);
   absl::StatusOr<Ids> reached = part->Mark(sends);
+  if (absl::Status aborted = state->AbortOf(pass); !aborted.ok()) {
+    reached = std::move(aborted);
+  }
   if (!reached.ok()) {
     part->Fail(reached.status());
     ClosePart(pass);

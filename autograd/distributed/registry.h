@@ -63,6 +63,7 @@ class Registry : public std::enable_shared_from_this<Registry> {
   void OnLost(int worker, const absl::Status& how, bool is_gone);
   std::set<int> WatchedWorkers() const;
 
+  std::shared_ptr<ContextState> FindContext(Id context) const;
   std::shared_ptr<Part> FindPart(Id pass) const;
   void FailParts(absl::FunctionRef<bool(const Part&)> is_affected,
                  const absl::Status& error);

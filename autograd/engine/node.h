@@ -142,6 +142,10 @@ class Node : public RefCounted {
   virtual uint64_t turn() const { return 0; }
   static uint64_t NextTurn();
 
+  // A leaf that stands for more of a graph elsewhere can refuse to be left out
+  // of a pass for some inputs.
+  virtual absl::Status CheckPrunable() const { return absl::OkStatus(); }
+
   // Tells a leaf, before any node runs, of a pass that means to run it. It
   // comes even if that pass has already failed.
   virtual absl::Status Expect(Pass& /*pass*/) { return absl::OkStatus(); }

@@ -106,6 +106,11 @@ absl::Status Plan::KeepOnly(absl::Span<const Edge> inputs, bool run_inputs,
     captures_.push_back(task == kNone ? kNone
                                       : tasks_[task].first_slot + input.result);
   }
+  for (const uint32_t leaf : leaves_) {
+    if (!is_input[leaf]) {
+      TANDEM_RETURN_IF_ERROR(tasks_[leaf].node->CheckPrunable());
+    }
+  }
   Prune(is_input, run_inputs);
   return absl::OkStatus();
 }

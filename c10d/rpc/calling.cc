@@ -35,6 +35,7 @@ absl::Status Switchboard::Call(const CallOptions& options, const Worker& to,
   Pending call = {
       rank.value_or(-1),        std::string(function), timeout,
       Deadline::After(timeout), std::move(completion), BaggageScope::Current()};
+  if (call.baggage && call.baggage->router() != this) call.baggage = nullptr;
   const absl::Status status =
       rank.ok() ? TryCall(options, signature, fill, call) : rank.status();
   if (status.ok()) return status;
@@ -51,7 +52,8 @@ absl::Status Switchboard::TryCall(const CallOptions& options,
   if (options.stop.stop_requested()) return Cancelled("the call was cancelled");
   // A peer that is stopped reads nothing, and calls that time out stay in its
   // queue.
-  if (to != rank_ && network_.link(to)->backlog() / 4 > max_message_bytes_) {
+  if (to != rank_ && !options.is_urgent &&
+      network_.link(to)->backlog() / 4 > max_message_bytes_) {
     return ResourceExhausted(
         "more than 4 times max_message_bytes are waiting to be sent to it");
   }
@@ -72,6 +74,9 @@ absl::Status Switchboard::TryCall(const CallOptions& options,
     has_been_busy_ = true;
     if (call.completion.function) {
       id = ++last_call_;
+      if (extension_ != nullptr) {
+        call.baggage = extension_->for_reply(call.baggage);
+      }
       deadlines_.emplace(call.deadline, id);
       if (call.deadline < next_look_) {
         next_look_ = call.deadline;

@@ -108,8 +108,15 @@ class Client {
   template <typename... Args>
   absl::Status Notify(const Worker& to, std::string_view function,
                       const Args&... arguments) const {
+    return NotifyWith({}, to, function, arguments...);
+  }
+
+  template <typename... Args>
+  absl::Status NotifyWith(const CallOptions& options, const Worker& to,
+                          std::string_view function,
+                          const Args&... arguments) const {
     return router_->Call(
-        {}, to, function,
+        options, to, function,
         internal::SignatureOf<void, std::decay_t<const Args>...>(),
         [&](Writer& out) { out.Write(arguments...); }, {});
   }

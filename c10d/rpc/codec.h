@@ -144,6 +144,7 @@ struct Codec<std::optional<T>> : internal::MadeOf<T> {
     if (value) out.Write(*value);
   }
   static void Read(Reader& in, std::optional<T>& value) {
+    value.reset();
     if (in.ReadPlain<uint8_t>() != 0) in.Read(value.emplace());
   }
 };
@@ -156,6 +157,7 @@ struct Codec<std::vector<T>> : internal::MadeOf<T> {
     for (const T& value : values) out.Write(value);
   }
   static void Read(Reader& in, std::vector<T>& values) {
+    values.clear();
     for (size_t left = in.ReadCount(); left > 0 && in.status().ok(); --left) {
       T value = {};
       in.Read(value);
@@ -172,6 +174,7 @@ struct Codec<std::map<K, V>> : internal::MadeOf<K, V> {
     for (const auto& [key, value] : entries) out.Write(key, value);
   }
   static void Read(Reader& in, std::map<K, V>& entries) {
+    entries.clear();
     for (size_t left = in.ReadCount(); left > 0 && in.status().ok(); --left) {
       std::pair<K, V> entry;
       in.Read(entry);
@@ -198,11 +201,15 @@ template <typename T>
   requires requires(T& value) { T::Fields(value); }
 struct Codec<T> {
   static std::string Name() {
-    return std::apply(
+    static thread_local bool is_naming = false;  // It may contain itself.
+    if (std::exchange(is_naming, true)) return T::kRpcName;
+    std::string name = std::apply(
         []<typename... Fields>(const Fields&...) {
           return T::kRpcName + Codec<std::tuple<Fields...>>::Name();
         },
         T::Fields(static_cast<const T&>(T())));
+    is_naming = false;
+    return name;
   }
   static void Write(Writer& out, const T& value) {
     Codec<std::tuple<>>::Write(out, T::Fields(value));

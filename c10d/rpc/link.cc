@@ -1,5 +1,7 @@
 #include "tandem/c10d/rpc/link.h"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
@@ -11,6 +13,21 @@
 #include "tandem/allocator/caching_allocator.h"
 
 namespace tandem::c10d::rpc::internal {
+namespace {
+
+// An idle link to a host that has vanished then breaks within a minute. A local
+// socket refuses these options, and does not need them.
+void KeepAlive(const Fd& socket) {
+  const auto set = [&](int level, int option, int value) {
+    setsockopt(socket.get(), level, option, &value, sizeof(value));
+  };
+  set(SOL_SOCKET, SO_KEEPALIVE, 1);
+  set(IPPROTO_TCP, TCP_KEEPIDLE, 30);
+  set(IPPROTO_TCP, TCP_KEEPINTVL, 5);
+  set(IPPROTO_TCP, TCP_KEEPCNT, 6);
+}
+
+}  // namespace
 
 // Once the link has closed, the peer may hold blobs that it can no longer give
 // back. So from then on no page is reused or returned; they end with the file.
@@ -46,6 +63,7 @@ absl::StatusOr<std::shared_ptr<Link>> Link::Create(Connection connection,
                             allocator::CachingAllocator::Create(
                                 Device::Cpu(), {.backing = link->pool_}));
   }
+  KeepAlive(link->socket_);
   epoll_event event = {EPOLLIN, {.u64 = tag}};
   if (epoll_ctl(epoll, EPOLL_CTL_ADD, link->socket_.get(), &event) != 0) {
     return SystemError("epoll_ctl");
@@ -118,9 +136,8 @@ void Link::WriteSome() {
         send(socket_.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
     const bool is_broken = sent < 0 && errno != EAGAIN && errno != EINTR;
     const size_t done = is_broken ? rest.size() : std::max<ssize_t>(sent, 0);
-    if (is_broken) {
-      shutdown(socket_.get(), SHUT_WR);
-    }  // Nothing may follow a gap.
+    // Nothing may follow a gap.
+    if (is_broken) shutdown(socket_.get(), SHUT_WR);
     backlog_ -= done;
     written_ += done;
     if (done < rest.size()) break;

@@ -23,12 +23,19 @@ namespace tandem::c10d::rpc {
 template <typename T>
 struct Codec;
 
+namespace internal {
+class Router;
+}  // namespace internal
+
 // What follows a call into its handler, and on into the calls that that makes.
 // It is for Tandem's own components: distributed autograd's context is one.
 class Baggage {
  public:
   virtual ~Baggage() = default;
   virtual uint64_t id() const = 0;  // Not zero.
+
+  // The agent whose id that is. Another's calls do not carry it.
+  virtual const internal::Router* router() const = 0;
 };
 
 // Gives the calling thread's calls that baggage, or none, while in scope.
@@ -110,6 +117,7 @@ class Writer : public internal::Cursor {
   }
 
   // The rest is for the codecs of codec.h.
+  bool is_reply() const { return is_reply_; }
   template <typename T>
   void WritePlain(T value) {
     if (Take(sizeof(T))) {

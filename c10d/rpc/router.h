@@ -30,6 +30,10 @@ struct CallOptions {
 
   // A request to stop fails the call with Cancelled, at once.
   std::stop_token stop;
+
+  // It is queued however much is waiting to be sent. For small messages that
+  // must not be lost.
+  bool is_urgent = false;
 };
 
 // A handler may take one of these before its arguments.
@@ -124,10 +128,12 @@ class Router {
 
   // `find` is called on the I/O thread for each request that has baggage, and
   // must not block. `on_lost` is told of each worker that has died or shut
-  // down.
+  // down. `for_reply` is called by the thread that makes a call, under a lock,
+  // and gives the baggage to read its reply with.
   struct Extension {
     std::function<std::shared_ptr<Baggage>(uint64_t id)> find;
     std::function<void(int rank, const absl::Status& how)> on_lost;
+    std::function<std::shared_ptr<Baggage>(std::shared_ptr<Baggage>)> for_reply;
   };
   virtual absl::Status Extend(Extension extension) = 0;
 };

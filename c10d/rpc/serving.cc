@@ -25,9 +25,8 @@ class Switchboard::Served final : public Incoming {
 
   ~Served() override {
     if (!is_answered_) Fail(Cancelled("the request was dropped"));
-    const MutexLock lock(board_->mutex_);
-    board_->stops_.erase({request_.caller, id_});
-    if (--board_->serving_ == 0) board_->changed_.Ring();
+    on_stop_.reset();
+    CountAsFinished();
   }
 
   const Request& request() const override { return request_; }
@@ -72,12 +71,26 @@ class Switchboard::Served final : public Incoming {
       is_in_handler = false;
       if (!status.ok()) Fail(status);
     }
+    // Its future may never end, and a shutdown must not wait for an answer that
+    // no one wants.
+    if (!is_answered_) {
+      on_stop_.emplace(request_.stop, [this] { CountAsFinished(); });
+    }
     const MutexLock lock(board_->mutex_);
     if (--board_->handling_ == 0) board_->changed_.Ring();
   }
 
  private:
+  void CountAsFinished() {
+    const MutexLock lock(board_->mutex_);
+    if (std::exchange(is_finished_, true)) return;
+    board_->stops_.erase({request_.caller, id_});
+    if (--board_->serving_ == 0) board_->changed_.Ring();
+  }
+
   void SendError(const absl::Status& error) {
+    // The goodbye says why the call has failed.
+    if (const MutexLock lock(board_->mutex_); board_->has_ended_) return;
     Send(Kind::kError, {EncodeStatus(error, board_->max_message_bytes_)});
   }
 
@@ -95,6 +108,8 @@ class Switchboard::Served final : public Incoming {
   const std::string_view function_;  // In the reader, as is the next.
   const std::string_view signature_;
   std::atomic<bool> is_answered_ = false;
+  bool is_finished_ = false;  // Under the board's lock.
+  std::optional<std::stop_callback<std::function<void()>>> on_stop_;
 };
 
 bool Switchboard::IsInHandler() { return is_in_handler; }

@@ -23,9 +23,10 @@ bool Switchboard::WaitUntil(Deadline deadline,
 }
 
 absl::Status Switchboard::Shutdown(absl::Duration timeout) {
-  if (IsInHandler()) {
+  if (IsInHandler() || Callbacks::IsInTask()) {
     return FailedPrecondition(
-        "Shutdown: a handler cannot wait for itself; use ShutdownNow");
+        "Shutdown: a handler or callback cannot wait for itself; use "
+        "ShutdownNow");
   }
   {
     const MutexLock lock(mutex_);

@@ -5,6 +5,11 @@
 #include "tandem/allocator/caching_allocator.h"
 
 namespace tandem::c10d::rpc::internal {
+namespace {
+
+thread_local bool is_in_task = false;
+
+}  // namespace
 
 absl::StatusOr<std::shared_ptr<Switchboard>> Switchboard::Create(
     Mesh mesh, const AgentOptions& options) {
@@ -36,11 +41,15 @@ void Switchboard::Callbacks::Execute(Task task) {
   }
   threads_.Execute(
       [board = board_.shared_from_this(), task = std::move(task)]() mutable {
+        is_in_task = true;
         tandem::internal::RunIgnoringExceptions(std::move(task));
+        is_in_task = false;
         const MutexLock lock(board->mutex_);
         if (--board->completing_ == 0) board->changed_.Ring();
       });
 }
+
+bool Switchboard::Callbacks::IsInTask() { return is_in_task; }
 
 absl::Status Switchboard::Extend(Extension extension) {
   const MutexLock lock(mutex_);

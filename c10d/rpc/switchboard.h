@@ -155,6 +155,7 @@ class Switchboard final : public Router,
    public:
     explicit Callbacks(Switchboard& board) : board_(board) {}
     void Execute(Task task) override;
+    static bool IsInTask();
 
    private:
     Switchboard& board_;

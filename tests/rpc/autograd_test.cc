@@ -8,6 +8,7 @@
 #include "absl/time/clock.h"
 #include "tandem/allocator/caching_allocator.h"
 #include "tandem/autograd/distributed/optimizer.h"
+#include "tandem/autograd/scopes.h"
 #include "tandem/autograd/testing.h"
 #include "tests/rpc/job.h"
 
@@ -381,6 +382,93 @@ TEST(DistributedAutogradTest, AnOptimizerStepsParametersWhereTheyLive) {
       DistributedOptimizer::Create(job.runtime(), parameters,
                                    autograd::SgdOptions{.momentum = -1}),
       FailsWith(StatusCode::kInvalidArgument, "momentum"));
+}
+
+// Each worker has the parameter 3.
+void Triple(Worker& worker) {
+  const Variable weight = Scalar(3);
+  worker.Register("triple", [weight](const Variable& x) { return x * weight; });
+  worker.Register("grad",
+                  [weight] { return Context::Current()->grad(weight); });
+  worker.Register("drop", [](const Tensor&) {});
+  const auto gate = std::make_shared<Promise<>>();
+  worker.Register("triple later", [gate, weight](const Variable& x) {
+    return gate->future().Then([y = x * weight] { return y; });
+  });
+  worker.Register("open", [gate] {
+    const autograd::NoGradScope no_grad;
+    gate->Set();
+  });
+}
+
+TEST(HistoryTest, ACallUnderNoGradScopeGivesAConstant) {
+  const Job job = StartJob<Triple>();
+  const ScopedContext context(job.runtime());
+  Future<Variable> target = [&] {
+    const autograd::NoGradScope no_grad;
+    return job->Call<Variable>(1, "triple", Scalar(7));
+  }();
+  const Variable y = job->Call<Variable>(1, "triple", Scalar(5)).Wait().value();
+  ASSERT_OK(context.Backward(y - target.Wait().value()));
+  EXPECT_THAT(Values(job->Call<Tensor>(1, "grad").Wait().value()),
+              ElementsAre(5));
+}
+
+TEST(HistoryTest, AReplyKeepsItWhoeverCompletesTheHandlersFuture) {
+  const Job job = StartJob<Triple>({.threads = 1});  // So they run in order.
+  const ScopedContext context(job.runtime());
+  const Variable x = Scalar(5);
+  const Future<Variable> y = job->Call<Variable>(1, "triple later", x);
+  ASSERT_OK(job->Call(1, "open").Wait());
+  ASSERT_OK(context.Backward(y.Wait().value() + x));
+  EXPECT_THAT(Values(context.grad(x).value()), ElementsAre(4));
+}
+
+TEST(HistoryTest, APassForSomeInputsDoesNotSkipARemotePath) {
+  const Job job = StartJob<Triple>();
+  const ScopedContext context(job.runtime());
+  const Variable x = Scalar(5);
+  const Variable y = job->Call<Variable>(1, "triple", x).Wait().value();
+  const auto refused =
+      FailsWith(StatusCode::kFailedPrecondition, "came by RPC");
+  EXPECT_THAT(Backward(y + x, {.inputs = {x}}), refused);
+  EXPECT_THAT(Gradients(y + x, {x}).status(), refused);
+  EXPECT_THAT(Values(Gradients(y * 2, {y}).value()[0]), ElementsAre(2));
+}
+
+TEST(HistoryTest, TwoAgentsInOneProcessDoNotShareContexts) {
+  const Job first = StartJob<Triple>();
+  const Job second = StartJob<Triple>();
+  const ScopedContext in_first(first.runtime());
+  const Variable before =
+      first->Call<Variable>(0, "triple", Scalar(5)).Wait().value();
+  const ScopedContext in_second(second.runtime());
+  const Variable after =
+      first->Call<Variable>(0, "triple", Scalar(5)).Wait().value();
+  for (const Variable& loss : {before, after}) {
+    EXPECT_THAT(
+        in_second.Backward(loss),
+        FailsWith(StatusCode::kFailedPrecondition, "outside this context"));
+  }
+}
+
+TEST(HistoryTest, AFullQueueDoesNotLoseAContextsRelease) {
+  Job job =
+      StartJob<Triple>({.always_use_tcp = true, .max_message_bytes = 1 << 20});
+  {
+    const ScopedContext context(job.runtime());
+    ASSERT_OK(context.Backward(
+        job->Call<Variable>(1, "triple", Scalar(5)).Wait().value()));
+    job.Stop(1);
+    const rpc::BaggageScope outside(nullptr);
+    const Tensor large = Tensor::Zeros({200'000}, DType::kFloat32).value();
+    while (job->Notify(1, "drop", large).ok()) {
+    }
+  }
+  job.Resume(1);
+  while (absl::IsResourceExhausted(job->Call(1, "drop", Tensor()).Wait())) {
+  }
+  EXPECT_EQ(job.CountContexts(), 0);
 }
 
 }  // namespace

@@ -301,5 +301,29 @@ TEST_P(CallsTest, ACallersDeathStopsItsHandlers) {
   EXPECT_OK(job.Await("stopped"));
 }
 
+struct Tree {
+  static constexpr char kRpcName[] = "tree";
+  static auto Fields(auto& self) {
+    return std::tie(self.widths, self.limit, self.rates, self.branches);
+  }
+  bool operator==(const Tree&) const = default;
+
+  std::vector<int> widths = {784, 10};
+  std::optional<int> limit = 5;
+  std::map<std::string, double> rates = {{"rate", 0.5}};
+  std::vector<Tree> branches;
+};
+
+void EchoTrees(Worker& worker) {
+  worker.Register("echo", [](Tree tree) { return tree; });
+}
+
+TEST(CodecTest, AStructMayHaveDefaultsAndContainItself) {
+  const Tree tree = {{3}, std::nullopt, {{"rate", 2}}, {Tree(), {{}, 1, {}}}};
+  EXPECT_TRUE(
+      StartJob<EchoTrees>()->Call<Tree>(1, "echo", tree).Wait().value() ==
+      tree);
+}
+
 }  // namespace
 }  // namespace tandem::test

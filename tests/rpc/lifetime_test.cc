@@ -223,5 +223,38 @@ TEST(AgentTest, AHandlerFindsAGroupThatItsCallerHasJustCreated) {
               Each(IsOkAndHolds(std::vector<int>(200, 11))));
 }
 
+void NeverAnswer(Worker& worker) {
+  worker.Register("wait",
+                  [latches = worker.latches()] { return latches.Await("go"); });
+  worker.Register("never", [never = std::make_shared<Promise<>>(),
+                            latches = worker.latches()] {
+    latches.Open("asked");
+    return never->future();
+  });
+}
+
+absl::Status AskAndWait(const Rank& rank) {
+  const Worker worker(1, {}, rank, NeverAnswer);
+  return worker.agent().Call(0, "never").Wait();
+}
+
+TEST(AgentTest, ShutdownDoesNotWaitForAnAnswerThatNoOneWants) {
+  Ranks caller(1, AskAndWait);
+  const Worker own(0, {}, caller, NeverAnswer);
+  ASSERT_OK(caller.Await("asked"));
+  caller.Kill(0);
+  EXPECT_THAT(own.agent().Shutdown(absl::Seconds(10)),
+              FailsWith(StatusCode::kUnavailable, "worker1.* died"));
+}
+
+TEST(AgentTest, ACallbackCannotWaitForAShutdown) {
+  const Job job = StartJob<NeverAnswer>();
+  const Future<> shutdown = job->Call(1, "wait").Then(
+      [&] { return job->Shutdown(absl::Seconds(10)); });
+  job.Open("go");
+  EXPECT_THAT(shutdown.Wait(), FailsWith(StatusCode::kFailedPrecondition,
+                                         "cannot wait for itself"));
+}
+
 }  // namespace
 }  // namespace tandem::test
