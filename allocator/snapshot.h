@@ -32,8 +32,9 @@ struct Snapshot {
     std::vector<Block> blocks;
   };
 
-  // Lays out `taken` blocks, which lie inside `runs` of pages, with free blocks
-  // between them. The runs are in order, and have no blocks yet.
+  // For Tandem's own components. Lays out `taken` blocks, which lie inside
+  // `runs` of pages, with free blocks between them. The runs are in order, and
+  // have no blocks yet.
   static std::vector<Segment> Arrange(std::vector<Segment> runs,
                                       std::vector<Block> taken);
 

@@ -64,9 +64,9 @@ Variable LogSoftmax(const Variable& x, int dim = -1);
 Variable CrossEntropy(const Variable& logits, const Tensor& labels,
                       std::optional<int64_t> ignored = {});
 
-// The rows of `table`, [rows, width], that `indices` names: [..., width] for
-// int64
-// [...] on the CPU. Its gradient is dense.
+// The rows of `table`, [rows, width], that `indices` names. Those are int64 on
+// the CPU, and the result has their shape and then width. Its gradient is
+// dense.
 Variable Embedding(const Variable& table, const Tensor& indices);
 
 // These four share their operand's memory; Reshape only if it is contiguous.

@@ -146,7 +146,8 @@ class Variable {
 };
 using Variables = std::vector<Variable>;
 
-// Fails unless each of `variables` is a parameter, and none is listed twice.
+// For Tandem's own components. Fails unless each of `variables` is a parameter,
+// and none is listed twice.
 absl::Status CheckParameters(absl::Span<const Variable> variables);
 
 // The history of `variables`, in Graphviz's DOT language.

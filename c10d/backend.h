@@ -102,7 +102,8 @@ class Backend {
   virtual void Close() = 0;
 };
 
-// What a backend is given while its group is being created.
+// What a backend is given while its group is being created. It lasts until
+// the factory returns, and is thread-compatible.
 class BackendContext {
  public:
   virtual ~BackendContext() = default;

@@ -17,8 +17,7 @@ namespace tandem::c10d {
 //   Unavailable         those that died, or closed too soon
 //   DeadlineExceeded    those that are stopped, cut off or have not arrived
 //   Cancelled           the one that aborted
-//   FailedPrecondition  those that differ from the majority; all, if there is
-//   none
+//   FailedPrecondition  the minority; all, if there is no majority
 // Empty if it blames no rank.
 std::vector<int> RanksAtFault(const absl::Status& error);
 

@@ -36,7 +36,7 @@ struct LaunchOptions {
 // Hosts a store, runs the ranks of a job on this host, and waits for them all.
 //
 // When one fails, the rest are stopped, and the error says which failed and
-// how. ExitCodeOf gives that rank's exit code. SIGINT, SIGTERM, SIGHUP,
+// how. RunProgram exits with that rank's code. SIGINT, SIGTERM, SIGHUP,
 // SIGQUIT and SIGPIPE are forwarded and end the job; SIGUSR1 and SIGUSR2 are
 // only forwarded; SIGTSTP suspends it. The ranks die with this process, after
 // `kill -9` too.

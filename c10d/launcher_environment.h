@@ -11,6 +11,11 @@
 
 namespace tandem::c10d {
 
+// Whether a launcher started this process as one rank of a job.
+bool StartedByLauncher();
+
+// The rest is for Tandem's own components.
+
 // A group has at most this many ranks.
 inline constexpr int kMaxRanks = 32768;
 
@@ -24,9 +29,6 @@ struct StoreAddress {
   int port;
   bool hosted_by_launcher;  // Otherwise rank 0 hosts it.
 };
-
-// Whether a launcher started this process as one rank of a job.
-bool StartedByLauncher();
 
 // Reads the variables of torchrun, Open MPI, MPICH or Slurm: the first of these
 // that set any, since launchers nest in that order.

@@ -110,8 +110,8 @@ class Mailroom {
   bool parcels_may_fit_ = false;    // Whether one may have a receive by now.
   size_t bytes_set_aside_ = 0;
   size_t awaited_from_any_ = 0;
-  size_t unreported_ =
-      0;          // Transfers that are done, in operations that are not.
+  // Transfers that are done, in operations that are not.
+  size_t unreported_ = 0;
   int turn_ = 0;  // Which rank is heard first, so that none is starved.
 };
 

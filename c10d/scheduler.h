@@ -146,8 +146,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // Written under the lock. The helper looks at them without it, so that it
   // never holds up a busy rank.
   std::atomic<uint64_t> issued_ = 0;
-  std::atomic<uint64_t> settled_ =
-      0;  // How many of the first have all finished.
+  // How many of the first have all finished.
+  std::atomic<uint64_t> settled_ = 0;
 
   std::atomic<bool> aborted_ = false;
   std::atomic<int> priority_callers_ = 0;

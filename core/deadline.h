@@ -10,7 +10,7 @@
 namespace tandem {
 
 // The moment at which a wait gives up. It is on the monotonic clock, so setting
-// the time of day neither fires nor delays it.
+// the time of day neither fires nor delays it. A plain value.
 class Deadline {
  public:
   static Deadline After(absl::Duration timeout);
@@ -34,7 +34,8 @@ class Deadline {
   int64_t nanos_;
 };
 
-// Measures elapsed time on the monotonic clock, from its construction.
+// Measures elapsed time on the monotonic clock, from its construction. A plain
+// value.
 class Stopwatch {
  public:
   Stopwatch();

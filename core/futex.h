@@ -11,6 +11,8 @@
 
 namespace tandem {
 
+// Both are for Tandem's own components.
+
 // Sleeps if `word` holds `expected`, until a wake-up or `deadline`. May return
 // spuriously.
 void FutexWait(const std::atomic<uint32_t>& word, uint32_t expected,

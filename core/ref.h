@@ -47,7 +47,8 @@ class RefCounted {
   std::atomic<uint32_t> count_ = 1;
 };
 
-// A counted pointer to a RefCounted object. May be null.
+// A counted pointer to a RefCounted object. May be null. Threads may share
+// the object, each through a Ref of its own.
 //
 // NOLINTBEGIN(clang-analyzer-cplusplus.NewDelete*): it cannot follow counts.
 template <typename T>

@@ -16,6 +16,8 @@ namespace tandem {
 
 class Storage;
 
+// This class and the next are for Tandem's own components.
+
 // What an allocator implements; see Allocator for the contract.
 class AllocatorImpl : public RefCounted {
  public:

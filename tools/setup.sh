@@ -26,7 +26,7 @@ missing_packages() {
 # Installs the missing ones of the given Debian packages. On other systems, and with
 # TANDEM_SKIP_PACKAGES=1, it does nothing.
 install_packages() {
-  if [[ -n ${TANDEM_SKIP_PACKAGES:-} ]] || ! command -v apt-get >/dev/null; then
+  if [[ ${TANDEM_SKIP_PACKAGES:-} == 1 ]] || ! command -v apt-get >/dev/null; then
     return 0
   fi
   local missing apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
@@ -41,7 +41,7 @@ install_packages() {
     exclusively "${apt[@]}" install --yes --no-install-recommends "${missing[@]}" >/dev/null && return 0
   fi
   say "could not install them. Ask an administrator to run:"
-  say "  apt-get update && apt-get install ${missing[*]}"
+  say "  apt-get update && apt-get install --no-install-recommends ${missing[*]}"
   say "or set TANDEM_SKIP_PACKAGES=1 to go on without them."
   return 1
 }

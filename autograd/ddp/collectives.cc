@@ -147,12 +147,17 @@ Variable AllGather(const ProcessGroup& group, const Variable& x,
     return whole;
   };
   return Run("AllGather", group, x, forward, [=](const Variable& gradient) {
-    return ReduceScatter(group, gradient, ReduceOp::kSum, rows);
+    return ReduceScatter(group, gradient, rows);
   });
 }
 
 Variable ReduceScatter(const ProcessGroup& group, const Variable& x,
-                       ReduceOp op, const Rows& rows) {
+                       ReduceOp op) {
+  return ReduceScatter(group, x, Rows(), op);
+}
+
+Variable ReduceScatter(const ProcessGroup& group, const Variable& x,
+                       const Rows& rows, ReduceOp op) {
   const absl::Status linear = CheckLinear(op, x, internal::mode.records);
   const auto forward = [&](const Place& place) -> absl::StatusOr<Tensor> {
     TANDEM_RETURN_IF_ERROR(linear);

@@ -32,7 +32,9 @@ Variable AllGather(const c10d::ProcessGroup& group, const Variable& x,
 
 // Gives each rank its rows of the sum or average.
 Variable ReduceScatter(const c10d::ProcessGroup& group, const Variable& x,
-                       ReduceOp op = ReduceOp::kSum, const Rows& rows = {});
+                       ReduceOp op = ReduceOp::kSum);
+Variable ReduceScatter(const c10d::ProcessGroup& group, const Variable& x,
+                       const Rows& rows, ReduceOp op = ReduceOp::kSum);
 
 // Part j of rank i's rows becomes part i of rank j's. Give both lists or
 // neither.

@@ -50,7 +50,8 @@ class Context {
 
   // Puts the calling thread in it, while the result lives. Other threads and a
   // Future's callbacks need this.
-  c10d::rpc::BaggageScope Enter() const;
+  using Scope = c10d::rpc::BaggageScope;
+  Scope Enter() const;
 
   // As autograd::Backward, through every worker that the loss depends on. The
   // gradients go to this context, and not to grad(). The first error on any
@@ -106,6 +107,7 @@ class Runtime {
 
 // A new context, which this worker owns and the calling thread is in. At the
 // end of the scope it is freed on every worker, and its passes are cancelled.
+// It must end on the thread that made it.
 class [[nodiscard]] ScopedContext : public Context {
  public:
   // It has an error for its status unless the agent is serving.

@@ -47,7 +47,8 @@ class DistributedOptimizer {
   std::vector<c10d::rpc::Remote<std::unique_ptr<Optimizer>>> shards_;
 };
 
-// Registers what the owners run. Runtime::Create calls it.
+// For Tandem's own components. Runtime::Create calls it, to register what the
+// owners run.
 absl::Status ServeOptimizers(c10d::rpc::Agent& agent);
 
 }  // namespace tandem::autograd::distributed

@@ -27,7 +27,8 @@ struct Root {
   std::optional<Future<Ref<Gradient>>> later;
 };
 
-// What the maker of a pass tells nodes of its own kind.
+// What the maker of a pass tells nodes of its own kind. The maker owns it, and
+// nodes on any thread may use it.
 class Attachment {
  public:
   virtual ~Attachment() = default;

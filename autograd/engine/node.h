@@ -26,7 +26,8 @@ class Node;
 class Pass;
 
 // A derivative, of which the engine needs only that two can be added. A null
-// Ref<Gradient> stands for zero.
+// Ref<Gradient> stands for zero. Threads may share one, and only read it unless
+// it IsUnique().
 class Gradient : public RefCounted {
  public:
   // Returns this plus `other`, which came along the same edge, in the order of
@@ -72,10 +73,11 @@ class Step {
   // runs other nodes meanwhile, and does not wait for this if it fails.
   void FinishLater(Future<Gradients> operands) { later_ = std::move(operands); }
 
-  static constexpr uint32_t kNoTarget = UINT32_MAX;
-
  private:
   friend class LocalPass;
+  friend class Plan;
+
+  static constexpr uint32_t kNoTarget = UINT32_MAX;
 
   Step(Pass& pass, absl::Span<const uint32_t> targets)
       : pass_(pass), targets_(targets.data()), operands_(targets.size()) {}

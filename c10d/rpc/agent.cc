@@ -9,7 +9,8 @@ namespace {
 absl::StatusOr<std::unique_ptr<Agent>> TryCreate(const AgentOptions& options) {
   constexpr size_t kMinMessageBytes = 4096;
   if (options.threads < 1 || options.max_message_bytes < kMinMessageBytes ||
-      std::min(options.timeout, options.call_timeout) <= absl::ZeroDuration()) {
+      std::min(options.timeout, options.creation_timeout) <=
+          absl::ZeroDuration()) {
     return InvalidArgument(
         "threads and the timeouts must be positive, and max_message_bytes at "
         "least %d",

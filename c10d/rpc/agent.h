@@ -33,8 +33,8 @@ struct AgentOptions {
   // Tells apart sets of agents that are created at the same time on one store.
   std::string job = "default";
 
-  absl::Duration timeout = absl::Minutes(10);  // For creation.
-  absl::Duration call_timeout = absl::Minutes(1);
+  absl::Duration timeout = absl::Minutes(1);  // For each call.
+  absl::Duration creation_timeout = absl::Minutes(10);
 
   // How many handlers run at once. One that waits for a Future does not count.
   int threads = 16;
@@ -44,8 +44,9 @@ struct AgentOptions {
   size_t max_message_bytes = size_t{1} << 30;
 
   NetworkOptions network;  // For workers on other hosts.
-  bool always_use_tcp =
-      false;  // For those on this one too, if any worker says so.
+
+  // For those on this one too, if any worker says so.
+  bool always_use_tcp = false;
 };
 
 namespace internal {

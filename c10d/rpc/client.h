@@ -66,9 +66,9 @@ class Client {
   int rank() const { return router_->rank(); }
   int size() const { return static_cast<int>(names().size()); }
   const std::string& name() const { return names()[rank()]; }
-  const std::vector<std::string>& names() const {
-    return router_->names();
-  }  // By rank.
+
+  // By rank.
+  const std::vector<std::string>& names() const { return router_->names(); }
 
   // Runs the function of that name on a worker, which may be this one. The
   // arguments are copied before it returns. Calls may run in any order.

@@ -109,8 +109,8 @@ absl::StatusOr<Mesh> ConnectMesh(const AgentOptions& options) {
                           ChoosePlacement(options.rank, options.size));
   TANDEM_ASSIGN_OR_RETURN(
       const std::shared_ptr<Rendezvous> meeting,
-      Rendezvous::Join(
-          {placement, options.timeout, options.store, "rpc/" + options.job}));
+      Rendezvous::Join({placement, options.creation_timeout, options.store,
+                        "rpc/" + options.job}));
   absl::StatusOr<Mesh> mesh = Connect(*meeting, options);
   const auto check_peers = [&] {
     const auto is_gone = [](const Connection& each) {

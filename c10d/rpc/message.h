@@ -38,7 +38,8 @@ class Baggage {
   virtual const internal::Router* router() const = 0;
 };
 
-// Gives the calling thread's calls that baggage, or none, while in scope.
+// Gives the calling thread's calls that baggage, or none, while in scope. For
+// Tandem's own components too.
 class [[nodiscard]] BaggageScope {
  public:
   explicit BaggageScope(std::shared_ptr<Baggage> baggage);

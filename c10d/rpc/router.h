@@ -25,7 +25,7 @@ namespace tandem::c10d::rpc {
 using Worker = std::variant<int, std::string_view>;
 
 struct CallOptions {
-  // By default AgentOptions::call_timeout.
+  // By default AgentOptions::timeout.
   std::optional<absl::Duration> timeout;
 
   // A request to stop fails the call with Cancelled, at once.

@@ -135,8 +135,8 @@ class Switchboard final : public Router,
   uint64_t last_call_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::flat_hash_map<uint64_t, Pending> pending_ ABSL_GUARDED_BY(mutex_);
   std::set<std::pair<Deadline, uint64_t>> deadlines_ ABSL_GUARDED_BY(mutex_);
-  Deadline next_look_ ABSL_GUARDED_BY(mutex_) =
-      Deadline::Never();  // Of the I/O thread.
+  // Of the I/O thread.
+  Deadline next_look_ ABSL_GUARDED_BY(mutex_) = Deadline::Never();
   // Replies whose callbacks, which may make more calls, have yet to run.
   int completing_ ABSL_GUARDED_BY(mutex_) = 0;
 
@@ -146,8 +146,8 @@ class Switchboard final : public Router,
       ABSL_GUARDED_BY(mutex_);  // Before Start.
   std::map<std::pair<int, uint64_t>, std::stop_source> stops_
       ABSL_GUARDED_BY(mutex_);
-  int serving_ ABSL_GUARDED_BY(mutex_) =
-      0;  // Requests that are not finished with.
+  // Requests that are not finished with.
+  int serving_ ABSL_GUARDED_BY(mutex_) = 0;
   int handling_ ABSL_GUARDED_BY(mutex_) = 0;  // Handlers that are running.
 
   // Runs tasks, and counts them as work that a shutdown waits for.

@@ -3,6 +3,11 @@ load("//tools/build:defs.bzl", "tandem_library", "tandem_test")
 # Instruction sets older than AVX2 take the portable code, which halves the time to compile.
 HIGHWAY_TARGETS = ["-DHWY_DISABLED_TARGETS='(HWY_SSSE3|HWY_SSE4)'"]
 
+config_setting(
+    name = "clang",
+    flag_values = {"@bazel_tools//tools/cpp:compiler": "clang"},
+)
+
 tandem_library(
     name = "kernels",
     srcs = [
@@ -16,12 +21,16 @@ tandem_library(
     ],
     copts = HIGHWAY_TARGETS + [
         "-ftree-vectorize",
-        "-fvect-cost-model=dynamic",
-        "-funswitch-loops",
         "-fno-trapping-math",
         # Fusing would make results depend on the instruction set.
         "-ffp-contract=off",
-    ],
+    ] + select({
+        ":clang": [],
+        "//conditions:default": [
+            "-fvect-cost-model=dynamic",
+            "-funswitch-loops",
+        ],
+    }),
     friends = ["//autograd:__pkg__"],
     implementation_deps = [
         "//core:core_private",

@@ -11,6 +11,7 @@
 
 namespace tandem::kernels {
 
+// It refers to the tensor, so make it in the call.
 struct Term {
   double scale;
   const Tensor& tensor;
@@ -26,7 +27,7 @@ struct Term {
 absl::Status Combine(const Tensor& out, std::initializer_list<Term> terms,
                      double constant, const Stream& stream);
 
-// The same, for callers that have checked all that.
+// The same, for Tandem's own components, which have checked all that.
 absl::Status CombineUnchecked(const Tensor& out,
                               std::initializer_list<Term> terms,
                               double constant, const Stream& stream);

@@ -4,7 +4,7 @@ load("@rules_cc//cc:defs.bzl", "cc_binary")
 cc_binary(
     name = "own_arrays",
     srcs = ["main.cc"],
-    visibility = ["//visibility:public"],
+    visibility = ["//tests:__subpackages__"],
     deps = [
         "@tandem//autograd/engine",
         "@tandem//core",

@@ -352,25 +352,24 @@ absl::StatusOr<std::vector<Numbers>> ApplyCollectives(const Player& player) {
   const int64_t rank = group.rank();
   const std::vector<
       std::pair<int64_t, std::function<Variable(const Variable&)>>>
-      cases = {{1,
-                [&](const Variable& x) {
-                  return AllReduce(group, x, ReduceOp::kAverage);
-                }},
-               {1, [&](const Variable& x) { return AllGather(group, x); }},
-               {1 + rank,
-                [&](const Variable& x) { return AllGather(group, x, {1, 2}); }},
-               {2,
-                [&](const Variable& x) {
-                  return ReduceScatter(group, x, ReduceOp::kAverage);
-                }},
-               {3,
-                [&](const Variable& x) {
-                  return ReduceScatter(group, x, ReduceOp::kSum, {1, 2});
-                }},
-               {2, [&](const Variable& x) { return AllToAll(group, x); }},
-               {1 + 2 * rank, [&](const Variable& x) {
-                  return AllToAll(group, x, {rank, 1 + rank}, {rank, 1 + rank});
-                }}};
+      cases = {
+          {1,
+           [&](const Variable& x) {
+             return AllReduce(group, x, ReduceOp::kAverage);
+           }},
+          {1, [&](const Variable& x) { return AllGather(group, x); }},
+          {1 + rank,
+           [&](const Variable& x) { return AllGather(group, x, {1, 2}); }},
+          {2,
+           [&](const Variable& x) {
+             return ReduceScatter(group, x, ReduceOp::kAverage);
+           }},
+          {3,
+           [&](const Variable& x) { return ReduceScatter(group, x, {1, 2}); }},
+          {2, [&](const Variable& x) { return AllToAll(group, x); }},
+          {1 + 2 * rank, [&](const Variable& x) {
+             return AllToAll(group, x, {rank, 1 + rank}, {rank, 1 + rank});
+           }}};
   std::mt19937 random(rank);
   const auto dot = [&](const Variable& a, const Variable& b) {
     const Variable own = Sum(CopyTo(a, {}) * CopyTo(b, {})).Detach();

@@ -1,5 +1,6 @@
 // Carries arguments and results between a test and its ranks. Both ends run the
-// same program, so plain values travel as their bytes.
+// same program, so plain values travel as their bytes. All here is for Tandem's
+// own components.
 
 #ifndef TANDEM_TESTS_HARNESS_CODEC_H_
 #define TANDEM_TESTS_HARNESS_CODEC_H_

@@ -26,7 +26,8 @@ namespace tandem::test {
 // How long a latch or a rank may take before the test gives up on it.
 inline constexpr absl::Duration kPatience = absl::Seconds(60);
 
-// Named one-way signals between the ranks and their test.
+// Named one-way signals between the ranks and their test. A copyable,
+// thread-safe handle.
 class Latches {
  public:
   void Open(const std::string& name) const;
@@ -71,6 +72,8 @@ struct RanksOptions {
 
 // The processes of a job, whatever their function returns. Those that still run
 // when it is destroyed are killed. Their output is shown if the test fails.
+//
+// Thread-compatible.
 class RankProcesses : public Latches {
  public:
   RankProcesses(const RankProcesses&) = delete;
@@ -84,8 +87,8 @@ class RankProcesses : public Latches {
   void Stop(int rank);
   void Resume(int rank);
 
-  // In a process started as a rank, runs its function and exits. The test's
-  // main() calls it first.
+  // For Tandem's own components. In a process started as a rank, it runs the
+  // function and exits.
   static void RunIfRank();
 
  protected:
