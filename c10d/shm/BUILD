@@ -32,6 +32,7 @@ tandem_library(
         "exchange.h",
         "mesh.h",
         "rings.h",
+        "take.h",
     ],
     deps = [
         "//c10d:backend",

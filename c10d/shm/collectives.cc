@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "tandem/c10d/shm/take.h"
 #include "tandem/core/kernels/reduce.h"
 #include "tandem/core/os/memory.h"
 #include "tandem/core/status.h"
@@ -17,8 +18,6 @@ constexpr size_t kMaxSmallBytes = size_t{8} << 10;
 
 // When nothing is staged, chunks only bound the time that one step takes.
 constexpr size_t kInPlaceChunkBytes = size_t{4} << 20;
-
-constexpr size_t kCacheLine = 64;
 
 }  // namespace
 
@@ -124,11 +123,14 @@ bool Collectives::FinishSmall() {
     for (int rank = 0; rank < channel_.ranks(); ++rank) {
       operands_[rank] = rank == rank_ ? own : SmallPayload(rank);
     }
-    kernels::Reduce(signature.dtype(), signature.op(),
-                    {operands_.data(), operands_.size()}, {&own, 1},
-                    signature.count);
+    // A sole reader writes over the slot, for the reason that Take gives.
+    const bool takes = channel_.ranks() == 2 && tensor_.size() >= kCacheLine;
+    kernels::Reduce(
+        signature.dtype(), signature.op(), {operands_.data(), operands_.size()},
+        takes ? absl::MakeConstSpan(operands_) : absl::MakeConstSpan(&own, 1),
+        signature.count);
   } else if (rank_ != signature.root) {
-    std::memcpy(own, SmallPayload(signature.root), tensor_.size());
+    ReadFromRoot(SmallPayload(signature.root), tensor_);
   }
   return true;
 }
@@ -157,11 +159,14 @@ bool Collectives::StepBroadcast(uint64_t step) {
   const Extent chunk = Chunk(step - 1);
   if (chunk.size() == 0) return true;
   if (rank_ != root) {
-    const std::byte* source =
-        IsStaged(root)
-            ? channel_.slot(root, first_step_ + step - 1)
-            : pools_[root].data() + pool_offsets_[root] + chunk.begin;
-    std::memcpy(tensor_.data() + chunk.begin, source, chunk.size());
+    const Bytes target = tensor_.subspan(chunk.begin, chunk.size());
+    if (IsStaged(root)) {
+      ReadFromRoot(channel_.slot(root, first_step_ + step - 1), target);
+    } else {
+      std::memcpy(target.data(),
+                  pools_[root].data() + pool_offsets_[root] + chunk.begin,
+                  target.size());
+    }
   }
   // A root that is read in place needs one more step, to learn that the reading
   // has ended.
@@ -169,6 +174,11 @@ bool Collectives::StepBroadcast(uint64_t step) {
   Post();
   CopyChunk(step + 1, Direction::kToSlot);
   return false;
+}
+
+void Collectives::ReadFromRoot(std::byte* staged, Bytes target) const {
+  if (channel_.ranks() == 2) return Take(staged, target);
+  std::memcpy(target.data(), staged, target.size());
 }
 
 std::byte* Collectives::SmallPayload(int rank) const {

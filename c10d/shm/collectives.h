@@ -64,6 +64,7 @@ class Collectives {
   bool StepAllReduce(uint64_t step);
   bool StepBroadcast(uint64_t step);
 
+  void ReadFromRoot(std::byte* staged, Bytes target) const;
   std::byte* SmallPayload(int rank) const;
   Extent Chunk(uint64_t chunk) const;
   Extent OwnShare(uint64_t chunk) const;

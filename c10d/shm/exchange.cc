@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 
+#include "tandem/c10d/shm/take.h"
 #include "tandem/core/kernels/reduce.h"
 #include "tandem/core/status.h"
 
@@ -16,7 +17,7 @@ void Exchange::Begin(const Operation& operation) {
   divided_ = kind == OpKind::kScatter || kind == OpKind::kReduceScatter ||
              kind == OpKind::kAllToAll;
   // No longer even if there is room, since readers start only when it is whole.
-  constexpr size_t kMaxPieceBytes = size_t{64} << 10;
+  constexpr size_t kMaxPieceBytes = size_t{32} << 10;
   piece_bytes_ = std::min(kMaxPieceBytes,
                           std::bit_floor(channel_.slot_bytes() /
                                          (divided_ ? channel_.ranks() : 1)));
@@ -74,23 +75,40 @@ void Exchange::Fill(uint64_t step) const {
 }
 
 void Exchange::Drain(uint64_t step) {
+  if (Reduces(operation_->kind())) return DrainByReducing(step);
   const int rank = channel_.rank();
-  const Signature& signature = operation_->signature;
+  const bool is_sole_reader =
+      operation_->kind() != OpKind::kAllGather || channel_.ranks() == 2;
   for (int peer = 0; peer < channel_.ranks(); ++peer) {
-    const std::byte* source = peer == rank
-                                  ? Piece(operation_->To(rank), step).data()
-                                  : Place(peer, rank, step);
     const Bytes target = Piece(operation_->From(peer), step);
-    operands_[peer] = source;
-    if (!Reduces(signature.kind) && !target.empty() &&
-        target.data() != source) {
+    std::byte* const source = Source(peer, step);
+    if (target.empty() || target.data() == source) continue;
+    if (peer != rank && is_sole_reader) {
+      Take(source, target);
+    } else {
       std::memcpy(target.data(), source, target.size());
     }
   }
+}
+
+// It also writes the result over the peers' slots, for the reason that Take
+// gives.
+void Exchange::DrainByReducing(uint64_t step) {
   const Bytes result = Piece(operation_->output, step);
-  if (!Reduces(signature.kind) || result.empty()) return;
-  kernels::Reduce(signature.dtype(), signature.op(), operands_, {result.data()},
+  if (result.empty()) return;
+  for (int peer = 0; peer < channel_.ranks(); ++peer) {
+    operands_[peer] = results_[peer] = Source(peer, step);
+  }
+  results_[channel_.rank()] = result.data();
+  const Signature& signature = operation_->signature;
+  kernels::Reduce(signature.dtype(), signature.op(), operands_, results_,
                   result.size() / SizeOf(signature.dtype()));
+}
+
+std::byte* Exchange::Source(int peer, uint64_t step) const {
+  const int rank = channel_.rank();
+  return peer == rank ? Piece(operation_->To(rank), step).data()
+                      : Place(peer, rank, step);
 }
 
 // Empty for a step past the end.

@@ -19,7 +19,9 @@ namespace tandem::c10d::shm {
 class Exchange {
  public:
   explicit Exchange(Channel& channel)
-      : channel_(channel), operands_(channel.ranks()) {}
+      : channel_(channel),
+        operands_(channel.ranks()),
+        results_(channel.ranks()) {}
 
   void Begin(const Operation& operation);
   absl::StatusOr<Progress> Advance();
@@ -29,11 +31,15 @@ class Exchange {
   absl::Status ReadFirstStep();
   void Fill(uint64_t step) const;
   void Drain(uint64_t step);
+  void DrainByReducing(uint64_t step);
+  std::byte* Source(int peer, uint64_t step) const;
   Bytes Piece(Bytes bytes, uint64_t step) const;
   std::byte* Place(int sender, int receiver, uint64_t step) const;
 
   Channel& channel_;
-  std::vector<const void*> operands_;  // Scratch, one for each rank.
+  // Scratch, one for each rank.
+  std::vector<const void*> operands_;
+  std::vector<void*> results_;
 
   const Operation* operation_ = nullptr;
   bool divided_ = false;  // Whether each reader gets bytes of its own.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "tandem/c10d/shm/take.h"
 #include "tandem/core/os/memory.h"
 
 namespace tandem::c10d::shm {
@@ -35,7 +36,7 @@ size_t Rings::Write(int peer, Bytes bytes) {
     if (count == 0) return 0;
   }
   std::memcpy(rings_ + index * kRingBytes + start, bytes.data(), count);
-  cursors.written.store(written + count);
+  cursors.written.store(written + RoundUp(count, kCacheLine));
   channel_.doorbell().Ring();
   return count;
 }
@@ -48,8 +49,8 @@ size_t Rings::Read(int peer, Bytes bytes) {
   const size_t count = std::min({bytes.size(), kPieceBytes, kRingBytes - start,
                                  cursors.written.load() - read});
   if (count == 0) return 0;
-  std::memcpy(bytes.data(), rings_ + index * kRingBytes + start, count);
-  cursors.read.store(read + count);
+  Take(rings_ + index * kRingBytes + start, bytes.first(count));
+  cursors.read.store(read + RoundUp(count, kCacheLine));
   channel_.doorbell().Ring();
   return count;
 }

@@ -34,8 +34,9 @@ class Rings final : public Links {
   // The most in one call, so that the reader starts while the writer goes on.
   static constexpr size_t kPieceBytes = size_t{32} << 10;
 
-  // Bytes since the start. They lie apart from the rings, so that looking for a
-  // message from any rank touches few pages.
+  // Bytes since the start. Each write takes whole cache lines, so that a
+  // payload after an envelope is aligned. They lie apart from the rings, so
+  // that looking for a message from any rank touches few pages.
   struct Cursors {
     alignas(128) std::atomic<uint64_t> written;
     alignas(128) std::atomic<uint64_t> read;

@@ -76,6 +76,55 @@ void ReduceFloats(absl::Span<const void* const> inputs,
   ReduceVectors<op>(hn::CappedTag<T, 1>(), inputs, outputs, done, count);
 }
 
+// As BFloat16::FromFloat, into the upper half of each lane.
+template <typename V>
+HWY_INLINE auto RoundToBFloat16(V value) {
+  const hn::ScalableTag<uint32_t> words;
+  const auto word = hn::BitCast(words, value);
+  const auto odd = hn::And(hn::ShiftRight<16>(word), hn::Set(words, 1));
+  return hn::IfThenElse(hn::RebindMask(words, hn::IsNaN(value)),
+                        hn::Or(word, hn::Set(words, 0x00400000)),
+                        hn::Add(word, hn::Add(odd, hn::Set(words, 0x7FFF))));
+}
+
+// The fast path of bfloat16. A 32-bit lane holds two, and a mask or a shift
+// makes either a float, so nothing is shuffled or stored on the way. Returns
+// how many it has reduced.
+template <ReduceOp op>
+size_t ReduceBFloat16Pairs(absl::Span<const void* const> inputs,
+                           absl::Span<void* const> outputs, size_t count) {
+  const hn::ScalableTag<uint16_t> halves;
+  const hn::ScalableTag<uint32_t> words;
+  const hn::ScalableTag<float> floats;
+  const auto upper = hn::Set(words, 0xFFFF0000);
+  const auto divisor = hn::Set(floats, static_cast<float>(inputs.size()));
+  size_t i = 0;
+  for (; i + hn::Lanes(halves) <= count; i += hn::Lanes(halves)) {
+    auto high = hn::Zero(floats);
+    auto low = high;
+    for (size_t k = 0; k < inputs.size(); ++k) {
+      const auto pair = hn::BitCast(
+          words,
+          hn::LoadU(halves, static_cast<const uint16_t*>(inputs[k]) + i));
+      const auto first = hn::BitCast(floats, hn::And(pair, upper));
+      const auto second = hn::BitCast(floats, hn::ShiftLeft<16>(pair));
+      high = k == 0 ? first : CombineVectors<op>(high, first);
+      low = k == 0 ? second : CombineVectors<op>(low, second);
+    }
+    if constexpr (op == ReduceOp::kAverage) {
+      high = hn::Div(high, divisor);
+      low = hn::Div(low, divisor);
+    }
+    const auto pair = hn::Or(hn::And(RoundToBFloat16(high), upper),
+                             hn::ShiftRight<16>(RoundToBFloat16(low)));
+    for (void* output : outputs) {
+      hn::StoreU(hn::BitCast(halves, pair), halves,
+                 static_cast<uint16_t*>(output) + i);
+    }
+  }
+  return i;
+}
+
 template <ReduceOp op, typename T>
 HWY_INLINE T CombineScalars(T a, T b) {
   // Unsigned and at least as wide as int, so that overflow wraps.
@@ -106,7 +155,7 @@ HWY_INLINE T CombineScalars(T a, T b) {
 // The compiler vectorises these loops for the instruction set in force.
 template <ReduceOp op, typename T>
 void ReduceBlocks(absl::Span<const void* const> inputs,
-                  absl::Span<void* const> outputs, size_t count) {
+                  absl::Span<void* const> outputs, size_t first, size_t count) {
   constexpr bool kIsHalf = std::is_class_v<T>;
   using Accumulator = std::conditional_t<kIsHalf, float, T>;
   using Divisor = std::conditional_t<
@@ -115,7 +164,7 @@ void ReduceBlocks(absl::Span<const void* const> inputs,
   constexpr size_t kBlock = 512;
   HWY_ALIGN std::array<Accumulator, kBlock> totals;
   HWY_ALIGN std::array<T, kBlock> results;
-  for (size_t begin = 0; begin < count; begin += kBlock) {
+  for (size_t begin = first; begin < count; begin += kBlock) {
     const size_t length = std::min(kBlock, count - begin);
     for (size_t k = 0; k < inputs.size(); ++k) {
       const T* input = static_cast<const T*>(inputs[k]) + begin;
@@ -162,8 +211,12 @@ void ReduceAs(absl::Span<const void* const> inputs,
                        op != ReduceOp::kMax && op != ReduceOp::kAverage) {
     // The bits do not depend on the sign, so one copy of the code serves both.
     ReduceAs<op, std::make_unsigned_t<T>>(inputs, outputs, count);
+  } else if constexpr (std::is_same_v<T, BFloat16> &&
+                       HWY_TARGET != HWY_SCALAR) {
+    ReduceBlocks<op, T>(inputs, outputs,
+                        ReduceBFloat16Pairs<op>(inputs, outputs, count), count);
   } else {
-    ReduceBlocks<op, T>(inputs, outputs, count);
+    ReduceBlocks<op, T>(inputs, outputs, 0, count);
   }
 }
 

@@ -1,0 +1,31 @@
+#ifndef TANDEM_C10D_SHM_TAKE_H_
+#define TANDEM_C10D_SHM_TAKE_H_
+
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+
+#include "tandem/c10d/operation.h"
+
+namespace tandem::c10d::shm {
+
+inline constexpr size_t kCacheLine = 64;
+
+// Copies out of shared bytes that no one else will read, and spoils them.
+//
+// A line that was only read stays in both cores' caches, and its writer must
+// revoke that copy before it can fill it again. On AMD's cores that takes four
+// times as long as fetching a line that the reader has written to. So the
+// reader writes to each. An allreduce does so anyway, with its results.
+inline void Take(std::byte* source, Bytes target) {
+  size_t done = 0;
+  for (; done + kCacheLine <= target.size(); done += kCacheLine) {
+    std::memcpy(target.data() + done, source + done, kCacheLine);
+    *static_cast<volatile std::byte*>(source + done) = {};
+  }
+  std::copy(source + done, source + target.size(), target.begin() + done);
+}
+
+}  // namespace tandem::c10d::shm
+
+#endif  // TANDEM_C10D_SHM_TAKE_H_
