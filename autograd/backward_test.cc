@@ -396,6 +396,7 @@ TEST(BackwardTest, RandomGraphsOnSeveralStreamsGiveTheCpusGradients) {
     }
     EXPECT_OK(Backward(values.back()));
     std::vector<double> gradients;
+    gradients.reserve(streams.size());
     for (size_t i = 0; i < streams.size(); ++i) {
       gradients.push_back(values[i].grad() ? Grad(values[i])[0] : 0);
     }

@@ -13,7 +13,7 @@ absl::StatusOr<Id> ContextState::AddSend(engine::Edge edge) {
   const Id send = registry_->NewId();
   const MutexLock lock(mutex_);
   TANDEM_RETURN_IF_ERROR(status_);
-  contents_.sends.emplace(send, std::move(edge));
+  contents_.sends[send] = std::move(edge);
   return send;
 }
 

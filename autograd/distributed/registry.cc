@@ -15,7 +15,7 @@ absl::Status Released() { return Cancelled("the context has been released"); }
 
 absl::StatusOr<std::shared_ptr<Registry>> Registry::Create(
     rpc::Agent& agent, absl::Duration lease) {
-  const auto self = std::make_shared<Registry>(agent);
+  auto self = std::make_shared<Registry>(agent);
   TANDEM_RETURN_IF_ERROR(agent.router().Extend(
       {.find = [self](Id context) { return self->Meet(context); },
        .on_lost =

@@ -1,5 +1,7 @@
 #include "tandem/c10d/gloo/transport.h"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <chrono>
 #include <map>
@@ -94,7 +96,11 @@ class StoreAdapter final : public ::gloo::rendezvous::Store {
 absl::Status ConnectMesh(::gloo::rendezvous::Context& mesh,
                          const std::shared_ptr<StoreAdapter>& store,
                          const std::string& address) {
-  // Its thread inherits this one's mask of signals.
+  // Gloo's thread inherits this one's mask of signals, and its policy. If it
+  // could preempt a thread that is sending, it would spin on that one's lock
+  // for a whole time slice.
+  const sched_param no_priority = {};
+  sched_setscheduler(0, SCHED_BATCH, &no_priority);
   auto device = ::gloo::transport::tcp::CreateDevice(address.c_str());
   // This bounds only the wait for a peer that has published its addresses, and
   // so is about to connect. Gloo allows one side five times as long.

@@ -36,7 +36,7 @@ absl::Status Switchboard::Call(const CallOptions& options, const Worker& to,
       rank.value_or(-1),        std::string(function), timeout,
       Deadline::After(timeout), std::move(completion), BaggageScope::Current()};
   if (call.baggage && call.baggage->router() != this) call.baggage = nullptr;
-  const absl::Status status =
+  absl::Status status =
       rank.ok() ? TryCall(options, signature, fill, call) : rank.status();
   if (status.ok()) return status;
   absl::Status error = Explain(call, status);

@@ -53,7 +53,7 @@ absl::Status Switchboard::AwaitQuiet(absl::Duration timeout)
   const Deadline deadline = Deadline::After(timeout);
   for (size_t wave = 0; true; ++wave) {
     bool was_busy = false;
-    const auto is_idle = [&] {
+    const auto is_idle = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
       if (!has_ended_ && (!pending_.empty() || serving_ + completing_ > 0)) {
         return false;
       }
@@ -70,7 +70,7 @@ absl::Status Switchboard::AwaitQuiet(absl::Duration timeout)
 
     std::vector<int> missing;
     bool was_stopped = false;
-    const auto has_all = [&] {
+    const auto has_all = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
       missing.clear();
       for (int rank = 0; rank < std::ssize(peers_); ++rank) {
         const Peer& peer = peers_[rank];
@@ -115,11 +115,12 @@ void Switchboard::End(bool is_orderly) {
     // Peers answer by hanging up. Closing first could discard what they have
     // yet to read.
     if (is_orderly) {
-      WaitUntil(Deadline::After(absl::Seconds(1)), [&] {
-        return std::ranges::count_if(peers_, [](const Peer& peer) {
-                 return peer.loss.ok();
-               }) == 1;
-      });
+      WaitUntil(Deadline::After(absl::Seconds(1)),
+                [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+                  return std::ranges::count_if(peers_, [](const Peer& peer) {
+                           return peer.loss.ok();
+                         }) == 1;
+                });
     }
     network_.Stop();
     const absl::Status ended = Cancelled("this agent has shut down");

@@ -12,8 +12,14 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 
 namespace tandem::c10d::protocol {
+
+// Waking a core that has gone idle takes several times as long as a request on
+// one host. So each end looks for the next message for this long, yielding,
+// before it sleeps.
+inline constexpr absl::Duration kVigil = absl::Microseconds(60);
 
 enum class Opcode : uint8_t {
   kValidate,

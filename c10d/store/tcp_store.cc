@@ -1,6 +1,7 @@
 #include "tandem/c10d/store/tcp_store.h"
 
 #include <poll.h>
+#include <sched.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -28,10 +29,18 @@ class SocketConnection final : public StoreConnection {
 
  private:
   absl::StatusOr<bool> AwaitReply() override {
+    LookForReply();
     return AwaitReady(socket_.get(), POLLIN, deadline()).ok();
   }
   absl::StatusOr<size_t> ReceiveSome(absl::Span<char> buffer) override {
+    LookForReply();
     return tandem::ReceiveSome(socket_, buffer, deadline());
+  }
+
+  void LookForReply() const {
+    pollfd input = {socket_.get(), POLLIN};
+    const Deadline end = Deadline::After(protocol::kVigil);
+    while (poll(&input, 1, 0) == 0 && !end.Expired()) sched_yield();
   }
 
   const Fd socket_;

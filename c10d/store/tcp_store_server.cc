@@ -1,5 +1,6 @@
 #include "tandem/c10d/store/tcp_store_server.h"
 
+#include <sched.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 
@@ -238,7 +239,7 @@ class Server final : public TcpStoreServer {
                        AcceptAll();
                        while (!io_.stopped()) {
                          try {
-                           io_.run();
+                           ServeBurst();
                          } catch (...) {  // NOLINT(bugprone-empty-catch):
                                           // it costs one connection.
                          }
@@ -248,6 +249,14 @@ class Server final : public TcpStoreServer {
   }
 
  private:
+  void ServeBurst() {
+    io_.run_one();
+    for (Deadline end = Deadline::After(protocol::kVigil); !end.Expired();
+         sched_yield()) {
+      if (io_.poll() > 0) end = Deadline::After(protocol::kVigil);
+    }
+  }
+
   void AcceptAll() {
     while (true) {
       const int client =

@@ -28,7 +28,7 @@ void Layers(Worker& worker) {
   const rpc::Client client = worker.agent();
   const Latches latches = worker.latches();
   const Variable weight = Scalar(static_cast<float>(client.rank() + 2));
-  const std::string name = client.name();
+  const std::string& name = client.name();
   worker.Register("weight", [client, weight] { return client.Keep(weight); });
   worker.Register("grad", [weight]() -> absl::StatusOr<Tensor> {
     TANDEM_ASSIGN_OR_RETURN(const Context context, Context::Current());

@@ -27,7 +27,7 @@ def read_line(rank: subprocess.Popen[str]) -> str:
         pass
     if not line:
         raise workbench.CompareError(f"{rank.args!r} failed")
-    return line
+    return str(line)
 
 
 def measure(command: workbench.Command, variables: dict[str, str], first: int) -> list[float]:

@@ -44,7 +44,9 @@ class Mpi:
                 self.name,
                 ", ".join([setting.name, *([layout] if len(layouts) > 1 else [])]),
                 [
-                    *(launcher, *self.launches[placement], "-n", str(operation.ranks), program),
+                    launcher,
+                    *self.launches[placement],
+                    *("-n", str(operation.ranks), program),
                     *(operation.name, layout, str(operation.size)),
                     *(operation.report, operation.probe),
                 ],

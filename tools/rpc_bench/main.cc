@@ -30,7 +30,7 @@ constexpr int64_t kLargeElements = (int64_t{16} << 20) / sizeof(float);
 constexpr int64_t kSmallElements = 16;
 
 absl::StatusOr<Tensor> Filled(int64_t count, float value) {
-  TANDEM_ASSIGN_OR_RETURN(const Tensor tensor,
+  TANDEM_ASSIGN_OR_RETURN(Tensor tensor,
                           Tensor::Empty({count}, DType::kFloat32));
   std::fill_n(tensor.data<float>(), count, value);
   return tensor;
@@ -66,7 +66,7 @@ absl::Status MeasureAll(const Agent& agent, const Runtime& runtime) {
   TANDEM_ASSIGN_OR_RETURN(const Tensor large, Filled(kLargeElements, 1));
   TANDEM_RETURN_IF_ERROR(Measure("16 MiB argument", [&]() -> absl::Status {
     TANDEM_ASSIGN_OR_RETURN(const float sum, agent.Call<float>(1, "sample", large).Wait());
-    return Expect(sum == kLargeElements / 1024);
+    return Expect(sum * 1024 == kLargeElements);
   }));
 
   TANDEM_ASSIGN_OR_RETURN(const Tensor small, Filled(kSmallElements, 1));
