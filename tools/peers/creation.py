@@ -33,6 +33,7 @@ def read_line(rank: subprocess.Popen[str]) -> str:
 def measure(command: workbench.Command, variables: dict[str, str], first: int) -> list[float]:
     """Returns milliseconds, with the rank `first` starting first. Rank 0 hosts the store."""
     common = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    common |= workbench.NO_NAME_SERVER
     with ExitStack() as stack:
         ranks = []
         for index in first, 1 - first:

@@ -14,6 +14,9 @@ ROOT = Path(__file__).resolve().parents[2]
 PYTORCH = "pytorch-cpu=2.14.1"
 RUN_TIMEOUT_SECONDS = 600
 
+# libtorch asks a name server about each address that it connects to. That is not its own time.
+NO_NAME_SERVER = {"RES_OPTIONS": "attempts:0"}
+
 Command = Sequence[str | Path]
 T = TypeVar("T")
 
@@ -27,7 +30,7 @@ def run(command: Command, environment: Mapping[str, str] | None = None, quiet: b
     with subprocess.Popen(
         command,
         cwd=ROOT,
-        env={**os.environ, **(environment or {})},
+        env={**os.environ, **(NO_NAME_SERVER if quiet else {}), **(environment or {})},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE if quiet else None,
