@@ -96,6 +96,7 @@ tandem_test(
         "caching_allocator_test.cc",
         "insight_test.cc",
         "layers_test.cc",
+        "test_units.h",
     ],
     deps = [
         ":allocator",

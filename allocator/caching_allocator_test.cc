@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "allocator/test_units.h"
 #include "tandem/allocator/host_backing.h"
 #include "tandem/core/tensor.h"
 #include "tandem/tests/harness/matchers.h"
@@ -16,8 +17,6 @@ namespace {
 
 using absl::StatusCode;
 using test::FailsWith;
-
-constexpr size_t kMiB = 1 << 20;
 
 bool IsFilledWith(const void* data, size_t size, char value) {
   const char* bytes = static_cast<const char*>(data);

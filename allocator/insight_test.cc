@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "allocator/test_units.h"
 #include "tandem/allocator/caching_allocator.h"
 #include "tandem/allocator/memory_resource.h"
 #include "tandem/core/os/memory.h"
@@ -19,8 +20,6 @@ using ::testing::_;
 using ::testing::ElementsAre;
 using ::testing::FieldsAre;
 using ::testing::HasSubstr;
-
-constexpr size_t kMiB = 1 << 20;
 
 CachingAllocator NewAllocator(Options options = {}) {
   return CachingAllocator::Create(Device::Cpu(), std::move(options)).value();

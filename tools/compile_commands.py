@@ -4,8 +4,16 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
+
+
+def files_of(root: Path, source: str) -> list[str]:
+    """The files that a compiler reads as `source`: see build/unified_source.bzl."""
+    if not source.endswith(".UnifiedSource.cc"):
+        return [source]
+    return re.findall(r'#include "(.*)"', (root / source).read_text())
 
 
 def main() -> None:
@@ -25,7 +33,9 @@ def main() -> None:
             each for each in action["arguments"] if each != "-fno-canonical-system-headers"
         ]
         source = arguments[arguments.index("-c") + 1]
-        commands[source] = {"directory": str(root), "file": source, "arguments": arguments}
+        for file in files_of(root, source):
+            own = [file if each == source else each for each in arguments]
+            commands[file] = {"directory": str(root), "file": file, "arguments": own}
     database = root / "compile_commands.json"
     database.write_text(json.dumps(list(commands.values()), indent=1))
     print(f"wrote {len(commands)} commands to {database}")

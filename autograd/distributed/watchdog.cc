@@ -16,8 +16,8 @@ struct Ping {
   int ticks = 0;  // For which it has been awaited.
 };
 
-void Watch(const rpc::Client& client, absl::Duration lease,
-           const Watchdog::Callbacks& callbacks, const Future<>& stop) {
+void KeepWatch(const rpc::Client& client, absl::Duration lease,
+               const Watchdog::Callbacks& callbacks, const Future<>& stop) {
   std::vector<Ping> pings(client.size());
   while (!stop.WaitFor(lease / kTicksInALease)) {
     for (const int worker : callbacks.watched()) {
@@ -46,12 +46,13 @@ Watchdog::~Watchdog() {
 
 absl::Status Watchdog::Start(const rpc::Client& client, absl::Duration lease,
                              Callbacks callbacks) {
-  TANDEM_ASSIGN_OR_RETURN(
-      thread_,
-      StartThread(
-          "tandem-lease",
-          [client, lease, callbacks = std::move(callbacks),
-           stop = stop_.future()] { Watch(client, lease, callbacks, stop); }));
+  TANDEM_ASSIGN_OR_RETURN(thread_,
+                          StartThread(
+                              "tandem-lease",
+                              [client, lease, callbacks = std::move(callbacks),
+                               stop = stop_.future()] {
+                                KeepWatch(client, lease, callbacks, stop);
+                              }));
   return absl::OkStatus();
 }
 

@@ -1,11 +1,9 @@
-load("@rules_cc//cc:defs.bzl", "cc_binary")
-load("//tools/build:defs.bzl", "tandem_library")
+load("//tools/build:defs.bzl", "tandem_double", "tandem_library")
 
 # Stands in for the CUDA driver when this folder is on LD_LIBRARY_PATH. A pass on it is not a pass
 # on a GPU. machine.h says what it models.
-cc_binary(
+tandem_double(
     name = "libcuda.so.1",
-    testonly = True,
     srcs = [
         "contexts.cc",
         "graphs.cc",
@@ -15,17 +13,6 @@ cc_binary(
         "memory.cc",
         "streams.cc",
     ],
-    copts = [
-        "-std=c++20",
-        "-fPIC",
-        # LeakSanitizer crashes on the thread-local blocks that a loaded library gets otherwise.
-        "-ftls-model=initial-exec",
-    ],
-    linkopts = [
-        "-pthread",
-        "-Wl,-soname,libcuda.so.1",
-    ],
-    linkshared = True,
     visibility = ["//:internal"],
     deps = [
         "//core:elements",

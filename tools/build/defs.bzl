@@ -2,13 +2,14 @@
 
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 load(":benchmark_test.bzl", "benchmark_test")
+load(":unified_source.bzl", "unify")
 
 _COPTS = ["-std=c++20"]
 
 # Optimising test bodies takes far longer than running them.
 _TEST_COPTS = ["-O0", "-U_FORTIFY_SOURCE"]
 
-def tandem_library(name, copts = [], deps = [], implementation_deps = [], private_hdrs = [], friends = None, **kwargs):
+def tandem_library(name, srcs = [], copts = [], deps = [], implementation_deps = [], private_hdrs = [], friends = None, **kwargs):
     """A library whose headers are included as "tandem/<package>/<file>".
 
     Its users cannot include `private_hdrs`, or the headers of `implementation_deps`. This package,
@@ -25,10 +26,12 @@ def tandem_library(name, copts = [], deps = [], implementation_deps = [], privat
             deps = deps + implementation_deps,
         )
         implementation_deps = [name + "_private"]
+    srcs, sources = unify(name, srcs, apart = kwargs.get("textual_hdrs", []))
     cc_library(
         name = name,
+        srcs = srcs,
         copts = _COPTS + copts,
-        implementation_deps = implementation_deps,
+        implementation_deps = implementation_deps + sources,
         include_prefix = prefix,
         linkstatic = True,
         deps = deps,
@@ -77,6 +80,21 @@ def tandem_fuzzer(name, deps):
         deps = [name + "_body"],
     )
 
+def tandem_double(name, srcs, deps, linkopts = [], **kwargs):
+    """A shared library that stands in for the one of that name."""
+    srcs, sources = unify(name, srcs)
+    cc_binary(
+        name = name,
+        testonly = True,
+        srcs = srcs,
+        # LeakSanitizer crashes on the thread-local blocks that a loaded library gets otherwise.
+        copts = _COPTS + ["-fPIC", "-ftls-model=initial-exec"],
+        linkopts = linkopts + ["-pthread", "-Wl,-soname," + name],
+        linkshared = True,
+        deps = deps + sources,
+        **kwargs
+    )
+
 def tandem_test_library(name, **kwargs):
     """Test cases that run in every test which depends on them."""
     tandem_library(
@@ -87,10 +105,13 @@ def tandem_test_library(name, **kwargs):
         **kwargs
     )
 
-def tandem_test(name, env = {}, tags = [], timeout = "moderate", **kwargs):
+def tandem_test(name, srcs = [], deps = [], env = {}, tags = [], timeout = "moderate", **kwargs):
     """A hermetic test: it sees no network but its own loopback interface."""
+    srcs, sources = unify(name, srcs)
     cc_test(
         name = name,
+        srcs = srcs,
+        deps = deps + sources,
         copts = _COPTS + _TEST_COPTS,
         # The system's OpenMP runtime is not instrumented for TSan.
         env = {"OMP_NUM_THREADS": "1"} | env,
