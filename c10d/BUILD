@@ -208,6 +208,7 @@ tandem_library(
         "request.cc",
         "scheduler.cc",
         "staging.cc",
+        "tick_clock.cc",
         "work.cc",
     ],
     hdrs = [
@@ -216,6 +217,7 @@ tandem_library(
         "scheduler.h",
         "spinner.h",
         "staging.h",
+        "tick_clock.h",
         "work.h",
     ],
     deps = [

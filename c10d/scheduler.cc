@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/time/clock.h"
 #include "tandem/c10d/spinner.h"
 #include "tandem/core/futex.h"
 #include "tandem/core/status.h"
@@ -110,7 +109,7 @@ Future<> Scheduler::Submit(Ref<Work> work) {
   AdvanceFrom(lane, can_start ? work.get() : lane.oldest.get());
   // Only now, so that the clock is read while the first message is on its way.
   if (work->stage() != Work::Stage::kDone) {
-    work->set_issued_nanos(absl::GetCurrentTimeNanos());
+    work->set_issued_ticks(TickClock::Now());
   }
   if (issued % kIssuesBetweenInspections == 0 &&
       settled_.load(std::memory_order_relaxed) + kIssuesBetweenInspections <=
@@ -155,7 +154,7 @@ void Scheduler::NoticeReportedFailure() {
 
 FlightRecord Scheduler::ReadFlightRecord() const {
   FlightRecord record = {options_.self, recorder_.Read(), failure_};
-  const int64_t now = absl::GetCurrentTimeNanos();
+  const int64_t now = TickClock::Now();
   for (const Lane& lane : lanes_) {
     for (const Work* work = lane.oldest.get(); work != nullptr;
          work = work->next.get()) {
@@ -166,6 +165,7 @@ FlightRecord Scheduler::ReadFlightRecord() const {
                      now, record.operations.emplace_back());
     }
   }
+  clock_.Convert(absl::MakeSpan(record.operations));
   return record;
 }
 
@@ -381,7 +381,7 @@ void Scheduler::Finish(Lane& lane, Work& work, absl::Status status) {
   settled_.store(settled, std::memory_order_relaxed);
   work.Describe(status.ok() ? OperationRecord::State::kSucceeded
                             : OperationRecord::State::kFailed,
-                absl::GetCurrentTimeNanos(), recorder_.Next());
+                TickClock::Now(), recorder_.Next());
   work.Finish(std::move(status));
 }
 

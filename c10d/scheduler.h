@@ -17,6 +17,7 @@
 #include "tandem/c10d/backend.h"
 #include "tandem/c10d/flight_recorder.h"
 #include "tandem/c10d/request.h"
+#include "tandem/c10d/tick_clock.h"
 #include "tandem/c10d/work.h"
 #include "tandem/core/future.h"
 #include "tandem/core/mutex.h"
@@ -125,6 +126,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   const std::unique_ptr<Backend> backend_;
   const Stream stream_;  // The backend's.
   const Options options_;
+  const TickClock clock_;
 
   Mutex mutex_;
   // Collectives, and transfers. A backend's stream is one order for both, so

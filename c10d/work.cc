@@ -15,7 +15,7 @@ void Work::Release() {
 void Work::Start(uint64_t number) {
   Reset();
   number_ = number;
-  issued_nanos_ = 0;
+  issued_ticks_ = 0;
   stage_ = Stage::kWaiting;
   gate_rings_ = awaits_backend_ = backend_is_done_ = false;
 }
@@ -57,7 +57,7 @@ absl::StatusOr<bool> Work::Step(Backend& backend, const Stream& stream) {
   return stage_ != before;
 }
 
-void Work::Describe(OperationRecord::State state, int64_t now_nanos,
+void Work::Describe(OperationRecord::State state, int64_t now_ticks,
                     OperationRecord& record) const {
   const Operation& operation = job_.operation;
   record.signature = operation.signature;
@@ -68,8 +68,8 @@ void Work::Describe(OperationRecord::State state, int64_t now_nanos,
   record.peer =
       operation.transfers.size() == 1 ? operation.transfers[0].peer : -1;
   record.state = state;
-  record.issued_nanos = issued_nanos_ == 0 ? now_nanos : issued_nanos_;
-  record.ended_nanos = now_nanos;
+  record.issued_nanos = issued_ticks_ == 0 ? now_ticks : issued_ticks_;
+  record.ended_nanos = now_ticks;
 }
 
 void Work::Finish(absl::Status status) {

@@ -54,8 +54,9 @@ class Work final : public internal::ValueState<void> {
   // it moved. `stream` is the backend's.
   absl::StatusOr<bool> Step(Backend& backend, const Stream& stream);
 
-  void set_issued_nanos(int64_t nanos) { issued_nanos_ = nanos; }
-  void Describe(OperationRecord::State state, int64_t now_nanos,
+  void set_issued_ticks(int64_t ticks) { issued_ticks_ = ticks; }
+  // The record's times are left for TickClock::Convert.
+  void Describe(OperationRecord::State state, int64_t now_ticks,
                 OperationRecord& record) const;
 
   Buffers TakeBuffers() { return std::exchange(job_.buffers, {}); }
@@ -82,7 +83,7 @@ class Work final : public internal::ValueState<void> {
   const std::shared_ptr<Scheduler> scheduler_;
   Job job_;
   uint64_t number_ = 0;
-  int64_t issued_nanos_ = 0;  // Zero during the call that issues it.
+  int64_t issued_ticks_ = 0;  // Zero during the call that issues it.
   Stage stage_ = Stage::kDone;
   bool gate_rings_ = false;
   bool awaits_backend_ = false;

@@ -253,12 +253,14 @@ absl::StatusOr<std::vector<Entry>> RecordAfterManyBarriers(const Rank& rank) {
   group.Broadcast(tensor, 1);
   const std::vector<OperationRecord> operations =
       group.flight_record().operations;
+  const int64_t after = absl::GetCurrentTimeNanos();
   group.Abort("done");
   EXPECT_EQ(operations.size(), c10d::FlightRecord::kLength + 2);
   std::vector<Entry> last;
   for (const OperationRecord& one : absl::MakeSpan(operations).last(5)) {
     EXPECT_TRUE(before <= one.issued_nanos &&
-                one.issued_nanos <= one.ended_nanos);
+                one.issued_nanos <= one.ended_nanos &&
+                one.ended_nanos <= after);
     last.emplace_back(one.signature.kind, one.signature.sequence, one.bytes,
                       one.peer, one.state);
   }

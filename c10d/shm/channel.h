@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "tandem/c10d/doorbell.h"
+#include "tandem/c10d/shm/take.h"
 #include "tandem/c10d/signature.h"
 
 namespace tandem::c10d::shm {
@@ -66,10 +67,16 @@ class Channel {
     const uint64_t step = next_step_++;
     arrived_ = 0;
     std::atomic_thread_fence(std::memory_order_acquire);
-    if (HasFailed()) return;
+    has_posted_ = !HasFailed();
+    if (!has_posted_) return;
     Message& own = message(rank_, step);
     own.signature = signature;
-    own.stamp.store(next_step_);
+    // A plain store leaves with the others. An exchange would wait for them,
+    // and a polling peer would take the line away in between.
+    own.stamp.store(next_step_, std::memory_order_release);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    // All have read the next one, and it comes back while this rank waits.
+    Claim(&message(rank_, next_step_));
     // Sleepers can move only when the step is complete, so the last to post
     // rings.
     if (doorbell().HasListener() && AllPosted()) doorbell().Ring();
@@ -77,6 +84,8 @@ class Channel {
 
   // Whether `rank` has posted the step that this rank posted last.
   bool HasPosted(int rank) const {
+    // Its own line may have gone to the peer that read it.
+    if (rank == rank_) return has_posted_;
     return message(rank, next_step_ - 1).stamp.load() == next_step_;
   }
 
@@ -143,7 +152,8 @@ class Channel {
   Lane* const lanes_;
   std::byte* const slots_;
   uint64_t next_step_ = 0;
-  int arrived_ = 0;  // Ranks below this have posted the last step.
+  bool has_posted_ = true;  // The last step.
+  int arrived_ = 0;         // Ranks below this have posted the last step.
 };
 
 }  // namespace tandem::c10d::shm

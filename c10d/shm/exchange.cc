@@ -57,6 +57,7 @@ void Exchange::PostFirstStep() {
 absl::Status Exchange::ReadFirstStep() {
   TANDEM_RETURN_IF_ERROR(channel_.CheckSignatures(operation_->signature));
   for (int peer = 0; peer < channel_.ranks(); ++peer) {
+    if (peer == channel_.rank()) continue;
     uint64_t steps = 0;
     std::memcpy(&steps, channel_.message(peer, first_step_).payload.data(),
                 sizeof(steps));

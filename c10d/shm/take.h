@@ -11,6 +11,16 @@ namespace tandem::c10d::shm {
 
 inline constexpr size_t kCacheLine = 64;
 
+// Starts to fetch a line for writing, which takes it from all other caches.
+inline void Claim(const void* line) {
+#ifdef __x86_64__
+  // The builtin gives a fetch for reading, unless the build names a processor.
+  asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(line)));
+#else
+  __builtin_prefetch(line, /*rw=*/1);
+#endif
+}
+
 // Copies out of shared bytes that no one else will read, and spoils them.
 //
 // A line that was only read stays in both cores' caches, and its writer must
