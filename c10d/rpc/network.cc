@@ -1,12 +1,12 @@
 #include "tandem/c10d/rpc/network.h"
 
-#include <sched.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
 #include <array>
 #include <utility>
 
+#include "tandem/core/os/vigil.h"
 #include "tandem/core/thread.h"
 #include "tandem/core/user_code.h"
 
@@ -15,9 +15,7 @@ namespace {
 
 constexpr uint64_t kWakeTag = UINT64_MAX;
 
-// One frame mostly brings another, and waking a core that has gone idle takes
-// longer than a whole call. So the thread looks for this long, yielding, before
-// it sleeps.
+// One frame mostly brings another.
 constexpr absl::Duration kVigil = absl::Microseconds(100);
 
 }  // namespace
@@ -65,12 +63,13 @@ void Network::Run(Listener& listener) {
   std::vector<char> scratch(size_t{64} << 10);
   std::array<epoll_event, 64> events;
   Deadline next_look = Deadline::Never();
-  Deadline vigil = Deadline::After(kVigil);
+  Vigil vigil(kVigil);
   while (!is_stopping_) {
+    const bool keeps_looking = vigil.Continue();
     if (next_look.Expired()) next_look = listener.OnTime();
     const int count =
         epoll_wait(epoll_.get(), events.data(), events.size(),
-                   vigil.Expired() ? next_look.RemainingPollMillis() : 0);
+                   keeps_looking ? 0 : next_look.RemainingPollMillis());
     for (const epoll_event& event :
          absl::MakeSpan(events).first(std::max(count, 0))) {
       if (event.data.u64 == kWakeTag) {
@@ -91,8 +90,7 @@ void Network::Run(Listener& listener) {
       link.Close();
       listener.OnClosed(peer, status);
     }
-    if (count > 0) vigil = Deadline::After(kVigil);
-    sched_yield();
+    if (count > 0) vigil.Begin();
   }
 }
 

@@ -11,6 +11,7 @@
 
 #include <chrono>
 #include <latch>
+#include <stop_token>
 #include <string>
 #include <thread>
 #include <vector>
@@ -30,6 +31,19 @@ void Get(benchmark::State& state) {
       return state.SkipWithError("the value is wrong");
     }
   }
+}
+
+// As while ranks train. A thread that yields then loses whole time slices.
+template <typename Library>
+void GetOnBusyCores(benchmark::State& state) {
+  std::vector<std::jthread> load(std::thread::hardware_concurrency());
+  for (std::jthread& thread : load) {
+    thread = std::jthread([](const std::stop_token& stop) {
+      while (!stop.stop_requested()) {
+      }
+    });
+  }
+  Get<Library>(state);
 }
 
 // Each client is a thread, whose start and end are not timed.
@@ -68,6 +82,8 @@ bool RegisterStoreCases() {
   descriptors.rlim_cur = descriptors.rlim_max;
   setrlimit(RLIMIT_NOFILE, &descriptors);
   benchmark::RegisterBenchmark("Get", Get<Library>)->UseRealTime();
+  benchmark::RegisterBenchmark("GetOnBusyCores", GetOnBusyCores<Library>)
+      ->UseRealTime();
   benchmark::RegisterBenchmark("ConnectAndPassBarrier",
                                ConnectAndPassBarrier<Library>)
       ->Arg(1000)

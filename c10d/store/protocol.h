@@ -16,9 +16,7 @@
 
 namespace tandem::c10d::protocol {
 
-// Waking a core that has gone idle takes several times as long as a request on
-// one host. So each end looks for the next message for this long, yielding,
-// before it sleeps.
+// The length of the Vigil at each end.
 inline constexpr absl::Duration kVigil = absl::Microseconds(60);
 
 enum class Opcode : uint8_t {

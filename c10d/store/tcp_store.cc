@@ -1,7 +1,6 @@
 #include "tandem/c10d/store/tcp_store.h"
 
 #include <poll.h>
-#include <sched.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -13,6 +12,7 @@
 #include "tandem/c10d/store/connection_pool.h"
 #include "tandem/c10d/store/protocol.h"
 #include "tandem/core/os/socket.h"
+#include "tandem/core/os/vigil.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d {
@@ -37,13 +37,15 @@ class SocketConnection final : public StoreConnection {
     return tandem::ReceiveSome(socket_, buffer, deadline());
   }
 
-  void LookForReply() const {
+  void LookForReply() {
     pollfd input = {socket_.get(), POLLIN};
-    const Deadline end = Deadline::After(protocol::kVigil);
-    while (poll(&input, 1, 0) == 0 && !end.Expired()) sched_yield();
+    vigil_.Begin();
+    while (poll(&input, 1, 0) == 0 && vigil_.Continue()) {
+    }
   }
 
   const Fd socket_;
+  Vigil vigil_{protocol::kVigil};
 };
 
 // Short at first, so that a server which starts late is found within

@@ -1,6 +1,5 @@
 #include "tandem/c10d/store/tcp_store_server.h"
 
-#include <sched.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 
@@ -22,6 +21,7 @@
 #include "tandem/c10d/store/key_table.h"
 #include "tandem/c10d/store/protocol.h"
 #include "tandem/core/os/socket.h"
+#include "tandem/core/os/vigil.h"
 #include "tandem/core/status.h"
 #include "tandem/core/thread.h"
 
@@ -251,9 +251,8 @@ class Server final : public TcpStoreServer {
  private:
   void ServeBurst() {
     io_.run_one();
-    for (Deadline end = Deadline::After(protocol::kVigil); !end.Expired();
-         sched_yield()) {
-      if (io_.poll() > 0) end = Deadline::After(protocol::kVigil);
+    for (vigil_.Begin(); vigil_.Continue();) {
+      if (io_.poll() > 0) vigil_.Begin();
     }
   }
 
@@ -290,6 +289,7 @@ class Server final : public TcpStoreServer {
   }
 
   Shared shared_;  // Outlives the connections, which end with io_.
+  Vigil vigil_{protocol::kVigil};
   asio::io_context io_{1};
   tcp::acceptor acceptor_{io_};
   asio::steady_timer retry_{io_};

@@ -15,6 +15,7 @@ tandem_library(
         "process.h",
         "socket.h",
         "unique_id.h",
+        "vigil.h",
     ],
     visibility = ["//:internal"],
     deps = [
@@ -24,6 +25,7 @@ tandem_library(
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/strings:str_format",
+        "@com_google_absl//absl/time",
         "@com_google_absl//absl/types:span",
     ],
 )
