@@ -22,7 +22,10 @@ tandem_binary(
     name = "matrix_products",
     srcs = ["matrix_products.cc"],
     linkopts = ["-pthread"],
-    deps = ["@onednn"],
+    deps = [
+        "//allocator",
+        "@onednn",
+    ],
 )
 
 tandem_binary(

@@ -49,5 +49,10 @@ def compare(run: Run) -> list[Target]:
         ratios[case] = theirs / ours
         rows.append([title, f"{ours:,.1f}", f"{theirs:,.1f}", setting, f"{theirs / ours:.2f}x"])
     workbench.print_table("Nanoseconds to allocate and free host memory", rows)
-    worst = min(speed for case, speed in ratios.items() if case != "AllocateTouchAndFree")
-    return [Target("a cached allocation and free, at its worst", "libtorch", worst, 2)]
+    large = ratios.pop("AllocateTouchAndFree")  # Nearly all of its time is the writes.
+    return [
+        Target(
+            "a small cached allocation and free, at its worst", "libtorch", min(ratios.values()), 2
+        ),
+        Target("64 MiB, with each page written", "libtorch", large, 1),
+    ]

@@ -24,7 +24,8 @@ def draw(title: str, lines: Mapping[str, Mapping[int, float]]) -> str:
     low, high = math.floor(min(decades)), math.ceil(max(decades))
 
     def x_of(size: int) -> float:
-        return LEFT + (RIGHT - LEFT) * math.log(size / sizes[0]) / math.log(sizes[-1] / sizes[0])
+        span = math.log(sizes[-1] / sizes[0]) or 1
+        return LEFT + (RIGHT - LEFT) * math.log(size / sizes[0]) / span
 
     def y_of(time: float) -> float:
         return BOTTOM - (BOTTOM - TOP) * (math.log10(time) - low) / (high - low)
@@ -40,7 +41,7 @@ def draw(title: str, lines: Mapping[str, Mapping[int, float]]) -> str:
         parts.append(f'<path d="M{LEFT} {y_of(time):.1f}H{RIGHT}" stroke="#dddddd"/>')
         parts.append(text(LEFT - 8, y_of(time) + 4, f"{time:,g}", "end"))
     for index, ((name, line), color) in enumerate(zip(lines.items(), COLORS, strict=True)):
-        points = " ".join(f"{x_of(size):.1f},{y_of(line[size]):.1f}" for size in sizes)
+        points = " ".join(f"{x_of(size):.1f},{y_of(line[size]):.1f}" for size in line)
         style = f'fill="none" stroke="{color}" stroke-width="2"'
         style += ' stroke-dasharray="5 4"' if color == COLORS[-1] else ""
         y = TOP + 16 + 19 * index

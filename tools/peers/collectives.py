@@ -1,19 +1,20 @@
 """Operations of a process group: Tandem, Open MPI, MPICH, and PyTorch on Gloo."""
 
+from collections import Counter
 from statistics import geometric_mean
 
 import chart
 import workbench
 from mpi import MPICH, OPEN_MPI
-from race import Contestant, Operation, Outcome, race
+from race import LIMIT, Contestant, Operation, Outcome, race
 from workbench import Run, Target
 
 KIB, MIB = 1 << 10, 1 << 20
 ALLREDUCE_SIZES = [8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB]
 OTHERS = ["broadcast", "allgather", "reducescatter", "alltoall", "send"]
 MPIS = [OPEN_MPI, MPICH]
+PINNED = "Tandem, pinned"
 POOLED = "Tandem, group memory"
-LIMIT = "limit"
 
 
 def tandem(operation: Operation, product: str = "Tandem", *flags: str) -> Contestant:
@@ -41,15 +42,39 @@ def ratio(outcome: Outcome, product: str = "Tandem") -> float:
     return outcome.microseconds[faster_mpi(outcome)] / outcome.microseconds[product]
 
 
+def worst_ratio(outcomes: list[Outcome], product: str = "Tandem") -> float:
+    """A case counts with the placement that suits Tandem least."""
+    return min(ratio(outcome, product) for outcome in outcomes)
+
+
+def draw_chart(by_size: dict[int, list[Outcome]]) -> str:
+    """Keeps to the placement that the most sizes were measured in."""
+    outcomes = [(size, outcome) for size, each in by_size.items() for outcome in each]
+    [(placement, _)] = Counter(outcome.placement for _, outcome in outcomes).most_common(1)
+    lines = {
+        name: {
+            size: outcome.microseconds[name]
+            for size, outcome in outcomes
+            if outcome.placement == placement and name in outcome.microseconds
+        }
+        for name in ("Tandem", POOLED, *(mpi.name for mpi in MPIS), LIMIT)
+    }
+    return chart.draw(f"Allreduce of float32 on 2 ranks ({placement})", lines)
+
+
 def print_races(title: str, races: dict[str, list[Outcome]], products: list[str]) -> None:
     names = [mpi.name for mpi in MPIS]
     ours = [cell for product in products for cell in (product, "ratio")]
-    rows = [["case", "round trip", LIMIT, *names, "the faster's setting", *ours]]
+    rows = [["case", "placement", "share", LIMIT, *names, "the faster's setting", *ours]]
     for label, outcomes in races.items():
         for outcome in outcomes:
             times = outcome.microseconds
-            row = [label, f"{outcome.round_trip:.0f} ns"]
-            row += [workbench.figure(times[name]) for name in (LIMIT, *names)]
+            row = [
+                label,
+                f"{outcome.placement}, {outcome.round_trip:.0f} ns",
+                f"{outcome.share:.0%}",
+            ]
+            row += [workbench.figure(times[n]) if n in times else "" for n in (LIMIT, *names)]
             row.append(outcome.settings[faster_mpi(outcome)])
             for product in products:
                 row += [workbench.figure(times[product]), f"{ratio(outcome, product):.2f}x"]
@@ -65,15 +90,13 @@ def compare_allreduce(run: Run) -> list[Target]:
         races[str(operation)] = race_the_mpis(run, operation, pooled)
     print_races("Allreduce of float32 on 2 ranks", races, ["Tandem", POOLED])
 
-    usual = dict(zip(ALLREDUCE_SIZES, (outcomes[0] for outcomes in races.values()), strict=True))
+    by_size = dict(zip(ALLREDUCE_SIZES, races.values(), strict=True))
     if run.chart:
-        lines = {
-            name: {size: outcome.microseconds[name] for size, outcome in usual.items()}
-            for name in ("Tandem", POOLED, *(mpi.name for mpi in MPIS), LIMIT)
-        }
-        run.chart.write_text(chart.draw("Allreduce of float32 on 2 ranks", lines))
-    ordinary = [ratio(outcome) for outcome in usual.values()]
-    pooled_ratios = [ratio(outcome, POOLED) for size, outcome in usual.items() if size >= 64 * KIB]
+        run.chart.write_text(draw_chart(by_size))
+    ordinary = [worst_ratio(outcomes) for outcomes in by_size.values()]
+    pooled_ratios = [
+        worst_ratio(each, POOLED) for size, each in by_size.items() if size >= 64 * KIB
+    ]
     peer = "the faster MPI"
     return [
         Target("allreduce, 8 B to 64 MiB: geometric mean", peer, geometric_mean(ordinary), 1.6),
@@ -92,7 +115,7 @@ def compare_others(run: Run) -> list[Target]:
     operations += [Operation(name, size, run.scratch) for name in OTHERS for size in (4 * KIB, MIB)]
     races = {str(operation): race_the_mpis(run, operation) for operation in operations}
     print_races("Other operations on 2 ranks", races, ["Tandem"])
-    ratios = {label: ratio(outcomes[0]) for label, outcomes in races.items()}
+    ratios = {label: worst_ratio(outcomes) for label, outcomes in races.items()}
     worst = min(ratios, key=ratios.__getitem__)
     return [
         Target(
@@ -134,20 +157,28 @@ def compare_crowded(run: Run) -> list[Target]:
 def compare_bfloat16(run: Run) -> list[Target]:
     operation = Operation("allreduce", MIB, run.scratch)
     contestants = [tandem(operation, "float32"), tandem(operation, "bfloat16", "--bfloat16")]
-    times = race(operation, contestants, run.rounds)[0].microseconds
-    rows = [list(times), [workbench.figure(time) for time in times.values()]]
+    rows = [["placement", "float32", "bfloat16"]]
+    speeds = []
+    for outcome in race(operation, contestants, run.rounds):
+        times = [outcome.microseconds[name] for name in rows[0][1:]]
+        rows.append([outcome.placement, *map(workbench.figure, times)])
+        speeds.append(times[0] / times[1])
     workbench.print_table("Tandem's allreduce of 1 MiB, in microseconds", rows)
-    speed = times["float32"] / times["bfloat16"]
-    return [Target("bfloat16 allreduce, 1 MiB", "our float32", speed, 1 / 1.5)]
+    return [Target("bfloat16 allreduce, 1 MiB", "our float32", min(speeds), 1 / 1.5)]
 
 
 def compare_gloo(run: Run) -> list[Target]:
-    pytorch = [workbench.build("//tools/launch"), "--", *workbench.pytorch("pytorch_allreduce.py")]
-    rows = [["case", LIMIT, "PyTorch", "its best setting", "Tandem", "ratio"]]
+    launch: workbench.Command = [workbench.build("//tools/launch"), "--"]
+    pytorch = [*launch, *workbench.pytorch("pytorch_allreduce.py")]
+    # Gloo's thread then shares a core with its rank, which can cost milliseconds.
+    pin = ["bash", "-c", 'cores=("$1" "$2"); exec taskset -c "${cores[RANK]}" "${@:3}"', "pin"]
+    pin += workbench.two_cores()
+    rows = [["case", LIMIT, "PyTorch", "its best setting", "Tandem", "ratio", PINNED]]
     targets = []
     for size, goal in (4 * KIB, 1.5), (16 * MIB, 1):
         operation = Operation("allreduce", size, run.scratch, probes=False)
-        contestants = [tandem(operation, "Tandem", "--backend=gloo")]
+        free = tandem(operation, "Tandem", "--backend=gloo")
+        contestants = [free, Contestant(PINNED, "", [*launch, *pin, *free.command])]
         contestants += [
             Contestant(
                 "PyTorch",
@@ -167,6 +198,7 @@ def compare_gloo(run: Run) -> list[Target]:
                 outcome.settings["PyTorch"],
                 times[2],
                 f"{theirs / ours:.2f}x",
+                workbench.figure(outcome.microseconds[PINNED]),
             ]
         )
         targets.append(Target(f"gloo {operation}", "PyTorch on Gloo", theirs / ours, goal))

@@ -1,6 +1,7 @@
 """Measures Tandem beside its peers, each at its best setting, in alternating rounds."""
 
 import argparse
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -34,8 +35,9 @@ GROUPS = {
 def print_summary(targets: list[Target]) -> None:
     rows = [["case", "against", "speed", "goal", "met"]]
     for case, against, speed, goal in targets:
+        shown = math.floor(100 * speed) / 100  # So that a miss never reads as the goal.
         rows.append(
-            [case, against, f"{speed:.2f}x", f"{goal:.2g}x", "yes" if speed >= goal else "no"]
+            [case, against, f"{shown:.2f}x", f"{goal:.2g}x", "yes" if speed >= goal else "no"]
         )
     if targets:
         print_table("Summary", rows)
@@ -60,17 +62,20 @@ def main() -> int:
     if flags.chart and (flags.chart.is_dir() or not flags.chart.parent.is_dir()):
         parser.error(f"--chart: {flags.chart} is not a file in a folder that exists")
 
-    try:
-        with tempfile.TemporaryDirectory(prefix="tandem-compare-") as scratch:
-            run = Run(flags.rounds, Path(scratch), flags.chart)
-            print_summary([target for group in groups for target in GROUPS[group](run)])
-    except (CompareError, OSError) as error:
-        print(f"compare: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("compare: interrupted", file=sys.stderr)
-        return 130
-    return 0
+    targets: list[Target] = []
+    status = 0
+    with tempfile.TemporaryDirectory(prefix="tandem-compare-") as scratch:
+        for group in groups:
+            try:
+                targets += GROUPS[group](Run(flags.rounds, Path(scratch), flags.chart))
+            except (CompareError, OSError) as error:
+                print(f"compare: {group}: {error}", file=sys.stderr)
+                status = 1
+            except KeyboardInterrupt:
+                print("compare: interrupted", file=sys.stderr)
+                return 130
+    print_summary(targets)
+    return status
 
 
 if __name__ == "__main__":

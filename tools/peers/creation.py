@@ -14,6 +14,7 @@ from workbench import Run, Target
 
 HEAD_START_SECONDS = 0.05
 REPEATS = 3
+IMPATIENT = "PyTorch, no wait_for_workers"
 
 
 def free_port() -> int:
@@ -59,6 +60,7 @@ def compare(run: Run) -> list[Target]:
     ours = [workbench.build("//tools/peers:create_group")]
     contestants: list[tuple[str, workbench.Command, dict[str, str]]] = [
         ("PyTorch", workbench.pytorch("pytorch_create.py"), {}),
+        (IMPATIENT, [*workbench.pytorch("pytorch_create.py"), "--no-wait"], {}),
         ("Tandem", ours, {}),
         ("Tandem on gloo", ours, {"TANDEM_BACKEND": "gloo"}),
     ]
@@ -76,5 +78,13 @@ def compare(run: Run) -> list[Target]:
         for name, *_ in contestants
     ]
     workbench.print_table("Milliseconds to create a group of two", rows)
-    speed = medians["PyTorch", 0] / max(medians["Tandem", 0], medians["Tandem", 1])
-    return [Target("creating a group, in the slower order", "PyTorch, server first", speed, 1)]
+    theirs = min(medians["PyTorch", 0], medians[IMPATIENT, 0])
+    return [
+        Target(
+            f"creating a group in the slower order: {name}",
+            "PyTorch, server first",
+            theirs / max(medians[name, 0], medians[name, 1]),
+            1,
+        )
+        for name in ("Tandem", "Tandem on gloo")
+    ]

@@ -10,11 +10,13 @@ BACKENDS = ["shm", "gloo"]
 def compare(run: Run) -> list[Target]:
     program = workbench.build("//c10d:group_benchmark")
     rows = [["case", *BACKENDS]]
+    heaviest = 0.0
     for case, title in CASES.items():
         loads = [
             run.benchmark(program, f"^{case}/{index}/")["percent_of_a_core"]
             for index in range(len(BACKENDS))
         ]
+        heaviest = max(heaviest, *loads)
         rows.append([title, *(f"{load:.2f}%" for load in loads)])
     workbench.print_table("The share of a core that two ranks take together", rows)
-    return []
+    return [Target("an idle or waiting rank, at its worst", "1% of a core", 2 / heaviest, 1)]

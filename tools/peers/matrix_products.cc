@@ -6,8 +6,12 @@
 
 #include <chrono>
 #include <iostream>
+#include <memory_resource>
 #include <thread>
 #include <vector>
+
+#include "tandem/allocator/caching_allocator.h"
+#include "tandem/allocator/memory_resource.h"
 
 namespace {
 
@@ -15,16 +19,18 @@ constexpr int kBatch = 64;
 constexpr int kSteps = 60000 / (2 * kBatch);
 constexpr int kEpochs = 3;
 
+using Matrix = std::pmr::vector<float>;
+
 struct Layer {
   Layer(int in, int out) : inputs(in), outputs(out) {}
 
   int inputs;
   int outputs;
-  std::vector<float> x = std::vector(kBatch * inputs, 0.5F);
-  std::vector<float> w = std::vector(inputs * outputs, 0.25F);
-  std::vector<float> y = std::vector(kBatch * outputs, 0.F);
-  std::vector<float> dx = x;
-  std::vector<float> dw = w;
+  Matrix x = Matrix(kBatch * inputs, 0.5F);
+  Matrix w = Matrix(inputs * outputs, 0.25F);
+  Matrix y = Matrix(kBatch * outputs, 0.F);
+  Matrix dx = x;
+  Matrix dw = w;
 };
 
 void Train(bool prints) {
@@ -54,6 +60,13 @@ void Train(bool prints) {
 }  // namespace
 
 int main() {
+  // The example's memory: aligned, and on huge pages.
+  using tandem::allocator::CachingAllocator;
+  const auto memory =
+      tandem::allocator::MemoryResource::Create(
+          CachingAllocator::Create(tandem::Device::Cpu()).value())
+          .value();
+  std::pmr::set_default_resource(memory.get());
   const std::jthread other(Train, false);
   Train(true);
 }

@@ -15,7 +15,14 @@ def main() -> None:
         port = int(line)
         # Left to itself, its store would listen on every address.
         listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
-        store = dist.TCPStore("127.0.0.1", port, 2, rank == 0, master_listen_fd=listener)
+        store = dist.TCPStore(
+            "127.0.0.1",
+            port,
+            2,
+            rank == 0,
+            wait_for_workers="--no-wait" not in sys.argv,
+            master_listen_fd=listener,
+        )
         dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
         created = time.monotonic()
         dist.barrier()

@@ -2,17 +2,26 @@
 
 import statistics
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import workbench
 
-# Cores that share a cache have a round trip within this factor of the shortest.
-NEAR_FACTOR = 2.5
+# Where a hypervisor may put two virtual cores, and the nanoseconds below which a cache line's round
+# trip then stays. A longer one means that a rank was not running.
+PLACEMENTS = {"one core": 85, "shared cache": 250, "separate caches": 1500}
+UNPROBED = "any"
 
-# A placement of the cores is reported only if every contestant has this many samples in it.
+# A placement is reported only if every contestant has this many samples in it.
 MIN_SAMPLES = 8
+
+# Rounds that may be added for the contestants that have too few.
+MAX_EXTRA_ROUNDS = 40
+
+# The product that is no rival, and so cannot keep a placement from being reported.
+LIMIT = "limit"
 
 
 @dataclass
@@ -43,11 +52,15 @@ def format_bytes(size: int) -> str:
     return f"{size} B"
 
 
+def placement_of(round_trip: float) -> str | None:
+    return next((name for name, end in PLACEMENTS.items() if 0 < round_trip < end), None)
+
+
 @dataclass
 class Sample:
     microseconds: float
-    round_trip_before: float
-    round_trip_after: float
+    round_trip: float
+    placement: str | None  # None if the cores moved meanwhile, or the probe was disturbed.
 
 
 @dataclass
@@ -60,60 +73,71 @@ class Contestant:
     environment: Mapping[str, str] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
 
+    def play(self, operation: Operation) -> None:
+        (operation.scratch / "probe").unlink(missing_ok=True)
+        result = workbench.run_for_report(self.command, operation.report, self.environment)
+        for microseconds, before, after in result[str(operation.size)]:
+            placement = (
+                placement_of(before) if placement_of(before) == placement_of(after) else None
+            )
+            self.samples.append(
+                Sample(microseconds, before, placement if operation.probes else UNPROBED)
+            )
+
+    def samples_in(self, placement: str) -> list[Sample]:
+        return [sample for sample in self.samples if sample.placement == placement]
+
+    def lacks(self, placement: str) -> bool:
+        return len(self.samples_in(placement)) < MIN_SAMPLES
+
 
 @dataclass
 class Outcome:
     """Each product's median at its best setting, for one placement of the cores."""
 
+    placement: str
     round_trip: float
-    samples: int
+    share: float  # Of the first contestant's samples.
     microseconds: dict[str, float]
     settings: dict[str, str]
 
 
-def like_with_like(contestants: list[Contestant]) -> list[list[list[Sample]]]:
-    """For each placement of the cores that all have enough samples in, each contestant's."""
-    trips = sorted(sample.round_trip_before for c in contestants for sample in c.samples)
-    boundary = NEAR_FACTOR * trips[len(trips) // 100]
-    placements = [
-        [
-            [
-                s
-                for s in c.samples
-                if (s.round_trip_before < boundary) == (s.round_trip_after < boundary) == near
-            ]
-            for c in contestants
-        ]
-        for near in (True, False)
-    ]
-    return [groups for groups in placements if min(map(len, groups)) >= MIN_SAMPLES]
-
-
-def outcome_of(contestants: list[Contestant], groups: list[list[Sample]]) -> Outcome:
+def outcome_of(contestants: list[Contestant], placement: str) -> Outcome:
     best: dict[str, tuple[float, str]] = {}
-    for contestant, samples in zip(contestants, groups, strict=True):
-        standing = (statistics.median(s.microseconds for s in samples), contestant.setting)
-        best[contestant.product] = min(standing, best.get(contestant.product, standing))
+    for contestant in contestants:
+        if not contestant.lacks(placement):
+            median = statistics.median(s.microseconds for s in contestant.samples_in(placement))
+            standing = (median, contestant.setting)
+            best[contestant.product] = min(standing, best.get(contestant.product, standing))
+    ours = contestants[0].samples_in(placement)
     return Outcome(
-        statistics.median(s.round_trip_before for samples in groups for s in samples),
-        sum(map(len, groups)),
+        placement,
+        statistics.median(sample.round_trip for sample in ours),
+        len(ours) / len(contestants[0].samples),
         {product: time for product, (time, _) in best.items()},
         {product: setting for product, (_, setting) in best.items()},
     )
 
 
 def race(operation: Operation, contestants: list[Contestant], rounds: int) -> list[Outcome]:
-    """Returns an outcome for each placement that was seen enough, the commonest first."""
+    """Returns an outcome for each placement that all were seen in.
+
+    The first contestant is Tandem, and its commonest placement always has the first outcome. So
+    most of its samples cannot go unreported.
+    """
     print(f"measuring {operation}", file=sys.stderr)
-    # Extra rounds are played only while no placement has enough samples.
-    for played in range(6 * rounds):
+    for played in range(rounds):
         for contestant in workbench.in_turn(contestants, played):
-            (operation.scratch / "probe").unlink(missing_ok=True)
-            result = workbench.run_for_report(
-                contestant.command, operation.report, contestant.environment
-            )
-            contestant.samples += [Sample(*values) for values in result[str(operation.size)]]
-        if played + 1 >= rounds and (placements := like_with_like(contestants)):
-            outcomes = [outcome_of(contestants, groups) for groups in placements]
-            return sorted(outcomes, key=lambda outcome: -outcome.samples)
+            contestant.play(operation)
+    ours = contestants[0]
+    rivals = [contestant for contestant in contestants if contestant.product != LIMIT]
+    for _ in range(MAX_EXTRA_ROUNDS):
+        counts = Counter(sample.placement for sample in ours.samples)
+        seen = [placement for placement, _ in counts.most_common() if placement]
+        complete = [each for each in seen if not any(rival.lacks(each) for rival in rivals)]
+        if complete and complete[0] == seen[0]:
+            return [outcome_of(contestants, placement) for placement in complete]
+        # Tandem plays too, since the host may have stopped using that placement.
+        for contestant in [ours, *(r for r in rivals[1:] if seen and r.lacks(seen[0]))]:
+            contestant.play(operation)
     raise workbench.CompareError(f"{operation}: the cores never stayed in one place for long")

@@ -39,6 +39,8 @@ class Contestant:
         )
         if result["test_accuracy"] < MIN_ACCURACY or result["replicas_identical"] != self.averages:
             raise workbench.CompareError(f"{self.product} did not train: {result}")
+        if result.get("backing_calls"):
+            raise workbench.CompareError(f"{self.product}'s last epoch called a backing: {result}")
         self.epoch_seconds += result["epoch_seconds"]
         self.last_report = result
 
@@ -92,8 +94,8 @@ def compare(run: Run) -> list[Target]:
     workbench.print_table(
         "Seconds for an epoch of Fashion-MNIST on 2 ranks; speed to DDP's best", rows
     )
-    print(f"Calls to Tandem's backings in its last epoch: {ours.last_report['backing_calls']}\n")
     return [
         Target("a training epoch", "PyTorch DDP", theirs[0].median() / ours.median(), 2),
+        Target("the same", "PyTorch with no averaging", floor.median() / ours.median(), 1),
         Target("the same", "its matrix products alone", limit / ours.median(), 1 / 1.3),
     ]

@@ -91,15 +91,20 @@ def in_turn(contestants: Sequence[T], played: int) -> Sequence[T]:
     return contestants[:: -1 if played % 2 else 1]
 
 
+def two_cores() -> list[str]:
+    return [str(core) for core in sorted(os.sched_getaffinity(0))[:2]]
+
+
 def on_two_cores(command: Command) -> Command:
-    return ["taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[:2])), *command]
+    return ["taskset", "-c", ",".join(two_cores()), *command]
 
 
 @cache
 def build(label: str) -> Path:
     """Builds a program, and returns its path."""
     bazel = ROOT / "tools/bazel"
-    run([bazel, "build", "--show_result=0", "--ui_event_filters=-info", label], quiet=False)
+    flags = ["--show_result=0", "--noshow_progress", "--ui_event_filters=-info"]
+    run([bazel, "build", *flags, label], quiet=False)
     return (ROOT / run([bazel, "cquery", "--output=files", label]).strip()).resolve()
 
 
