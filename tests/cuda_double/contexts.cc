@@ -6,10 +6,7 @@
 
 #include "tests/cuda_double/machine.h"
 
-using tandem::cuda_double::Call;
-using tandem::cuda_double::kGpus;
-using tandem::cuda_double::kMemoryBytes;
-using tandem::cuda_double::ThisThread;
+namespace tandem::cuda_double {
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" {
@@ -117,3 +114,5 @@ size_t TandemDoubleEventsCreated() { return Call().machine.events.size(); }
 
 }  // extern "C"
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
+
+}  // namespace tandem::cuda_double

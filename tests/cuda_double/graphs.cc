@@ -4,19 +4,16 @@
 
 #include "tests/cuda_double/machine.h"
 
-using tandem::cuda_double::BlockingCapture;
-using tandem::cuda_double::Call;
-using tandem::cuda_double::Graph;
-
 // NOLINTBEGIN(readability-identifier-naming): cuda.h chose these names.
 struct CUgraph_st {
-  std::shared_ptr<const Graph> graph;
+  std::shared_ptr<const tandem::cuda_double::Graph> graph;
 };
 struct CUgraphExec_st {
-  std::shared_ptr<const Graph> graph;
+  std::shared_ptr<const tandem::cuda_double::Graph> graph;
 };
 // NOLINTEND(readability-identifier-naming)
 
+namespace tandem::cuda_double {
 namespace {
 
 // Whether every node comes before one of `last`.
@@ -135,3 +132,5 @@ CUresult cuGraphExecDestroy(CUgraphExec executable) {
 
 }  // extern "C"
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
+
+}  // namespace tandem::cuda_double

@@ -4,10 +4,7 @@
 
 #include "tests/cuda_double/machine.h"
 
-using tandem::cuda_double::BlockingCapture;
-using tandem::cuda_double::Call;
-using tandem::cuda_double::Graph;
-
+namespace tandem::cuda_double {
 namespace {
 
 // A wait that involves a capture, on either side.
@@ -139,3 +136,5 @@ CUresult cuEventQuery(CUevent event) {
 
 }  // extern "C"
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
+
+}  // namespace tandem::cuda_double

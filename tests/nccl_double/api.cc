@@ -23,12 +23,6 @@
 
 #include "tests/nccl_double/kernel.h"
 
-using tandem::nccl_double::BrokenRule;
-using tandem::nccl_double::Fabric;
-using tandem::nccl_double::Kernel;
-using tandem::nccl_double::Message;
-using tandem::nccl_double::SizeOf;
-
 // NOLINTBEGIN(readability-identifier-naming): nccl.h chose the names.
 struct ncclComm {
   ncclComm(const ncclUniqueId& id, int own_rank, int size)
@@ -46,13 +40,15 @@ struct ncclComm {
   std::function<void()> unfinished;
   int polls_left = 0;
 
-  Fabric fabric;
+  tandem::nccl_double::Fabric fabric;
   std::mutex mutex;
   std::condition_variable changed;
-  std::deque<std::shared_ptr<Kernel>> kernels;  // Null ends the thread.
+  // Null ends the thread.
+  std::deque<std::shared_ptr<tandem::nccl_double::Kernel>> kernels;
   std::thread thread;
 };
 
+namespace tandem::nccl_double {
 namespace {
 
 struct Group {
@@ -333,3 +329,5 @@ ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count,
 }  // extern "C"
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
 // NOLINTEND(readability-identifier-naming)
+
+}  // namespace tandem::nccl_double
