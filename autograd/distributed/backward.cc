@@ -3,6 +3,7 @@
 // run. Gradients go from worker to worker directly.
 
 #include <map>
+#include <mutex>
 #include <stop_token>
 #include <utility>
 #include <vector>
@@ -62,13 +63,17 @@ void RunEverywhere(const rpc::Client& client, const std::shared_ptr<Part>& part,
                    const engine::Options& options, Deadline deadline) {
   std::set<int> others = part->workers();
   others.erase(client.rank());
-  const std::stop_callback abort(part->failed(), [&] {
-    for (const int worker : others) {
-      Tell(client, worker, kAbort, part->context()->id(), part->pass(),
-           c10d::EncodeStatus(part->status(), 2048))
-          .IgnoreError();
-    }
-  });
+  std::once_flag once;
+  const auto abort_others = [&] {
+    std::call_once(once, [&] {
+      for (const int worker : others) {
+        Tell(client, worker, kAbort, part->context()->id(), part->pass(),
+             c10d::EncodeStatus(part->status(), 2048))
+            .IgnoreError();
+      }
+    });
+  };
+  const std::stop_callback on_failure(part->failed(), abort_others);
   std::vector<Future<>> runs;
   runs.reserve(others.size());
   for (const int worker : others) {
@@ -82,6 +87,9 @@ void RunEverywhere(const rpc::Client& client, const std::shared_ptr<Part>& part,
       part->Fail(status);
     }
   }
+  // The thread that failed it may not have come to `on_failure` yet, and then
+  // never will.
+  if (!part->status().ok()) abort_others();
 }
 
 }  // namespace
