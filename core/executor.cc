@@ -78,7 +78,7 @@ class ThreadPool::Workers : public std::enable_shared_from_this<Workers> {
     }
     --available_;
     --running_;
-    // If a task destroyed the pool, threads recruited since have no joiner.
+    // Threads recruited since Stop have no joiner.
     if (abandoned_) {
       for (std::thread& thread : std::exchange(threads_, {})) thread.detach();
     }
@@ -98,7 +98,9 @@ class ThreadPool::Workers : public std::enable_shared_from_this<Workers> {
 ThreadPool::ThreadPool(int max_threads)
     : workers_(std::make_shared<Workers>(max_threads)) {}
 
-ThreadPool::~ThreadPool() { workers_->Stop(); }
+ThreadPool::~ThreadPool() { Join(); }
+
+void ThreadPool::Join() { workers_->Stop(); }
 
 void ThreadPool::Execute(Task task) {
   // The task may destroy this pool before Push has released its lock.

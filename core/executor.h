@@ -33,6 +33,10 @@ class ThreadPool final : public Executor {
 
   void Execute(Task task) override;
 
+  // Waits for all tasks but the caller's own, and ends their threads. Later
+  // tasks still run, but nothing waits for them.
+  void Join();
+
  private:
   class Workers;
 

@@ -34,7 +34,7 @@ absl::StatusOr<std::unique_ptr<Agent>> Agent::Create(
 
 Agent::~Agent() {
   ShutdownNow();
-  router().AwaitHandlers();
+  router().JoinThreads();
 }
 
 }  // namespace tandem::c10d::rpc

@@ -106,7 +106,7 @@ Handler MakeHandler(std::function<R(Args...)> function) {
 // others.
 //
 // Thread-safe. Destroying it is ShutdownNow, and then waits for the handlers
-// that are running.
+// and callbacks that are running, and for their threads.
 class Agent : public Client {
  public:
   // Returns once it is connected to every other worker.

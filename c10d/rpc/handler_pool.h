@@ -23,6 +23,7 @@ class HandlerPool final : public Executor,
   explicit HandlerPool(int limit) : limit_(limit) {}
 
   void Execute(Task task) override;
+  void Join() { threads_.Join(); }
 
  private:
   void OnWaitBegun() override { Count(-1); }

@@ -124,7 +124,7 @@ class Router {
   virtual bool is_serving() = 0;
   virtual absl::Status Shutdown(absl::Duration timeout) = 0;
   virtual void ShutdownNow() = 0;
-  virtual void AwaitHandlers() = 0;
+  virtual void JoinThreads() = 0;
 
   // `find` is called on the I/O thread for each request that has baggage, and
   // must not block. `on_lost` is told of each worker that has died or shut

@@ -61,7 +61,6 @@ class Switchboard::Served final : public Incoming {
     {
       const MutexLock lock(board_->mutex_);
       if (board_->has_ended_ || request_.stop.stop_requested()) return;
-      ++board_->handling_;
     }
     {
       const BaggageScope scope(reader_.baggage());
@@ -76,8 +75,6 @@ class Switchboard::Served final : public Incoming {
     if (!is_answered_) {
       on_stop_.emplace(request_.stop, [this] { CountAsFinished(); });
     }
-    const MutexLock lock(board_->mutex_);
-    if (--board_->handling_ == 0) board_->changed_.Ring();
   }
 
  private:

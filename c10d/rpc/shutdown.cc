@@ -136,10 +136,10 @@ void Switchboard::End(bool is_orderly) {
   });
 }
 
-void Switchboard::AwaitHandlers() {
-  WaitUntil(Deadline::Never(),
-            [this, own = IsInHandler() ? 1 : 0]()
-                ABSL_NO_THREAD_SAFETY_ANALYSIS { return handling_ <= own; });
+// Otherwise one of them could be freeing all this while the process exits.
+void Switchboard::JoinThreads() {
+  handler_pool_.Join();  // First, since a handler may cause callbacks.
+  callbacks_.Join();
 }
 
 }  // namespace tandem::c10d::rpc::internal

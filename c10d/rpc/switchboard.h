@@ -52,7 +52,7 @@ class Switchboard final : public Router,
   bool is_serving() override;
   absl::Status Shutdown(absl::Duration timeout) override;
   void ShutdownNow() override { End(/*is_orderly=*/false); }
-  void AwaitHandlers() override;
+  void JoinThreads() override;
   absl::Status Extend(Extension extension) override;
 
  private:
@@ -148,13 +148,13 @@ class Switchboard final : public Router,
       ABSL_GUARDED_BY(mutex_);
   // Requests that are not finished with.
   int serving_ ABSL_GUARDED_BY(mutex_) = 0;
-  int handling_ ABSL_GUARDED_BY(mutex_) = 0;  // Handlers that are running.
 
   // Runs tasks, and counts them as work that a shutdown waits for.
   class Callbacks final : public Executor {
    public:
     explicit Callbacks(Switchboard& board) : board_(board) {}
     void Execute(Task task) override;
+    void Join() { threads_.Join(); }
     static bool IsInTask();
 
    private:

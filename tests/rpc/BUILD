@@ -13,6 +13,7 @@ tandem_test(
         "//autograd/ddp",
         "//autograd/distributed",
         "//c10d/rpc",
+        "//c10d/store",
         "//core/os",
         "//tests/harness",
         "@com_google_absl//absl/flags:flag",

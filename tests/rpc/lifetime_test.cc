@@ -8,6 +8,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
+#include "tandem/c10d/store/memory_store.h"
 #include "tandem/core/mutex.h"
 #include "tandem/core/os/socket.h"
 #include "tests/rpc/hooked_store.h"
@@ -31,6 +32,25 @@ TEST(AgentTest, WorkersOfOneNameAreAllRefused) {
                              "ranks 0 and 1 are both named \"twin\"")));
   EXPECT_THAT(rpc::Agent::Create({.threads = 0}),
               FailsWith(StatusCode::kInvalidArgument, "threads"));
+}
+
+TEST(AgentTest, NoThreadOutlivesIt) {
+  for (const bool is_urgent : {false, true}) {
+    const auto token = std::make_shared<int>();
+    ASSERT_OK_AND_ASSIGN(
+        auto agent,
+        rpc::Agent::Create({.rank = 0,
+                            .size = 1,
+                            .store = std::make_shared<c10d::MemoryStore>()}));
+    const auto keep = [&] { thread_local const auto kept = token; };
+    ASSERT_OK(agent->Register("keep", keep, {.is_urgent = is_urgent}));
+    agent->Start();
+    const rpc::Client survivor = *agent;
+    ASSERT_OK(survivor.Call(0, "keep").Wait());
+    EXPECT_EQ(token.use_count(), 2);
+    agent.reset();
+    EXPECT_EQ(token.use_count(), 1);
+  }
 }
 
 absl::StatusOr<int> CallBeforeStart(const Rank& rank) {
