@@ -149,7 +149,8 @@ absl::Status Collectives::Move(const Operation& operation,
 
 absl::Status Collectives::Combine(const Operation& operation,
                                   absl::Span<const int> ranks,
-                                  Remainder remainder) {
+                                  Remainder remainder,
+                                  const Operation* collect) {
   const size_t segment = SegmentBytes(ranks.size());
   const Bytes output = remainder.Of(operation.output);
   if (!output.empty()) {
@@ -171,14 +172,19 @@ absl::Status Collectives::Combine(const Operation& operation,
   expect(0);
   expect(segment);
 
-  std::vector<std::pair<Transport::Ticket, int>> sends;
+  std::vector<std::pair<Transport::Ticket, int>> tickets;
   for (int i = 1; i < operation.ranks; ++i) {
     const int peer = (operation.rank + i) % operation.ranks;
     const Bytes input = remainder.Of(operation.To(peer));
     for (size_t offset = 0; offset < input.size(); offset += segment) {
-      sends.emplace_back(transport_.Send(ranks[peer], Slot::kPayload,
-                                         input.subspan(offset, segment)),
-                         ranks[peer]);
+      tickets.emplace_back(transport_.Send(ranks[peer], Slot::kPayload,
+                                           input.subspan(offset, segment)),
+                           ranks[peer]);
+      if (collect == nullptr || collect->From(peer).empty()) continue;
+      // It may land on that input, which by then has left in full.
+      const Bytes result = collect->From(peer).subspan(offset, segment);
+      tickets.emplace_back(
+          transport_.Receive(ranks[peer], Slot::kResult, result), ranks[peer]);
     }
   }
 
@@ -192,10 +198,17 @@ absl::Status Collectives::Combine(const Operation& operation,
       TANDEM_RETURN_IF_ERROR(Await(receives.front(), ranks[peer]));
       receives.pop_front();
     }
-    Reduce(operation, output.subspan(offset, segment));
+    const Bytes result = output.subspan(offset, segment);
+    Reduce(operation, result);
     expect(offset + 2 * segment);
+    for (int i = 1; collect != nullptr && i < operation.ranks; ++i) {
+      const int peer = (operation.rank + i) % operation.ranks;
+      if (collect->To(peer).empty()) continue;
+      tickets.emplace_back(transport_.Send(ranks[peer], Slot::kResult, result),
+                           ranks[peer]);
+    }
   }
-  for (const auto& [ticket, peer] : sends) {
+  for (const auto& [ticket, peer] : tickets) {
     TANDEM_RETURN_IF_ERROR(Await(ticket, peer));
   }
   return absl::OkStatus();
@@ -238,16 +251,15 @@ absl::Status Collectives::RunInShares(const Operation& operation,
   divide.input = operation.input;
   divide.input_ends = ends;
   divide.output = own;
-  TANDEM_RETURN_IF_ERROR(Reduces(kind) ? Combine(divide, ranks, {})
-                                       : Move(divide, ranks, {}));
-
   Operation collect =
       phase(kind == OpKind::kReduce ? OpKind::kGather : OpKind::kAllGather);
   collect.input = own;
   collect.output = operation.output;
   collect.output_ends = std::move(ends);
-  return Move(collect, ranks,
-              {.skipped_receiver = kind == OpKind::kBroadcast ? root : -1});
+
+  if (Reduces(kind)) return Combine(divide, ranks, {}, &collect);
+  TANDEM_RETURN_IF_ERROR(Move(divide, ranks, {}));
+  return Move(collect, ranks, {.skipped_receiver = root});
 }
 
 void Collectives::Reduce(const Operation& operation, Bytes result) {

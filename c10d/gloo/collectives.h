@@ -69,8 +69,10 @@ class Collectives {
   absl::Status Await(Transport::Ticket ticket, int peer);
   absl::Status Move(const Operation& operation, absl::Span<const int> ranks,
                     Remainder remainder);
+  // `collect` gathers the outputs. Each segment leaves as soon as it is
+  // reduced, while it is still in the cache.
   absl::Status Combine(const Operation& operation, absl::Span<const int> ranks,
-                       Remainder remainder);
+                       Remainder remainder, const Operation* collect = nullptr);
   absl::Status RunInShares(const Operation& operation,
                            absl::Span<const int> ranks);
   void Reduce(const Operation& operation, Bytes result);

@@ -93,14 +93,20 @@ class StoreAdapter final : public ::gloo::rendezvous::Store {
 };
 // NOLINTEND(readability-identifier-naming)
 
+// Gloo's thread and those that post wake each other while they hold a pair's
+// lock. One that preempted its waker would only wait for that lock, and Gloo's
+// would spin on it for a whole time slice.
+void NeverPreempt() {
+  thread_local bool is_done = false;
+  if (std::exchange(is_done, true)) return;
+  const sched_param no_priority = {};
+  sched_setscheduler(0, SCHED_BATCH, &no_priority);
+}
+
 absl::Status ConnectMesh(::gloo::rendezvous::Context& mesh,
                          const std::shared_ptr<StoreAdapter>& store,
                          const std::string& address) {
-  // Gloo's thread inherits this one's mask of signals, and its policy. If it
-  // could preempt a thread that is sending, it would spin on that one's lock
-  // for a whole time slice.
-  const sched_param no_priority = {};
-  sched_setscheduler(0, SCHED_BATCH, &no_priority);
+  NeverPreempt();  // Gloo's thread inherits this, and the mask of signals.
   auto device = ::gloo::transport::tcp::CreateDevice(address.c_str());
   // This bounds only the wait for a peer that has published its addresses, and
   // so is about to connect. Gloo allows one side five times as long.
@@ -158,6 +164,7 @@ Transport::~Transport() { context_->closeConnections(); }
 
 Transport::Ticket Transport::Post(int peer, Slot slot, Bytes bytes,
                                   bool sends) {
+  NeverPreempt();
   std::list<Posting> one;
   Posting& posting = one.emplace_back();
   posting.buffer = context_->createUnboundBuffer(bytes.data(), bytes.size());

@@ -54,7 +54,7 @@ class Transport {
 
  public:
   // Messages of one pair and one slot match in order.
-  enum class Slot : uint8_t { kHeader, kPayload, kLink, kGoodbye };
+  enum class Slot : uint8_t { kHeader, kPayload, kResult, kLink, kGoodbye };
 
   // A send or receive. It is awaited once, or never.
   using Ticket = std::list<Posting>::iterator;
