@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <memory>
 #include <type_traits>
 
 #include "absl/strings/str_format.h"
@@ -44,7 +45,7 @@ T ValueAt(int rank, int64_t index, ReduceOp op) {
   if constexpr (std::is_same_v<T, bool>) {
     return bits % 2 == 0;
   } else if constexpr (kIsFloat<T>) {
-    constexpr auto kFactors =
+    static constexpr auto kFactors =
         std::to_array<double>({-2, -1, -0.5, 0.5, 1, 2, 3});
     const int range = std::is_class_v<T> ? 51 : 3'000'000;
     return FromDouble<T>(op == ReduceOp::kProduct
@@ -105,15 +106,19 @@ T ReduceAt(int ranks, int64_t index, ReduceOp op) {
 // Appends elements of one rank's input, or with no rank of their reduction.
 void Append(const Scenario& scenario, std::optional<int> rank, int64_t first,
             int64_t count, std::string& bytes) {
-  const size_t start = bytes.size();
-  bytes.resize(start + count * SizeOf(scenario.dtype));
   VisitDType(scenario.dtype, [&]<typename T>(std::type_identity<T>) {
-    for (int64_t i = 0; i < count; ++i) {
-      const T value = rank
-                          ? ValueAt<T>(*rank, first + i, scenario.op)
-                          : ReduceAt<T>(scenario.ranks, first + i, scenario.op);
-      std::memcpy(&bytes[start + i * sizeof(T)], &value, sizeof(T));
-    }
+    // Sanitizers would check each read of a capture, and each small memcpy.
+    const auto fill = [](T* values, int64_t from, int64_t size, int source,
+                         int ranks, ReduceOp op) {
+      for (int64_t i = 0; i < size; ++i) {
+        values[i] = source >= 0 ? ValueAt<T>(source, from + i, op)
+                                : ReduceAt<T>(ranks, from + i, op);
+      }
+    };
+    const auto values = std::make_unique_for_overwrite<T[]>(count);
+    fill(values.get(), first, count, rank.value_or(-1), scenario.ranks,
+         scenario.op);
+    bytes.append(reinterpret_cast<char*>(values.get()), count * sizeof(T));
   });
 }
 
