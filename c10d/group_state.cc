@@ -3,16 +3,34 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <filesystem>
+#include <shared_mutex>
 #include <thread>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "tandem/core/status.h"
 #include "tandem/core/thread.h"
 #include "tandem/core/user_code.h"
 
 namespace tandem::c10d {
 namespace {
+
+constexpr absl::Duration kMaxCloseWait = absl::Seconds(5);
+
+// Shared by the closing threads that no caller waits for. An exiting process
+// takes it for good, so that peers see those groups close and not die.
+std::shared_timed_mutex& ExitLock() {
+  static std::shared_timed_mutex& lock = []() -> std::shared_timed_mutex& {
+    std::atexit([] {
+      (void)lock.try_lock_until(
+          absl::ToChronoTime(absl::Now() + kMaxCloseWait));
+    });
+    return *new std::shared_timed_mutex;
+  }();
+  return lock;
+}
 
 // The folder is checked now, when an error still costs nothing.
 absl::StatusOr<std::string> TracePath(const std::string& folder,
@@ -83,6 +101,7 @@ ProcessGroup::State::Create(std::shared_ptr<Rendezvous> rendezvous,
                         .crowded = crowded,
                         .callbacks = &state->callbacks_,
                         .trace_path = std::move(trace_path)}));
+  ExitLock();  // Its handler must be in place before an exit can begin.
   return std::shared_ptr<State>(state.release(), CloseAndDelete);
 }
 
@@ -136,20 +155,22 @@ absl::Status ProcessGroup::State::Close() {
 // Closing may wait for peers and for callbacks, one of which may be the caller.
 // So it gets a thread of its own, which can be left to finish.
 void ProcessGroup::State::CloseAndDelete(State* state) {
-  constexpr absl::Duration kMaxWait = absl::Seconds(5);
+  const bool waits = !OnLibraryThread();
   Promise<> promise;
   const Future<> deleted = promise.future();
-  auto closer = StartThread("tandem-close",
-                            [state, promise = std::move(promise)]() mutable {
-                              state->Close().IgnoreError();
-                              delete state;
-                              promise.Set();
-                            });
+  auto closer = StartThread(
+      "tandem-close", [state, waits, promise = std::move(promise)]() mutable {
+        std::shared_lock delay_exit(ExitLock(), std::defer_lock);
+        if (!waits) delay_exit.lock();
+        state->Close().IgnoreError();
+        delete state;
+        promise.Set();
+      });
   if (!closer.ok()) {
     state->scheduler_->Abort(closer.status());
     state->Close().IgnoreError();
     delete state;
-  } else if (!OnLibraryThread() && deleted.WaitFor(kMaxWait)) {
+  } else if (waits && deleted.WaitFor(kMaxCloseWait)) {
     closer->join();
   } else {
     closer->detach();

@@ -97,7 +97,8 @@ struct RegroupOptions {
 // that only if every rank refused it.
 //
 // A copyable, thread-safe handle. Dropping the last one closes the group, and
-// waits up to five seconds for that; pending work goes on beyond them.
+// waits up to five seconds for that; pending work goes on beyond them. A
+// callback that drops it does not wait: the process's exit does instead.
 class ProcessGroup {
  public:
   using Counts = absl::Span<const int64_t>;  // Of elements, by rank.

@@ -14,6 +14,7 @@ tandem_test(
     ],
     deps = [
         "//allocator",
+        "//c10d/shm",
         "//tests/harness:command",
         "@nlohmann_json//:json",
     ],

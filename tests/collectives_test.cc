@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cstdlib>
 #include <latch>
 #include <numeric>
 #include <random>
@@ -8,6 +9,8 @@
 #include <tuple>
 #include <vector>
 
+#include "tandem/c10d/shm/shm.h"
+#include "tandem/core/executor.h"
 #include "tandem/tests/harness/matchers.h"
 #include "tandem/tests/harness/ranks.h"
 
@@ -213,6 +216,37 @@ TEST(FuturesTest, PendingWorkOutlivesTheLastHandle) {
               Each(IsOkAndHolds(ElementsAre(1, 3))));
   EXPECT_THAT(RunRanks(2, DropTheGroupWithWorkPending, true),
               Each(IsOkAndHolds(ElementsAre(1, 3))));
+}
+
+// The group's deletion is held up until the process has begun to exit.
+absl::Status ExitWhileClosing(const Rank& rank) {
+  static std::latch closing(1);
+  static std::latch exiting(1);
+  static std::latch closed(1);
+  // Handlers run newest first, so the library's comes between these two.
+  std::atexit([] {
+    if (!closed.try_wait()) std::_Exit(1);
+  });
+  std::shared_ptr<void> on_deletion(nullptr, [rank](void*) {
+    closing.count_down();
+    exiting.wait();
+    rank.Open("a round trip to the store");
+    closed.count_down();
+  });
+  TANDEM_ASSIGN_OR_RETURN(
+      ProcessGroup group,
+      rank.Join({.backend =
+                     [token = std::move(on_deletion)](auto& context) {
+                       return c10d::ShmBackend()(context);
+                     }}));
+  std::atexit([] { exiting.count_down(); });
+  ThreadPool(1).Execute([last = std::move(group)] {});
+  closing.wait();
+  return absl::OkStatus();
+}
+
+TEST(FuturesTest, AnExitWaitsForACloseThatACallbackBegan) {
+  EXPECT_OK(RunRanks(1, ExitWhileClosing)[0]);
 }
 
 absl::StatusOr<int> WaitFromSeveralThreads(const Rank& rank) {
