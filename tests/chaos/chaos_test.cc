@@ -132,6 +132,12 @@ class Run {
       }
     }
     while (!pending_.empty()) TANDEM_RETURN_IF_ERROR(CheckOldest());
+    // The others may have sent their part of the last step before they gave
+    // up, so a victim that wakes can finish it. It cannot finish one more.
+    if (failure_.ok()) {
+      Issue(group, plan_.steps.back());
+      TANDEM_RETURN_IF_ERROR(CheckOldest());
+    }
     player_.Open("ended " + std::to_string(player_.index()));
     if (failure_.ok() == plan_.ExpectedCode().has_value()) {
       return DataLoss("no operation failed");
