@@ -123,8 +123,8 @@ bool Collectives::FinishSmall() {
     for (int rank = 0; rank < channel_.ranks(); ++rank) {
       operands_[rank] = rank == rank_ ? own : SmallPayload(rank);
     }
-    // A sole reader writes over the slot, for the reason that Take gives.
-    const bool takes = channel_.ranks() == 2 && tensor_.size() >= kCacheLine;
+    const bool takes = channel_.ranks() == 2 && tensor_.size() >= kCacheLine &&
+                       ReadersShouldWrite();
     kernels::Reduce(
         signature.dtype(), signature.op(), {operands_.data(), operands_.size()},
         takes ? absl::MakeConstSpan(operands_) : absl::MakeConstSpan(&own, 1),

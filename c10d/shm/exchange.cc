@@ -92,8 +92,6 @@ void Exchange::Drain(uint64_t step) {
   }
 }
 
-// It also writes the result over the peers' slots, for the reason that Take
-// gives.
 void Exchange::DrainByReducing(uint64_t step) {
   const Bytes result = Piece(operation_->output, step);
   if (result.empty()) return;
@@ -102,7 +100,10 @@ void Exchange::DrainByReducing(uint64_t step) {
   }
   results_[channel_.rank()] = result.data();
   const Signature& signature = operation_->signature;
-  kernels::Reduce(signature.dtype(), signature.op(), operands_, results_,
+  kernels::Reduce(signature.dtype(), signature.op(), operands_,
+                  ReadersShouldWrite()
+                      ? absl::MakeConstSpan(results_)
+                      : absl::MakeConstSpan(&results_[channel_.rank()], 1),
                   result.size() / SizeOf(signature.dtype()));
 }
 

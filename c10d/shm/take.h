@@ -21,17 +21,28 @@ inline void Claim(const void* line) {
 #endif
 }
 
-// Copies out of shared bytes that no one else will read, and spoils them.
+// Whether the sole reader of a shared line should also write to it.
 //
 // A line that was only read stays in both cores' caches, and its writer must
 // revoke that copy before it can fill it again. On AMD's cores that takes four
-// times as long as fetching a line that the reader has written to. So the
-// reader writes to each. An allreduce does so anyway, with its results.
+// times as long as fetching a line that the reader has written to. On Intel's,
+// the write slows an operation by a tenth. Ranks need not agree on this.
+inline bool ReadersShouldWrite() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+// Copies out of shared bytes that no one else will read, and may spoil them.
 inline void Take(std::byte* source, Bytes target) {
   size_t done = 0;
-  for (; done + kCacheLine <= target.size(); done += kCacheLine) {
-    std::memcpy(target.data() + done, source + done, kCacheLine);
-    *static_cast<volatile std::byte*>(source + done) = {};
+  if (ReadersShouldWrite()) {
+    for (; done + kCacheLine <= target.size(); done += kCacheLine) {
+      std::memcpy(target.data() + done, source + done, kCacheLine);
+      *static_cast<volatile std::byte*>(source + done) = {};
+    }
   }
   std::copy(source + done, source + target.size(), target.begin() + done);
 }
