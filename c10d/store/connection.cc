@@ -1,9 +1,13 @@
 #include "tandem/c10d/store/connection.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <utility>
 
+#include "absl/hash/hash.h"
 #include "absl/strings/numbers.h"
 #include "tandem/c10d/store/protocol.h"
 
@@ -18,6 +22,13 @@ absl::Status NotAStore() {
 }
 
 }  // namespace
+
+// It must differ between clients, and need not be secret. A std::random_device
+// would probe the processor, which is slow in a virtual machine.
+uint32_t StoreConnection::NewId() {
+  return static_cast<uint32_t>(absl::HashOf(
+      gettid(), std::chrono::steady_clock::now().time_since_epoch().count()));
+}
 
 absl::Status StoreConnection::AskWhyItDropped(const StoreConnection& other) {
   std::string request;

@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <random>
 #include <string>
 #include <string_view>
 
@@ -71,9 +70,11 @@ class StoreConnection {
   virtual absl::StatusOr<size_t> ReceiveSome(absl::Span<char> buffer) = 0;
 
  private:
+  static uint32_t NewId();
+
   absl::Status ReadInto(char* destination, size_t count);
 
-  const uint32_t id_ = std::random_device()();
+  const uint32_t id_ = NewId();
   Deadline deadline_ = Deadline::Never();
   std::string input_;  // Received and not yet read.
 };
