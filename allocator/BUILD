@@ -3,15 +3,15 @@ load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library", "tandem_tes
 tandem_library(
     name = "allocator",
     srcs = [
-        "cache.cc",
-        "caching_allocator.cc",
-        "exporter.cc",
-        "memory_resource.cc",
-        "options.cc",
-        "sharing.cc",
-        "snapshot.cc",
-        "stream_checker.cc",
-        "trace.cc",
+        "cache/cache.cc",
+        "cache/caching_allocator.cc",
+        "cache/memory_resource.cc",
+        "cache/options.cc",
+        "sharing/exporter.cc",
+        "sharing/importer.cc",
+        "streams/stream_checker.cc",
+        "trace/snapshot.cc",
+        "trace/trace.cc",
     ],
     hdrs = [
         "caching_allocator.h",
@@ -31,10 +31,10 @@ tandem_library(
         "@com_google_absl//absl/strings:str_format",
     ],
     private_hdrs = [
-        "cache.h",
-        "exporter.h",
-        "sharing_protocol.h",
-        "stream_checker.h",
+        "cache/cache.h",
+        "sharing/exporter.h",
+        "sharing/protocol.h",
+        "streams/stream_checker.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
@@ -47,8 +47,8 @@ tandem_library(
 
 tandem_library(
     name = "host_backing",
-    srcs = ["host_backing.cc"],
-    hdrs = ["host_backing.h"],
+    srcs = ["backing/host_backing.cc"],
+    hdrs = ["backing/host_backing.h"],
     visibility = ["//c10d:__subpackages__"],
     deps = [
         "//core",
@@ -61,20 +61,20 @@ tandem_library(
 tandem_library(
     name = "layers",
     srcs = [
-        "arena.cc",
-        "page_table.cc",
-        "paged_space.cc",
-        "ranges.cc",
-        "segmented_space.cc",
-        "stream_order.cc",
+        "address/page_table.cc",
+        "address/paged_space.cc",
+        "address/ranges.cc",
+        "address/segmented_space.cc",
+        "cache/arena.cc",
+        "streams/stream_order.cc",
     ],
     hdrs = [
-        "arena.h",
-        "page_table.h",
-        "ranges.h",
-        "space.h",
-        "spin_lock.h",
-        "stream_order.h",
+        "address/page_table.h",
+        "address/ranges.h",
+        "address/space.h",
+        "address/spin_lock.h",
+        "cache/arena.h",
+        "streams/stream_order.h",
     ],
     deps = [
         "//core",
@@ -93,10 +93,10 @@ tandem_library(
 tandem_test(
     name = "allocator_test",
     srcs = [
-        "caching_allocator_test.cc",
-        "insight_test.cc",
-        "layers_test.cc",
-        "test_units.h",
+        "address/layers_test.cc",
+        "cache/caching_allocator_test.cc",
+        "testing/units.h",
+        "trace/insight_test.cc",
     ],
     deps = [
         ":allocator",
@@ -112,8 +112,8 @@ tandem_test(
 tandem_benchmark(
     name = "allocator_benchmark",
     srcs = [
-        "allocator_benchmark.cc",
-        "benchmark_method.h",
+        "benchmark/allocator_benchmark.cc",
+        "benchmark/method.h",
     ],
     deps = [":allocator"],
 )

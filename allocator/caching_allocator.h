@@ -58,7 +58,7 @@ class CachingAllocator : public Allocator {
   Snapshot TakeSnapshot() const;
 
  private:
-  explicit CachingAllocator(Ref<AllocatorImpl> impl)
+  explicit CachingAllocator(Ref<tandem::internal::AllocatorImpl> impl)
       : Allocator(std::move(impl)) {}
 };
 

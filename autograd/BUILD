@@ -4,15 +4,15 @@ load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library", "tandem_tes
 tandem_library(
     name = "autograd",
     srcs = [
-        "gemm.cc",
-        "matmul.cc",
+        "ops/gemm.cc",
+        "ops/matmul.cc",
     ],
     hdrs = [
         "autograd.h",
         "matmul.h",
     ],
     implementation_deps = [
-        ":place",
+        ":op_context",
         ":variable_private",
         "//core",
         "//core:core_private",
@@ -21,7 +21,7 @@ tandem_library(
         "@com_google_absl//absl/status:statusor",
         "@onednn",
     ],
-    private_hdrs = ["gemm.h"],
+    private_hdrs = ["ops/gemm.h"],
     visibility = ["//visibility:public"],
     deps = [":variable"],
 )
@@ -30,21 +30,21 @@ tandem_library(
 tandem_library(
     name = "variable",
     srcs = [
-        "activations.cc",
-        "arithmetic.cc",
-        "backward.cc",
-        "checkpoint.cc",
-        "function.cc",
-        "grad_check.cc",
-        "gradient_sum.cc",
-        "leaf.cc",
-        "lookups.cc",
-        "operation.cc",
-        "optimizers.cc",
-        "reductions.cc",
-        "saved.cc",
-        "shapes.cc",
-        "variable.cc",
+        "graph/backward.cc",
+        "graph/checkpoint.cc",
+        "graph/function.cc",
+        "graph/gradient_sum.cc",
+        "graph/leaf.cc",
+        "graph/saved.cc",
+        "graph/variable.cc",
+        "ops/activations.cc",
+        "ops/arithmetic.cc",
+        "ops/grad_check.cc",
+        "ops/lookups.cc",
+        "ops/operation.cc",
+        "ops/reductions.cc",
+        "ops/shapes.cc",
+        "optim/optimizers.cc",
     ],
     hdrs = [
         "backward.h",
@@ -61,7 +61,7 @@ tandem_library(
         "//autograd/distributed:__pkg__",
     ],
     implementation_deps = [
-        ":place",
+        ":op_context",
         "//core:core_private",
         "//core/kernels",
         "//core/kernels:kernels_private",
@@ -69,11 +69,13 @@ tandem_library(
         "@com_google_absl//absl/container:inlined_vector",
     ],
     private_hdrs = [
-        "elementwise.h",
-        "gradient_sum.h",
-        "leaf.h",
-        "operation.h",
-        "saved.h",
+        "ops/elementwise.h",
+        "graph/gradient_sum.h",
+        "graph/leaf.h",
+        "ops/operation.h",
+        "graph/roots.h",
+        "graph/saved.h",
+        "graph/variable_access.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
@@ -86,13 +88,14 @@ tandem_library(
 )
 
 tandem_library(
-    name = "place",
-    srcs = ["place.cc"],
-    hdrs = ["place.h"],
+    name = "op_context",
+    srcs = ["ops/op_context.cc"],
+    hdrs = ["ops/op_context.h"],
     visibility = ["//autograd:__subpackages__"],
     deps = [
         "//core",
         "//core/kernels",
+        "//core/kernels:kernels_private",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/types:span",
@@ -102,18 +105,18 @@ tandem_library(
 tandem_benchmark(
     name = "chain_benchmark",
     srcs = [
-        "benchmark_method.h",
-        "chain_benchmark.cc",
+        "benchmark/chain_benchmark.cc",
+        "benchmark/method.h",
     ],
     deps = [":variable"],
 )
 
 tandem_test_library(
     name = "testing",
-    hdrs = ["testing.h"],
+    hdrs = ["testing/helpers.h"],
     visibility = ["//:internal"],
     deps = [
-        ":place",
+        ":op_context",
         ":variable",
         "//tests/harness:matchers",
     ],
@@ -122,8 +125,8 @@ tandem_test_library(
 tandem_test(
     name = "autograd_test",
     srcs = [
-        "backward_test.cc",
-        "ops_test.cc",
+        "graph/backward_test.cc",
+        "ops/ops_test.cc",
     ],
     deps = [
         ":autograd",

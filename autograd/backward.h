@@ -72,11 +72,6 @@ absl::StatusOr<Variables> Gradients(absl::Span<const Output> outputs,
                                     absl::Span<const Variable> inputs,
                                     const GradientOptions& options = {});
 
-// For Tandem's own components. It adds a root for each output, even if one is
-// wrong; the error then begins with `name`.
-absl::Status AddRootsOf(const char* name, absl::Span<const Output> outputs,
-                        std::vector<engine::Root>& roots);
-
 }  // namespace tandem::autograd
 
 #endif  // TANDEM_AUTOGRAD_BACKWARD_H_

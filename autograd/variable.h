@@ -86,22 +86,9 @@ class Variable {
   // Whether these are handles to one Variable.
   bool IsSameAs(const Variable& other) const { return state_ == other.state_; }
 
-  // The rest is for Tandem's own components.
-
-  // Null unless this is a parameter.
-  Leaf* leaf() const { return state().leaf; }
-
-  // Whether the holder may write the elements, since no one else can see them.
-  bool IsWritable() const { return state_ && state_->IsWritable(); }
-
-  // Whether writing it would falsify its history.
-  bool is_guarded() const { return state().is_guarded; }
-
-  // Its status; or an error if it has been written since its history was made.
-  absl::Status CheckIntact() const;
-
  private:
   friend class Operation;
+  friend class VariableAccess;
 
   struct State final : engine::Gradient {
     State() = default;
@@ -145,10 +132,6 @@ class Variable {
   Ref<State> state_;
 };
 using Variables = std::vector<Variable>;
-
-// For Tandem's own components. Fails unless each of `variables` is a parameter,
-// and none is listed twice.
-absl::Status CheckParameters(absl::Span<const Variable> variables);
 
 // The history of `variables`, in Graphviz's DOT language.
 std::string ToGraphviz(absl::Span<const Variable> variables);

@@ -3,7 +3,7 @@ load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library")
 # Everything: the store, the front end, the backends and the launcher.
 tandem_library(
     name = "c10d",
-    srcs = ["c10d.cc"],
+    srcs = ["group/default_backend.cc"],
     hdrs = ["c10d.h"],
     implementation_deps = ["//core"],
     visibility = ["//visibility:public"],
@@ -22,10 +22,10 @@ tandem_library(
 tandem_library(
     name = "process_group",
     srcs = [
-        "group_state.cc",
-        "process_group.cc",
-        "regroup.cc",
-        "subgroup.cc",
+        "group/group_state.cc",
+        "group/process_group.cc",
+        "group/regroup.cc",
+        "group/subgroup.cc",
     ],
     hdrs = [
         "peer_op.h",
@@ -37,7 +37,7 @@ tandem_library(
         "//c10d/store",
         "@com_google_absl//absl/strings",
     ],
-    private_hdrs = ["group_state.h"],
+    private_hdrs = ["group/group_state.h"],
     visibility = ["//visibility:public"],
     deps = [
         ":backend",
@@ -53,15 +53,16 @@ tandem_library(
 tandem_library(
     name = "backend",
     srcs = [
-        "fault.cc",
-        "flight_record.cc",
-        "member.cc",
-        "operation.cc",
-        "signature.cc",
+        "backend/fault.cc",
+        "backend/member.cc",
+        "backend/operation.cc",
+        "backend/signature.cc",
+        "flight_record/flight_record.cc",
     ],
     hdrs = [
         "backend.h",
         "doorbell.h",
+        "event_count.h",
         "fault.h",
         "flight_record.h",
         "member.h",
@@ -88,9 +89,9 @@ tandem_library(
 
 # Sends and receives for a backend that has a stream of bytes to each peer.
 tandem_library(
-    name = "mailroom",
-    srcs = ["mailroom.cc"],
-    hdrs = ["mailroom.h"],
+    name = "message_matcher",
+    srcs = ["matching/message_matcher.cc"],
+    hdrs = ["matching/message_matcher.h"],
     visibility = [
         "//c10d:__subpackages__",
         "//tests/fuzz:__pkg__",
@@ -107,14 +108,14 @@ tandem_library(
 tandem_library(
     name = "peers",
     srcs = [
-        "monitor.cc",
-        "monitor_protocol.cc",
-        "peer_sockets.cc",
+        "net/failure_detector.cc",
+        "net/failure_detector_protocol.cc",
+        "net/peer_sockets.cc",
     ],
     hdrs = [
-        "monitor.h",
-        "monitor_protocol.h",
-        "peer_sockets.h",
+        "net/failure_detector.h",
+        "net/failure_detector_protocol.h",
+        "net/peer_sockets.h",
     ],
     visibility = [
         "//c10d:__subpackages__",
@@ -136,9 +137,10 @@ tandem_library(
 # Starts the ranks of a job on one host.
 tandem_library(
     name = "launch",
-    srcs = ["launch.cc"],
+    srcs = ["launch/launch.cc"],
     hdrs = ["launch.h"],
     implementation_deps = [
+        ":launcher_environment_private",
         ":line_relay",
         "//c10d/store",
         "//core",
@@ -156,33 +158,35 @@ tandem_library(
 
 tandem_library(
     name = "launcher_environment",
-    srcs = ["launcher_environment.cc"],
+    srcs = ["launch/placement.cc"],
     hdrs = ["launcher_environment.h"],
+    friends = ["//:internal"],
     implementation_deps = [
         "//core",
         "@com_google_absl//absl/strings",
     ],
+    private_hdrs = ["launch/placement.h"],
     deps = ["@com_google_absl//absl/status:statusor"],
 )
 
 tandem_library(
     name = "line_relay",
-    srcs = ["line_relay.cc"],
-    hdrs = ["line_relay.h"],
+    srcs = ["launch/line_relay.cc"],
+    hdrs = ["launch/line_relay.h"],
     deps = ["//core/os"],
 )
 
 tandem_library(
     name = "rendezvous",
     srcs = [
-        "hosted_store.cc",
-        "rendezvous.cc",
-        "round.cc",
+        "rendezvous/attempt.cc",
+        "rendezvous/hosted_store.cc",
+        "rendezvous/rendezvous.cc",
     ],
     hdrs = [
-        "hosted_store.h",
-        "rendezvous.h",
-        "round.h",
+        "rendezvous/attempt.h",
+        "rendezvous/hosted_store.h",
+        "rendezvous/rendezvous.h",
     ],
     visibility = [
         "//c10d/rpc:__pkg__",
@@ -191,6 +195,7 @@ tandem_library(
     deps = [
         ":backend",
         ":launcher_environment",
+        ":launcher_environment_private",
         "//c10d/store",
         "//core",
         "//core/os",
@@ -205,20 +210,20 @@ tandem_library(
 tandem_library(
     name = "scheduler",
     srcs = [
-        "request.cc",
-        "scheduler.cc",
-        "staging.cc",
-        "tick_clock.cc",
-        "work.cc",
+        "flight_record/tick_clock.cc",
+        "schedule/request.cc",
+        "schedule/scheduler.cc",
+        "schedule/staging.cc",
+        "schedule/work.cc",
     ],
     hdrs = [
-        "flight_recorder.h",
-        "request.h",
-        "scheduler.h",
-        "spinner.h",
-        "staging.h",
-        "tick_clock.h",
-        "work.h",
+        "flight_record/flight_recorder.h",
+        "flight_record/tick_clock.h",
+        "schedule/request.h",
+        "schedule/scheduler.h",
+        "schedule/spinner.h",
+        "schedule/staging.h",
+        "schedule/work.h",
     ],
     deps = [
         ":backend",
@@ -236,6 +241,6 @@ tandem_library(
 
 tandem_benchmark(
     name = "group_benchmark",
-    srcs = ["group_benchmark.cc"],
+    srcs = ["benchmark/group_benchmark.cc"],
     deps = [":c10d"],
 )

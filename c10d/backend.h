@@ -15,6 +15,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "tandem/c10d/doorbell.h"     // IWYU pragma: export
+#include "tandem/c10d/event_count.h"  // IWYU pragma: export
 #include "tandem/c10d/member.h"       // IWYU pragma: export
 #include "tandem/c10d/operation.h"    // IWYU pragma: export
 #include "tandem/c10d/store/store.h"  // IWYU pragma: export
@@ -65,7 +66,7 @@ class Backend {
   virtual void Expect(Operation& /*operation*/) {}
 
   // Rings when a stalled operation may be able to move, or a peer has failed.
-  virtual Doorbell& doorbell() = 0;
+  virtual EventCount& doorbell() = 0;
 
   // `operation` stays valid until it is done or Fail is called.
   virtual void Begin(Operation& operation) = 0;

@@ -4,18 +4,18 @@ load("//tools/build:defs.bzl", "tandem_library", "tandem_test")
 tandem_library(
     name = "core",
     srcs = [
-        "deadline.cc",
-        "device.cc",
-        "executor.cc",
-        "futex.cc",
-        "future.cc",
-        "future_state.cc",
-        "host_streams.cc",
-        "status.cc",
-        "storage.cc",
-        "tensor.cc",
-        "thread.cc",
-        "user_code.cc",
+        "async/executor.cc",
+        "async/future.cc",
+        "async/future_state.cc",
+        "async/user_code.cc",
+        "device/device.cc",
+        "device/host_streams.cc",
+        "errors/status.cc",
+        "tensor/storage.cc",
+        "tensor/tensor.cc",
+        "threading/deadline.cc",
+        "threading/futex.cc",
+        "threading/thread.cc",
     ],
     hdrs = [
         "backing.h",
@@ -41,12 +41,12 @@ tandem_library(
     ],
     linkopts = ["-pthread"],
     private_hdrs = [
-        "combination.h",
-        "exit_code.h",
-        "mutex.h",
-        "rows.h",
-        "thread.h",
-        "user_code.h",
+        "device/combination.h",
+        "errors/exit_code.h",
+        "threading/mutex.h",
+        "tensor/rows.h",
+        "threading/thread.h",
+        "async/user_code.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
@@ -65,14 +65,14 @@ tandem_library(
 
 # What the CUDA kernel and its double share with the rest. They link nothing.
 exports_files(
-    ["combination.h"],
+    ["device/combination.h"],
     visibility = ["//core/cuda:__pkg__"],
 )
 
 tandem_library(
     name = "elements",
     hdrs = [
-        "combination.h",
+        "device/combination.h",
         "dtype.h",
     ],
     visibility = ["//:internal"],
@@ -81,7 +81,7 @@ tandem_library(
 # Tensors to and from other libraries.
 tandem_library(
     name = "dlpack",
-    srcs = ["dlpack.cc"],
+    srcs = ["tensor/dlpack.cc"],
     hdrs = ["dlpack.h"],
     visibility = ["//visibility:public"],
     deps = [
@@ -94,7 +94,7 @@ tandem_library(
 # Flags, --help and exit codes for command-line programs.
 tandem_library(
     name = "program",
-    srcs = ["program.cc"],
+    srcs = ["program/program.cc"],
     hdrs = ["program.h"],
     implementation_deps = [
         ":core",
@@ -115,9 +115,9 @@ tandem_library(
 tandem_test(
     name = "core_test",
     srcs = [
-        "dlpack_test.cc",
-        "future_test.cc",
-        "tensor_test.cc",
+        "async/future_test.cc",
+        "tensor/dlpack_test.cc",
+        "tensor/tensor_test.cc",
     ],
     deps = [
         ":core",

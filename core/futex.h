@@ -9,9 +9,7 @@
 
 #include "tandem/core/deadline.h"
 
-namespace tandem {
-
-// Both are for Tandem's own components.
+namespace tandem::internal {
 
 // Sleeps if `word` holds `expected`, until a wake-up or `deadline`. May return
 // spuriously.
@@ -20,6 +18,6 @@ void FutexWait(const std::atomic<uint32_t>& word, uint32_t expected,
 
 void FutexWakeAll(const std::atomic<uint32_t>& word);
 
-}  // namespace tandem
+}  // namespace tandem::internal
 
 #endif  // TANDEM_CORE_FUTEX_H_

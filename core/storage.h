@@ -16,7 +16,7 @@ namespace tandem {
 
 class Storage;
 
-// This class and the next are for Tandem's own components.
+namespace internal {
 
 // What an allocator implements; see Allocator for the contract.
 class AllocatorImpl : public RefCounted {
@@ -76,6 +76,8 @@ class StorageOwner : public RefCounted {
   std::atomic<Use*> uses_ = nullptr;
 };
 
+}  // namespace internal
+
 // A source of Storage on one device. Blocks may outlive it.
 //
 // A copyable, thread-safe handle.
@@ -83,7 +85,8 @@ class Allocator {
  public:
   // Takes CPU memory from the C library, with no cache of its own.
   Allocator() = default;
-  explicit Allocator(Ref<AllocatorImpl> impl) : impl_(std::move(impl)) {}
+  explicit Allocator(Ref<internal::AllocatorImpl> impl)
+      : impl_(std::move(impl)) {}
 
   Device device() const;
 
@@ -96,10 +99,10 @@ class Allocator {
   bool operator==(const Allocator&) const = default;
 
  protected:
-  AllocatorImpl* impl() const { return impl_.get(); }
+  internal::AllocatorImpl* impl() const { return impl_.get(); }
 
  private:
-  Ref<AllocatorImpl> impl_;
+  Ref<internal::AllocatorImpl> impl_;
 };
 
 // Bytes, and whoever owns them. They go back to the owner when the last handle
@@ -112,7 +115,7 @@ class Storage {
   Storage() = default;
 
   // For allocators. A null `owner` means that the bytes are borrowed.
-  Storage(void* data, size_t size, Ref<StorageOwner> owner)
+  Storage(void* data, size_t size, Ref<internal::StorageOwner> owner)
       : data_(data), size_(size), owner_(std::move(owner)) {}
 
   // CPU memory that the caller keeps alive until all work on it has ended.
@@ -158,8 +161,8 @@ class Storage {
 
   // The allocator that made the bytes; the default one if none did.
   Allocator allocator() const {
-    return Allocator(
-        Ref<AllocatorImpl>::Share(owner_ ? owner_->allocator() : nullptr));
+    return Allocator(Ref<internal::AllocatorImpl>::Share(
+        owner_ ? owner_->allocator() : nullptr));
   }
 
   // Keeps the bytes from reuse until `stream` has finished all the work queued
@@ -172,7 +175,7 @@ class Storage {
  private:
   void* data_ = nullptr;
   size_t size_ = 0;
-  Ref<StorageOwner> owner_;
+  Ref<internal::StorageOwner> owner_;
   bool read_only_ = false;
 };
 

@@ -4,16 +4,17 @@ load("//tools/build:defs.bzl", "tandem_test")
 tandem_test(
     name = "distributed_test",
     srcs = [
-        "backend_test.cc",
-        "collectives_test.cc",
-        "failure_test.cc",
-        "groups_test.cc",
-        "harness_test.cc",
-        "regroup_test.cc",
-        "rendezvous_test.cc",
+        "groups/backend_test.cc",
+        "groups/collectives_test.cc",
+        "groups/failure_test.cc",
+        "groups/groups_test.cc",
+        "groups/harness_test.cc",
+        "groups/regroup_test.cc",
+        "groups/rendezvous_test.cc",
     ],
     deps = [
         "//allocator",
+        "//c10d:launcher_environment_private",
         "//c10d/shm",
         "//tests/harness:command",
         "@nlohmann_json//:json",
@@ -24,8 +25,8 @@ tandem_test(
 tandem_test(
     name = "programs_test",
     srcs = [
-        "launch_test.cc",
-        "train_test.cc",
+        "programs/launch_test.cc",
+        "programs/train_test.cc",
     ],
     data = [
         "//examples/own_arrays",
@@ -39,6 +40,7 @@ tandem_test(
         "//tools/store_server",
     ],
     deps = [
+        "//c10d:launcher_environment_private",
         "//tests/harness:command",
         "@com_google_absl//absl/strings",
         "@nlohmann_json//:json",

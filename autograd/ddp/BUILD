@@ -31,25 +31,26 @@ tandem_library(
 tandem_library(
     name = "reducer",
     srcs = [
-        "bookkeeping.cc",
         "hooks.cc",
-        "layout.cc",
-        "reducer.cc",
+        "reducer/bucket_layout.cc",
+        "reducer/metadata_collectives.cc",
+        "reducer/reducer.cc",
     ],
     hdrs = [
         "hooks.h",
         "reducer.h",
     ],
     implementation_deps = [
-        "//autograd:place",
+        "//autograd:op_context",
         "//core:core_private",
         "//core/kernels",
+        "//core/kernels:kernels_private",
         "@com_google_absl//absl/functional:function_ref",
     ],
     private_hdrs = [
-        "bookkeeping.h",
-        "layout.h",
-        "trail.h",
+        "reducer/metadata_collectives.h",
+        "reducer/bucket_layout.h",
+        "reducer/collective_order_hash.h",
     ],
     visibility = ["//visibility:public"],
     deps = [

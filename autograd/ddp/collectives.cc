@@ -6,14 +6,14 @@
 #include <utility>
 
 #include "tandem/autograd/function.h"
-#include "tandem/autograd/operation.h"
 #include "tandem/autograd/ops.h"
+#include "tandem/autograd/ops/operation.h"
 
 namespace tandem::autograd {
 namespace {
 
 using c10d::ProcessGroup;
-using Communicate = std::function<absl::StatusOr<Tensor>(const Place&)>;
+using Communicate = std::function<absl::StatusOr<Tensor>(const OpContext&)>;
 
 // They are all linear, so a derivative is another collective and saves nothing.
 class Collective final : public Function {
@@ -104,11 +104,11 @@ absl::StatusOr<int64_t> EqualShare(const ProcessGroup& group, const Tensor& x,
                          x.Describe(), group.size());
 }
 
-absl::StatusOr<Tensor> WithRows(const Place& place, const Tensor& x,
+absl::StatusOr<Tensor> WithRows(const OpContext& op_context, const Tensor& x,
                                 int64_t rows) {
   Dims shape(x.shape().begin(), x.shape().end());
   shape[0] = rows;
-  return place.New(shape, x.dtype());
+  return op_context.New(shape, x.dtype());
 }
 
 int64_t Total(const Rows& rows) {
@@ -119,10 +119,12 @@ int64_t Total(const Rows& rows) {
 
 Variable AllReduce(const ProcessGroup& group, const Variable& x, ReduceOp op) {
   const absl::Status linear = CheckLinear(op, x, internal::mode.records);
-  const auto forward = [&](const Place& place) -> absl::StatusOr<Tensor> {
+  const auto forward =
+      [&](const OpContext& op_context) -> absl::StatusOr<Tensor> {
     TANDEM_RETURN_IF_ERROR(linear);
-    TANDEM_ASSIGN_OR_RETURN(Tensor result, place.Copy(x.value()));
-    TANDEM_RETURN_IF_ERROR(group.AllReduce(result, op, place.stream).Wait());
+    TANDEM_ASSIGN_OR_RETURN(Tensor result, op_context.Copy(x.value()));
+    TANDEM_RETURN_IF_ERROR(
+        group.AllReduce(result, op, op_context.stream).Wait());
     return result;
   };
   return Run("AllReduce", group, x, forward, [=](const Variable& gradient) {
@@ -132,17 +134,19 @@ Variable AllReduce(const ProcessGroup& group, const Variable& x, ReduceOp op) {
 
 Variable AllGather(const ProcessGroup& group, const Variable& x,
                    const Rows& rows) {
-  const auto forward = [&](const Place& place) -> absl::StatusOr<Tensor> {
+  const auto forward =
+      [&](const OpContext& op_context) -> absl::StatusOr<Tensor> {
     const Tensor& part = x.value();
     TANDEM_ASSIGN_OR_RETURN(const int64_t own, CountRows(part));
     TANDEM_ASSIGN_OR_RETURN(const auto counts,
                             CountsOf(group, part, rows, own));
     TANDEM_ASSIGN_OR_RETURN(
         Tensor whole,
-        WithRows(place, part, rows.empty() ? own * group.size() : Total(rows)));
+        WithRows(op_context, part,
+                 rows.empty() ? own * group.size() : Total(rows)));
     TANDEM_RETURN_IF_ERROR(
-        (rows.empty() ? group.AllGather(part, whole, place.stream)
-                      : group.AllGather(part, whole, counts, place.stream))
+        (rows.empty() ? group.AllGather(part, whole, op_context.stream)
+                      : group.AllGather(part, whole, counts, op_context.stream))
             .Wait());
     return whole;
   };
@@ -159,7 +163,8 @@ Variable ReduceScatter(const ProcessGroup& group, const Variable& x,
 Variable ReduceScatter(const ProcessGroup& group, const Variable& x,
                        const Rows& rows, ReduceOp op) {
   const absl::Status linear = CheckLinear(op, x, internal::mode.records);
-  const auto forward = [&](const Place& place) -> absl::StatusOr<Tensor> {
+  const auto forward =
+      [&](const OpContext& op_context) -> absl::StatusOr<Tensor> {
     TANDEM_RETURN_IF_ERROR(linear);
     const Tensor& whole = x.value();
     TANDEM_ASSIGN_OR_RETURN(const int64_t share,
@@ -168,11 +173,11 @@ Variable ReduceScatter(const ProcessGroup& group, const Variable& x,
                             CountsOf(group, whole, rows, share));
     TANDEM_ASSIGN_OR_RETURN(
         Tensor part,
-        WithRows(place, whole, rows.empty() ? share : rows[group.rank()]));
+        WithRows(op_context, whole, rows.empty() ? share : rows[group.rank()]));
     TANDEM_RETURN_IF_ERROR(
         (rows.empty()
-             ? group.ReduceScatter(whole, part, op, place.stream)
-             : group.ReduceScatter(whole, part, counts, op, place.stream))
+             ? group.ReduceScatter(whole, part, op, op_context.stream)
+             : group.ReduceScatter(whole, part, counts, op, op_context.stream))
             .Wait());
     return part;
   };
@@ -184,7 +189,8 @@ Variable ReduceScatter(const ProcessGroup& group, const Variable& x,
 
 Variable AllToAll(const ProcessGroup& group, const Variable& x,
                   const Rows& sent, const Rows& received) {
-  const auto forward = [&](const Place& place) -> absl::StatusOr<Tensor> {
+  const auto forward =
+      [&](const OpContext& op_context) -> absl::StatusOr<Tensor> {
     if (sent.empty() != received.empty()) {
       return InvalidArgument(
           "give the rows that are sent and those received, or neither");
@@ -198,11 +204,12 @@ Variable AllToAll(const ProcessGroup& group, const Variable& x,
                             CountsOf(group, input, received, share));
     TANDEM_ASSIGN_OR_RETURN(
         Tensor output,
-        WithRows(place, input,
+        WithRows(op_context, input,
                  sent.empty() ? input.shape()[0] : Total(received)));
     TANDEM_RETURN_IF_ERROR(
-        (sent.empty() ? group.AllToAll(input, output, place.stream)
-                      : group.AllToAll(input, output, out, in, place.stream))
+        (sent.empty()
+             ? group.AllToAll(input, output, op_context.stream)
+             : group.AllToAll(input, output, out, in, op_context.stream))
             .Wait());
     return output;
   };

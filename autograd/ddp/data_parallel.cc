@@ -4,9 +4,10 @@
 #include <map>
 #include <vector>
 
-#include "tandem/autograd/leaf.h"
-#include "tandem/core/mutex.h"
+#include "tandem/autograd/graph/leaf.h"
+#include "tandem/autograd/graph/variable_access.h"
 #include "tandem/core/status.h"
+#include "tandem/core/threading/mutex.h"
 
 namespace tandem::autograd::ddp {
 
@@ -22,7 +23,8 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
 
   ~State() {
     for (size_t index = 0; index < keepers_.size(); ++index) {
-      parameters_[index].leaf()->HandBack(reducer_->gradient(index));
+      VariableAccess::LeafOf(parameters_[index])
+          ->HandBack(reducer_->gradient(index));
     }
   }
 
@@ -31,8 +33,9 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
   absl::Status BindLeaves() {
     for (size_t index = 0; index < parameters_.size(); ++index) {
       // A leaf that is using its keeper keeps all of this alive.
-      const auto earlier = parameters_[index].leaf()->Bind(
-          {shared_from_this(), &keepers_.emplace_back(*this, index)});
+      const auto earlier = VariableAccess::LeafOf(parameters_[index])
+                               ->Bind({shared_from_this(),
+                                       &keepers_.emplace_back(*this, index)});
       if (!earlier.ok()) {
         keepers_.pop_back();
         return Annotate(earlier.status(),
@@ -81,7 +84,7 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
   }
 
  private:
-  class Keeper final : public GradientKeeper {
+  class Keeper final : public GradientOwner {
    public:
     Keeper(State& state, size_t index) : state_(state), index_(index) {}
 
@@ -108,8 +111,8 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
          ++index) {
       const std::optional<Tensor> average = reducer_->gradient(index);
       if (!average) continue;
-      Leaf& leaf = *parameters_[index].leaf();
-      leaf.place().Use(*average);
+      Leaf& leaf = *VariableAccess::LeafOf(parameters_[index]);
+      leaf.op_context().Use(*average);
       TANDEM_RETURN_IF_ERROR(sink->Add(leaf, *average, /*can_take=*/false));
       reducer_->Clear(index);
     }
@@ -194,7 +197,7 @@ absl::StatusOr<DataParallel> DataParallel::Create(
   std::vector<Tensor> values;
   for (const Variable& parameter : parameters) {
     if (options.names.size() == values.size()) {
-      options.names.push_back(parameter.leaf()->own_name());
+      options.names.push_back(VariableAccess::LeafOf(parameter)->own_name());
     }
     values.push_back(parameter.value());
   }

@@ -1,6 +1,6 @@
 #include "tandem/autograd/ddp/hooks.h"
 
-#include "tandem/autograd/place.h"
+#include "tandem/autograd/ops/op_context.h"
 #include "tandem/core/kernels/combine.h"
 #include "tandem/core/status.h"
 
@@ -14,7 +14,7 @@ absl::Status Convert(const Tensor& to, const Tensor& from) {
 Future<Tensor> Compress(const c10d::ProcessGroup& group, const Tensor& values,
                         DType dtype) {
   const absl::StatusOr<Tensor> small =
-      Place::Of(values).New(values.shape(), dtype);
+      OpContext::Of(values).New(values.shape(), dtype);
   const absl::Status converted =
       small.ok() ? Convert(*small, values) : small.status();
   if (!converted.ok()) return Future<Tensor>(converted);

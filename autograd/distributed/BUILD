@@ -21,12 +21,12 @@ tandem_library(
         "@com_google_absl//absl/status",
     ],
     private_hdrs = [
-        "context_state.h",
-        "part.h",
-        "protocol.h",
-        "receive_node.h",
-        "registry.h",
-        "watchdog.h",
+        "context/context_state.h",
+        "pass/worker_pass.h",
+        "wire/protocol.h",
+        "pass/receive_node.h",
+        "context/registry.h",
+        "context/watchdog.h",
     ],
     visibility = ["//visibility:public"],
     deps = [

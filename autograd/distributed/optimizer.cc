@@ -6,7 +6,7 @@
 #include <string_view>
 #include <tuple>
 
-#include "tandem/core/mutex.h"
+#include "tandem/core/threading/mutex.h"
 
 namespace tandem::autograd::distributed {
 namespace {

@@ -3,12 +3,12 @@ load("//tools/build:defs.bzl", "tandem_library", "tandem_test")
 tandem_library(
     name = "engine",
     srcs = [
-        "caller.cc",
-        "graphviz.cc",
-        "node.cc",
-        "pass_lifetime.cc",
-        "pass_tasks.cc",
-        "plan.cc",
+        "graph/graphviz.cc",
+        "graph/node.cc",
+        "graph/plan.cc",
+        "pass/caller_queue.cc",
+        "pass/pass_lifetime.cc",
+        "pass/pass_tasks.cc",
     ],
     hdrs = [
         "engine.h",
@@ -21,9 +21,9 @@ tandem_library(
         "@com_google_absl//absl/strings:str_format",
     ],
     private_hdrs = [
-        "caller.h",
-        "local_pass.h",
-        "plan.h",
+        "pass/caller_queue.h",
+        "pass/local_pass.h",
+        "graph/plan.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
@@ -38,7 +38,7 @@ tandem_library(
 
 tandem_test(
     name = "engine_test",
-    srcs = ["engine_test.cc"],
+    srcs = ["pass/engine_test.cc"],
     deps = [
         ":engine",
         "//tests/harness:matchers",

@@ -13,20 +13,20 @@ tandem_library(
 tandem_library(
     name = "network",
     srcs = [
-        "collectives.cc",
-        "network.cc",
-        "transport.cc",
+        "backend/collectives.cc",
+        "backend/network.cc",
+        "backend/transport.cc",
     ],
     hdrs = [
-        "collectives.h",
-        "links.h",
-        "network.h",
-        "transport.h",
+        "backend/collectives.h",
+        "backend/links.h",
+        "backend/network.h",
+        "backend/transport.h",
     ],
     visibility = ["//c10d/hybrid:__pkg__"],
     deps = [
         "//c10d:backend",
-        "//c10d:mailroom",
+        "//c10d:message_matcher",
         "//c10d:peers",
         "//core",
         "//core/kernels",

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "tandem/c10d/gloo/network.h"
+#include "tandem/c10d/gloo/backend/network.h"
 
 namespace tandem::c10d {
 

@@ -4,9 +4,9 @@ load("//tools/build:defs.bzl", "tandem_library")
 tandem_library(
     name = "hybrid",
     srcs = [
-        "hosts.cc",
-        "hosts.h",
         "hybrid.cc",
+        "topology/hosts.cc",
+        "topology/hosts.h",
     ],
     hdrs = ["hybrid.h"],
     implementation_deps = [

@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
-#include "c10d/hybrid/hosts.h"
-#include "tandem/c10d/gloo/network.h"
+#include "c10d/hybrid/topology/hosts.h"
+#include "tandem/c10d/gloo/backend/network.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d {
@@ -40,7 +40,7 @@ class Hybrid final : public Backend {
 
   std::string_view name() const override { return "hybrid"; }
   Allocator allocator() const override { return shm_->allocator(); }
-  Doorbell& doorbell() override { return shm_->doorbell(); }
+  EventCount& doorbell() override { return shm_->doorbell(); }
 
   void Begin(Operation& operation) override {
     if (!IsLayered(operation)) return network_->Begin(operation);

@@ -19,15 +19,15 @@ tandem_library(
 tandem_library(
     name = "internals",
     srcs = [
-        "agreement.cc",
-        "calls.cc",
-        "communicator.cc",
+        "library/calls.cc",
+        "library/communicator.cc",
+        "ordering/agreement.cc",
     ],
     hdrs = [
-        "agreement.h",
-        "calls.h",
-        "communicator.h",
-        "launch_order.h",
+        "library/calls.h",
+        "library/communicator.h",
+        "ordering/agreement.h",
+        "ordering/launch_order.h",
     ],
     linkopts = ["-ldl"],
     deps = [

@@ -7,12 +7,12 @@
 #include <vector>
 
 #include "tandem/allocator/caching_allocator.h"
-#include "tandem/c10d/monitor.h"
-#include "tandem/c10d/nccl/agreement.h"
-#include "tandem/c10d/nccl/calls.h"
-#include "tandem/c10d/nccl/communicator.h"
-#include "tandem/c10d/nccl/launch_order.h"
-#include "tandem/c10d/peer_sockets.h"
+#include "tandem/c10d/nccl/library/calls.h"
+#include "tandem/c10d/nccl/library/communicator.h"
+#include "tandem/c10d/nccl/ordering/agreement.h"
+#include "tandem/c10d/nccl/ordering/launch_order.h"
+#include "tandem/c10d/net/failure_detector.h"
+#include "tandem/c10d/net/peer_sockets.h"
 #include "tandem/core/cuda/cuda.h"
 #include "tandem/core/status.h"
 
@@ -22,12 +22,12 @@ namespace {
 class Nccl final : public Backend {
  public:
   Nccl(int rank, Allocator allocator, Storage token,
-       std::unique_ptr<Monitor> monitor,
+       std::unique_ptr<FailureDetector> detector,
        std::unique_ptr<nccl::Communicator> communicator)
       : allocator_(std::move(allocator)),
         token_(std::move(token)),
-        monitor_(std::move(monitor)),
-        agreement_(*monitor_, rank),
+        detector_(std::move(detector)),
+        agreement_(*detector_, rank),
         communicator_(std::move(communicator)) {}
 
   std::string_view name() const override { return "nccl"; }
@@ -36,7 +36,7 @@ class Nccl final : public Backend {
   }
   Allocator allocator() const override { return allocator_; }
   Stream stream() const override { return token_.stream(); }
-  Doorbell& doorbell() override { return monitor_->doorbell(); }
+  EventCount& doorbell() override { return detector_->event_count(); }
 
   void Expect(Operation& operation) override {
     agreement_.Announce(operation);
@@ -56,38 +56,39 @@ class Nccl final : public Backend {
                                            : Progress::kDone;
   }
 
-  bool HasLeft(int rank) const override { return monitor_->HasLeft(rank); }
+  bool HasLeft(int rank) const override { return detector_->HasLeft(rank); }
 
   absl::Status CheckPeers() override {
-    absl::Status peers = monitor_->failure();
+    absl::Status peers = detector_->failure();
     if (ended_) return peers;
     // First, since all that a peer said before it closed has then been heard.
     std::vector<int> closed = agreement_.Stragglers();
-    std::erase_if(closed, [&](int rank) { return !monitor_->HasClosed(rank); });
+    std::erase_if(closed,
+                  [&](int rank) { return !detector_->HasClosed(rank); });
     TANDEM_RETURN_IF_ERROR(agreement_.Compare());
     TANDEM_RETURN_IF_ERROR(peers);
     for (const int rank : agreement_.Stragglers()) {
       if (std::ranges::count(closed, rank) > 0) {
-        return monitor_->members()[rank].ClosedTooSoon();
+        return detector_->members()[rank].ClosedTooSoon();
       }
     }
     return communicator_->Poll().status();
   }
 
   absl::Status BlameStragglers(const Operation& operation) override {
-    return monitor_->BlameStragglers(operation, std::nullopt);
+    return detector_->BlameStragglers(operation, std::nullopt);
   }
 
   void Fail(const absl::Status& cause) override {
     ended_ = true;
     order_.Leave(this);
-    monitor_->ReportFailure(cause);
+    detector_->ReportFailure(cause);
     communicator_->BeginToEnd(/*orderly=*/false);
   }
 
   void Close() override {
     ended_ = true;
-    monitor_->ReportClose();
+    detector_->ReportClose();
     communicator_->BeginToEnd(/*orderly=*/true);
     communicator_->AwaitEnd();
   }
@@ -110,7 +111,7 @@ class Nccl final : public Backend {
   const Allocator allocator_;
   const Storage
       token_;  // What a barrier reduces. It is on the backend's stream.
-  const std::unique_ptr<Monitor> monitor_;
+  const std::unique_ptr<FailureDetector> detector_;
   nccl::Agreement agreement_;
   const std::unique_ptr<nccl::Communicator> communicator_;
   const Operation* launching_ = nullptr;
@@ -134,14 +135,16 @@ BackendFactory NcclBackend(int device, NetworkOptions network) {
     TANDEM_ASSIGN_OR_RETURN(const Storage token, allocator.Allocate(1, stream));
     TANDEM_ASSIGN_OR_RETURN(const std::string address,
                             ChooseAddress(context, network));
-    TANDEM_ASSIGN_OR_RETURN(auto monitor, Monitor::Connect(context, address));
-    auto communicator = nccl::Communicator::Create(context, device, *monitor);
+    TANDEM_ASSIGN_OR_RETURN(auto detector,
+                            FailureDetector::Connect(context, address));
+    auto communicator = nccl::Communicator::Create(context, device, *detector);
     if (!communicator.ok()) {
-      monitor->ReportFailure(communicator.status());
+      detector->ReportFailure(communicator.status());
       return communicator.status();
     }
     return std::make_unique<Nccl>(context.rank(), allocator, token,
-                                  std::move(monitor), *std::move(communicator));
+                                  std::move(detector),
+                                  *std::move(communicator));
   };
 }
 

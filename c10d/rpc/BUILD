@@ -4,16 +4,16 @@ load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library")
 tandem_library(
     name = "rpc",
     srcs = [
-        "agent.cc",
-        "calling.cc",
-        "handler_pool.cc",
-        "link.cc",
-        "mesh.cc",
-        "network.cc",
-        "references.cc",
-        "serving.cc",
-        "shutdown.cc",
-        "switchboard.cc",
+        "agent/agent.cc",
+        "agent/agent_impl.cc",
+        "agent/calling.cc",
+        "agent/handler_pool.cc",
+        "agent/references.cc",
+        "agent/serving.cc",
+        "agent/shutdown.cc",
+        "transport/link.cc",
+        "transport/mesh.cc",
+        "transport/network.cc",
     ],
     hdrs = [
         "agent.h",
@@ -32,12 +32,12 @@ tandem_library(
         "@com_google_absl//absl/strings",
     ],
     private_hdrs = [
-        "handler_pool.h",
-        "link.h",
-        "mesh.h",
-        "network.h",
-        "references.h",
-        "switchboard.h",
+        "agent/handler_pool.h",
+        "transport/link.h",
+        "transport/mesh.h",
+        "transport/network.h",
+        "agent/references.h",
+        "agent/agent_impl.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
@@ -55,8 +55,8 @@ tandem_library(
 tandem_library(
     name = "wire",
     srcs = [
-        "frame.cc",
-        "message.cc",
+        "wire/frame.cc",
+        "wire/message.cc",
     ],
     hdrs = [
         "codec.h",
@@ -64,7 +64,7 @@ tandem_library(
     ],
     friends = ["//tests/fuzz:__pkg__"],
     implementation_deps = ["@com_google_absl//absl/types:span"],
-    private_hdrs = ["frame.h"],
+    private_hdrs = ["wire/frame.h"],
     visibility = ["//tests/fuzz:__pkg__"],
     deps = [
         "//core",
@@ -75,7 +75,7 @@ tandem_library(
 
 tandem_benchmark(
     name = "call_benchmark",
-    srcs = ["call_benchmark.cc"],
+    srcs = ["benchmark/call_benchmark.cc"],
     deps = [
         ":rpc",
         "//c10d/store",

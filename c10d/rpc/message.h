@@ -65,9 +65,9 @@ struct Message {
 };
 
 // The way to one worker.
-class Outlet {
+class BlobAllocator {
  public:
-  virtual ~Outlet() = default;
+  virtual ~BlobAllocator() = default;
   virtual absl::StatusOr<Storage> NewBlob(size_t bytes) = 0;
 };
 
@@ -105,7 +105,7 @@ class Cursor {
 // Copies values into a message. Move-only and thread-compatible.
 class Writer : public internal::Cursor {
  public:
-  Writer(internal::Outlet* outlet, int peer, size_t limit, bool is_reply,
+  Writer(internal::BlobAllocator* outlet, int peer, size_t limit, bool is_reply,
          std::shared_ptr<Baggage> baggage)
       : Cursor(peer, std::move(baggage), {}),
         outlet_(outlet),
@@ -133,7 +133,7 @@ class Writer : public internal::Cursor {
  private:
   bool Take(size_t bytes);
 
-  internal::Outlet* outlet_;
+  internal::BlobAllocator* outlet_;
   size_t limit_;
   size_t used_ = 0;
   bool is_reply_;

@@ -20,23 +20,23 @@ tandem_library(
 tandem_library(
     name = "protocol",
     srcs = [
-        "channel.cc",
-        "collectives.cc",
-        "exchange.cc",
-        "mesh.cc",
-        "rings.cc",
+        "algorithms/collectives.cc",
+        "algorithms/staged_collective.cc",
+        "channel/channel.cc",
+        "channel/mesh.cc",
+        "channel/rings.cc",
     ],
     hdrs = [
-        "channel.h",
-        "collectives.h",
-        "exchange.h",
-        "mesh.h",
-        "rings.h",
-        "take.h",
+        "algorithms/collectives.h",
+        "algorithms/staged_collective.h",
+        "channel/cache_line.h",
+        "channel/channel.h",
+        "channel/mesh.h",
+        "channel/rings.h",
     ],
     deps = [
         "//c10d:backend",
-        "//c10d:mailroom",
+        "//c10d:message_matcher",
         "//c10d:peers",
         "//core",
         "//core/kernels",
@@ -51,7 +51,7 @@ tandem_library(
 
 tandem_test(
     name = "protocol_test",
-    srcs = ["protocol_test.cc"],
+    srcs = ["algorithms/protocol_test.cc"],
     deps = [
         ":protocol",
         "//core/os",

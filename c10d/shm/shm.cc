@@ -7,13 +7,13 @@
 #include <utility>
 #include <vector>
 
+#include "tandem/allocator/backing/host_backing.h"
 #include "tandem/allocator/caching_allocator.h"
-#include "tandem/allocator/host_backing.h"
-#include "tandem/c10d/shm/channel.h"
-#include "tandem/c10d/shm/collectives.h"
-#include "tandem/c10d/shm/exchange.h"
-#include "tandem/c10d/shm/mesh.h"
-#include "tandem/c10d/shm/rings.h"
+#include "tandem/c10d/shm/algorithms/collectives.h"
+#include "tandem/c10d/shm/algorithms/staged_collective.h"
+#include "tandem/c10d/shm/channel/channel.h"
+#include "tandem/c10d/shm/channel/mesh.h"
+#include "tandem/c10d/shm/channel/rings.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/status.h"
 
@@ -47,21 +47,21 @@ class Shm final : public Backend {
         rings_(
             mesh_.common.data() + shm::Channel::MemoryBytes(channel_.ranks()),
             channel_),
-        mailroom_(rings_, rank, channel_.ranks()) {}
+        matcher_(rings_, rank, channel_.ranks()) {}
 
   std::string_view name() const override { return "shm"; }
   Allocator allocator() const override { return allocator_; }
-  Doorbell& doorbell() override { return channel_.doorbell(); }
+  EventCount& doorbell() override { return channel_.event_count(); }
 
   void Begin(Operation& operation) override {
-    if (!IsCollective(operation.kind())) return mailroom_.Begin(operation);
+    if (!IsCollective(operation.kind())) return matcher_.Begin(operation);
     in_collective_ = true;
     if (HasOwnAlgorithm(operation.kind())) return collectives_.Begin(operation);
     exchange_.Begin(operation);
   }
 
   absl::StatusOr<Progress> Advance(Operation& operation) override {
-    if (!IsCollective(operation.kind())) return mailroom_.Advance(operation);
+    if (!IsCollective(operation.kind())) return matcher_.Advance(operation);
     absl::StatusOr<Progress> progress = HasOwnAlgorithm(operation.kind())
                                             ? collectives_.Advance()
                                             : exchange_.Advance();
@@ -69,7 +69,7 @@ class Shm final : public Backend {
     return progress;
   }
 
-  bool AreTransfersQuiet() override { return mailroom_.AreTransfersQuiet(); }
+  bool AreTransfersQuiet() override { return matcher_.AreTransfersQuiet(); }
 
   bool HasLeft(int rank) const override {
     return channel_.HasClosed(rank) || HasHungUp(mesh_.peers[rank].socket);
@@ -135,7 +135,7 @@ class Shm final : public Backend {
     if (channel_.HasFailed()) {
       return absl::OkStatus();  // The transfers may be gone.
     }
-    if (!missed) missed = mailroom_.FindLostPeer();
+    if (!missed) missed = matcher_.FindLostPeer();
     return missed ? members_[*missed].ClosedTooSoon() : absl::OkStatus();
   }
 
@@ -145,9 +145,9 @@ class Shm final : public Backend {
   const Allocator allocator_;
   shm::Channel channel_;
   shm::Collectives collectives_;
-  shm::Exchange exchange_;
+  shm::StagedCollective exchange_;
   shm::Rings rings_;
-  Mailroom mailroom_;
+  MessageMatcher matcher_;
   bool in_collective_ = false;
 };
 

@@ -4,12 +4,12 @@ load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library", "tandem_tes
 tandem_library(
     name = "store",
     srcs = [
-        "file_store.cc",
-        "memory_store.cc",
-        "prefix_store.cc",
-        "tcp_store.cc",
-        "tcp_store_server.cc",
-        "wire_store.cc",
+        "client/prefix_store.cc",
+        "client/tcp_store.cc",
+        "client/wire_store.cc",
+        "local/file_store.cc",
+        "local/memory_store.cc",
+        "server/tcp_store_server.cc",
     ],
     hdrs = [
         "file_store.h",
@@ -39,20 +39,20 @@ tandem_library(
 tandem_library(
     name = "wire",
     srcs = [
-        "connection.cc",
-        "connection_pool.cc",
-        "journal.cc",
-        "key_table.cc",
-        "local_table.cc",
-        "protocol.cc",
+        "client/connection.cc",
+        "client/connection_pool.cc",
+        "local/journal.cc",
+        "local/local_table.cc",
+        "server/key_table.cc",
+        "wire/protocol.cc",
     ],
     hdrs = [
-        "connection.h",
-        "connection_pool.h",
-        "journal.h",
-        "key_table.h",
-        "local_table.h",
-        "protocol.h",
+        "client/connection.h",
+        "client/connection_pool.h",
+        "local/journal.h",
+        "local/local_table.h",
+        "server/key_table.h",
+        "wire/protocol.h",
     ],
     visibility = ["//tests/fuzz:__pkg__"],
     deps = [
@@ -74,10 +74,10 @@ tandem_library(
 tandem_test(
     name = "store_test",
     srcs = [
-        "file_store_test.cc",
-        "store_test.cc",
-        "tcp_store_test.cc",
-        "wire_test.cc",
+        "client/store_test.cc",
+        "client/tcp_store_test.cc",
+        "local/file_store_test.cc",
+        "wire/wire_test.cc",
     ],
     data = ["testdata/version_1.store"],
     deps = [
@@ -93,8 +93,8 @@ tandem_test(
 tandem_benchmark(
     name = "store_benchmark",
     srcs = [
-        "benchmark_method.h",
-        "store_benchmark.cc",
+        "benchmark/method.h",
+        "benchmark/store_benchmark.cc",
     ],
     deps = [":store"],
 )

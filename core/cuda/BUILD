@@ -16,22 +16,22 @@ tandem_library(
 tandem_library(
     name = "internals",
     srcs = [
-        "address_range.cc",
-        "context.cc",
-        "driver.cc",
-        "marker.cc",
-        "memory.cc",
-        "poller.cc",
-        "stream.cc",
+        "driver/context.cc",
+        "driver/driver.cc",
+        "memory/address_range.cc",
+        "memory/memory.cc",
+        "stream/event_state.cc",
+        "stream/poller.cc",
+        "stream/stream.cc",
     ],
     hdrs = [
-        "address_range.h",
-        "context.h",
-        "driver.h",
-        "marker.h",
-        "memory.h",
-        "poller.h",
-        "stream.h",
+        "driver/context.h",
+        "driver/driver.h",
+        "memory/address_range.h",
+        "memory/memory.h",
+        "stream/event_state.h",
+        "stream/poller.h",
+        "stream/stream.h",
     ],
     linkopts = ["-ldl"],
     textual_hdrs = ["combine.ptx.inc"],
@@ -51,15 +51,15 @@ tandem_library(
 genrule(
     name = "combine_ptx",
     srcs = [
-        "combine.cu",
-        "//core:combination.h",
+        "stream/combine.cu",
+        "//core:device/combination.h",
         "@cuda//:nvcc",
     ],
     outs = ["combine.ptx.inc"],
     cmd = """
         nvcc=$$(readlink -f $(location @cuda//:nvcc))
-        root=$$(dirname $$(dirname $(location //core:combination.h)))
-        $$nvcc -std=c++20 -ptx -arch=compute_75 -fmad=false -I$$root $(location combine.cu) -o $@.ptx
+        root=$$(dirname $$(dirname $$(dirname $(location //core:device/combination.h))))
+        $$nvcc -std=c++20 -ptx -arch=compute_75 -fmad=false -I$$root $(location stream/combine.cu) -o $@.ptx
         { echo 'R"ptx('; cat $@.ptx; echo ')ptx"'; } >$@
         rm $@.ptx
     """,

@@ -4,11 +4,11 @@
 #include <string>
 #include <utility>
 
-#include "tandem/core/cuda/context.h"
-#include "tandem/core/cuda/memory.h"
-#include "tandem/core/cuda/stream.h"
-#include "tandem/core/mutex.h"
+#include "tandem/core/cuda/driver/context.h"
+#include "tandem/core/cuda/memory/memory.h"
+#include "tandem/core/cuda/stream/stream.h"
 #include "tandem/core/status.h"
+#include "tandem/core/threading/mutex.h"
 
 namespace tandem::cuda {
 namespace {

@@ -11,9 +11,9 @@ config_setting(
 tandem_library(
     name = "kernels",
     srcs = [
-        "combine.cc",
-        "elementwise.cc",
-        "reduce.cc",
+        "combine/combine.cc",
+        "cpu/elementwise.cc",
+        "cpu/reduce.cc",
     ],
     hdrs = [
         "combine.h",
@@ -31,16 +31,19 @@ tandem_library(
             "-funswitch-loops",
         ],
     }),
-    friends = ["//autograd:__pkg__"],
+    friends = ["//autograd:__subpackages__"],
     implementation_deps = [
         "//core:core_private",
         "@com_google_highway//:hwy",
     ],
-    private_hdrs = ["elementwise.h"],
+    private_hdrs = [
+        "combine/unchecked.h",
+        "cpu/elementwise.h",
+    ],
     # Each source includes itself.
     textual_hdrs = [
-        "elementwise.cc",
-        "reduce.cc",
+        "cpu/elementwise.cc",
+        "cpu/reduce.cc",
     ],
     visibility = ["//visibility:public"],
     deps = [

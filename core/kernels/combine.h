@@ -27,11 +27,6 @@ struct Term {
 absl::Status Combine(const Tensor& out, std::initializer_list<Term> terms,
                      double constant, const Stream& stream);
 
-// The same, for Tandem's own components, which have checked all that.
-absl::Status CombineUnchecked(const Tensor& out,
-                              std::initializer_list<Term> terms,
-                              double constant, const Stream& stream);
-
 }  // namespace tandem::kernels
 
 #endif  // TANDEM_CORE_KERNELS_COMBINE_H_

@@ -7,7 +7,7 @@
 
 #include "gmock/gmock.h"
 #include "hwy/targets.h"
-#include "tandem/core/kernels/elementwise.h"
+#include "tandem/core/kernels/cpu/elementwise.h"
 #include "tandem/core/kernels/reduce.h"
 
 namespace tandem::kernels {

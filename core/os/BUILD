@@ -10,12 +10,12 @@ tandem_library(
         "socket.cc",
     ],
     hdrs = [
+        "busy_poller.h",
         "fd.h",
         "memory.h",
         "process.h",
         "socket.h",
         "unique_id.h",
-        "vigil.h",
     ],
     visibility = ["//:internal"],
     deps = [

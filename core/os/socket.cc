@@ -17,7 +17,7 @@
 #include "absl/functional/function_ref.h"
 #include "tandem/core/future.h"
 #include "tandem/core/status.h"
-#include "tandem/core/thread.h"
+#include "tandem/core/threading/thread.h"
 
 namespace tandem {
 namespace {

@@ -37,7 +37,7 @@ class Backend final : public tandem::c10d::Backend {
         store_(std::move(store)) {}
 
   std::string_view name() const override { return "store"; }
-  tandem::c10d::Doorbell& doorbell() override { return doorbell_; }
+  tandem::c10d::EventCount& doorbell() override { return event_count_; }
 
   absl::Status Supports(const Operation& operation) const override {
     if (operation.kind() == OpKind::kBarrier ||
@@ -67,7 +67,7 @@ class Backend final : public tandem::c10d::Backend {
     thread_.Execute([this, letters = std::move(letters),
                      promise = std::move(promise)]() mutable {
       promise.Set(Swap(letters));
-      doorbell_.Ring();
+      event_count_.NotifyAll();
     });
   }
 
@@ -162,7 +162,7 @@ class Backend final : public tandem::c10d::Backend {
   const int rank_;
   const std::vector<Member> members_;
   const std::shared_ptr<tandem::c10d::Store> store_;
-  tandem::c10d::Doorbell doorbell_;
+  tandem::c10d::EventCount event_count_;
   tandem::Future<Letters> replies_{Letters()};
   std::optional<Signature> last_finished_;
   std::atomic<int> awaited_ = 0;

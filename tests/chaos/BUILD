@@ -40,7 +40,7 @@ sh_test(
     size = "large",
     srcs = ["cut_link_test.sh"],
     data = [
-        "//tests/manual:two_hosts.sh",
+        "//tests/manual:hosts/two_hosts.sh",
         "//tools:setup.sh",
         "//tools/collective_bench",
     ],

@@ -3,8 +3,8 @@
 # its deadline, naming the ranks of the other host.
 set -euo pipefail
 
-# shellcheck source=tests/manual/two_hosts.sh
-source tests/manual/two_hosts.sh
+# shellcheck source=tests/manual/hosts/two_hosts.sh
+source tests/manual/hosts/two_hosts.sh
 
 collectives=(allreduce broadcast allgather reducescatter alltoall)
 for seed in {1..8}; do

@@ -6,10 +6,10 @@ package(default_visibility = ["//tests:__subpackages__"])
 tandem_test_library(
     name = "conformance",
     srcs = [
-        "behaviour_conformance.cc",
-        "failure_conformance.cc",
-        "result_conformance.cc",
-        "transfer_conformance.cc",
+        "cases/behaviour.cc",
+        "cases/failures.cc",
+        "cases/results.cc",
+        "cases/transfers.cc",
     ],
     visibility = ["//visibility:public"],
     deps = [
@@ -21,7 +21,7 @@ tandem_test_library(
 # Apart from those, so that a backend's author need not build autograd.
 tandem_test_library(
     name = "data_parallel",
-    srcs = ["data_parallel_conformance.cc"],
+    srcs = ["cases/data_parallel.cc"],
     deps = [
         ":suite",
         "//autograd:testing",
@@ -58,7 +58,7 @@ tandem_library(
 
 tandem_test_library(
     name = "host_backends",
-    srcs = ["host_backends.cc"],
+    srcs = ["backends/host_backends.cc"],
     deps = [
         ":suite",
         "//c10d",
@@ -77,8 +77,8 @@ tandem_test(
 
 tandem_test_library(
     name = "gpu_backends",
-    srcs = ["gpu_backends.cc"],
-    hdrs = ["gpu_backends.h"],
+    srcs = ["backends/gpu_backends.cc"],
+    hdrs = ["backends/gpu_backends.h"],
     deps = [
         ":suite",
         "//c10d",
@@ -89,7 +89,7 @@ tandem_test_library(
 
 tandem_test_library(
     name = "gpu_cases",
-    srcs = ["gpu_test.cc"],
+    srcs = ["cases/gpu.cc"],
     deps = [
         ":conformance",
         ":data_parallel",

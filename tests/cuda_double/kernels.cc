@@ -6,7 +6,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include "tandem/core/combination.h"
+#include "tandem/core/device/combination.h"
 #include "tandem/core/dtype.h"
 #include "tests/cuda_double/machine.h"
 

@@ -4,7 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "tandem/core/cuda/context.h"
+#include "tandem/core/cuda/driver/context.h"
 
 namespace {
 

@@ -4,14 +4,14 @@ load("//tools/build:defs.bzl", "tandem_test", "tandem_test_library")
 tandem_test_library(
     name = "conformance",
     srcs = [
-        "allocator_conformance.cc",
-        "autograd_conformance.cc",
-        "conformance.cc",
-        "model_conformance.cc",
-        "sharing_conformance.cc",
-        "stream_conformance.cc",
+        "conformance/allocator.cc",
+        "conformance/autograd.cc",
+        "conformance/model.cc",
+        "conformance/sharing.cc",
+        "conformance/streams.cc",
+        "conformance/suite.cc",
     ],
-    hdrs = ["conformance.h"],
+    hdrs = ["conformance/suite.h"],
     deps = [
         "//allocator",
         "//autograd:testing",
@@ -25,16 +25,16 @@ tandem_test_library(
 
 tandem_test(
     name = "host_streams_test",
-    srcs = ["host_streams_test.cc"],
+    srcs = ["host_streams/host_streams_test.cc"],
     deps = [":conformance"],
 )
 
 tandem_test_library(
     name = "cuda_cases",
     srcs = [
-        "cuda_graph_test.cc",
-        "cuda_test.cc",
-        "cuda_test.h",
+        "cuda/cuda_graph_test.cc",
+        "cuda/cuda_test.cc",
+        "cuda/cuda_test.h",
     ],
     visibility = ["//tests/gpu:__pkg__"],
     deps = [

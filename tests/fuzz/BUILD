@@ -19,7 +19,7 @@ tandem_fuzzer(
     name = "peer_message",
     deps = [
         "//c10d:backend",
-        "//c10d:mailroom",
+        "//c10d:message_matcher",
         "//c10d:peers",
     ],
 )

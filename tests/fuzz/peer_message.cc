@@ -1,19 +1,20 @@
-// What a rank reads from its peers: the monitor's messages, the signatures in
-// Gloo's headers, the envelopes of sends, and the greeting on a new connection.
+// What a rank reads from its peers: the failure detector's messages, the
+// signatures in Gloo's headers, the envelopes of sends, and the greeting on a
+// new connection.
 
 #include <array>
 #include <vector>
 
-#include "tandem/c10d/mailroom.h"
-#include "tandem/c10d/monitor_protocol.h"
-#include "tandem/c10d/peer_sockets.h"
+#include "tandem/c10d/matching/message_matcher.h"
+#include "tandem/c10d/net/failure_detector_protocol.h"
+#include "tandem/c10d/net/peer_sockets.h"
 #include "tests/fuzz/input.h"
 
 namespace tandem::fuzz {
 namespace {
 
 void ReadMonitor(Input& input) {
-  c10d::monitor::Transcript heard;
+  c10d::failure_detector::PeerStateParser heard;
   while (!input.empty() && heard.Add(input.TakeSome())) {
   }
   for (const c10d::Signature& note : heard.notes) {
@@ -49,7 +50,7 @@ class ScriptedLinks final : public c10d::Links {
 
 void ReadEnvelopes(Input& input) {
   ScriptedLinks links(input);
-  c10d::Mailroom mailroom(links, 0, 3);
+  c10d::MessageMatcher matcher(links, 0, 3);
   while (!input.empty()) {
     // On the heap, where a byte too many is caught.
     std::vector<std::byte> room(input.Next() % 8);
@@ -57,17 +58,17 @@ void ReadEnvelopes(Input& input) {
     c10d::Operation receive = {
         .transfers = {{false, peers[input.Next() % 3], input.Next() % 3,
                        DType::kFloat32, absl::MakeSpan(room)}}};
-    mailroom.Begin(receive);
+    matcher.Begin(receive);
     absl::StatusOr<c10d::Progress> progress = c10d::Progress::kMoved;
     while (progress.ok() && *progress != c10d::Progress::kDone &&
            !input.empty()) {
       // A message that is too large to set aside stalls it until the deadline.
       input.Next();
-      progress = mailroom.Advance(receive);
+      progress = matcher.Advance(receive);
     }
     if (!progress.ok()) return;
     if (*progress != c10d::Progress::kDone) {
-      Require(mailroom.FindLostPeer().has_value() || receive.transfers[0].done);
+      Require(matcher.FindLostPeer().has_value() || receive.transfers[0].done);
     }
   }
 }

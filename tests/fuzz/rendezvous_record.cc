@@ -4,7 +4,7 @@
 
 #include "tandem/c10d/fault.h"
 #include "tandem/c10d/member.h"
-#include "tandem/c10d/round.h"
+#include "tandem/c10d/rendezvous/attempt.h"
 #include "tandem/c10d/store/memory_store.h"
 #include "tests/fuzz/input.h"
 
@@ -24,7 +24,7 @@ void Fuzz(Input input) {
 
   const auto store = std::make_shared<c10d::MemoryStore>();
   Require(store->Set("gate/0/values", text).ok());
-  const auto values = c10d::Round(store, "", {0, 3}).ReadValues(0);
+  const auto values = c10d::RendezvousAttempt(store, "", {0, 3}).ReadValues(0);
   Require(!values.ok() || values->size() == 3);
 }
 

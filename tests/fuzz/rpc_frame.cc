@@ -1,7 +1,7 @@
 // What an agent reads from a peer: frames, and the values in them.
 
 #include "tandem/c10d/rpc/codec.h"
-#include "tandem/c10d/rpc/frame.h"
+#include "tandem/c10d/rpc/wire/frame.h"
 #include "tests/fuzz/input.h"
 
 namespace tandem::fuzz {

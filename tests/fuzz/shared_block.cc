@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "tandem/allocator/caching_allocator.h"
-#include "tandem/allocator/sharing_protocol.h"
+#include "tandem/allocator/sharing/protocol.h"
 #include "tandem/core/os/memory.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/os/unique_id.h"

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "tandem/c10d/store/connection_pool.h"
+#include "tandem/c10d/store/client/connection_pool.h"
 #include "tandem/c10d/store/wire_store.h"
 #include "tests/fuzz/input.h"
 

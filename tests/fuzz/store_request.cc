@@ -3,7 +3,7 @@
 #include <array>
 #include <string>
 
-#include "tandem/c10d/store/key_table.h"
+#include "tandem/c10d/store/server/key_table.h"
 #include "tests/fuzz/input.h"
 
 namespace tandem::fuzz {

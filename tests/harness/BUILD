@@ -5,8 +5,8 @@ tandem_library(
     name = "harness",
     testonly = True,
     srcs = [
-        "failure_log.cc",
         "main.cc",
+        "process/failure_log.cc",
         "ranks.cc",
     ],
     hdrs = [
@@ -15,11 +15,12 @@ tandem_library(
     ],
     implementation_deps = [
         ":reserved_port",
+        "//c10d:launcher_environment_private",
         "//core/os",
         "@com_google_absl//absl/flags:parse",
         "@com_google_absl//absl/strings",
     ],
-    private_hdrs = ["failure_log.h"],
+    private_hdrs = ["process/failure_log.h"],
     visibility = ["//visibility:public"],
     deps = [
         ":matchers",
@@ -33,8 +34,8 @@ tandem_library(
 tandem_library(
     name = "command",
     testonly = True,
-    srcs = ["command.cc"],
-    hdrs = ["command.h"],
+    srcs = ["process/command.cc"],
+    hdrs = ["process/command.h"],
     visibility = ["//:internal"],
     deps = [
         ":harness",
@@ -59,7 +60,7 @@ tandem_library(
 tandem_library(
     name = "reserved_port",
     testonly = True,
-    hdrs = ["reserved_port.h"],
+    hdrs = ["process/reserved_port.h"],
     visibility = ["//:internal"],
     deps = ["//core/os"],
 )

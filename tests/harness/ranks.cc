@@ -12,10 +12,11 @@
 
 #include "absl/strings/escaping.h"
 #include "gtest/gtest.h"
+#include "tandem/c10d/launch/placement.h"
 #include "tandem/core/os/process.h"
 #include "tandem/core/status.h"
-#include "tandem/tests/harness/failure_log.h"
-#include "tandem/tests/harness/reserved_port.h"
+#include "tandem/tests/harness/process/failure_log.h"
+#include "tandem/tests/harness/process/reserved_port.h"
 
 namespace tandem::test {
 namespace {

@@ -4,7 +4,7 @@ load("//tools/build:defs.bzl", "tandem_binary", "tandem_test", "tandem_test_libr
 # none of the tests: name one to run it.
 
 exports_files(
-    ["two_hosts.sh"],
+    ["hosts/two_hosts.sh"],
     visibility = ["//tests/chaos:__pkg__"],
 )
 
@@ -19,9 +19,9 @@ _OUTSIDE_THE_SANDBOX = [
 sh_test(
     name = "real_clients_test",
     size = "large",
-    srcs = ["real_clients_test.sh"],
+    srcs = ["pytorch/real_clients_test.sh"],
     data = [
-        "pytorch_store.py",
+        "pytorch/pytorch_store.py",
         ":store_client",
         "//examples/train",
         "//tools:setup.sh",
@@ -40,9 +40,9 @@ sh_test(
 sh_test(
     name = "language_model_test",
     size = "large",
-    srcs = ["language_model_test.sh"],
+    srcs = ["pytorch/language_model_test.sh"],
     data = [
-        "language_model.py",
+        "pytorch/language_model.py",
         ":language_model",
         "//tools:setup.sh",
     ],
@@ -56,7 +56,7 @@ sh_test(
 
 tandem_test_library(
     name = "language_model_main",
-    srcs = ["language_model.cc"],
+    srcs = ["pytorch/language_model.cc"],
     deps = [
         "//allocator",
         "//autograd",
@@ -76,9 +76,9 @@ tandem_binary(
 sh_test(
     name = "two_hosts_test",
     size = "large",
-    srcs = ["two_hosts_test.sh"],
+    srcs = ["hosts/two_hosts_test.sh"],
     data = [
-        "two_hosts.sh",
+        "hosts/two_hosts.sh",
         "//examples/train",
         "//tools:setup.sh",
         "//tools/collective_bench",
@@ -93,7 +93,7 @@ sh_test(
 
 tandem_binary(
     name = "store_client",
-    srcs = ["store_client.cc"],
+    srcs = ["pytorch/store_client.cc"],
     deps = [
         "//c10d/store",
         "//core",
@@ -104,7 +104,7 @@ tandem_binary(
 
 tandem_test_library(
     name = "huge_cases",
-    srcs = ["huge_test.cc"],
+    srcs = ["huge/huge_test.cc"],
     deps = ["//tests/harness:command"],
 )
 

@@ -9,8 +9,8 @@
 #include "tandem/allocator/caching_allocator.h"
 #include "tandem/autograd/distributed/optimizer.h"
 #include "tandem/autograd/scopes.h"
-#include "tandem/autograd/testing.h"
-#include "tests/rpc/job.h"
+#include "tandem/autograd/testing/helpers.h"
+#include "tests/rpc/support/job.h"
 
 namespace tandem::test {
 namespace {

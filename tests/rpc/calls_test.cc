@@ -14,8 +14,8 @@
 #include <vector>
 
 #include "tandem/allocator/caching_allocator.h"
-#include "tandem/autograd/testing.h"
-#include "tests/rpc/job.h"
+#include "tandem/autograd/testing/helpers.h"
+#include "tests/rpc/support/job.h"
 
 namespace tandem::test {
 namespace {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "tandem/autograd/optimizers.h"
-#include "tandem/autograd/testing.h"
-#include "tests/rpc/job.h"
+#include "tandem/autograd/testing/helpers.h"
+#include "tests/rpc/support/job.h"
 
 namespace tandem::test {
 namespace {

@@ -9,10 +9,10 @@
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "tandem/c10d/store/memory_store.h"
-#include "tandem/core/mutex.h"
 #include "tandem/core/os/socket.h"
-#include "tests/rpc/hooked_store.h"
-#include "tests/rpc/job.h"
+#include "tandem/core/threading/mutex.h"
+#include "tests/rpc/support/hooked_store.h"
+#include "tests/rpc/support/job.h"
 
 namespace tandem::test {
 namespace {

@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "absl/flags/flag.h"
-#include "tandem/autograd/testing.h"
+#include "tandem/autograd/testing/helpers.h"
 #include "tandem/core/deadline.h"
-#include "tests/rpc/job.h"
+#include "tests/rpc/support/job.h"
 
 ABSL_FLAG(int, graphs, 30,
           "How many random graphs to try for each number of workers.");

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "tests/rpc/job.h"
+#include "tests/rpc/support/job.h"
 
 namespace tandem::test {
 namespace {

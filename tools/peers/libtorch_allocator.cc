@@ -1,8 +1,9 @@
-// The cases of allocator/allocator_benchmark.cc, on libtorch's CPU allocator.
+// The cases of allocator/benchmark/allocator_benchmark.cc, on libtorch's CPU
+// allocator.
 
 #include <c10/core/CPUAllocator.h>
 
-#include "tandem/allocator/benchmark_method.h"
+#include "tandem/allocator/benchmark/method.h"
 
 namespace {
 

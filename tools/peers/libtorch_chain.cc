@@ -1,9 +1,9 @@
-// The cases of autograd/chain_benchmark.cc, on libtorch.
+// The cases of autograd/benchmark/chain_benchmark.cc, on libtorch.
 
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/generated/variable_factories.h>
 
-#include "tandem/autograd/benchmark_method.h"
+#include "tandem/autograd/benchmark/method.h"
 
 namespace {
 

@@ -1,5 +1,5 @@
-// The cases of c10d/store/store_benchmark.cc, on libtorch. USE_LIBUV=0 chooses
-// its older server.
+// The cases of c10d/store/benchmark/store_benchmark.cc, on libtorch.
+// USE_LIBUV=0 chooses its older server.
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -10,7 +10,7 @@
 #include <memory>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "tandem/c10d/store/benchmark_method.h"
+#include "tandem/c10d/store/benchmark/method.h"
 
 namespace {
 

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "tandem/allocator/caching_allocator.h"
-#include "tandem/tests/harness/command.h"
 #include "tandem/tests/harness/matchers.h"
+#include "tandem/tests/harness/process/command.h"
 #include "tandem/tools/replay/plot.h"
 
 namespace tandem::replay {

@@ -27,7 +27,7 @@ namespace {
 class IdleBackend final : public Backend {
  public:
   std::string_view name() const override { return "idle"; }
-  Doorbell& doorbell() override { return doorbell_; }
+  EventCount& doorbell() override { return event_count_; }
   void Begin(Operation& /*operation*/) override {}
   absl::StatusOr<Progress> Advance(Operation& /*operation*/) override {
     return absl::UnimplementedError("it only meets");
@@ -40,7 +40,7 @@ class IdleBackend final : public Backend {
   void Close() override {}
 
  private:
-  Doorbell doorbell_;
+  EventCount event_count_;
 };
 
 class Server {

@@ -35,7 +35,7 @@ cc_library(
 genrule(
     name = "private_include",
     outs = ["private_header.cc"],
-    cmd = "echo '#include \"tandem/allocator/cache.h\"' >$@",
+    cmd = "echo '#include \"tandem/allocator/cache/cache.h\"' >$@",
     tags = ["manual"],
 )
 

@@ -1,0 +1,191 @@
+#include "tandem/allocator/backing/host_backing.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <map>
+#include <utility>
+
+#include "tandem/core/status.h"
+#include "tandem/core/threading/mutex.h"
+
+namespace tandem::allocator {
+namespace {
+
+absl::StatusOr<size_t> WholePages(size_t capacity) {
+  constexpr size_t kMaxCapacity = size_t{1} << 56;
+  if (capacity == 0 || capacity > kMaxCapacity) {
+    return InvalidArgument(
+        "a backing's capacity must be from 1 to 2^56 bytes, not %d", capacity);
+  }
+  return RoundUp(capacity, kHostPageSize);
+}
+
+// Taking a file's pages now makes a shortage an error here, not a SIGBUS later.
+absl::Status TakePages(int fd, size_t offset, size_t bytes) {
+  if (TEMP_FAILURE_RETRY(fallocate(fd, 0, static_cast<off_t>(offset),
+                                   static_cast<off_t>(bytes))) == 0) {
+    return absl::OkStatus();
+  }
+  return SystemError("fallocate");
+}
+
+class PrivateBacking final : public PagedBacking {
+ public:
+  explicit PrivateBacking(Mapping mapping) : mapping_(std::move(mapping)) {
+    madvise(mapping_.data(), mapping_.size(), MADV_HUGEPAGE);
+  }
+
+  Layout layout() const override {
+    return {mapping_.data(), mapping_.size(), kHostPageSize};
+  }
+
+  absl::Status Commit(size_t offset, size_t bytes) override {
+    if (mprotect(mapping_.data() + offset, bytes, PROT_READ | PROT_WRITE) ==
+        0) {
+      return absl::OkStatus();
+    }
+    return SystemError("mprotect");
+  }
+
+  // The pages stay accessible: every change of protection would split the
+  // mapping, and a process may have only so many.
+  void Release(size_t offset, size_t bytes) override {
+    madvise(mapping_.data() + offset, bytes, MADV_DONTNEED);
+  }
+
+ private:
+  Mapping mapping_;
+};
+
+class HeapSegments final : public SegmentBacking {
+ public:
+  absl::StatusOr<std::byte*> Allocate(size_t bytes) override {
+    void* data = std::aligned_alloc(kUnit, bytes);
+    if (data == nullptr) return SystemError("aligned_alloc");
+    return static_cast<std::byte*>(data);
+  }
+
+  void Free(std::byte* data, size_t /*bytes*/) override { std::free(data); }
+};
+
+// Each segment is a file of its own. An importer that outlives this process
+// then keeps one segment alive, and not all its memory.
+class ShareableSegments final : public SegmentBacking {
+ public:
+  absl::StatusOr<std::byte*> Allocate(size_t bytes) override {
+    // The kernel would hand out pages until it had to kill something.
+    if (bytes > PhysicalMemoryBytes()) {
+      return ResourceExhausted("the host has only %d bytes",
+                               PhysicalMemoryBytes());
+    }
+    TANDEM_ASSIGN_OR_RETURN(Fd file, CreateMemoryFile("tandem-blocks", bytes));
+    TANDEM_RETURN_IF_ERROR(TakePages(file.get(), 0, bytes));
+    TANDEM_ASSIGN_OR_RETURN(Mapping mapping, Mapping::OfFile(file.get()));
+    std::byte* const data = mapping.data();
+    const MutexLock lock(mutex_);
+    segments_.emplace(data, Segment{std::move(file), std::move(mapping)});
+    return data;
+  }
+
+  void Free(std::byte* data, size_t /*bytes*/) override {
+    const MutexLock lock(mutex_);
+    segments_.erase(data);
+  }
+
+  size_t share_unit() const override { return PageSize(); }
+
+  absl::Status Share(
+      const std::byte* data, size_t bytes,
+      absl::FunctionRef<absl::Status(const SharedPiece&)> send) override {
+    const MutexLock lock(mutex_);
+    const auto& [start, segment] = *std::prev(segments_.upper_bound(data));
+    return send({segment.file.get(), static_cast<size_t>(data - start), bytes});
+  }
+
+ private:
+  struct Segment {
+    Fd file;
+    Mapping mapping;
+  };
+
+  Mutex mutex_;
+  std::map<const std::byte*, Segment> segments_ ABSL_GUARDED_BY(mutex_);
+};
+
+class HostMemory final : public ::tandem::internal::DeviceMemory {
+ public:
+  size_t total_bytes() const override { return PhysicalMemoryBytes(); }
+  size_t alignment() const override { return 64; }
+
+  absl::StatusOr<std::shared_ptr<Backing>> NewBacking(
+      MemoryKind kind, size_t capacity) override {
+    if (kind == MemoryKind::kSegments) return std::make_shared<HeapSegments>();
+    if (kind == MemoryKind::kShareable) {
+      return std::make_shared<ShareableSegments>();
+    }
+    return NewPrivateBacking(capacity);
+  }
+
+  absl::StatusOr<std::shared_ptr<std::byte>> MapShared(
+      size_t bytes, FetchPiece fetch) override {
+    TANDEM_ASSIGN_OR_RETURN(Mapping reserved,
+                            Mapping::Reserve(bytes, PageSize()));
+    const auto mapping = std::make_shared<Mapping>(std::move(reserved));
+    for (size_t offset = 0; offset < bytes;) {
+      TANDEM_ASSIGN_OR_RETURN(const SharedPiece piece, fetch(offset));
+      TANDEM_RETURN_IF_ERROR(
+          mapping->Overlay(offset, piece.fd, piece.offset, piece.bytes));
+      offset += piece.bytes;
+    }
+    return std::shared_ptr<std::byte>(mapping, mapping->data());
+  }
+};
+
+}  // namespace
+
+::tandem::internal::DeviceMemory& MemoryOf(const Device& device) {
+  static HostMemory& host = *new HostMemory;
+  return device.has_host_memory() ? host : *device.impl()->memory();
+}
+
+absl::StatusOr<std::shared_ptr<PagedBacking>> NewPrivateBacking(
+    size_t capacity) {
+  TANDEM_ASSIGN_OR_RETURN(capacity, WholePages(capacity));
+  TANDEM_ASSIGN_OR_RETURN(Mapping mapping,
+                          Mapping::Reserve(capacity, kHostPageSize));
+  return std::make_shared<PrivateBacking>(std::move(mapping));
+}
+
+absl::StatusOr<std::shared_ptr<SharedBacking>> SharedBacking::Create(
+    size_t capacity) {
+  TANDEM_ASSIGN_OR_RETURN(capacity, WholePages(capacity));
+  TANDEM_ASSIGN_OR_RETURN(Fd file, CreateMemoryFile("tandem-pool", capacity));
+  TANDEM_ASSIGN_OR_RETURN(Mapping mapping, Mapping::OfFile(file.get()));
+  return std::make_shared<SharedBacking>(std::move(file), std::move(mapping));
+}
+
+absl::Status SharedBacking::Commit(size_t offset, size_t bytes) {
+  return TakePages(fd(), offset, bytes);
+}
+
+void SharedBacking::Release(size_t offset, size_t bytes) {
+  fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+            static_cast<off_t>(offset), static_cast<off_t>(bytes));
+  // For detached pages.
+  madvise(mapping_.data() + offset, bytes, MADV_DONTNEED);
+}
+
+absl::Status SharedBacking::Detach(size_t offset, size_t bytes) {
+  if (bytes == 0) return absl::OkStatus();
+  if (mmap(mapping_.data() + offset, bytes, PROT_READ | PROT_WRITE,
+           MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1,
+           0) == MAP_FAILED) {
+    return SystemError("cannot detach shared pages");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace tandem::allocator

@@ -1,0 +1,331 @@
+#include "tandem/allocator/cache/cache.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "tandem/core/async/user_code.h"
+#include "tandem/core/future.h"
+#include "tandem/core/os/memory.h"
+#include "tandem/core/status.h"
+
+namespace tandem::allocator {
+namespace {
+
+using ::tandem::internal::HostFunctionScope;
+using ::tandem::internal::RunUserCode;
+
+// While this thread runs a pressure callback: the bytes that it has freed, less
+// those that it has allocated.
+thread_local int64_t* relieved_bytes = nullptr;
+
+std::unique_ptr<Space> NewSpace(const Options& options, SpinLock& lock) {
+  if (auto paged = std::dynamic_pointer_cast<PagedBacking>(options.backing)) {
+    return NewPagedSpace(std::move(paged), *options.limit_bytes, lock);
+  }
+  return NewSegmentedSpace(
+      std::static_pointer_cast<SegmentBacking>(options.backing),
+      *options.limit_bytes, *options.alignment, lock);
+}
+
+}  // namespace
+
+Cache::Cache(const Device& device, const Options& options)
+    : tandem::internal::AllocatorImpl(
+          options.memory == MemoryKind::kPinned ? Device::Cpu() : device),
+      calls_driver_(device.kind() == DeviceKind::kCuda),
+      max_request_(*options.limit_bytes),
+      alignment_(*options.alignment),
+      reclaim_timeout_(options.reclaim_timeout),
+      on_pressure_(options.on_pressure),
+      for_graphs_(options.for_graphs),
+      checker_(options.check_streams ? std::make_shared<StreamChecker>(device)
+                                     : nullptr),
+      arena_(NewSpace(options, lock_), /*keeps_memory=*/options.for_graphs),
+      exporter_(*options.backing) {}
+
+inline Cache::Block* Cache::NewBlock(Arena::Range* range, size_t bytes,
+                                     uint64_t stream_id) {
+  Block* block = spare_blocks_ == nullptr
+                     ? &blocks_.emplace_back(*this)
+                     : std::exchange(spare_blocks_, spare_blocks_->next_spare);
+  block->range = range;
+  block->bytes = bytes;
+  block->id = ++last_id_;
+  block->stream_id = stream_id;
+  if (recording_) recording_->Add(EventFor(*block, /*is_free=*/false));
+  if (relieved_bytes != nullptr) *relieved_bytes -= static_cast<int64_t>(bytes);
+  live_bytes_ += bytes;
+  peak_live_bytes_ = std::max(peak_live_bytes_, live_bytes_);
+  if (live_blocks_++ == 0) self_ = Ref<Cache>::Share(this);
+  return block;
+}
+
+inline Ref<Cache> Cache::Recycle(Block& block) {
+  if (recording_) recording_->Add(EventFor(block, /*is_free=*/true));
+  block.id = 0;
+  live_bytes_ -= block.bytes;
+  if (relieved_bytes != nullptr) {
+    *relieved_bytes += static_cast<int64_t>(block.bytes);
+  }
+  block.next_spare = std::exchange(spare_blocks_, &block);
+  return --live_blocks_ == 0 ? std::move(self_) : nullptr;
+}
+
+inline Cache::Block* Cache::TakeCached(Request& request) {
+  if (request.bytes > max_request_) return nullptr;
+  const SpinLockHolder holder(lock_);
+  Arena::Range* range = nullptr;
+  if (request.bytes > 0) {
+    range = arena_.TakeCached(RoundUp(request.bytes, alignment_),
+                              /*can_wait=*/request.stream_id != 0);
+    if (range == nullptr) return nullptr;
+    arena_.Claim(*range, request.stream_id, request.waits);
+  }
+  return NewBlock(range, request.bytes, request.stream_id);
+}
+
+absl::StatusOr<Storage> Cache::Allocate(size_t bytes, const Stream& stream) {
+  if (calls_driver_ && HostFunctionScope::active()) {
+    return FailedPrecondition(
+        "Allocate: a host function on a GPU may not call it");
+  }
+  if (stream.IsCapturing() != for_graphs_) {
+    return AllocateElsewhere(bytes, stream);
+  }
+  if (checker_) TANDEM_RETURN_IF_ERROR(checker_->verdict());
+  Request request = {bytes, stream.id()};
+  Block* block = TakeCached(request);
+  if (block == nullptr) {
+    TANDEM_ASSIGN_OR_RETURN(block, TakeByReclaiming(request));
+  }
+  for (const Event& event : request.waits) event.WaitOn(stream);
+  if (checker_) StreamChecker::MarkAllocated(block->data(), bytes);
+  return block->Open(stream);
+}
+
+// A graph uses its addresses each time it runs, long after the blocks have been
+// freed. So captured and ordinary work never share a cache.
+absl::StatusOr<Storage> Cache::AllocateElsewhere(size_t bytes,
+                                                 const Stream& stream) {
+  if (for_graphs_) {
+    return FailedPrecondition(
+        "Allocate: this is a pool for graphs, and the stream is not capturing "
+        "one");
+  }
+  Ref<tandem::internal::AllocatorImpl> pool;
+  {
+    const SpinLockHolder holder(lock_);
+    pool = graph_pool_;
+  }
+  if (pool) return pool->Allocate(bytes, stream);
+  return FailedPrecondition(
+      "Allocate: the stream is capturing a graph, which needs a private pool; "
+      "see RouteCaptures");
+}
+
+Cache::Block* Cache::TakeGrowing(Request& request) {
+  if (request.bytes > max_request_) return nullptr;
+  const MutexLock backing_lock(backing_mutex_);
+  const SpinLockHolder holder(lock_);
+  Arena::Range* range = arena_.Grow(RoundUp(request.bytes, alignment_));
+  if (range == nullptr) return nullptr;
+  arena_.Claim(*range, request.stream_id, request.waits);
+  return NewBlock(range, request.bytes, request.stream_id);
+}
+
+// Waits for one pending use after another, until the request fits.
+Cache::Block* Cache::TakeAfterWaiting(Request& request) {
+  if (request.bytes > max_request_) return nullptr;
+  const Deadline deadline = Deadline::After(reclaim_timeout_);
+  // A stalled stream must not hide the progress of another, so no single wait
+  // is long.
+  constexpr absl::Duration kSlice = absl::Milliseconds(10);
+  std::vector<Event> pending;
+  std::optional<uint64_t> frees_seen;
+  while (true) {
+    bool changed = false;
+    {
+      const SpinLockHolder holder(lock_);
+      const uint64_t frees = last_id_ - live_blocks_;
+      // Other threads may free blocks for ever. Those are waited for only if
+      // the memory held would do.
+      if (!frees_seen ||
+          (frees != *frees_seen &&
+           arena_.space().held_bytes() - live_bytes_ >= request.bytes)) {
+        pending = arena_.PendingEvents();
+        changed = true;
+      }
+      frees_seen = frees;
+    }
+    changed |= std::erase_if(pending, std::mem_fn(&Event::IsReady)) > 0;
+    // Captured work does not end while the capture goes on.
+    const bool is_last = for_graphs_ || deadline.Expired();
+    if (Block* block = TakeCached(request)) return block;
+    // A try that fails may take all of a device's memory for a moment, so each
+    // needs a reason.
+    if (changed || is_last) {
+      if (Block* block = TakeGrowing(request)) return block;
+    }
+    if (is_last || (pending.empty() && !changed)) return nullptr;
+    if (!pending.empty()) {
+      pending.front().WaitFor(std::min(kSlice, deadline.Remaining()));
+    }
+  }
+}
+
+// Searches again after each step. Waiting comes before the callback, since it
+// costs the program nothing that it had cached.
+absl::StatusOr<Cache::Block*> Cache::TakeByReclaiming(Request& request) {
+  if (Block* block = TakeGrowing(request)) return block;
+  if (Block* block = TakeAfterWaiting(request)) return block;
+  absl::Status relief;
+  bool go_on = on_pressure_ && request.bytes <= max_request_ &&
+               relieved_bytes == nullptr;
+  while (go_on) {
+    int64_t relieved = 0;
+    relieved_bytes = &relieved;
+    relief = CatchExceptions([&] {
+      on_pressure_(request.bytes);
+      return absl::OkStatus();
+    });
+    relieved_bytes = nullptr;
+    if (Block* block = TakeAfterWaiting(request)) return block;
+    go_on = relieved > 0 && relief.ok();
+  }
+  const SpinLockHolder holder(lock_);
+  // A device that has failed, say, is not out of memory.
+  if (const absl::Status& error = arena_.backing_error();
+      request.bytes <= max_request_ && absl::IsInternal(error)) {
+    return Annotate(error,
+                    absl::StrFormat("cannot allocate %d bytes", request.bytes));
+  }
+  return ResourceExhausted(
+      "out of memory on %s: cannot allocate %d bytes; %s%s%s",
+      default_stream().device().name(), request.bytes,
+      arena_.DescribeShortage(live_bytes_),
+      relief.ok() ? "" : "; the pressure callback failed: ", relief.message());
+}
+
+void Cache::Block::Destroy() {
+  if (HostFunctionScope::active()) return RunUserCode([this] { Destroy(); });
+  Ref<Cache> last_hold;  // Dropping it may destroy the cache, and this block.
+  if (!HasUses() && !cache_.checker_) {
+    const SpinLockHolder holder(cache_.lock_);
+    last_hold = cache_.Recycle(*this);
+    if (range != nullptr) range->Free();
+    return;
+  }
+  PendingUses uses = MarkUses();
+  const SpinLockHolder holder(cache_.lock_);
+  last_hold = cache_.Recycle(*this);
+  if (range != nullptr) cache_.arena_.Free(range, stream_id, std::move(uses));
+}
+
+PendingUses Cache::Block::MarkUses() {
+  PendingUses uses;
+  ConsumeUses([&](const Stream& user) {
+    if (range == nullptr) return;
+    // No wait crosses between captured and ordinary work.
+    uses.push_back({user.id(), user.Record(),
+                    /*awaitable=*/user.IsCapturing() == cache_.for_graphs_});
+  });
+  if (!cache_.checker_ || range == nullptr) return uses;
+  return {{/*stream_id=*/0,
+           cache_.checker_->Watch({data(), bytes, id, stream_id}, uses),
+           /*awaitable=*/false}};
+}
+
+void Cache::set_graph_pool(Ref<tandem::internal::AllocatorImpl> pool) {
+  const SpinLockHolder holder(lock_);
+  std::swap(graph_pool_, pool);  // The old one is dropped after the lock.
+}
+
+Stats Cache::stats() {
+  const SpinLockHolder holder(lock_);
+  const Space& space = arena_.space();
+  return {live_bytes_, peak_live_bytes_, space.held_bytes(),
+          space.peak_held_bytes(), space.backing_calls()};
+}
+
+void Cache::Trim() {
+  if (HostFunctionScope::active()) {
+    return RunUserCode([self = Ref<Cache>::Share(this)] { self->Trim(); });
+  }
+  const MutexLock backing_lock(backing_mutex_);
+  const SpinLockHolder holder(lock_);
+  arena_.Trim(0);
+}
+
+absl::Status Cache::CheckStreams() {
+  if (!checker_) {
+    return FailedPrecondition(
+        "CheckStreams: the allocator was not made with check_streams");
+  }
+  std::vector<Event> pending;
+  {
+    const SpinLockHolder holder(lock_);
+    pending = arena_.PendingEvents();
+  }
+  const bool ended = JoinAll(pending).WaitFor(reclaim_timeout_);
+  TANDEM_RETURN_IF_ERROR(checker_->verdict());
+  if (ended) return absl::OkStatus();
+  return DeadlineExceeded("CheckStreams: a stream is still busy after %s",
+                          absl::FormatDuration(reclaim_timeout_));
+}
+
+void Cache::Recording::Add(TraceEvent event) {
+  event.microseconds = absl::ToInt64Microseconds(since_start.Elapsed());
+  if (trace.events.size() < max_events) {
+    trace.events.push_back(event);
+  } else {
+    ++trace.dropped_events;
+  }
+}
+
+TraceEvent Cache::EventFor(const Block& block, bool is_free) {
+  return {is_free, block.id, block.bytes, block.stream_id,
+          reinterpret_cast<uintptr_t>(block.data())};
+}
+
+void Cache::StartTrace(size_t max_events) {
+  const SpinLockHolder holder(lock_);
+  std::vector<TraceEvent> live;
+  for (const Block& block : blocks_) {
+    if (block.id != 0) live.push_back(EventFor(block, /*is_free=*/false));
+  }
+  std::ranges::sort(live, {}, &TraceEvent::id);
+  recording_ = Recording{max_events};
+  for (const TraceEvent& event : live) recording_->Add(event);
+}
+
+Trace Cache::StopTrace() {
+  const SpinLockHolder holder(lock_);
+  if (!recording_) return {};
+  return std::move(std::exchange(recording_, std::nullopt)->trace);
+}
+
+Snapshot Cache::TakeSnapshot() {
+  std::vector<Snapshot::Segment> runs;
+  std::vector<Snapshot::Block> taken;
+  Trace trace;
+  {
+    const SpinLockHolder holder(lock_);
+    arena_.space().ForEachRun([&](uintptr_t begin, uintptr_t end) {
+      runs.push_back({begin, end - begin});
+    });
+    arena_.ForEachParked([&](const Arena::Range& range) {
+      taken.push_back(
+          {range.offset(), range.size(), 0, Snapshot::State::kPending});
+    });
+    for (const Block& block : blocks_) {
+      if (block.id == 0 || block.range == nullptr) continue;
+      taken.push_back({block.range->offset(), block.range->size(), block.bytes,
+                       Snapshot::State::kLive});
+    }
+    if (recording_) trace = recording_->trace;
+  }
+  return {Snapshot::Arrange(std::move(runs), std::move(taken)),
+          std::move(trace)};
+}
+
+}  // namespace tandem::allocator

@@ -1,0 +1,37 @@
+#include "tandem/autograd/graph/gradient_sum.h"
+
+#include <utility>
+
+#include "tandem/core/kernels/combine/unchecked.h"
+#include "tandem/core/status.h"
+
+namespace tandem::autograd {
+
+absl::Status GradientSum::Add(const OpContext& op_context,
+                              const Tensor& gradient, bool can_take) {
+  std::optional<Tensor> first;
+  // Allocating may run the user's callbacks, so it is done outside the lock.
+  while (true) {
+    if (const MutexLock lock(mutex_); sum_) {
+      sum_->MarkChanged();
+      return kernels::CombineUnchecked(*sum_, {{1, *sum_}, {1, gradient}}, 0,
+                                       op_context.stream);
+    } else if (first || can_take) {
+      sum_ = first.value_or(gradient);
+      return absl::OkStatus();
+    }
+    TANDEM_ASSIGN_OR_RETURN(first, op_context.Copy(gradient));
+  }
+}
+
+std::optional<Tensor> GradientSum::get() const {
+  const MutexLock lock(mutex_);
+  return sum_;
+}
+
+std::optional<Tensor> GradientSum::Replace(std::optional<Tensor> sum) {
+  const MutexLock lock(mutex_);
+  return std::exchange(sum_, std::move(sum));
+}
+
+}  // namespace tandem::autograd

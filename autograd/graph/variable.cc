@@ -1,0 +1,175 @@
+#include "tandem/autograd/variable.h"
+
+#include "absl/container/flat_hash_map.h"
+#include "tandem/autograd/engine/engine.h"
+#include "tandem/autograd/graph/leaf.h"
+#include "tandem/autograd/graph/variable_access.h"
+#include "tandem/autograd/ops.h"
+#include "tandem/autograd/ops/operation.h"
+#include "tandem/core/kernels/combine/unchecked.h"
+#include "tandem/core/status.h"
+
+namespace tandem::autograd {
+namespace {
+
+constexpr int kNoHook = 0;
+
+// The first call of a Checkpoint has added its hooks already.
+bool IsRecomputing() {
+  return internal::mode.keeper != nullptr &&
+         internal::mode.keeper->is_recomputing();
+}
+
+// Gives borrowed memory an owner that frees nothing, and so a version.
+absl::StatusOr<Tensor> WithVersion(const Tensor& tensor) {
+  const Storage& storage = tensor.storage();
+  if (!storage.is_borrowed() || tensor.numel() == 0) return tensor;
+  return Tensor::View(Storage::Wrap(storage.data(), storage.size(), nullptr),
+                      tensor.shape(), tensor.strides(),
+                      tensor.data<char>() - static_cast<char*>(storage.data()),
+                      tensor.dtype());
+}
+
+}  // namespace
+
+Variable Variable::Constant(Tensor value) {
+  return Variable(MakeRef<State>(std::move(value), engine::Edge()));
+}
+
+Variable Variable::Parameter(Tensor value, std::string_view name) {
+  absl::Status status = CheckReal(value);
+  status.Update(value.CheckWritable());
+  absl::StatusOr<Tensor> versioned = status.ok() ? WithVersion(value) : status;
+  if (!versioned.ok()) return Failed(Annotate(versioned.status(), "Parameter"));
+  value = *std::move(versioned);
+  const Ref<Leaf> leaf = MakeRef<Leaf>(value, name);
+  Variable parameter = Computed(std::move(value), {leaf});
+  parameter.state_->leaf = leaf.get();
+  parameter.state_->is_guarded = false;
+  return parameter;
+}
+
+Variable Variable::Computed(Tensor value, engine::Edge edge) {
+  return Variable(MakeRef<State>(std::move(value), std::move(edge)));
+}
+
+Variable Variable::Failed(absl::Status error, engine::Edge edge) {
+  auto state = MakeRef<State>(Tensor(), std::move(edge));
+  state->status = error.ok()
+                      ? InvalidArgument("Variable::Failed was given no error")
+                      : std::move(error);
+  return Variable(std::move(state));
+}
+
+const Variable::State& Variable::Unassigned() {
+  static const State* const state =
+      Failed(FailedPrecondition("this Variable was never assigned"))
+          .state_.release();
+  return *state;
+}
+
+Variable Variable::Detach() const {
+  return status().ok() ? Constant(value()) : Failed(status());
+}
+
+std::optional<Tensor> Variable::grad() const {
+  return state().leaf != nullptr ? state().leaf->grad() : std::nullopt;
+}
+
+void Variable::ClearGrad() const {
+  if (state().leaf != nullptr) state().leaf->Clear();
+}
+
+absl::StatusOr<int> Variable::OnGradient(
+    std::function<Variable(const Variable&)> hook) const {
+  TANDEM_RETURN_IF_ERROR(status());
+  if (!requires_grad()) {
+    return InvalidArgument("OnGradient: this %s is a constant",
+                           value().Describe());
+  }
+  if (IsRecomputing()) return kNoHook;
+  // The node owns the hook.
+  const auto replace = [hook = std::move(hook), node = edge().node.get(),
+                        result = edge().result](engine::Step& step) {
+    Ref<engine::Gradient>& slot = step.results()[result];
+    if (!slot) return absl::OkStatus();
+    const BackwardScope scope(step, *node);
+    const Variable given = FromGradient(slot);
+    Variable returned = hook(given);
+    TANDEM_RETURN_IF_ERROR(CheckGradient(returned, given.value()));
+    slot = std::move(returned).ToGradient();
+    return absl::OkStatus();
+  };
+  return edge().node->AddHook(engine::Node::When::kBefore, replace);
+}
+
+absl::StatusOr<int> Variable::OnAccumulated(
+    std::function<absl::Status()> hook) const {
+  TANDEM_RETURN_IF_ERROR(Annotate(CheckParameters({*this}), "OnAccumulated"));
+  if (IsRecomputing()) return kNoHook;
+  return state().leaf->AddHook(
+      engine::Node::When::kAfter,
+      [hook = std::move(hook)](engine::Step&) { return hook(); });
+}
+
+void Variable::RemoveHook(int id) const {
+  if (requires_grad()) edge().node->RemoveHook(id);
+}
+
+absl::Status VariableAccess::CheckIntact(const Variable& variable) {
+  if (variable.state().IsIntact() || !variable.status().ok()) {
+    return variable.status();
+  }
+  return FailedPrecondition(
+      "the %s that %s made has been changed in place, which has no derivative",
+      variable.value().Describe(), variable.edge().node->name());
+}
+
+absl::StatusOr<Ref<engine::Gradient>> Variable::State::Plus(
+    Ref<Gradient> other, const Stream& stream) {
+  const Variable addend = FromGradient(std::move(other));
+  if (IsWritable() && !addend.requires_grad() &&
+      value.storage().stream() == stream) {
+    if (!stream.is_cpu()) OpContext{stream}.Use(addend.value());
+    TANDEM_RETURN_IF_ERROR(kernels::CombineUnchecked(
+        value, {{1, value}, {1, addend.value()}}, 0, stream));
+    return Ref<Gradient>::Share(this);
+  }
+  const internal::Override<internal::Mode> scope(internal::mode,
+                                                 {.stream = &stream});
+  Variable sum = Variable(Ref<State>::Share(this)) + addend;
+  TANDEM_RETURN_IF_ERROR(sum.status());
+  return std::move(sum).ToGradient();
+}
+
+absl::StatusOr<bool> Variable::State::HasNan(const Stream& /*stream*/) const {
+  return autograd::HasNan(value);
+}
+
+absl::Status CheckParameters(absl::Span<const Variable> variables) {
+  absl::flat_hash_map<const Leaf*, size_t> indices;
+  for (size_t index = 0; index < variables.size(); ++index) {
+    const Variable& variable = variables[index];
+    TANDEM_RETURN_IF_ERROR(
+        Annotate(variable.status(), absl::StrFormat("parameter %d", index)));
+    if (VariableAccess::LeafOf(variable) == nullptr) {
+      return InvalidArgument("variable %d was not made by Variable::Parameter",
+                             index);
+    }
+    const size_t first =
+        indices.try_emplace(VariableAccess::LeafOf(variable), index)
+            .first->second;
+    if (first != index) {
+      return InvalidArgument("parameters %d and %d are the same", first, index);
+    }
+  }
+  return absl::OkStatus();
+}
+
+std::string ToGraphviz(absl::Span<const Variable> variables) {
+  engine::Edges edges;
+  for (const Variable& variable : variables) edges.push_back(variable.edge());
+  return engine::ToGraphviz(edges);
+}
+
+}  // namespace tandem::autograd

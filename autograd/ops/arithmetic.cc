@@ -1,0 +1,147 @@
+// The operators.
+
+#include <functional>
+
+#include "tandem/autograd/ops.h"
+#include "tandem/autograd/ops/elementwise.h"
+#include "tandem/core/kernels/combine/unchecked.h"
+#include "tandem/core/kernels/cpu/elementwise.h"
+
+namespace tandem::autograd {
+namespace {
+
+absl::StatusOr<Tensor> Combined(const OpContext& op_context,
+                                std::initializer_list<kernels::Term> terms,
+                                double constant = 0) {
+  absl::StatusOr<Tensor> result = op_context.NewLike(terms.begin()->tensor);
+  if (!result.ok()) return result;
+  absl::Status ran =
+      kernels::CombineUnchecked(*result, terms, constant, op_context.stream);
+  if (!ran.ok()) result = std::move(ran);
+  return result;
+}
+
+// Broadcasting is an operation of its own, so the others need know nothing of
+// it.
+Variable Broadcast(const char* name, const Variable& a, const Variable& b,
+                   Variable (*operation)(const Variable&, const Variable&)) {
+  const Operation checked(name, {&a, &b});
+  const std::optional<Dims> shape = BroadcastShapes(a.shape(), b.shape());
+  if (!checked.ok() || !shape) {
+    return checked.Fail(
+        InvalidArgument("%s and %s do not broadcast to one shape",
+                        a.value().Describe(), b.value().Describe()));
+  }
+  const auto stretch = [&](const Variable& x) {
+    return x.shape() == *shape ? x : Expand(x, *shape);
+  };
+  const Variable left = stretch(a);
+  const Variable right = stretch(b);
+  if (left.shape() == right.shape()) return operation(left, right);
+  return Operation(name, {&left, &right}).Fail();
+}
+
+}  // namespace
+
+Variable operator+(const Variable& a, const Variable& b) {
+  if (a.shape() != b.shape()) return Broadcast("Add", a, b, operator+);
+  return Operation("Add", {&a, &b})
+      .Run(
+          [&](const OpContext& op_context) {
+            return Combined(op_context, {{1, a.value()}, {1, b.value()}});
+          },
+          [](int /*operand*/, const Variable& gradient) { return gradient; });
+}
+
+Variable operator-(const Variable& a, const Variable& b) {
+  if (a.shape() != b.shape()) return Broadcast("Subtract", a, b, operator-);
+  return Operation("Subtract", {&a, &b})
+      .Run(
+          [&](const OpContext& op_context) {
+            return Combined(op_context, {{1, a.value()}, {-1, b.value()}});
+          },
+          [](int operand, const Variable& gradient) {
+            return operand == 0 ? gradient : -gradient;
+          });
+}
+
+Variable operator*(const Variable& a, const Variable& b) {
+  if (a.shape() != b.shape()) return Broadcast("Multiply", a, b, operator*);
+  return Operation("Multiply", {&a, &b})
+      .Run(
+          [&](const OpContext& op_context) {
+            return MapWithVectors(
+                op_context, std::multiplies(),
+                [](auto... arguments) { kernels::Multiply(arguments...); },
+                a.value(), b.value());
+          },
+          [](int operand, const Variable& gradient, const Variable& left,
+             const Variable& right) {
+            return gradient * (operand == 0 ? right : left);
+          },
+          // Each factor's gradient needs only the other factor.
+          b.requires_grad() ? &a : nullptr, a.requires_grad() ? &b : nullptr);
+}
+
+Variable operator/(const Variable& a, const Variable& b) {
+  if (a.shape() != b.shape()) return Broadcast("Divide", a, b, operator/);
+  return Operation("Divide", {&a, &b})
+      .Run(
+          [&](const OpContext& op_context) {
+            return Map(op_context, std::divides(), a.value(), b.value());
+          },
+          [](int operand, const Variable& gradient, const Variable& dividend,
+             const Variable& divisor) {
+            return operand == 0 ? gradient / divisor
+                                : -gradient * (dividend / divisor / divisor);
+          },
+          b.requires_grad() ? &a : nullptr, &b);
+}
+
+Variable Affine(const char* name, const Variable& x, double scale,
+                double constant) {
+  return Operation(name, {&x})
+      .Run(
+          [&](const OpContext& op_context) {
+            return Combined(op_context, {{scale, x.value()}}, constant);
+          },
+          [scale](int /*operand*/, const Variable& gradient) {
+            return scale == 1 ? gradient : gradient * scale;
+          });
+}
+
+Variable operator-(const Variable& x) { return Affine("Negate", x, -1); }
+Variable operator+(const Variable& a, double b) {
+  return Affine("Add", a, 1, b);
+}
+Variable operator+(double a, const Variable& b) { return b + a; }
+Variable operator-(const Variable& a, double b) {
+  return Affine("Subtract", a, 1, -b);
+}
+Variable operator-(double a, const Variable& b) {
+  return Affine("Subtract", b, -1, a);
+}
+Variable operator*(const Variable& a, double b) {
+  return Affine("Multiply", a, b);
+}
+Variable operator*(double a, const Variable& b) { return b * a; }
+Variable operator/(const Variable& a, double b) {
+  return Affine("Divide", a, 1 / b);
+}
+
+Variable operator/(double a, const Variable& b) {
+  return Operation("Divide", {&b})
+      .Run(
+          [&](const OpContext& op_context) {
+            return Map(
+                op_context, [a]<typename T>(T x) { return T(a) / x; },
+                b.value());
+          },
+          [](int /*operand*/, const Variable& gradient, const Variable& divisor,
+             const Variable& quotient) {
+            return -gradient * (quotient / divisor);
+          },
+          &b, Operation::Result());
+}
+
+}  // namespace tandem::autograd

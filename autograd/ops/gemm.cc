@@ -1,0 +1,127 @@
+#include "tandem/autograd/ops/gemm.h"
+
+#include <algorithm>
+
+#include "oneapi/dnnl/dnnl.h"
+#include "tandem/core/kernels/cpu/elementwise.h"
+#include "tandem/core/status.h"
+#include "tandem/core/tensor/rows.h"
+
+// Weak, so that they are null where oneDNN was built without OpenMP.
+extern "C" [[gnu::weak]] int omp_get_max_threads();
+extern "C" [[gnu::weak]] void omp_set_num_threads(int threads);
+
+namespace tandem::autograd {
+namespace {
+
+// The last two dimensions of a tensor.
+struct Matrices {
+  explicit Matrices(const Tensor& whole)
+      : tensor(whole),
+        rows(whole.shape().end()[-2]),
+        columns(whole.shape().back()),
+        row_stride(rows == 1 ? columns : whole.strides().end()[-2]),
+        column_stride(columns == 1 ? 1 : whole.strides().back()) {}
+
+  // BLAS takes either of these, with a gap between the rows or columns.
+  bool lies_by_rows() const {
+    return column_stride == 1 && row_stride >= columns;
+  }
+  bool lies_by_columns() const {
+    return row_stride == 1 && column_stride >= rows;
+  }
+
+  char transposed() const { return lies_by_rows() ? 'N' : 'T'; }
+  int64_t leading_dimension() const {
+    return lies_by_rows() ? row_stride : column_stride;
+  }
+
+  template <typename T>
+  T* At(int64_t index) const {
+    T* first = tensor.data<T>();
+    for (int dim = tensor.ndim() - 2; dim-- > 0; index /= tensor.shape()[dim]) {
+      first += index % tensor.shape()[dim] * tensor.strides()[dim];
+    }
+    return first;
+  }
+
+  const Tensor& tensor;
+  const int64_t rows;
+  const int64_t columns;
+  const int64_t row_stride;
+  const int64_t column_stride;
+};
+
+absl::Status MultiplyFloats(const Matrices& out, const Matrices& a,
+                            const Matrices& b, int64_t index) {
+  const dnnl_status_t status = dnnl_sgemm(
+      a.transposed(), b.transposed(), out.rows, out.columns, a.columns, 1,
+      a.At<float>(index), a.leading_dimension(), b.At<float>(index),
+      b.leading_dimension(), 0, out.At<float>(index), out.columns);
+  if (status == dnnl_success) return absl::OkStatus();
+  return absl::InternalError(absl::StrFormat(
+      "oneDNN's sgemm failed with status %d", static_cast<int>(status)));
+}
+
+// oneDNN has no product in float64. `b` lies by rows.
+void MultiplyDoubles(const Matrices& out, const Matrices& a, const Matrices& b,
+                     int64_t index) {
+  const double* const left = a.At<double>(index);
+  const double* const right = b.At<double>(index);
+  for (int64_t i = 0; i < out.rows; ++i) {
+    double* const row = out.At<double>(index) + i * out.columns;
+    std::fill_n(row, out.columns, 0);
+    for (int64_t k = 0; k < a.columns; ++k) {
+      kernels::Linear(1, row, left[i * a.row_stride + k * a.column_stride],
+                      right + k * b.row_stride, row, out.columns);
+    }
+  }
+}
+
+absl::Status MultiplyAll(const Tensor& product, const Tensor& left,
+                         const Tensor& right) {
+  const Matrices out(product);
+  const Matrices a(left);
+  const Matrices b(right);
+  for (int64_t i = 0; i < product.numel() / (out.rows * out.columns); ++i) {
+    if (product.dtype() == DType::kFloat64) {
+      MultiplyDoubles(out, a, b, i);
+    } else {
+      TANDEM_RETURN_IF_ERROR(MultiplyFloats(out, a, b, i));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Tensor> Pack(const OpContext& op_context, const Tensor& tensor) {
+  const Matrices matrices(tensor);
+  if (matrices.lies_by_rows() ||
+      (matrices.lies_by_columns() && tensor.dtype() == DType::kFloat32)) {
+    return tensor;
+  }
+  return op_context.Copy(tensor);
+}
+
+}  // namespace
+
+absl::StatusOr<Tensor> Gemm(const OpContext& op_context, const Tensor& a,
+                            const Tensor& b) {
+  Dims shape(a.shape().begin(), a.shape().end());
+  shape.back() = b.shape().back();
+  if (a.numel() == 0 || b.numel() == 0)
+    return op_context.Full(shape, a.dtype(), 0);
+  TANDEM_ASSIGN_OR_RETURN(Tensor product, op_context.New(shape, a.dtype()));
+  TANDEM_ASSIGN_OR_RETURN(const Tensor left, Pack(op_context, a));
+  TANDEM_ASSIGN_OR_RETURN(const Tensor right, Pack(op_context, b));
+  TANDEM_RETURN_IF_ERROR(
+      RunOnHost(op_context.stream, MultiplyAll, product, left, right));
+  return product;
+}
+
+void LimitGemmThreads(int threads) {
+  if (omp_set_num_threads != nullptr) {
+    omp_set_num_threads(std::clamp(threads, 1, omp_get_max_threads()));
+  }
+}
+
+}  // namespace tandem::autograd

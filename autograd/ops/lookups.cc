@@ -1,0 +1,144 @@
+// Operations that pick elements by index.
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#include "tandem/autograd/ops.h"
+#include "tandem/autograd/ops/elementwise.h"
+
+namespace tandem::autograd {
+namespace {
+
+// A contiguous copy, which no one can change between the check and the use.
+absl::StatusOr<Tensor> CopyIndices(const char* what, const Tensor& indices,
+                                   int64_t limit,
+                                   std::optional<int64_t> ignored) {
+  if (indices.dtype() != DType::kInt64 || !indices.storage().is_cpu()) {
+    return InvalidArgument("%s must be int64 on the CPU, unlike %s", what,
+                           DescribeWithDevice(indices));
+  }
+  TANDEM_ASSIGN_OR_RETURN(Tensor copy, OpContext().Copy(indices));
+  for (int64_t i = 0; i < copy.numel(); ++i) {
+    const int64_t index = copy.data<int64_t>()[i];
+    if ((index < 0 || index >= limit) && index != ignored) {
+      return InvalidArgument("element %d of %s is %d, and must be from 0 to %d",
+                             i, what, index, limit - 1);
+    }
+  }
+  return copy;
+}
+
+Variable AddToRows(const Variable& x, const Tensor& indices, int64_t rows);
+
+// `indices` came from CopyIndices.
+Variable TakeRows(const char* name, const Variable& table,
+                  const Tensor& indices) {
+  const auto kernel = [](const Tensor& out, const Tensor& from,
+                         const Tensor& which) {
+    const size_t bytes = from.shape()[1] * SizeOf(from.dtype());
+    for (int64_t i = 0; i < which.numel() && bytes > 0; ++i) {
+      std::memcpy(out.data<char>() + i * bytes,
+                  from.data<char>() + which.data<int64_t>()[i] * bytes, bytes);
+    }
+  };
+  return Operation(name, {&table})
+      .Run(
+          [&](const OpContext& op_context) -> absl::StatusOr<Tensor> {
+            Dims shape(indices.shape().begin(), indices.shape().end());
+            shape.push_back(table.shape()[1]);
+            TANDEM_ASSIGN_OR_RETURN(const Tensor dense,
+                                    op_context.Contiguous(table.value()));
+            TANDEM_ASSIGN_OR_RETURN(Tensor result,
+                                    op_context.New(shape, dense.dtype()));
+            TANDEM_RETURN_IF_ERROR(
+                RunOnHost(op_context.stream, kernel, result, dense, indices));
+            return result;
+          },
+          [indices, rows = table.shape()[0]](int /*operand*/,
+                                             const Variable& gradient) {
+            return AddToRows(gradient, indices, rows);
+          });
+}
+
+// The derivative of TakeRows.
+Variable AddToRows(const Variable& x, const Tensor& indices, int64_t rows) {
+  const auto kernel = [](const Tensor& out, const Tensor& from,
+                         const Tensor& which) {
+    const int64_t width = out.shape()[1];
+    VisitReal(out, [&]<typename T>(std::type_identity<T>) {
+      for (int64_t i = 0; i < which.numel(); ++i) {
+        T* const row = out.data<T>() + which.data<int64_t>()[i] * width;
+        for (int64_t j = 0; j < width; ++j) {
+          row[j] += from.data<T>()[i * width + j];
+        }
+      }
+    });
+  };
+  return Operation("AddToRows", {&x})
+      .Run(
+          [&](const OpContext& op_context) -> absl::StatusOr<Tensor> {
+            TANDEM_ASSIGN_OR_RETURN(const Tensor dense,
+                                    op_context.Contiguous(x.value()));
+            TANDEM_ASSIGN_OR_RETURN(
+                Tensor table,
+                op_context.Full({rows, x.shape().back()}, dense.dtype(), 0));
+            TANDEM_RETURN_IF_ERROR(
+                RunOnHost(op_context.stream, kernel, table, dense, indices));
+            return table;
+          },
+          [indices](int /*operand*/, const Variable& gradient) {
+            return TakeRows("Embedding", gradient, indices);
+          });
+}
+
+// Where each label that counts lies among all the logits.
+absl::StatusOr<Tensor> LocateLabels(const Tensor& logits, const Tensor& labels,
+                                    std::optional<int64_t> ignored) {
+  if (logits.ndim() == 0 || logits.numel() == 0 ||
+      labels.shape() != logits.shape().first(logits.ndim() - 1)) {
+    return InvalidArgument(
+        "the logits must be [..., classes] and not empty, and the labels "
+        "[...], unlike %s and %s",
+        logits.Describe(), labels.Describe());
+  }
+  const int64_t classes = logits.shape().back();
+  TANDEM_ASSIGN_OR_RETURN(const Tensor copy,
+                          CopyIndices("the labels", labels, classes, ignored));
+  auto* const values = copy.data<int64_t>();
+  int64_t counted = 0;
+  for (int64_t row = 0; row < copy.numel(); ++row) {
+    if (values[row] != ignored) values[counted++] = row * classes + values[row];
+  }
+  return copy.Reshape({copy.numel()})->Slice(0, 0, counted);
+}
+
+}  // namespace
+
+Variable Embedding(const Variable& table, const Tensor& indices) {
+  const Operation checked("Embedding", {&table});
+  if (!checked.ok() || table.value().ndim() != 2) {
+    return checked.Fail(
+        InvalidArgument("the table must be [rows, width], and is %s",
+                        table.value().Describe()));
+  }
+  const absl::StatusOr<Tensor> copy =
+      CopyIndices("the indices", indices, table.shape()[0], std::nullopt);
+  if (!copy.ok()) return checked.Fail(copy.status());
+  return TakeRows("Embedding", table, *copy);
+}
+
+Variable CrossEntropy(const Variable& logits, const Tensor& labels,
+                      std::optional<int64_t> ignored) {
+  const Operation checked("CrossEntropy", {&logits});
+  if (!checked.ok()) return checked.Fail();
+  const absl::StatusOr<Tensor> places =
+      LocateLabels(logits.value(), labels, ignored);
+  if (!places.ok()) return checked.Fail(places.status());
+  const Variable column = Reshape(LogSoftmax(logits), {-1, 1});
+  if (!column.status().ok()) return checked.Fail(column.status());
+  return Affine("CrossEntropy", Sum(TakeRows("CrossEntropy", column, *places)),
+                -1.0 / places->numel());
+}
+
+}  // namespace tandem::autograd

@@ -1,0 +1,186 @@
+// Sums, means and softmax.
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "tandem/autograd/ops.h"
+#include "tandem/autograd/ops/elementwise.h"
+#include "tandem/core/kernels/cpu/elementwise.h"
+
+namespace tandem::autograd {
+namespace {
+
+// Adds each element of `x` to the one of `sums` that broadcasts to it.
+template <typename T>
+absl::Status Collect(const Tensor& sums, const Tensor& x) {
+  TANDEM_ASSIGN_OR_RETURN(const Tensor stretched, sums.Expand(x.shape()));
+  ForEachRow<T, 2>({&stretched, &x}, [](const auto& rows, int64_t length) {
+    const auto& [to, from] = rows;
+    if (to.stride == 1 && from.stride == 1) {
+      kernels::Linear(T{1}, to.data, T{1}, from.data, to.data, length);
+    } else if (to.stride == 0) {
+      double total = to[0];
+      for (int64_t i = 0; i < length; ++i) total += from[i];
+      to[0] = static_cast<T>(total);
+    } else {
+      for (int64_t i = 0; i < length; ++i) to[i] += from[i];
+    }
+  });
+  return absl::OkStatus();
+}
+
+// A long sum in float32 would lose its small terms, so it is made of two
+// halves.
+template <typename T>
+absl::Status SumInto(const Tensor& sums, const Tensor& x) {
+  constexpr int64_t kMaxRun = 1024;
+  std::fill_n(sums.data<T>(), sums.numel(), 0);
+  const int added = x.ndim() - sums.ndim();
+  // The outermost dimension that is summed over. A last one is summed in
+  // double.
+  int dim = 0;
+  while (dim < x.ndim() && (x.shape()[dim] == 1 ||
+                            (dim >= added && sums.shape()[dim - added] != 1))) {
+    ++dim;
+  }
+  if (dim >= x.ndim() - 1 || x.numel() <= kMaxRun * sums.numel()) {
+    return Collect<T>(sums, x);
+  }
+  const int64_t extent = x.shape()[dim];
+  TANDEM_ASSIGN_OR_RETURN(const Tensor rest,
+                          Tensor::Empty(sums.shape(), sums.dtype()));
+  TANDEM_RETURN_IF_ERROR(SumInto<T>(sums, *x.Slice(dim, 0, extent / 2)));
+  TANDEM_RETURN_IF_ERROR(SumInto<T>(rest, *x.Slice(dim, extent / 2, extent)));
+  return Collect<T>(sums, rest);
+}
+
+Variable Reduce(const char* name, const Variable& x, absl::Span<const int> dims,
+                bool keep_dims, bool takes_mean) {
+  const Operation checked(name, {&x});
+  if (!checked.ok()) return checked.Fail();
+  std::vector<bool> is_summed(x.shape().size());
+  for (const int given : dims) {
+    const absl::StatusOr<int> dim = ResolveDim(x.value(), given);
+    if (!dim.ok()) return checked.Fail(dim.status());
+    if (is_summed[*dim]) {
+      return checked.Fail(InvalidArgument("dimension %d of %s is given twice",
+                                          *dim, x.value().Describe()));
+    }
+    is_summed[*dim] = true;
+  }
+  Dims kept = ShapeOf(x);
+  Dims dropped;
+  double count = 1;
+  for (size_t dim = 0; dim < kept.size(); ++dim) {
+    if (is_summed[dim]) {
+      count *= std::exchange(kept[dim], 1);
+    } else {
+      dropped.push_back(kept[dim]);
+    }
+  }
+  Variable result =
+      SumTo(name, x, !keep_dims && dropped.empty() ? dropped : kept);
+  if (!keep_dims && !dropped.empty()) result = Reshape(result, dropped);
+  return takes_mean ? Affine(name, result, 1 / count) : result;
+}
+
+std::vector<int> AllDims(const Variable& x) {
+  std::vector<int> dims(x.shape().size());
+  std::iota(dims.begin(), dims.end(), 0);
+  return dims;
+}
+
+template <typename T>
+void SoftmaxOfRow(const T* x, T* out, int64_t length, bool takes_log) {
+  // Shifting by the largest keeps the exponentials finite.
+  const T largest = *std::max_element(x, x + length);
+  double total = 0;
+  for (int64_t i = 0; i < length; ++i) {
+    total += out[i] = std::exp(x[i] - largest);
+  }
+  const auto finish = static_cast<T>(takes_log ? std::log(total) : 1 / total);
+  for (int64_t i = 0; i < length; ++i) {
+    out[i] = takes_log ? x[i] - largest - finish : out[i] * finish;
+  }
+}
+
+absl::StatusOr<Tensor> SoftmaxOfRows(const OpContext& op_context,
+                                     const Tensor& tensor, bool takes_log) {
+  const auto kernel = [takes_log](const Tensor& out, const Tensor& x) {
+    const int64_t length = x.shape().back();
+    VisitReal(x, [&]<typename T>(std::type_identity<T>) {
+      for (int64_t first = 0; first < x.numel(); first += length) {
+        SoftmaxOfRow(x.data<T>() + first, out.data<T>() + first, length,
+                     takes_log);
+      }
+    });
+  };
+  TANDEM_ASSIGN_OR_RETURN(const Tensor dense, op_context.Contiguous(tensor));
+  TANDEM_ASSIGN_OR_RETURN(Tensor result, op_context.NewLike(tensor));
+  TANDEM_RETURN_IF_ERROR(RunOnHost(op_context.stream, kernel, result, dense));
+  return result;
+}
+
+Variable SoftmaxOver(const Variable& x, int given_dim, bool takes_log) {
+  const Operation operation(takes_log ? "LogSoftmax" : "Softmax", {&x});
+  const absl::StatusOr<int> dim = ResolveDim(x.value(), given_dim);
+  if (!operation.ok() || !dim.ok()) return operation.Fail(dim.status());
+  if (*dim != x.value().ndim() - 1) {
+    return Transpose(SoftmaxOver(Transpose(x, *dim, -1), -1, takes_log), *dim,
+                     -1);
+  }
+  return operation.Run(
+      [&](const OpContext& op_context) {
+        return SoftmaxOfRows(op_context, x.value(), takes_log);
+      },
+      [takes_log](int /*operand*/, const Variable& g, const Variable& y) {
+        return takes_log ? g - Exp(y) * Sum(g, {-1}, /*keep_dims=*/true)
+                         : y * (g - Sum(g * y, {-1}, /*keep_dims=*/true));
+      },
+      Operation::Result());
+}
+
+}  // namespace
+
+Variable SumTo(const char* name, const Variable& x, const Dims& shape) {
+  const auto kernel = [](const Tensor& sums, const Tensor& terms) {
+    return VisitReal(sums, [&]<typename T>(std::type_identity<T>) {
+      return SumInto<T>(sums, terms);
+    });
+  };
+  return Operation(name, {&x})
+      .Run(
+          [&](const OpContext& op_context) -> absl::StatusOr<Tensor> {
+            TANDEM_ASSIGN_OR_RETURN(Tensor sums,
+                                    op_context.New(shape, x.value().dtype()));
+            TANDEM_RETURN_IF_ERROR(
+                RunOnHost(op_context.stream, kernel, sums, x.value()));
+            return sums;
+          },
+          [whole = ShapeOf(x)](int /*operand*/, const Variable& gradient) {
+            return Expand(gradient, whole);
+          });
+}
+
+Variable Sum(const Variable& x) { return Sum(x, AllDims(x)); }
+Variable Mean(const Variable& x) { return Mean(x, AllDims(x)); }
+
+Variable Sum(const Variable& x, absl::Span<const int> dims, bool keep_dims) {
+  return Reduce("Sum", x, dims, keep_dims, /*takes_mean=*/false);
+}
+
+Variable Mean(const Variable& x, absl::Span<const int> dims, bool keep_dims) {
+  return Reduce("Mean", x, dims, keep_dims, /*takes_mean=*/true);
+}
+
+Variable Softmax(const Variable& x, int dim) {
+  return SoftmaxOver(x, dim, /*takes_log=*/false);
+}
+
+Variable LogSoftmax(const Variable& x, int dim) {
+  return SoftmaxOver(x, dim, /*takes_log=*/true);
+}
+
+}  // namespace tandem::autograd

@@ -1,0 +1,189 @@
+// Operations that move elements, or only look at them in another way.
+
+#include <algorithm>
+#include <vector>
+
+#include "tandem/autograd/ops.h"
+#include "tandem/autograd/ops/elementwise.h"
+#include "tandem/core/kernels/combine/unchecked.h"
+
+namespace tandem::autograd {
+namespace {
+
+// Tensor's methods name themselves in errors, as the operation will again.
+absl::StatusOr<Tensor> WithoutName(absl::StatusOr<Tensor> view) {
+  if (view.ok()) return view;
+  const std::string_view message = MessageOf(view.status());
+  const size_t colon = message.find(": ");
+  return InvalidArgument("%s",
+                         message.substr(colon == message.npos ? 0 : colon + 2));
+}
+
+// Fills in an extent of -1. Tensor::Reshape checks the rest.
+absl::StatusOr<Dims> Infer(absl::Span<const int64_t> wanted, const Tensor& x) {
+  Dims shape(wanted.begin(), wanted.end());
+  if (std::ranges::count(shape, -1) != 1) return shape;
+  int64_t count = x.numel();
+  for (const int64_t extent : shape) {
+    if (extent == 0 || count % extent != 0) {
+      return InvalidArgument("%s does not fit the shape %s", x.Describe(),
+                             ShapeToString(wanted));
+    }
+    if (extent > 0) count /= extent;
+  }
+  *std::ranges::find(shape, -1) = count;
+  return shape;
+}
+
+absl::Status CopyInto(const OpContext& op_context, const Tensor& whole, int dim,
+                      int64_t begin, const Tensor& part) {
+  TANDEM_ASSIGN_OR_RETURN(const Tensor room,
+                          whole.Slice(dim, begin, begin + part.shape()[dim]));
+  return kernels::CombineUnchecked(room, {{1, part}}, 0, op_context.stream);
+}
+
+// The derivative of Slice: `x` from `begin` on, among zeros.
+Variable Pad(const Variable& x, int dim, int64_t begin, int64_t extent) {
+  return Operation("Pad", {&x})
+      .Run(
+          [&](const OpContext& op_context) -> absl::StatusOr<Tensor> {
+            Dims shape = ShapeOf(x);
+            shape[dim] = extent;
+            TANDEM_ASSIGN_OR_RETURN(
+                Tensor whole, op_context.Full(shape, x.value().dtype(), 0));
+            TANDEM_RETURN_IF_ERROR(
+                CopyInto(op_context, whole, dim, begin, x.value()));
+            return whole;
+          },
+          [dim, begin, shape = ShapeOf(x)](int /*operand*/,
+                                           const Variable& gradient) {
+            return Slice(gradient, dim, begin, begin + shape[dim]);
+          });
+}
+
+// Where each part starts, and then where the last ends.
+absl::StatusOr<std::vector<int64_t>> LayOut(absl::Span<const Variable> parts,
+                                            int dim) {
+  std::vector<int64_t> starts = {0};
+  for (const Variable& part : parts) {
+    Dims shape = ShapeOf(part);
+    const int64_t extent =
+        dim < std::ssize(shape)
+            ? std::exchange(shape[dim], parts[0].shape()[dim])
+            : 0;
+    if (parts[0].shape() != shape || extent > INT64_MAX - starts.back()) {
+      return InvalidArgument("%s and %s cannot be joined along dimension %d",
+                             parts[0].value().Describe(),
+                             part.value().Describe(), dim);
+    }
+    starts.push_back(starts.back() + extent);
+  }
+  return starts;
+}
+
+Variable CopyToPlace(const Variable& x, const OpContext& target) {
+  return Operation("CopyTo", {&x})
+      .Run([&](const OpContext& /*here*/) { return target.Copy(x.value()); },
+           [home = OpContext::Of(x.value())](int /*operand*/,
+                                             const Variable& gradient) {
+             return CopyToPlace(gradient, home);
+           });
+}
+
+}  // namespace
+
+Variable Reshape(const Variable& x, absl::Span<const int64_t> shape) {
+  const auto forward =
+      [&](const OpContext& op_context) -> absl::StatusOr<Tensor> {
+    TANDEM_ASSIGN_OR_RETURN(const Dims full, Infer(shape, x.value()));
+    TANDEM_ASSIGN_OR_RETURN(const Tensor dense,
+                            op_context.Contiguous(x.value()));
+    return WithoutName(dense.Reshape(full));
+  };
+  const auto derivative = [old = ShapeOf(x)](int /*operand*/,
+                                             const Variable& gradient) {
+    return Reshape(gradient, old);
+  };
+  Operation operation("Reshape", {&x});
+  return x.value().is_contiguous() ? operation.View(forward, derivative)
+                                   : operation.Run(forward, derivative);
+}
+
+Variable Transpose(const Variable& x, int dim_a, int dim_b) {
+  return Operation("Transpose", {&x})
+      .View(
+          [&](const OpContext& /*op_context*/) -> absl::StatusOr<Tensor> {
+            TANDEM_ASSIGN_OR_RETURN(const int a, ResolveDim(x.value(), dim_a));
+            TANDEM_ASSIGN_OR_RETURN(const int b, ResolveDim(x.value(), dim_b));
+            return x.value().Transpose(a, b);
+          },
+          [=](int /*operand*/, const Variable& gradient) {
+            return Transpose(gradient, dim_a, dim_b);
+          });
+}
+
+Variable Slice(const Variable& x, int dim, int64_t begin, int64_t end) {
+  Operation operation("Slice", {&x});
+  const absl::StatusOr<int> along = ResolveDim(x.value(), dim);
+  if (!along.ok()) return operation.Fail(along.status());
+  return operation.View(
+      [&](const OpContext& /*op_context*/) {
+        return WithoutName(x.value().Slice(*along, begin, end));
+      },
+      [along = *along, begin, extent = x.shape()[*along]](
+          int /*operand*/, const Variable& gradient) {
+        return Pad(gradient, along, begin, extent);
+      });
+}
+
+Variable Expand(const Variable& x, absl::Span<const int64_t> shape) {
+  return Operation("Expand", {&x})
+      .View(
+          [&](const OpContext& /*op_context*/) {
+            return WithoutName(x.value().Expand(shape));
+          },
+          [old = ShapeOf(x)](int /*operand*/, const Variable& gradient) {
+            return gradient.shape() == old ? gradient
+                                           : SumTo("Sum", gradient, old);
+          });
+}
+
+Variable Concatenate(absl::Span<const Variable> parts, int dim) {
+  if (parts.empty()) {
+    return Variable::Failed(InvalidArgument("Concatenate: there are no parts"));
+  }
+  std::vector<const Variable*> operands;
+  for (const Variable& part : parts) operands.push_back(&part);
+  const Operation operation("Concatenate", operands);
+  const absl::StatusOr<int> along = ResolveDim(parts[0].value(), dim);
+  if (!along.ok()) return operation.Fail(along.status());
+  const absl::StatusOr<std::vector<int64_t>> starts = LayOut(parts, *along);
+  if (!starts.ok()) return operation.Fail(starts.status());
+  return operation.Run(
+      [&](const OpContext& op_context) -> absl::StatusOr<Tensor> {
+        Dims shape = ShapeOf(parts[0]);
+        shape[*along] = starts->back();
+        TANDEM_ASSIGN_OR_RETURN(
+            Tensor whole, op_context.New(shape, parts[0].value().dtype()));
+        for (size_t i = 0; i < parts.size(); ++i) {
+          TANDEM_RETURN_IF_ERROR(CopyInto(op_context, whole, *along,
+                                          (*starts)[i], parts[i].value()));
+        }
+        return whole;
+      },
+      [along = *along, starts = *starts](int operand,
+                                         const Variable& gradient) {
+        return Slice(gradient, along, starts[operand], starts[operand + 1]);
+      });
+}
+
+Variable CopyTo(const Variable& x, const Allocator& allocator) {
+  const Stream* const scoped = internal::mode.stream;
+  const bool is_scoped =
+      scoped != nullptr && scoped->device() == allocator.device();
+  return CopyToPlace(
+      x,
+      {is_scoped ? *scoped : allocator.device().default_stream(), allocator});
+}
+
+}  // namespace tandem::autograd

@@ -1,0 +1,143 @@
+#include "tandem/c10d/member.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <climits>
+#include <fstream>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "tandem/c10d/fault.h"
+#include "tandem/core/os/process.h"
+#include "tandem/core/status.h"
+#include "tandem/core/threading/thread.h"
+
+namespace tandem::c10d {
+namespace {
+
+std::string NamespaceId(const char* path) {
+  struct stat facts = {};
+  stat(path, &facts);
+  return std::to_string(facts.st_ino);
+}
+
+bool ShareACore(const Member& a, const Member& b) {
+  if (a.kernel_id != b.kernel_id) return false;
+  for (size_t i = 0; i < std::min(a.core_mask.size(), b.core_mask.size());
+       ++i) {
+    if ((a.core_mask[i] & b.core_mask[i]) != 0) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+Member Member::ThisProcess(int rank) {
+  Member member = {.rank = rank, .pid = getpid()};
+  std::array<char, HOST_NAME_MAX + 1> host = {};
+  gethostname(host.data(), host.size() - 1);
+  member.host = host.data();
+
+  if (!(std::ifstream("/proc/sys/kernel/random/boot_id") >> member.kernel_id)) {
+    member.kernel_id = absl::BytesToHexString(member.host);
+  }
+  member.network_id = NamespaceId("/proc/self/ns/net");
+  member.pid_space_id = NamespaceId("/proc/self/ns/pid");
+
+  const std::vector<int> cores = UsableCores();
+  member.core_mask.resize(cores.back() / CHAR_BIT + 1);
+  for (const int core : cores) {
+    member.core_mask[core / CHAR_BIT] |=
+        static_cast<char>(1 << (core % CHAR_BIT));
+  }
+  return member;
+}
+
+std::optional<Member> Member::Parse(std::string_view text) {
+  const std::vector<std::string> fields =
+      absl::StrSplit(std::string(text), absl::MaxSplits(' ', 6));
+  Member member;
+  if (fields.size() != 7 || !absl::SimpleAtoi(fields[0], &member.rank) ||
+      !absl::SimpleAtoi(fields[1], &member.pid) ||
+      !absl::Base64Unescape(fields[5], &member.core_mask)) {
+    return std::nullopt;
+  }
+  member.kernel_id = fields[2];
+  member.network_id = fields[3];
+  member.pid_space_id = fields[4];
+  member.host = fields[6];
+  return member;
+}
+
+std::string Member::Serialize() const {
+  return absl::StrFormat("%d %d %s %s %s %s %s", rank, pid, kernel_id,
+                         network_id, pid_space_id,
+                         absl::Base64Escape(core_mask), host);
+}
+
+bool Member::SeesDead(const Member& other) const {
+  return kernel_id == other.kernel_id && pid_space_id == other.pid_space_id &&
+         HasEnded(other.pid);
+}
+
+bool Member::SeesStopped(const Member& other) const {
+  std::string facts;
+  if (kernel_id == other.kernel_id && pid_space_id == other.pid_space_id) {
+    std::getline(std::ifstream(absl::StrFormat("/proc/%d/stat", other.pid)),
+                 facts);
+  }
+  // The state follows the program's name, which is in brackets and may hold
+  // any.
+  const size_t state = facts.rfind(')') + 2;
+  return state < facts.size() && (facts[state] == 'T' || facts[state] == 't');
+}
+
+std::string Member::Describe() const {
+  return absl::StrFormat("rank %d (pid %d on %s)", rank, pid, host);
+}
+
+absl::Status Member::Died() const {
+  return Blame(
+      Unavailable("%s died, or exited without closing the group", Describe()),
+      {rank});
+}
+
+absl::Status Member::ClosedTooSoon() const {
+  return Blame(Unavailable("%s has closed the group", Describe()), {rank});
+}
+
+absl::Status Member::Absent(std::string_view how,
+                            const std::optional<Signature>& last_seen) const {
+  return Blame(
+      DeadlineExceeded("%s %s, and %s", Describe(), how,
+                       last_seen ? "was last seen in " + last_seen->Describe()
+                                 : "was seen in no collective"),
+      {rank});
+}
+
+bool AreOnOneHost(absl::Span<const Member> members) {
+  return std::ranges::all_of(members, [&](const Member& member) {
+    return member.IsLocalTo(members[0]);
+  });
+}
+
+double CoreShare(absl::Span<const Member> members, int rank) {
+  const Member& self = members[rank];
+  int cores = 0;
+  for (const char bits : self.core_mask) {
+    cores += std::popcount(static_cast<unsigned char>(bits));
+  }
+  const auto rivals = std::count_if(
+      members.begin(), members.end(),
+      [&](const Member& other) { return ShareACore(self, other); });
+  return static_cast<double>(cores) /
+         static_cast<double>(std::max<int64_t>(rivals, 1));
+}
+
+}  // namespace tandem::c10d

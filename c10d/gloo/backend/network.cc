@@ -1,0 +1,185 @@
+#include "tandem/c10d/gloo/backend/network.h"
+
+#include <cstdlib>
+#include <numeric>
+#include <utility>
+
+#include "tandem/c10d/net/peer_sockets.h"
+#include "tandem/core/future.h"
+#include "tandem/core/status.h"
+
+namespace tandem::c10d::gloo {
+namespace {
+
+// Runs `task` on a thread that blocks SIGPIPE.
+template <typename F>
+Future<> RunOn(Executor& threads, F task) {
+  return Future<>().Then(threads, std::move(task));
+}
+
+absl::StatusOr<std::string> AddressFor(BackendContext& context,
+                                       NetworkOptions options) {
+  const char* names = std::getenv("GLOO_SOCKET_IFNAME");
+  if (!options.interface.empty() || !options.address.empty() ||
+      names == nullptr) {
+    return ChooseAddress(context, options);
+  }
+  options.interface = names;
+  options.interface = options.interface.substr(0, options.interface.find(','));
+  absl::StatusOr<std::string> address = ChooseAddress(context, options);
+  TANDEM_RETURN_IF_ERROR(Annotate(address.status(), "GLOO_SOCKET_IFNAME"));
+  return address;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Network>> Network::Connect(
+    BackendContext& context, NetworkOptions options, EventCount* event_count) {
+  TANDEM_ASSIGN_OR_RETURN(const std::string address,
+                          AddressFor(context, std::move(options)));
+  TANDEM_ASSIGN_OR_RETURN(
+      auto detector, FailureDetector::Connect(context, address, event_count));
+  std::unique_ptr<Network> network(
+      new Network(std::move(detector), context.rank()));
+  TANDEM_RETURN_IF_ERROR(RunOn(*network->threads_, [&] {
+                           return network->Start(context, address);
+                         }).Wait());
+  return network;
+}
+
+Network::Network(std::unique_ptr<FailureDetector> detector, int rank)
+    : detector_(std::move(detector)),
+      rank_(rank),
+      all_ranks_(detector_->members().size()),
+      threads_(static_cast<int>(2 * all_ranks_.size())) {
+  std::iota(all_ranks_.begin(), all_ranks_.end(), 0);
+}
+
+absl::Status Network::Start(BackendContext& context,
+                            const std::string& address) {
+  TANDEM_ASSIGN_OR_RETURN(transport_,
+                          Transport::Connect(context, address, *detector_));
+  collectives_.emplace(*transport_, rank_, context.size());
+  links_.emplace(*transport_, *threads_, doorbell(), context.size());
+  matcher_.emplace(*links_, rank_, context.size());
+  for (const int peer : all_ranks_) {
+    if (peer != rank_) {
+      transport_->Send(peer, Transport::Slot::kGoodbye, {});  // See Flush.
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Network::Begin(Operation& operation) {
+  if (!IsCollective(operation.kind())) return matcher_->Begin(operation);
+  detector_->SetLastCollective(operation.signature);
+  Run([this, &operation] {
+    TANDEM_RETURN_IF_ERROR(collectives_->Agree(operation));
+    return collectives_->Complete(operation, all_ranks_);
+  });
+}
+
+void Network::BeginAgreement(const Operation& operation) {
+  detector_->SetLastCollective(operation.signature);
+  Run([this, &operation] { return collectives_->Agree(operation); });
+}
+
+void Network::BeginAmong(const Operation& operation, std::vector<int> ranks) {
+  Run([this, &operation, ranks = std::move(ranks)] {
+    return collectives_->Complete(operation, ranks);
+  });
+}
+
+void Network::Run(absl::AnyInvocable<absl::Status()> collective) {
+  collective_ended_.store(false);
+  threads_->Execute([this, collective = std::move(collective)]() mutable {
+    collective_status_ = CatchExceptions(std::ref(collective));
+    collective_ended_.store(true);
+    doorbell().NotifyAll();
+  });
+}
+
+absl::StatusOr<Progress> Network::Advance(Operation& operation) {
+  if (!IsCollective(operation.kind())) return matcher_->Advance(operation);
+  // A broken connection is for CheckPeers to explain.
+  if (!collective_ended_.load() || absl::IsUnavailable(collective_status_)) {
+    return Progress::kStalled;
+  }
+  TANDEM_RETURN_IF_ERROR(collective_status_);
+  last_finished_ = operation.signature;
+  return Progress::kDone;
+}
+
+// That a peer has closed counts only once a wait for it has failed. Until then
+// a thread here may still be taking what it sent.
+absl::Status Network::CheckPeers() {
+  TANDEM_RETURN_IF_ERROR(detector_->failure());
+  if (transport_ == nullptr) return absl::OkStatus();
+  transport_->Abandon([&](int peer) { return detector_->HasClosed(peer); });
+  const std::optional<int> lost =
+      collective_ended_.load() && absl::IsUnavailable(collective_status_)
+          ? collectives_->awaited_peer()
+          : matcher_->FindLostPeer();
+  return lost ? Explain(*lost) : absl::OkStatus();
+}
+
+// A peer says why before it drops its connections, but on another socket.
+absl::Status Network::Explain(int lost_peer) {
+  constexpr absl::Duration kPatience = absl::Milliseconds(500);
+  const Member& peer = detector_->members()[lost_peer];
+  if (detector_->HasClosed(lost_peer)) return peer.ClosedTooSoon();
+  if (!explanation_deadline_) {
+    explanation_deadline_ = Deadline::After(kPatience);
+  }
+  if (!explanation_deadline_->Expired()) return absl::OkStatus();
+  return Blame(Unavailable("the connection to %s broke: %s", peer.Describe(),
+                           transport_->ErrorOf(lost_peer).message()),
+               {lost_peer});
+}
+
+absl::Status Network::BlameStragglers(const Operation& operation) {
+  const bool all_have_begun =
+      IsCollective(operation.kind()) && collectives_->has_agreed();
+  return detector_->BlameStragglers(
+      operation, all_have_begun ? operation.signature : last_finished_);
+}
+
+void Network::Fail(const absl::Status& cause) {
+  detector_->ReportFailure(cause);
+  Disconnect();
+}
+
+void Network::Close() {
+  if (transport_ != nullptr) Flush();
+  detector_->ReportClose();
+  Disconnect();
+}
+
+// A send is done when the kernel has it, and Gloo closes by a reset, which
+// discards what the kernel has. A peer answers this receive only after it has
+// read all that came before, and needs none of its own threads but Gloo's.
+void Network::Flush() {
+  const Future<> flushed = RunOn(*threads_, [this] {
+    std::vector<Transport::Ticket> tickets;
+    for (const int peer : all_ranks_) {
+      if (peer != rank_) {
+        tickets.push_back(
+            transport_->Receive(peer, Transport::Slot::kGoodbye, {}));
+      }
+    }
+    for (const Transport::Ticket ticket : tickets) transport_->Await(ticket);
+  });
+  const Deadline deadline = Deadline::After(absl::Seconds(10));
+  while (!flushed.WaitFor(absl::Milliseconds(50)) && !deadline.Expired() &&
+         detector_->failure().ok()) {
+    transport_->Abandon([&](int peer) { return detector_->HasClosed(peer); });
+  }
+}
+
+void Network::Disconnect() {
+  if (transport_ != nullptr) transport_->Interrupt();
+  threads_.reset();
+  transport_.reset();
+}
+
+}  // namespace tandem::c10d::gloo

@@ -1,0 +1,77 @@
+#ifndef TANDEM_C10D_GLOO_BACKEND_NETWORK_H_
+#define TANDEM_C10D_GLOO_BACKEND_NETWORK_H_
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/functional/any_invocable.h"
+#include "tandem/c10d/backend.h"
+#include "tandem/c10d/gloo/backend/collectives.h"
+#include "tandem/c10d/gloo/backend/links.h"
+#include "tandem/c10d/gloo/backend/transport.h"
+#include "tandem/c10d/matching/message_matcher.h"
+#include "tandem/c10d/net/failure_detector.h"
+#include "tandem/c10d/network_options.h"
+#include "tandem/core/executor.h"
+
+namespace tandem::c10d::gloo {
+
+// The Gloo backend. Its threads make the blocking calls, and ring the doorbell.
+class Network final : public Backend {
+ public:
+  // It rings `event_count`, if one is given, instead of its own.
+  static absl::StatusOr<std::unique_ptr<Network>> Connect(
+      BackendContext& context, NetworkOptions options,
+      EventCount* event_count = nullptr);
+
+  ~Network() override { Disconnect(); }
+
+  std::string_view name() const override { return "gloo"; }
+  EventCount& doorbell() override { return detector_->event_count(); }
+  void Begin(Operation& operation) override;
+  absl::StatusOr<Progress> Advance(Operation& operation) override;
+  bool AreTransfersQuiet() override { return matcher_->AreTransfersQuiet(); }
+  absl::Status CheckPeers() override;
+  bool HasLeft(int rank) const override { return detector_->HasLeft(rank); }
+  absl::Status BlameStragglers(const Operation& operation) override;
+  void Fail(const absl::Status& cause) override;
+  void Close() override;
+
+  // Begin's two halves for a collective: see Collectives. Each is then advanced
+  // as an operation is.
+  void BeginAgreement(const Operation& operation);
+  void BeginAmong(const Operation& operation, std::vector<int> ranks);
+
+ private:
+  Network(std::unique_ptr<FailureDetector> detector, int rank);
+
+  absl::Status Start(BackendContext& context, const std::string& address);
+  void Run(absl::AnyInvocable<absl::Status()> collective);
+  absl::Status Explain(int lost_peer);
+  void Flush();
+  void Disconnect();
+
+  const std::unique_ptr<FailureDetector> detector_;
+  const int rank_;
+  std::vector<int> all_ranks_;
+
+  // Disconnect ends the first two; the rest hold bytes that those may touch.
+  std::optional<ThreadPool> threads_;
+  std::unique_ptr<Transport> transport_;
+  std::optional<Collectives> collectives_;
+  std::optional<ThreadedLinks> links_;
+  std::optional<MessageMatcher> matcher_;
+
+  std::atomic<bool> collective_ended_ = false;
+  absl::Status collective_status_;  // Once it has ended.
+  std::optional<Signature> last_finished_;
+  std::optional<Deadline> explanation_deadline_;
+};
+
+}  // namespace tandem::c10d::gloo
+
+#endif  // TANDEM_C10D_GLOO_BACKEND_NETWORK_H_

@@ -1,0 +1,50 @@
+#include <cstdlib>
+#include <set>
+#include <string>
+#include <utility>
+
+#include "tandem/c10d/c10d.h"
+#include "tandem/core/status.h"
+
+namespace tandem::c10d {
+namespace {
+
+absl::StatusOr<std::unique_ptr<Backend>> ChooseByPlacement(
+    BackendContext& context) {
+  TANDEM_ASSIGN_OR_RETURN(const absl::Span<const Member> members,
+                          context.members());
+  std::set<std::pair<std::string, std::string>> hosts;
+  for (const Member& member : members) {
+    hosts.emplace(member.kernel_id, member.network_id);
+  }
+  if (hosts.size() == 1) return ShmBackend()(context);
+  return hosts.size() == members.size() ? GlooBackend()(context)
+                                        : HybridBackend()(context);
+}
+
+}  // namespace
+
+absl::StatusOr<ProcessGroup> InitProcessGroup(const InitOptions& options) {
+  InitOptions complete = options;
+  if (!complete.backend) {
+    TANDEM_ASSIGN_OR_RETURN(complete.backend, BackendByName(""));
+  }
+  return ProcessGroup::Create(complete);
+}
+
+absl::StatusOr<BackendFactory> BackendByName(std::string_view name) {
+  const char* variable = name.empty() ? std::getenv("TANDEM_BACKEND") : nullptr;
+  if (variable != nullptr) name = variable;
+  if (name.empty()) return ChooseByPlacement;
+  if (name == "shm") return ShmBackend();
+  if (name == "gloo") return GlooBackend();
+  if (name == "hybrid") return HybridBackend();
+  return InvalidArgument(
+      "%sthere is no backend \"%s\"; the choices are shm, gloo and hybrid%s",
+      variable != nullptr ? "TANDEM_BACKEND: " : "", name,
+      name == "nccl"
+          ? ". NCCL needs a device: pass NcclBackend(device) in the options"
+          : "");
+}
+
+}  // namespace tandem::c10d

@@ -1,0 +1,266 @@
+#include "tandem/c10d/process_group.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+#include <vector>
+
+#include "tandem/c10d/group/group_state.h"
+#include "tandem/c10d/launch/placement.h"
+#include "tandem/core/status.h"
+
+namespace tandem::c10d {
+namespace {
+
+// A list of that tensor, or an empty one if this rank does not use it.
+absl::Span<const Tensor> Just(const Tensor& tensor, bool used = true) {
+  return {&tensor, used ? size_t{1} : 0};
+}
+
+const Stream* Given(const ProcessGroup::MaybeStream& stream) {
+  return stream ? &*stream : nullptr;
+}
+
+}  // namespace
+
+absl::StatusOr<ProcessGroup> ProcessGroup::Create(const InitOptions& options) {
+  const absl::StatusOr<Placement> placement =
+      ChoosePlacement(options.rank, options.size);
+  const char* folder = std::getenv("TANDEM_FLIGHT_RECORD_DIR");
+  const State::Settings settings = {
+      options.backend, options.flight_record_folder.empty() && folder != nullptr
+                           ? folder
+                           : options.flight_record_folder};
+  absl::StatusOr<ProcessGroup> group =
+      placement.ok() ? State::Form({*placement, options.timeout, options.store,
+                                    options.name, options.creation_timeout},
+                                   settings, options.publish)
+                     : placement.status();
+  TANDEM_RETURN_IF_ERROR(
+      Annotate(group.status(), "cannot create the process group"));
+  return group;
+}
+
+int ProcessGroup::rank() const { return state_->rank(); }
+
+int ProcessGroup::size() const { return state_->size(); }
+
+std::string_view ProcessGroup::backend_name() const {
+  return state_->scheduler().backend().name();
+}
+
+absl::StatusOr<absl::Span<const Member>> ProcessGroup::members() const {
+  return state_->rendezvous().members();
+}
+
+int ProcessGroup::cores_per_rank() const {
+  const auto all = members();
+  return all.ok() ? std::max(static_cast<int>(CoreShare(*all, rank())), 1) : 1;
+}
+
+Allocator ProcessGroup::allocator() const {
+  return state_->scheduler().backend().allocator();
+}
+
+Future<> ProcessGroup::AllReduce(const Tensor& tensor, ReduceOp op,
+                                 const MaybeStream& stream) const {
+  return AllReduce(Just(tensor), op, stream);
+}
+
+Future<> ProcessGroup::AllReduce(absl::Span<const Tensor> tensors, ReduceOp op,
+                                 const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kAllReduce,
+                        .op = op,
+                        .input = tensors,
+                        .output = tensors,
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::Reduce(const Tensor& tensor, int root, ReduceOp op,
+                              const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kReduce,
+                        .root = root,
+                        .op = op,
+                        .input = Just(tensor),
+                        .output = Just(tensor, rank() == root),
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::Broadcast(const Tensor& tensor, int root,
+                                 const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kBroadcast,
+                        .root = root,
+                        .input = Just(tensor, rank() == root),
+                        .output = Just(tensor, rank() != root),
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::AllGather(const Tensor& input, const Tensor& output,
+                                 const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kAllGather,
+                        .input = Just(input),
+                        .output = Just(output),
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::AllGather(const Tensor& input, const Tensor& output,
+                                 Counts counts,
+                                 const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kAllGather,
+                        .input = Just(input),
+                        .output = Just(output),
+                        .counts = &counts,
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::Gather(const Tensor& input, const Tensor& output,
+                              int root, const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kGather,
+                        .root = root,
+                        .input = Just(input),
+                        .output = Just(output, rank() == root),
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::Gather(const Tensor& input, const Tensor& output,
+                              int root, Counts counts,
+                              const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kGather,
+                        .root = root,
+                        .input = Just(input),
+                        .output = Just(output, rank() == root),
+                        .counts = &counts,
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::Scatter(const Tensor& input, const Tensor& output,
+                               int root, const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kScatter,
+                        .root = root,
+                        .input = Just(input, rank() == root),
+                        .output = Just(output),
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::Scatter(const Tensor& input, const Tensor& output,
+                               int root, Counts counts,
+                               const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kScatter,
+                        .root = root,
+                        .input = Just(input, rank() == root),
+                        .output = Just(output),
+                        .counts = &counts,
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::ReduceScatter(const Tensor& input, const Tensor& output,
+                                     ReduceOp op,
+                                     const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kReduceScatter,
+                        .op = op,
+                        .input = Just(input),
+                        .output = Just(output),
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::ReduceScatter(const Tensor& input, const Tensor& output,
+                                     Counts counts, ReduceOp op,
+                                     const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kReduceScatter,
+                        .op = op,
+                        .input = Just(input),
+                        .output = Just(output),
+                        .counts = &counts,
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::AllToAll(const Tensor& input, const Tensor& output,
+                                const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kAllToAll,
+                        .input = Just(input),
+                        .output = Just(output),
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::AllToAll(const Tensor& input, const Tensor& output,
+                                Counts input_counts, Counts output_counts,
+                                const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kAllToAll,
+                        .input = Just(input),
+                        .output = Just(output),
+                        .counts = &input_counts,
+                        .output_counts = &output_counts,
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::Barrier(const MaybeStream& stream) const {
+  return state_->Issue({.kind = OpKind::kBarrier, .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::Send(const Tensor& tensor, int to, int tag,
+                            const MaybeStream& stream) const {
+  const TransferRequest send = {&tensor, /*sends=*/true, to, tag};
+  return state_->Issue({.kind = OpKind::kSend,
+                        .transfers = {&send, 1},
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::Recv(const Tensor& tensor, int from, int tag,
+                            const MaybeStream& stream) const {
+  const TransferRequest receive = {&tensor, /*sends=*/false, from, tag};
+  return state_->Issue({.kind = OpKind::kRecv,
+                        .transfers = {&receive, 1},
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::RecvFromAny(const Tensor& tensor, int* sender, int tag,
+                                   const MaybeStream& stream) const {
+  const TransferRequest receive = {&tensor, /*sends=*/false, kAnyRank, tag};
+  return state_->Issue({.kind = OpKind::kRecv,
+                        .transfers = {&receive, 1},
+                        .sender = sender,
+                        .stream = Given(stream)});
+}
+
+Future<> ProcessGroup::Batch(absl::Span<const PeerOp> operations,
+                             const MaybeStream& stream) const {
+  std::vector<TransferRequest> transfers;
+  transfers.reserve(operations.size());
+  for (const PeerOp& operation : operations) {
+    transfers.push_back(
+        {&operation.tensor, operation.sends, operation.peer, operation.tag});
+  }
+  return state_->Issue({.kind = OpKind::kBatch,
+                        .transfers = transfers,
+                        .stream = Given(stream)});
+}
+
+absl::StatusOr<ProcessGroup> ProcessGroup::Regroup(
+    const RegroupOptions& options) const {
+  absl::StatusOr<ProcessGroup> group = state_->Regroup(options);
+  TANDEM_RETURN_IF_ERROR(Annotate(group.status(), "Regroup"));
+  return group;
+}
+
+absl::Span<const int> ProcessGroup::parent_ranks() const {
+  return state_->settings().parent_ranks;
+}
+
+uint64_t ProcessGroup::num_collectives() const {
+  return state_->scheduler().num_collectives();
+}
+
+FlightRecord ProcessGroup::flight_record() const {
+  return state_->scheduler().flight_record();
+}
+
+void ProcessGroup::Abort(std::string_view reason) const {
+  state_->scheduler().Abort(
+      Blame(Cancelled("%s aborted: %s", state_->rendezvous().self().Describe(),
+                      reason),
+            {rank()}));
+}
+
+absl::Status ProcessGroup::Close() const { return state_->Close(); }
+
+}  // namespace tandem::c10d

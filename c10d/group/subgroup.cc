@@ -1,0 +1,102 @@
+// ProcessGroup's ways to make a group of some of its ranks.
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <set>
+#include <vector>
+
+#include "tandem/c10d/group/group_state.h"
+#include "tandem/core/status.h"
+
+namespace tandem::c10d {
+namespace {
+
+// A name for the list that is the same in every process, and fits a key.
+std::string NameOfList(absl::Span<const int> ranks) {
+  uint64_t digest = 0;
+  for (const int rank : ranks) {
+    digest = (digest + rank + 1) * 0x9E3779B97F4A7C15;
+    digest ^= digest >> 29;
+  }
+  return absl::StrFormat("%016x", digest);
+}
+
+// Gathers a few numbers from each rank, wherever the group's memory is.
+absl::StatusOr<std::vector<int64_t>> GatherNumbers(
+    const ProcessGroup& group, absl::Span<const int64_t> own) {
+  const auto count = static_cast<int64_t>(own.size());
+  std::vector<int64_t> numbers(count * group.size());
+  std::ranges::copy(own, numbers.begin() + count * group.rank());
+  const Tensor on_host = Tensor::Borrow(absl::MakeSpan(numbers));
+  TANDEM_ASSIGN_OR_RETURN(
+      const Tensor all,
+      Tensor::Empty(on_host.shape(), DType::kInt64, group.allocator()));
+  TANDEM_ASSIGN_OR_RETURN(
+      const Tensor part,
+      all.Slice(0, count * group.rank(), count * (group.rank() + 1)));
+  const Stream stream = all.storage().stream();
+  TANDEM_RETURN_IF_ERROR(all.CopyFrom(on_host, stream).Wait());
+  TANDEM_RETURN_IF_ERROR(group.AllGather(part, all).Wait());
+  TANDEM_RETURN_IF_ERROR(on_host.CopyFrom(all, stream).Wait());
+  return numbers;
+}
+
+}  // namespace
+
+absl::StatusOr<ProcessGroup> ProcessGroup::State::FormSubgroup(
+    absl::Span<const int> ranks, const SubgroupOptions& options,
+    std::optional<absl::Duration> patience, std::function<bool(int)> has_left) {
+  TANDEM_ASSIGN_OR_RETURN(
+      Rendezvous::Options meeting,
+      rendezvous_->ForSubgroup(ranks, NameOfList(ranks) + options.name));
+  meeting.timeout = options.timeout.value_or(meeting.timeout);
+  meeting.patience = patience;
+  meeting.has_left = std::move(has_left);
+  return Form(std::move(meeting),
+              {options.backend ? options.backend : settings_.backend,
+               settings_.flight_record_folder,
+               {ranks.begin(), ranks.end()}},
+              options.publish);
+}
+
+absl::StatusOr<std::optional<ProcessGroup>> ProcessGroup::Subgroup(
+    absl::Span<const int> ranks, const SubgroupOptions& options) const {
+  std::set<int> seen;
+  for (const int member : ranks) {
+    if (member < 0 || member >= size()) {
+      return InvalidArgument("Subgroup: %d is not a rank of this group of %d",
+                             member, size());
+    }
+    if (!seen.insert(member).second) {
+      return InvalidArgument("Subgroup: rank %d is listed twice", member);
+    }
+  }
+  if (ranks.empty()) return InvalidArgument("Subgroup: no rank is listed");
+  if (!seen.contains(rank())) return std::nullopt;
+
+  absl::StatusOr<ProcessGroup> group = state_->FormSubgroup(ranks, options);
+  if (group.ok()) return *std::move(group);
+  // The cause names ranks as the subgroup numbers them.
+  return Annotate(group.status(),
+                  "cannot create the subgroup of " +
+                      DescribeRanks(std::vector(seen.begin(), seen.end())));
+}
+
+absl::StatusOr<std::optional<ProcessGroup>> ProcessGroup::Split(
+    std::optional<int> color, int key, const SubgroupOptions& options) const {
+  constexpr int64_t kNoColor = INT64_MAX;
+  const auto choices = GatherNumbers(*this, {color ? *color : kNoColor, key});
+  TANDEM_RETURN_IF_ERROR(Annotate(choices.status(), "Split"));
+  if (!color) return std::nullopt;
+  std::vector<int> ranks;
+  for (size_t peer = 0; peer < choices->size() / 2; ++peer) {
+    if ((*choices)[2 * peer] == *color) ranks.push_back(static_cast<int>(peer));
+  }
+  std::ranges::sort(ranks, {}, [&](size_t peer) {
+    return std::pair((*choices)[2 * peer + 1], peer);
+  });
+  return Subgroup(ranks, options);
+}
+
+}  // namespace tandem::c10d

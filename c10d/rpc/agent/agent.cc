@@ -1,0 +1,40 @@
+#include "tandem/c10d/rpc/agent.h"
+
+#include "tandem/c10d/rpc/agent/agent_impl.h"
+#include "tandem/c10d/rpc/transport/mesh.h"
+
+namespace tandem::c10d::rpc {
+namespace {
+
+absl::StatusOr<std::unique_ptr<Agent>> TryCreate(const AgentOptions& options) {
+  constexpr size_t kMinMessageBytes = 4096;
+  if (options.threads < 1 || options.max_message_bytes < kMinMessageBytes ||
+      std::min(options.timeout, options.creation_timeout) <=
+          absl::ZeroDuration()) {
+    return InvalidArgument(
+        "threads and the timeouts must be positive, and max_message_bytes at "
+        "least %d",
+        kMinMessageBytes);
+  }
+  TANDEM_ASSIGN_OR_RETURN(internal::Mesh mesh, internal::ConnectMesh(options));
+  TANDEM_ASSIGN_OR_RETURN(
+      const auto router, internal::AgentImpl::Create(std::move(mesh), options));
+  return std::make_unique<Agent>(router);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Agent>> Agent::Create(
+    const AgentOptions& options) {
+  absl::StatusOr<std::unique_ptr<Agent>> agent = TryCreate(options);
+  TANDEM_RETURN_IF_ERROR(
+      Annotate(agent.status(), "cannot create the RPC agent"));
+  return agent;
+}
+
+Agent::~Agent() {
+  ShutdownNow();
+  router().JoinThreads();
+}
+
+}  // namespace tandem::c10d::rpc

@@ -1,0 +1,170 @@
+// A call, from its making to its one completion.
+
+#include <algorithm>
+
+#include "tandem/c10d/rpc/agent/agent_impl.h"
+
+namespace tandem::c10d::rpc::internal {
+
+absl::StatusOr<int> AgentImpl::Find(const Worker& worker) const {
+  if (const int* const rank = std::get_if<int>(&worker)) {
+    if (*rank >= 0 && *rank < std::ssize(names_)) return *rank;
+    return absl::NotFoundError(absl::StrFormat(
+        "there is no rank %d among %d workers", *rank, names_.size()));
+  }
+  const std::string_view name = std::get<std::string_view>(worker);
+  const auto found = std::ranges::find(names_, name);
+  if (found != names_.end()) return static_cast<int>(found - names_.begin());
+  return absl::NotFoundError(
+      absl::StrFormat("no worker is named \"%s\"", name));
+}
+
+absl::Status AgentImpl::Explain(const Pending& call,
+                                const absl::Status& error) const {
+  return Annotate(error, call.to < 0
+                             ? call.function
+                             : call.function + " on " + names_[call.to]);
+}
+
+absl::Status AgentImpl::Call(const CallOptions& options, const Worker& to,
+                             std::string_view function,
+                             std::string_view signature, Fill fill,
+                             Completion completion) {
+  const absl::StatusOr<int> rank = Find(to);
+  const absl::Duration timeout = options.timeout.value_or(call_timeout_);
+  Pending call = {
+      rank.value_or(-1),        std::string(function), timeout,
+      Deadline::After(timeout), std::move(completion), BaggageScope::Current()};
+  if (call.baggage && call.baggage->router() != this) call.baggage = nullptr;
+  absl::Status status =
+      rank.ok() ? TryCall(options, signature, fill, call) : rank.status();
+  if (status.ok()) return status;
+  absl::Status error = Explain(call, status);
+  if (call.completion.function) call.completion.function(error);
+  return error;
+}
+
+// It takes `call` only if it succeeds.
+absl::Status AgentImpl::TryCall(const CallOptions& options,
+                                std::string_view signature, Fill fill,
+                                Pending& call) {
+  const int to = call.to;
+  if (options.stop.stop_requested()) return Cancelled("the call was cancelled");
+  // A peer that is stopped reads nothing, and calls that time out stay in its
+  // queue.
+  if (to != rank_ && !options.is_urgent &&
+      network_.link(to)->backlog() / 4 > max_message_bytes_) {
+    return ResourceExhausted(
+        "more than 4 times max_message_bytes are waiting to be sent to it");
+  }
+  TANDEM_ASSIGN_OR_RETURN(Message message,
+                          Compose(
+                              to, /*is_reply=*/false, call.baggage,
+                              [&](Writer& out) {
+                                out.WriteText(call.function);
+                                out.WriteText(signature);
+                                fill(out);
+                              }));
+  const uint64_t baggage_id = call.baggage ? call.baggage->id() : 0;
+  uint64_t id = 0;
+  {
+    const MutexLock lock(mutex_);
+    if (has_ended_) return FailedPrecondition("this agent has shut down");
+    TANDEM_RETURN_IF_ERROR(peers_[to].loss);
+    has_been_busy_ = true;
+    if (call.completion.function) {
+      id = ++last_call_;
+      if (extension_ != nullptr) {
+        call.baggage = extension_->for_reply(call.baggage);
+      }
+      deadlines_.emplace(call.deadline, id);
+      if (call.deadline < next_look_) {
+        next_look_ = call.deadline;
+        network_.Wake();
+      }
+      pending_.emplace(id, std::move(call));
+    }
+  }
+  Post(to, Kind::kRequest, id, baggage_id, std::move(message));
+  if (!options.stop.stop_possible()) return absl::OkStatus();
+
+  auto on_stop = std::make_unique<std::stop_callback<std::function<void()>>>(
+      options.stop, [weak = weak_from_this(), id] {
+        if (const auto self = weak.lock()) {
+          const tandem::internal::DeferUserCode defer(self->callbacks_);
+          self->Complete(id, Cancelled("the call was cancelled"),
+                         /*tells_callee=*/true);
+        }
+      });
+  const MutexLock lock(mutex_);
+  if (const auto found = pending_.find(id); found != pending_.end()) {
+    found->second.on_stop.swap(on_stop);
+  }
+  return absl::OkStatus();
+}
+
+void AgentImpl::Complete(uint64_t id, absl::StatusOr<Message> reply,
+                         bool tells_callee) {
+  decltype(pending_)::node_type entry;
+  {
+    const MutexLock lock(mutex_);
+    entry = pending_.extract(id);
+    if (!entry) return;
+    deadlines_.erase({entry.mapped().deadline, id});
+    ++completing_;
+  }
+  Pending& call = entry.mapped();
+  if (tells_callee) Post(call.to, Kind::kCancel, id);
+  if (!reply.ok()) {
+    call.completion.function(Explain(call, reply.status()));
+  } else {
+    Reader reader(*std::move(reply), call.to, std::move(call.baggage));
+    if (call.completion.runs_user_code) {
+      callbacks_.Execute([function = std::move(call.completion.function),
+                          reader = std::move(reader)]() mutable {
+        function(std::move(reader));
+      });
+    } else {
+      call.completion.function(std::move(reader));
+    }
+  }
+  const MutexLock lock(mutex_);
+  if (--completing_ == 0) changed_.NotifyAll();
+}
+
+Deadline AgentImpl::OnTime() {
+  while (true) {
+    uint64_t id = 0;
+    absl::Duration timeout;
+    {
+      const MutexLock lock(mutex_);
+      next_look_ =
+          deadlines_.empty() ? Deadline::Never() : deadlines_.begin()->first;
+      // With none pending it would have to be woken for each call.
+      if (!next_look_.Expired()) {
+        return next_look_ =
+                   std::min(next_look_, Deadline::After(call_timeout_));
+      }
+      id = deadlines_.begin()->second;
+      timeout = pending_.at(id).timeout;
+    }
+    Complete(id,
+             DeadlineExceeded("no reply came within %s",
+                              absl::FormatDuration(timeout)),
+             /*tells_callee=*/true);
+  }
+}
+
+void AgentImpl::FailCalls(absl::FunctionRef<bool(int)> is_affected,
+                          const absl::Status& error) {
+  std::vector<uint64_t> ids;
+  {
+    const MutexLock lock(mutex_);
+    for (const auto& [id, call] : pending_) {
+      if (is_affected(call.to)) ids.push_back(id);
+    }
+  }
+  for (const uint64_t id : ids) Complete(id, error);
+}
+
+}  // namespace tandem::c10d::rpc::internal

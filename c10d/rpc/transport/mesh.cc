@@ -1,0 +1,128 @@
+#include "tandem/c10d/rpc/transport/mesh.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "tandem/c10d/launch/placement.h"
+#include "tandem/c10d/net/peer_sockets.h"
+#include "tandem/c10d/rendezvous/rendezvous.h"
+#include "tandem/core/os/socket.h"
+
+namespace tandem::c10d::rpc::internal {
+namespace {
+
+// Fills in the names and the limit. Returns whether any worker insists on TCP.
+absl::StatusOr<bool> Introduce(Rendezvous& meeting, const AgentOptions& options,
+                               Mesh& mesh) {
+  const std::string name = options.name.empty()
+                               ? absl::StrFormat("worker%d", mesh.rank)
+                               : options.name;
+  TANDEM_ASSIGN_OR_RETURN(
+      const std::vector<std::string> cards,
+      meeting.Exchange(absl::StrFormat("%d %d %s", options.always_use_tcp,
+                                       options.max_message_bytes, name)));
+  bool wants_tcp = false;
+  for (const std::string& card : cards) {
+    const std::vector<std::string> fields =
+        absl::StrSplit(card, absl::MaxSplits(' ', 2));
+    size_t limit = 0;
+    if (fields.size() != 3 || !absl::SimpleAtoi(fields[1], &limit)) {
+      return DataLoss("the store holds a damaged record of rank %d",
+                      mesh.names.size());
+    }
+    if (const auto other = std::ranges::find(mesh.names, fields[2]);
+        other != mesh.names.end()) {
+      return FailedPrecondition("ranks %d and %d are both named \"%s\"",
+                                other - mesh.names.begin(), mesh.names.size(),
+                                fields[2]);
+    }
+    wants_tcp |= fields[0] == "1";
+    mesh.max_message_bytes = std::min(mesh.max_message_bytes, limit);
+    mesh.names.push_back(fields[2]);
+  }
+  return wants_tcp;
+}
+
+// A pool takes addresses, and memory only as it is used.
+absl::Status SwapPools(Mesh& mesh, Deadline deadline) {
+  const size_t affordable =
+      std::min({PhysicalMemoryBytes(), MaxFileBytes(),
+                AddressBudget() / (2 * mesh.members.size())});
+  const size_t bytes =
+      std::max<size_t>(RoundDown(affordable, allocator::kHostPageSize), 1);
+  for (Connection& connection : mesh.connections) {
+    if (!connection.socket.is_open()) continue;
+    TANDEM_ASSIGN_OR_RETURN(connection.own_pool,
+                            allocator::SharedBacking::Create(bytes));
+    TANDEM_RETURN_IF_ERROR(
+        SendFd(connection.socket, connection.own_pool->fd(), deadline));
+  }
+  for (size_t peer = 0; peer < mesh.connections.size(); ++peer) {
+    Connection& connection = mesh.connections[peer];
+    if (!connection.socket.is_open()) continue;
+    const absl::StatusOr<Fd> file = ReceiveFd(connection.socket, deadline);
+    TANDEM_RETURN_IF_ERROR(
+        Annotate(file.status(), mesh.members[peer].Describe()));
+    TANDEM_ASSIGN_OR_RETURN(Mapping pool, Mapping::OfFile(file->get()));
+    connection.peers_pool = std::make_shared<Mapping>(std::move(pool));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Mesh> Connect(Rendezvous& meeting, const AgentOptions& options) {
+  TANDEM_ASSIGN_OR_RETURN(const absl::Span<const Member> members,
+                          meeting.members());
+  Mesh mesh = {meeting.rank(),
+               options.max_message_bytes,
+               {members.begin(), members.end()}};
+  TANDEM_ASSIGN_OR_RETURN(const bool wants_tcp,
+                          Introduce(meeting, options, mesh));
+  const auto is_near = [&](int peer) {
+    return !wants_tcp && members[peer].IsLocalTo(members[mesh.rank]);
+  };
+  const auto is_far = [&](int peer) { return !is_near(peer); };
+
+  TANDEM_ASSIGN_OR_RETURN(std::vector<Fd> sockets,
+                          ConnectPeersLocally(meeting, is_near));
+  for (Fd& socket : sockets) mesh.connections.push_back({std::move(socket)});
+  TANDEM_RETURN_IF_ERROR(SwapPools(mesh, meeting.deadline()));
+  if (wants_tcp || !AreOnOneHost(members)) {
+    TANDEM_ASSIGN_OR_RETURN(const std::string address,
+                            ChooseAddress(meeting, options.network));
+    TANDEM_ASSIGN_OR_RETURN(sockets,
+                            ConnectPeersOverTcp(meeting, address, is_far));
+    for (size_t peer = 0; peer < sockets.size(); ++peer) {
+      if (sockets[peer].is_open()) {
+        mesh.connections[peer].socket = std::move(sockets[peer]);
+      }
+    }
+  }
+  TANDEM_RETURN_IF_ERROR(meeting.Complete());
+  return mesh;
+}
+
+}  // namespace
+
+absl::StatusOr<Mesh> ConnectMesh(const AgentOptions& options) {
+  TANDEM_ASSIGN_OR_RETURN(const Placement placement,
+                          ChoosePlacement(options.rank, options.size));
+  TANDEM_ASSIGN_OR_RETURN(
+      const std::shared_ptr<Rendezvous> meeting,
+      Rendezvous::Join({placement, options.creation_timeout, options.store,
+                        "rpc/" + options.job}));
+  absl::StatusOr<Mesh> mesh = Connect(*meeting, options);
+  const auto check_peers = [&] {
+    const auto is_gone = [](const Connection& each) {
+      return each.socket.is_open() && HasHungUp(each.socket);
+    };
+    return mesh.ok() && std::ranges::none_of(mesh->connections, is_gone)
+               ? absl::OkStatus()
+               : absl::UnavailableError("");
+  };
+  meeting->Leave(mesh.status(), check_peers).IgnoreError();
+  return mesh;
+}
+
+}  // namespace tandem::c10d::rpc::internal

@@ -1,0 +1,97 @@
+#include "tandem/c10d/rpc/transport/network.h"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include <array>
+#include <utility>
+
+#include "tandem/core/async/user_code.h"
+#include "tandem/core/os/busy_poller.h"
+#include "tandem/core/threading/thread.h"
+
+namespace tandem::c10d::rpc::internal {
+namespace {
+
+constexpr uint64_t kWakeTag = UINT64_MAX;
+
+// One frame mostly brings another.
+constexpr absl::Duration kBusyPollTime = absl::Microseconds(100);
+
+}  // namespace
+
+absl::Status Network::Start(Mesh& mesh, const Allocator& heap,
+                            Listener& listener, Executor& callbacks) {
+  TANDEM_ASSIGN_OR_RETURN(
+      epoll_, Fd::FromCall(epoll_create1(EPOLL_CLOEXEC), "epoll_create1"));
+  TANDEM_ASSIGN_OR_RETURN(
+      wake_, Fd::FromCall(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd"));
+  epoll_event event = {EPOLLIN, {.u64 = kWakeTag}};
+  if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, wake_.get(), &event) != 0) {
+    return SystemError("epoll_ctl");
+  }
+  links_.resize(mesh.connections.size());
+  for (int peer = 0; peer < std::ssize(links_); ++peer) {
+    if (peer == mesh.rank) continue;
+    TANDEM_ASSIGN_OR_RETURN(
+        links_[peer],
+        Link::Create(std::move(mesh.connections[peer]), mesh.max_message_bytes,
+                     heap, epoll_.get(), peer));
+  }
+  TANDEM_ASSIGN_OR_RETURN(
+      thread_, StartThread(
+                   "tandem-rpc",
+                   [this, &listener, &callbacks] {
+                     const tandem::internal::DeferUserCode defer(callbacks);
+                     Run(listener);
+                   }));
+  return absl::OkStatus();
+}
+
+void Network::Wake() { eventfd_write(wake_.get(), 1); }
+
+void Network::Stop() {
+  is_stopping_ = true;
+  Wake();
+  thread_.join();
+  for (const std::shared_ptr<Link>& each : links_) {
+    if (each != nullptr) each->Close();
+  }
+}
+
+void Network::Run(Listener& listener) {
+  std::vector<char> scratch(size_t{64} << 10);
+  std::array<epoll_event, 64> events;
+  Deadline next_look = Deadline::Never();
+  BusyPoller busy_poller(kBusyPollTime);
+  while (!is_stopping_) {
+    const bool keeps_looking = busy_poller.Continue();
+    if (next_look.Expired()) next_look = listener.OnTime();
+    const int count =
+        epoll_wait(epoll_.get(), events.data(), events.size(),
+                   keeps_looking ? 0 : next_look.RemainingPollMillis());
+    for (const epoll_event& event :
+         absl::MakeSpan(events).first(std::max(count, 0))) {
+      if (event.data.u64 == kWakeTag) {
+        eventfd_t ignored = 0;
+        eventfd_read(wake_.get(), &ignored);
+        next_look = listener.OnTime();
+        continue;
+      }
+      const auto peer = static_cast<int>(event.data.u64);
+      Link& link = *links_[peer];
+      if ((event.events & EPOLLOUT) != 0) link.Flush();
+      const absl::Status status = CatchExceptions([&] {
+        return link.Receive(absl::MakeSpan(scratch), [&](Frame frame) {
+          return listener.OnFrame(peer, std::move(frame));
+        });
+      });
+      if (status.ok()) continue;
+      link.Close();
+      listener.OnClosed(peer, status);
+    }
+    if (count > 0) busy_poller.Begin();
+  }
+}
+
+}  // namespace tandem::c10d::rpc::internal

@@ -1,0 +1,343 @@
+#include "tandem/c10d/schedule/request.h"
+
+#include <algorithm>
+#include <functional>
+#include <vector>
+
+#include "tandem/core/status.h"
+
+namespace tandem::c10d {
+namespace {
+
+// Ranks compare digests, so this may not depend on the process as absl::Hash
+// does.
+uint64_t Digest(uint64_t from, uint64_t to, uint64_t count) {
+  uint64_t digest = 0;
+  for (const uint64_t value : {from, to, count}) {
+    digest = (digest + value + 1) * 0x9E3779B97F4A7C15;
+    digest = (digest ^ (digest >> 32)) * 0xD6E8FEB86659FD93;
+    digest ^= digest >> 32;
+  }
+  return digest;
+}
+
+absl::Status CheckTypes(const Request& request, Signature& signature) {
+  const Tensor* first = nullptr;
+  for (const absl::Span<const Tensor> tensors :
+       {request.input, request.output}) {
+    for (const Tensor& tensor : tensors) {
+      if (first == nullptr) first = &tensor;
+      if (tensor.dtype() != first->dtype()) {
+        return InvalidArgument("the tensors differ in type: %s and %s",
+                               first->Describe(), tensor.Describe());
+      }
+    }
+  }
+  for (const Tensor& tensor : request.output) {
+    TANDEM_RETURN_IF_ERROR(tensor.CheckWritable());
+    tensor.MarkChanged();
+  }
+  const DType dtype = first == nullptr ? DType::kFloat32 : first->dtype();
+  if (!IsDefinedFor(request.op, dtype)) {
+    return InvalidArgument("the reduction %s is not defined for %s",
+                           NameOf(request.op), NameOf(dtype));
+  }
+  signature.dtype_code = static_cast<uint8_t>(dtype);
+  signature.op_code = static_cast<uint8_t>(request.op);
+  return absl::OkStatus();
+}
+
+absl::Status CheckCounts(absl::Span<const int64_t> counts, int ranks) {
+  if (std::ssize(counts) != ranks) {
+    return InvalidArgument("there are %d counts for %d ranks", counts.size(),
+                           ranks);
+  }
+  for (int rank = 0; rank < ranks; ++rank) {
+    if (counts[rank] < 0) {
+      return InvalidArgument("the count for rank %d is %d", rank, counts[rank]);
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Returns where each part ends, in bytes.
+absl::StatusOr<std::vector<size_t>> Divide(const char* role,
+                                           const Tensor& whole,
+                                           absl::Span<const int64_t> counts) {
+  std::vector<size_t> ends;
+  ends.reserve(counts.size());
+  int64_t total = 0;
+  for (const int64_t count : counts) {
+    if (__builtin_add_overflow(total, count, &total)) {
+      return InvalidArgument("the sum of the counts overflows");
+    }
+    ends.push_back(total * SizeOf(whole.dtype()));
+  }
+  if (total == whole.numel()) return ends;
+  return InvalidArgument("the counts add up to %d, and the %s is %s", total,
+                         role, whole.Describe());
+}
+
+absl::Status DivideAllToAll(const Request& request, Operation& operation) {
+  const Tensor& input = request.input[0];
+  const Tensor& output = request.output[0];
+  Signature& signature = operation.signature;
+  if (request.counts == nullptr) {
+    signature.count = input.numel() / operation.ranks;
+    if (input.numel() == output.numel() &&
+        input.numel() % operation.ranks == 0) {
+      return absl::OkStatus();
+    }
+    return InvalidArgument(
+        "%s and %s must have the same elements, a multiple of %d",
+        input.Describe(), output.Describe(), operation.ranks);
+  }
+  TANDEM_RETURN_IF_ERROR(CheckCounts(*request.counts, operation.ranks));
+  TANDEM_RETURN_IF_ERROR(CheckCounts(*request.output_counts, operation.ranks));
+  TANDEM_ASSIGN_OR_RETURN(operation.input_ends,
+                          Divide("input", input, *request.counts));
+  TANDEM_ASSIGN_OR_RETURN(operation.output_ends,
+                          Divide("output", output, *request.output_counts));
+  signature.uneven = 1;
+  for (int peer = 0; peer < operation.ranks; ++peer) {
+    signature.count +=
+        Digest(operation.rank, peer, (*request.counts)[peer]) -
+        Digest(peer, operation.rank, (*request.output_counts)[peer]);
+  }
+  const int own = operation.rank;
+  if ((*request.counts)[own] == (*request.output_counts)[own]) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument("this rank sends itself %d elements, and receives %d",
+                         (*request.counts)[own], (*request.output_counts)[own]);
+}
+
+// For a collective in which each rank has a part, and some have the whole.
+absl::Status DivideWhole(const Request& request, bool gathers,
+                         Operation& operation) {
+  const Tensor& part = gathers ? request.input[0] : request.output[0];
+  const absl::Span<const Tensor> whole =
+      gathers ? request.output : request.input;
+  const char* role = gathers ? "output" : "input";
+  Signature& signature = operation.signature;
+  signature.count = part.numel();
+  if (request.counts == nullptr) {
+    if (whole.empty() || (whole[0].numel() % operation.ranks == 0 &&
+                          whole[0].numel() / operation.ranks == part.numel())) {
+      return absl::OkStatus();
+    }
+    return InvalidArgument(
+        "the %s is %s, and must have %d times the elements of %s", role,
+        whole[0].Describe(), operation.ranks, part.Describe());
+  }
+
+  const absl::Span<const int64_t> counts = *request.counts;
+  TANDEM_RETURN_IF_ERROR(CheckCounts(counts, operation.ranks));
+  if (counts[operation.rank] != part.numel()) {
+    return InvalidArgument("the count for this rank is %d, and its %s is %s",
+                           counts[operation.rank], gathers ? "input" : "output",
+                           part.Describe());
+  }
+  if (!whole.empty()) {
+    std::vector<size_t>& ends =
+        gathers ? operation.output_ends : operation.input_ends;
+    TANDEM_ASSIGN_OR_RETURN(ends, Divide(role, whole[0], counts));
+  }
+  if (std::ranges::adjacent_find(counts, std::not_equal_to()) != counts.end()) {
+    signature.uneven = 1;
+    signature.count = 0;
+    for (int rank = 0; rank < operation.ranks; ++rank) {
+      signature.count += Digest(rank, rank, counts[rank]);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckSizes(const Request& request, Operation& operation) {
+  switch (request.kind) {
+    case OpKind::kAllGather:
+    case OpKind::kGather:
+      return DivideWhole(request, /*gathers=*/true, operation);
+    case OpKind::kScatter:
+    case OpKind::kReduceScatter:
+      return DivideWhole(request, /*gathers=*/false, operation);
+    case OpKind::kAllToAll:
+      return DivideAllToAll(request, operation);
+    default:
+      for (const Tensor& tensor :
+           request.input.empty() ? request.output : request.input) {
+        operation.signature.count += tensor.numel();
+      }
+      return absl::OkStatus();
+  }
+}
+
+// Packed bytes are apart from everything, so only those that are used in place
+// can overlap.
+absl::Status CheckOverlap(const Operation& operation) {
+  const Bytes input = operation.input;
+  const Bytes output = operation.output;
+  if (input.empty() || output.empty() ||
+      std::less_equal()(input.end(), output.begin()) ||
+      std::less_equal()(output.end(), input.begin())) {
+    return absl::OkStatus();
+  }
+  if (operation.kind() == OpKind::kAllToAll) {
+    return InvalidArgument("the input and the output overlap");
+  }
+  if (operation.To(operation.rank).data() ==
+      operation.From(operation.rank).data()) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument(
+      "the input and the output overlap, and one is not this rank's part of "
+      "the other");
+}
+
+absl::Status PrepareCollective(const Request& request, Staging& staging,
+                               Job& job) {
+  Operation& operation = job.operation;
+  if (request.root < 0 || request.root >= operation.ranks) {
+    return InvalidArgument("root %d is not a rank of this group of %d",
+                           request.root, operation.ranks);
+  }
+  operation.signature.root = request.root;
+  TANDEM_RETURN_IF_ERROR(CheckTypes(request, operation.signature));
+  TANDEM_RETURN_IF_ERROR(CheckSizes(request, operation));
+
+  // A call with two tensors may be given one twice, which is no call in place.
+  const bool in_place = request.kind <= OpKind::kReduce &&
+                        request.input.size() == request.output.size();
+  if (!request.input.empty()) {
+    TANDEM_ASSIGN_OR_RETURN(operation.input,
+                            job.buffers.Add(request.input, /*reads=*/true,
+                                            /*writes=*/in_place, staging));
+  }
+  if (in_place) {
+    operation.output = operation.input;
+    return absl::OkStatus();
+  }
+  if (!request.output.empty()) {
+    TANDEM_ASSIGN_OR_RETURN(operation.output,
+                            job.buffers.Add(request.output, /*reads=*/false,
+                                            /*writes=*/true, staging));
+  }
+  return CheckOverlap(operation);
+}
+
+absl::Status PrepareTransfer(const TransferRequest& request, Staging& staging,
+                             Job& job) {
+  Operation& operation = job.operation;
+  const bool from_any = request.peer == kAnyRank && !request.sends;
+  if (!from_any && (request.peer < 0 || request.peer >= operation.ranks)) {
+    return InvalidArgument("%d is not a rank of this group of %d", request.peer,
+                           operation.ranks);
+  }
+  if (from_any && operation.ranks == 1) {
+    return InvalidArgument("the group has no other rank");
+  }
+  if (request.peer == operation.rank) {
+    return InvalidArgument("rank %d cannot %s itself", operation.rank,
+                           request.sends ? "send to" : "receive from");
+  }
+  if (request.tag < 0) {
+    return InvalidArgument("the tag %d is negative", request.tag);
+  }
+  if (!request.sends) {
+    TANDEM_RETURN_IF_ERROR(request.tensor->CheckWritable());
+    request.tensor->MarkChanged();
+  }
+  TANDEM_ASSIGN_OR_RETURN(const Bytes bytes,
+                          job.buffers.Add({request.tensor, 1}, request.sends,
+                                          !request.sends, staging));
+  operation.transfers.push_back({request.sends, request.peer, request.tag,
+                                 request.tensor->dtype(), bytes});
+  return absl::OkStatus();
+}
+
+// The storage of the first tensor that is on a device, or null.
+const Storage* FirstOnDevice(const Request& request) {
+  for (const absl::Span<const Tensor> tensors :
+       {request.input, request.output}) {
+    for (const Tensor& tensor : tensors) {
+      if (!tensor.storage().is_cpu()) return &tensor.storage();
+    }
+  }
+  for (const TransferRequest& transfer : request.transfers) {
+    if (!transfer.tensor->storage().is_cpu()) {
+      return &transfer.tensor->storage();
+    }
+  }
+  return nullptr;
+}
+
+absl::Status Follow(const Stream& stream, Job& job) {
+  if (stream.IsCapturing()) {
+    return Unimplemented("it cannot be captured in a CUDA graph");
+  }
+  job.ready = stream.Record();
+  return absl::OkStatus();
+}
+
+// The fast path: a call on one tensor that needs no packing and no stream, and
+// has nothing wrong. It makes none of the loops and Statuses of the full
+// checks, which would take a third of a small allreduce's time. Returns whether
+// it applied.
+bool PreparePlain(const Request& request, const Staging& staging, Job& job) {
+  const absl::Span<const Tensor> tensors =
+      request.input.empty() ? request.output : request.input;
+  if (request.kind > OpKind::kReduce || tensors.size() != 1 ||
+      request.stream != nullptr) {
+    return false;
+  }
+  const Tensor& tensor = tensors[0];
+  const Storage& storage = tensor.storage();
+  Operation& operation = job.operation;
+  if (!tensor.is_contiguous() || !storage.is_cpu() || storage.is_read_only() ||
+      !staging.backend_stream().is_cpu() ||
+      !IsDefinedFor(request.op, tensor.dtype()) || request.root < 0 ||
+      request.root >= operation.ranks) {
+    return false;
+  }
+  if (!request.output.empty()) tensor.MarkChanged();
+  operation.signature = {.count = static_cast<uint64_t>(tensor.numel()),
+                         .root = request.root,
+                         .kind = request.kind,
+                         .dtype_code = static_cast<uint8_t>(tensor.dtype()),
+                         .op_code = static_cast<uint8_t>(request.op)};
+  auto* const data = tensor.data<std::byte>();
+  operation.input = {data, request.input.size() * tensor.nbytes()};
+  operation.output = {data, request.output.size() * tensor.nbytes()};
+  job.buffers.Hold(storage);
+  return true;
+}
+
+[[gnu::noinline]] absl::Status PrepareFully(const Request& request,
+                                            Staging& staging, Job& job) {
+  job.operation.signature = {.kind = request.kind};
+  job.operation.input = job.operation.output = {};
+  if (IsCollective(request.kind)) {
+    TANDEM_RETURN_IF_ERROR(PrepareCollective(request, staging, job));
+  }
+  for (const TransferRequest& transfer : request.transfers) {
+    TANDEM_RETURN_IF_ERROR(PrepareTransfer(transfer, staging, job));
+  }
+  if (request.stream != nullptr) return Follow(*request.stream, job);
+  const Storage* first = FirstOnDevice(request);
+  return first == nullptr ? absl::OkStatus() : Follow(first->stream(), job);
+}
+
+}  // namespace
+
+absl::Status Prepare(const Request& request, Staging& staging, Job& job) {
+  Operation& operation = job.operation;
+  operation.input_ends.clear();
+  operation.output_ends.clear();
+  operation.transfers.clear();
+  job.sender = request.sender;
+  return PreparePlain(request, staging, job)
+             ? absl::OkStatus()
+             : PrepareFully(request, staging, job);
+}
+
+}  // namespace tandem::c10d

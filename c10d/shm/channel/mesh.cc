@@ -1,0 +1,66 @@
+#include "tandem/c10d/shm/channel/mesh.h"
+
+#include <utility>
+
+#include "tandem/c10d/net/peer_sockets.h"
+#include "tandem/core/os/socket.h"
+#include "tandem/core/status.h"
+
+namespace tandem::c10d::shm {
+namespace {
+
+absl::StatusOr<Mapping> ReceiveMapping(const Fd& socket, Deadline deadline) {
+  TANDEM_ASSIGN_OR_RETURN(const Fd file, ReceiveFd(socket, deadline));
+  return Mapping::OfFile(file.get());
+}
+
+// The kernel limits how many descriptors a user may have in flight, so pairs
+// swap theirs one at a time. Every rank goes through its peers in ascending
+// order, which cannot deadlock.
+absl::Status SwapMemory(Deadline deadline, int pool_fd, const Fd& common_file,
+                        int peer, Mesh& mesh) {
+  const Fd& socket = mesh.peers[peer].socket;
+  TANDEM_RETURN_IF_ERROR(SendFd(socket, pool_fd, deadline));
+  if (common_file.is_open()) {
+    TANDEM_RETURN_IF_ERROR(SendFd(socket, common_file.get(), deadline));
+  }
+  TANDEM_ASSIGN_OR_RETURN(mesh.peers[peer].pool,
+                          ReceiveMapping(socket, deadline));
+  if (peer == 0) {
+    TANDEM_ASSIGN_OR_RETURN(mesh.common, ReceiveMapping(socket, deadline));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Mesh> ConnectMesh(BackendContext& context, size_t common_bytes,
+                                 int pool_fd) {
+  TANDEM_ASSIGN_OR_RETURN(const absl::Span<const Member> members,
+                          context.members());
+  Mesh mesh;
+  Fd common_file;
+  if (context.rank() == 0) {
+    TANDEM_ASSIGN_OR_RETURN(common_file,
+                            CreateMemoryFile("tandem-channel", common_bytes));
+    TANDEM_ASSIGN_OR_RETURN(mesh.common, Mapping::OfFile(common_file.get()));
+  }
+  TANDEM_ASSIGN_OR_RETURN(std::vector<Fd> sockets,
+                          ConnectPeersLocally(context));
+  for (Fd& socket : sockets) mesh.peers.push_back({std::move(socket)});
+
+  for (int peer = 0; peer < context.size(); ++peer) {
+    if (peer == context.rank()) continue;
+    TANDEM_RETURN_IF_ERROR(Annotate(
+        SwapMemory(context.deadline(), pool_fd, common_file, peer, mesh),
+        "cannot share memory with " + members[peer].Describe()));
+  }
+  if (mesh.common.size() != common_bytes) {
+    return FailedPrecondition(
+        "%s runs another version of Tandem: its channel has %d bytes, not %d",
+        members[0].Describe(), mesh.common.size(), common_bytes);
+  }
+  return mesh;
+}
+
+}  // namespace tandem::c10d::shm

@@ -1,0 +1,42 @@
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "c10d/store/benchmark/method.h"
+#include "tandem/c10d/store/tcp_store.h"
+#include "tandem/c10d/store/tcp_store_server.h"
+
+namespace tandem::c10d {
+namespace {
+
+void ThrowUnlessOk(const absl::Status& status) {
+  if (!status.ok()) throw std::runtime_error(status.ToString());
+}
+
+struct Tandem {
+  struct Client {
+    void Set(const std::string& key, const std::string& value) const {
+      ThrowUnlessOk(store->Set(key, value));
+    }
+    std::string Get(const std::string& key) const {
+      return store->Get(key).value();
+    }
+    void Barrier(const std::string& key, int64_t size) const {
+      ThrowUnlessOk(store->Barrier(key, size, store->timeout()));
+    }
+
+    std::shared_ptr<TcpStore> store;
+  };
+
+  Client Connect() const {
+    return {TcpStore::Connect("127.0.0.1", server->port()).value()};
+  }
+
+  std::unique_ptr<TcpStoreServer> server =
+      TcpStoreServer::Start("127.0.0.1").value();
+};
+
+[[maybe_unused]] const bool registered = RegisterStoreCases<Tandem>();
+
+}  // namespace
+}  // namespace tandem::c10d

@@ -1,0 +1,120 @@
+#include "tandem/c10d/store/client/connection.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <utility>
+
+#include "absl/hash/hash.h"
+#include "absl/strings/numbers.h"
+#include "tandem/c10d/store/wire/protocol.h"
+
+namespace tandem::c10d {
+namespace {
+
+using protocol::Opcode;
+using protocol::Put;
+
+absl::Status NotAStore() {
+  return DataLoss("the reply does not follow the TCPStore protocol");
+}
+
+}  // namespace
+
+// It must differ between clients, and need not be secret. A std::random_device
+// would probe the processor, which is slow in a virtual machine.
+uint32_t StoreConnection::NewId() {
+  return static_cast<uint32_t>(absl::HashOf(
+      gettid(), std::chrono::steady_clock::now().time_since_epoch().count()));
+}
+
+absl::Status StoreConnection::AskWhyItDropped(const StoreConnection& other) {
+  std::string request;
+  Put(request, Opcode::kValidate);
+  Put(request, protocol::kMagic);
+  Put(request, Opcode::kGet);
+  protocol::PutBytes(request, protocol::RefusalKey(other.id_));
+  deadline_ = Deadline::After(kGrace);
+  const std::string reason = Send(request).ok() ? ReadBytes().value_or("") : "";
+  const size_t space = reason.find(' ');
+  int code = 0;
+  if (space == std::string::npos ||
+      !absl::SimpleAtoi(reason.substr(0, space), &code)) {
+    return absl::OkStatus();
+  }
+  return {code == static_cast<int>(absl::StatusCode::kResourceExhausted)
+              ? absl::StatusCode::kResourceExhausted
+              : absl::StatusCode::kInvalidArgument,
+          reason.substr(space + 1)};
+}
+
+absl::Status StoreConnection::Handshake() {
+  std::string request;
+  Put(request, Opcode::kValidate);
+  Put(request, protocol::kMagic);
+  return SendAndConfirm(std::move(request));
+}
+
+absl::Status StoreConnection::SendAndConfirm(std::string request) {
+  Put(request, Opcode::kPing);
+  Put(request, id_);
+  TANDEM_RETURN_IF_ERROR(Send(request));
+  TANDEM_ASSIGN_OR_RETURN(const uint32_t echo, Read<uint32_t>());
+  return echo == id_ ? absl::OkStatus() : NotAStore();
+}
+
+absl::StatusOr<bool> StoreConnection::Wait(std::string_view request) {
+  TANDEM_RETURN_IF_ERROR(Send(request));
+  TANDEM_ASSIGN_OR_RETURN(const bool answered, AwaitReply());
+  const bool late = !answered;
+  deadline_ = std::max(deadline_, Deadline::After(kGrace));
+  if (late) {
+    TANDEM_RETURN_IF_ERROR(
+        Send(std::string(1, static_cast<char>(Opcode::kCancelWait))));
+  }
+
+  // If the wait ended before the server saw the cancellation, both are
+  // answered.
+  TANDEM_ASSIGN_OR_RETURN(uint8_t reply, Read<uint8_t>());
+  const bool ended = reply == protocol::kWaitEnded;
+  if (ended && late) {
+    TANDEM_ASSIGN_OR_RETURN(reply, Read<uint8_t>());
+  }
+  if (reply != (late ? protocol::kWaitCancelled : protocol::kWaitEnded)) {
+    return NotAStore();
+  }
+  return ended;
+}
+
+absl::StatusOr<std::string> StoreConnection::ReadBytes() {
+  TANDEM_ASSIGN_OR_RETURN(const uint64_t length, Read<uint64_t>());
+  if (length > protocol::kMaxMessageBytes) {
+    return ResourceExhausted("a value of %d bytes exceeds the limit of %d",
+                             length, protocol::kMaxMessageBytes);
+  }
+  std::string bytes(length, '\0');
+  TANDEM_RETURN_IF_ERROR(ReadInto(bytes.data(), bytes.size()));
+  return bytes;
+}
+
+absl::Status StoreConnection::ReadInto(char* destination, size_t count) {
+  // Reading ahead fetches a length and its bytes in one system call.
+  if (input_.empty() && count > 0) {
+    std::array<char, 1024> ahead;
+    TANDEM_ASSIGN_OR_RETURN(const size_t received,
+                            ReceiveSome(absl::MakeSpan(ahead)));
+    input_.assign(ahead.data(), received);
+  }
+  size_t done = input_.copy(destination, count);
+  input_.erase(0, done);
+  while (done < count) {
+    TANDEM_ASSIGN_OR_RETURN(const size_t received,
+                            ReceiveSome({destination + done, count - done}));
+    done += received;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace tandem::c10d

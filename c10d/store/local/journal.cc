@@ -1,0 +1,189 @@
+#include "tandem/c10d/store/local/journal.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "absl/time/clock.h"
+#include "tandem/core/os/memory.h"
+#include "tandem/core/status.h"
+
+namespace tandem::c10d {
+namespace {
+
+// Locks are on single bytes. They end with the descriptor, after kill -9 too.
+constexpr off_t kAccessByte = 0;    // Held to read or write.
+constexpr off_t kPresenceByte = 1;  // Shared by all who have the file open.
+
+struct flock LockOn(off_t byte, int type) {
+  return {.l_type = static_cast<int16_t>(type),
+          .l_whence = SEEK_SET,
+          .l_start = byte,
+          .l_len = 1};
+}
+
+uint64_t Extend(uint64_t checksum, std::string_view bytes) {
+  for (const char byte : bytes) {
+    checksum = (checksum ^ static_cast<uint8_t>(byte)) * 0x100000001B3;
+  }
+  return checksum;
+}
+
+absl::Status Damaged() { return DataLoss("the file is damaged"); }
+
+absl::StatusOr<uint64_t> SizeOf(const Fd& file) {
+  struct stat facts = {};
+  if (fstat(file.get(), &facts) != 0) return SystemError("fstat");
+  if (!S_ISREG(facts.st_mode)) return InvalidArgument("it is no regular file");
+  return facts.st_size;
+}
+
+absl::Status ReadAt(const Fd& file, uint64_t offset, void* to, size_t bytes) {
+  for (size_t done = 0; done < bytes;) {
+    const ssize_t count =
+        pread(file.get(), static_cast<char*>(to) + done, bytes - done,
+              static_cast<off_t>(offset + done));
+    if (count == 0) return Damaged();
+    if (count < 0 && errno != EINTR) return SystemError("read");
+    done += std::max<ssize_t>(count, 0);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status WriteAt(const Fd& file, uint64_t offset, std::string_view bytes) {
+  // Passing the limit would raise SIGXFSZ.
+  if (offset + bytes.size() > MaxFileBytes()) {
+    return ResourceExhausted("the file would exceed ulimit -f");
+  }
+  if (lseek(file.get(), static_cast<off_t>(offset), SEEK_SET) < 0) {
+    return SystemError("lseek");
+  }
+  return WriteAll(file.get(), bytes);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Journal>> Journal::Open(const std::string& path,
+                                                       bool reset_abandoned,
+                                                       Deadline deadline) {
+  TANDEM_ASSIGN_OR_RETURN(
+      Fd file,
+      Fd::FromCall(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600),
+                   "open"));
+  std::unique_ptr<Journal> journal(new Journal(std::move(file)));
+  TANDEM_RETURN_IF_ERROR(Retry(deadline, [&] { return journal->TryLock(); }));
+  const absl::Status status = journal->Enter(reset_abandoned);
+  journal->Unlock();
+  TANDEM_RETURN_IF_ERROR(status);
+  return journal;
+}
+
+absl::Status Journal::Retry(Deadline deadline,
+                            absl::FunctionRef<absl::StatusOr<bool>()> attempt) {
+  const Stopwatch waited;
+  while (true) {
+    TANDEM_ASSIGN_OR_RETURN(const bool locked, attempt());
+    if (locked) return absl::OkStatus();
+    if (deadline.Expired()) {
+      return DeadlineExceeded("another process keeps the file locked");
+    }
+    absl::SleepFor(std::clamp(waited.Elapsed() / 8, absl::Microseconds(20),
+                              absl::Milliseconds(20)));
+  }
+}
+
+absl::StatusOr<bool> Journal::TryLock() {
+  const struct flock lock = LockOn(kAccessByte, F_WRLCK);
+  if (fcntl(file_.get(), F_OFD_SETLK, &lock) == 0) return true;
+  if (errno == EAGAIN || errno == EACCES) return false;
+  return SystemError("locking the file");
+}
+
+void Journal::Unlock() {
+  const struct flock lock = LockOn(kAccessByte, F_UNLCK);
+  fcntl(file_.get(), F_OFD_SETLK, &lock);
+}
+
+absl::StatusOr<std::string> Journal::ReadNew() {
+  TANDEM_ASSIGN_OR_RETURN(const Header header, ReadHeader());
+  if (header.bytes < seen_.bytes) return Damaged();
+  std::string requests(header.bytes - seen_.bytes, '\0');
+  TANDEM_RETURN_IF_ERROR(ReadAt(file_, sizeof(Header) + seen_.bytes,
+                                requests.data(), requests.size()));
+  if (Extend(seen_.checksum, requests) != header.checksum) return Damaged();
+  seen_ = header;
+  return requests;
+}
+
+absl::Status Journal::Append(std::string_view request) {
+  Header header = seen_;
+  header.bytes += request.size();
+  header.checksum = Extend(header.checksum, request);
+  TANDEM_RETURN_IF_ERROR(WriteAt(file_, sizeof(Header) + seen_.bytes, request));
+  TANDEM_RETURN_IF_ERROR(WriteHeader(header));
+  seen_ = header;
+  return absl::OkStatus();
+}
+
+absl::Status Journal::Leave(bool store_is_empty) {
+  TANDEM_ASSIGN_OR_RETURN(Header header, ReadHeader());
+  --header.users;
+  return header.users == 0 && store_is_empty ? Clear() : WriteHeader(header);
+}
+
+absl::Status Journal::Enter(bool reset_abandoned) {
+  TANDEM_ASSIGN_OR_RETURN(const uint64_t size, SizeOf(file_));
+  if (size == 0) TANDEM_RETURN_IF_ERROR(Clear());
+  TANDEM_ASSIGN_OR_RETURN(Header header, ReadHeader());
+
+  struct flock others = LockOn(kPresenceByte, F_WRLCK);
+  const struct flock own = LockOn(kPresenceByte, F_RDLCK);
+  if (fcntl(file_.get(), F_OFD_GETLK, &others) != 0 ||
+      fcntl(file_.get(), F_OFD_SETLK, &own) != 0) {
+    return SystemError("locking the file");
+  }
+  if (header.users > 0 && others.l_type == F_UNLCK) {
+    if (!reset_abandoned) {
+      return FailedPrecondition(
+          "it is left over from a job that did not close it; delete it, or set "
+          "reset_abandoned");
+    }
+    TANDEM_RETURN_IF_ERROR(Clear());
+    header = {};
+  }
+  ++header.users;
+  return WriteHeader(header);
+}
+
+absl::StatusOr<Journal::Header> Journal::ReadHeader() const {
+  TANDEM_ASSIGN_OR_RETURN(const uint64_t size, SizeOf(file_));
+  Header header = {.magic = {}};
+  if (size >= sizeof(Header)) {
+    TANDEM_RETURN_IF_ERROR(ReadAt(file_, 0, &header, sizeof(header)));
+  }
+  if (header.magic != Header().magic) {
+    return FailedPrecondition("it holds something other than a store");
+  }
+  if (header.version != Header().version) {
+    return FailedPrecondition("its format is version %d, from a newer Tandem",
+                              header.version);
+  }
+  if (header.bytes > size - sizeof(Header)) return Damaged();
+  return header;
+}
+
+absl::Status Journal::WriteHeader(const Header& header) const {
+  return WriteAt(file_, 0,
+                 {reinterpret_cast<const char*>(&header), sizeof(header)});
+}
+
+absl::Status Journal::Clear() const {
+  TANDEM_RETURN_IF_ERROR(WriteHeader({}));
+  return ftruncate(file_.get(), sizeof(Header)) == 0 ? absl::OkStatus()
+                                                     : SystemError("ftruncate");
+}
+
+}  // namespace tandem::c10d

@@ -1,0 +1,11 @@
+#include "tandem/c10d/store/memory_store.h"
+
+#include "tandem/c10d/store/local/local_table.h"
+
+namespace tandem::c10d {
+
+MemoryStore::MemoryStore(absl::Duration timeout)
+    : WireStore("in memory", timeout,
+                LocalTable::Pool(std::make_shared<LocalTable>())) {}
+
+}  // namespace tandem::c10d

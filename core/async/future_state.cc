@@ -1,0 +1,56 @@
+#include "tandem/core/future_state.h"
+
+#include <memory>
+#include <utility>
+
+#include "tandem/core/async/user_code.h"
+#include "tandem/core/futex.h"
+
+namespace tandem::internal {
+
+bool FutureState::Await(Deadline deadline) {
+  if (IsFinal()) return true;
+  RunQueuedUserCode();
+  const WaitObserver::Waiting waiting;
+  Drive(deadline);
+  while (!IsFinal()) {
+    if (deadline.Expired()) return false;
+    const uint32_t flags = flags_.fetch_or(kHasSleeper) | kHasSleeper;
+    if ((flags & kFinal) == 0) FutexWait(flags_, flags, deadline);
+  }
+  return true;
+}
+
+void FutureState::AddCallback(Task task) {
+  auto* callback = new Callback{std::move(task), callbacks_.load()};
+  while (!callbacks_.compare_exchange_weak(callback->next, callback)) {
+  }
+  // Either Finalize sees the flag or this sees kFinal, so the callback runs.
+  if ((flags_.fetch_or(kHasCallback) & kFinal) != 0) {
+    RunCallbacks();
+  } else {
+    OnCallbackAdded();
+  }
+}
+
+void FutureState::Finalize(absl::Status status) {
+  status_ = std::move(status);
+  const uint32_t flags = flags_.exchange(kFinal);
+  if ((flags & kHasSleeper) != 0) FutexWakeAll(flags_);
+  if ((flags & kHasCallback) != 0) RunCallbacks();
+}
+
+void FutureState::RunCallbacks() {
+  Callback* oldest = nullptr;
+  for (Callback* newest = callbacks_.exchange(nullptr); newest != nullptr;) {
+    Callback* next = std::exchange(newest->next, oldest);
+    oldest = std::exchange(newest, next);
+  }
+  while (oldest != nullptr) {
+    const std::unique_ptr<Callback> callback(
+        std::exchange(oldest, oldest->next));
+    RunUserCode(std::move(callback->task));
+  }
+}
+
+}  // namespace tandem::internal

@@ -1,0 +1,85 @@
+#ifndef TANDEM_CORE_CUDA_DRIVER_DRIVER_H_
+#define TANDEM_CORE_CUDA_DRIVER_DRIVER_H_
+
+#include <cuda.h>
+
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+
+// Every function of the driver that Tandem calls.
+#define TANDEM_CUDA_FUNCTIONS(X)    \
+  X(cuCtxPopCurrent)                \
+  X(cuCtxPushCurrent)               \
+  X(cuDeviceGet)                    \
+  X(cuDeviceGetAttribute)           \
+  X(cuDeviceGetCount)               \
+  X(cuDevicePrimaryCtxRetain)       \
+  X(cuDeviceTotalMem)               \
+  X(cuEventCreate)                  \
+  X(cuEventQuery)                   \
+  X(cuEventRecord)                  \
+  X(cuGetErrorName)                 \
+  X(cuInit)                         \
+  X(cuLaunchHostFunc)               \
+  X(cuLaunchKernel)                 \
+  X(cuMemAddressFree)               \
+  X(cuMemAddressReserve)            \
+  X(cuMemAlloc)                     \
+  X(cuMemCreate)                    \
+  X(cuMemExportToShareableHandle)   \
+  X(cuMemFree)                      \
+  X(cuMemFreeHost)                  \
+  X(cuMemGetAllocationGranularity)  \
+  X(cuMemHostAlloc)                 \
+  X(cuMemHostGetDevicePointer)      \
+  X(cuMemImportFromShareableHandle) \
+  X(cuMemMap)                       \
+  X(cuMemRelease)                   \
+  X(cuMemSetAccess)                 \
+  X(cuMemUnmap)                     \
+  X(cuMemcpy2DAsync)                \
+  X(cuMemcpyAsync)                  \
+  X(cuMemsetD8Async)                \
+  X(cuModuleGetFunction)            \
+  X(cuModuleLoadData)               \
+  X(cuStreamCreate)                 \
+  X(cuStreamDestroy)                \
+  X(cuStreamGetCaptureInfo)         \
+  X(cuStreamGetCtx)                 \
+  X(cuStreamSynchronize)            \
+  X(cuStreamWaitEvent)              \
+  X(cuStreamWaitValue32)            \
+  X(cuThreadExchangeStreamCaptureMode)
+
+// The symbol behind a function of cuda.h, whose macros add a version to some.
+#define TANDEM_CUDA_SYMBOL(function) TANDEM_CUDA_SYMBOL_IMPL(function)
+#define TANDEM_CUDA_SYMBOL_IMPL(symbol) #symbol
+
+namespace tandem::cuda {
+
+inline constexpr char kDriverLibrary[] = "libcuda.so.1";
+
+// The CUDA driver, loaded at run time so that a program starts without one.
+//
+// Unlike the runtime library, it keeps no last error for Tandem to clobber, and
+// lets a call restore the thread's context without creating one on GPU 0.
+struct Driver {
+  // Loads and starts it on the first call. Thread-safe.
+  static absl::StatusOr<const Driver*> Load();
+
+  // Describes the failure of `call`.
+  absl::Status Error(CUresult result, std::string_view call) const;
+
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define TANDEM_DECLARE(function) decltype(&::function) function = nullptr;
+  TANDEM_CUDA_FUNCTIONS(TANDEM_DECLARE)
+#undef TANDEM_DECLARE
+
+  int device_count = 0;
+};
+
+}  // namespace tandem::cuda
+
+#endif  // TANDEM_CORE_CUDA_DRIVER_DRIVER_H_

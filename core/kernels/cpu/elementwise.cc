@@ -1,0 +1,153 @@
+#include "tandem/core/kernels/cpu/elementwise.h"
+
+#include <type_traits>
+
+// Highway compiles the rest of this file once for each instruction set.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "core/kernels/cpu/elementwise.cc"
+#include "hwy/foreach_target.h"  // IWYU pragma: keep
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+// NOLINTNEXTLINE(readability-identifier-naming)
+namespace tandem::kernels::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// Stores `function(a, b)` to `out`: whole vectors, then single lanes.
+template <typename T, typename F>
+HWY_INLINE void Map(const T* a, const T* b, T* out, size_t count, F function) {
+  const hn::ScalableTag<T> wide;
+  const hn::CappedTag<T, 1> one;
+  size_t i = 0;
+  for (; i + hn::Lanes(wide) <= count; i += hn::Lanes(wide)) {
+    hn::StoreU(function(wide, hn::LoadU(wide, a + i), hn::LoadU(wide, b + i)),
+               wide, out + i);
+  }
+  for (; i < count; ++i) {
+    hn::StoreU(function(one, hn::LoadU(one, a + i), hn::LoadU(one, b + i)), one,
+               out + i);
+  }
+}
+
+template <typename T>
+struct LinearLanes {
+  template <typename D, typename V>
+  HWY_INLINE V operator()(D d, V x, V y) const {
+    return hn::Add(hn::Mul(hn::Set(d, alpha), x), hn::Mul(hn::Set(d, beta), y));
+  }
+
+  T alpha;
+  T beta;
+};
+
+template <typename T>
+struct AffineLanes {
+  template <typename D, typename V>
+  HWY_INLINE V operator()(D d, V x, V /*again*/) const {
+    return hn::Add(hn::Mul(hn::Set(d, alpha), x), hn::Set(d, constant));
+  }
+
+  T alpha;
+  T constant;
+};
+
+struct MultiplyLanes {
+  template <typename D, typename V>
+  HWY_INLINE V operator()(D /*d*/, V x, V y) const {
+    return hn::Mul(x, y);
+  }
+};
+
+struct GateLanes {
+  template <typename D, typename V>
+  HWY_INLINE V operator()(D d, V gate, V x) const {
+    return hn::IfThenZeroElse(hn::Le(gate, hn::Zero(d)), x);
+  }
+};
+
+// Highway dispatches to plain functions, so each type needs its own.
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#undef TANDEM_DEFINE_KERNELS
+#define TANDEM_DEFINE_KERNELS(T, Suffix)                                       \
+  void Linear##Suffix(T alpha, const T* x, T beta, const T* y, T* out,         \
+                      size_t count) {                                          \
+    Map(x, y, out, count, LinearLanes<T>{alpha, beta});                        \
+  }                                                                            \
+  void Affine##Suffix(T alpha, const T* x, T constant, T* out, size_t count) { \
+    Map(x, x, out, count, AffineLanes<T>{alpha, constant});                    \
+  }                                                                            \
+  void Multiply##Suffix(const T* x, const T* y, T* out, size_t count) {        \
+    Map(x, y, out, count, MultiplyLanes());                                    \
+  }                                                                            \
+  void Gate##Suffix(const T* gate, const T* x, T* out, size_t count) {         \
+    Map(gate, x, out, count, GateLanes());                                     \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+TANDEM_DEFINE_KERNELS(float, F32)
+TANDEM_DEFINE_KERNELS(double, F64)
+
+// The compiler vectorises this loop, for the instruction set at hand.
+template <typename From, typename To>
+void ConvertArray(double alpha, const void* x, void* out, size_t count) {
+  using T = std::conditional_t<std::is_same_v<To, double>, double, float>;
+  for (size_t i = 0; i < count; ++i) {
+    static_cast<To*>(out)[i] = ValueOf<To>(
+        static_cast<T>(alpha) * ValueOf<T>(static_cast<const From*>(x)[i]));
+  }
+}
+
+template <typename From>
+void ConvertFrom(double alpha, const void* x, DType out_type, void* out,
+                 size_t count) {
+  constexpr std::array kByType = {
+      ConvertArray<From, float>, ConvertArray<From, double>,
+      ConvertArray<From, Float16>, ConvertArray<From, BFloat16>};
+  kByType[static_cast<size_t>(out_type)](alpha, x, out, count);
+}
+
+void ConvertAny(double alpha, DType x_type, const void* x, DType out_type,
+                void* out, size_t count) {
+  constexpr std::array kByType = {ConvertFrom<float>, ConvertFrom<double>,
+                                  ConvertFrom<Float16>, ConvertFrom<BFloat16>};
+  kByType[static_cast<size_t>(x_type)](alpha, x, out_type, out, count);
+}
+
+}  // namespace
+}  // namespace tandem::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tandem::kernels {
+
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define TANDEM_EXPORT_KERNELS(T, Suffix)                                       \
+  HWY_EXPORT(Linear##Suffix);                                                  \
+  HWY_EXPORT(Affine##Suffix);                                                  \
+  HWY_EXPORT(Multiply##Suffix);                                                \
+  HWY_EXPORT(Gate##Suffix);                                                    \
+  void Linear(T alpha, const T* x, T beta, const T* y, T* out, size_t count) { \
+    HWY_DYNAMIC_DISPATCH(Linear##Suffix)(alpha, x, beta, y, out, count);       \
+  }                                                                            \
+  void Affine(T alpha, const T* x, T constant, T* out, size_t count) {         \
+    HWY_DYNAMIC_DISPATCH(Affine##Suffix)(alpha, x, constant, out, count);      \
+  }                                                                            \
+  void Multiply(const T* x, const T* y, T* out, size_t count) {                \
+    HWY_DYNAMIC_DISPATCH(Multiply##Suffix)(x, y, out, count);                  \
+  }                                                                            \
+  void Gate(const T* gate, const T* x, T* out, size_t count) {                 \
+    HWY_DYNAMIC_DISPATCH(Gate##Suffix)(gate, x, out, count);                   \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+TANDEM_EXPORT_KERNELS(float, F32)
+TANDEM_EXPORT_KERNELS(double, F64)
+
+HWY_EXPORT(ConvertAny);
+void Convert(double alpha, DType x_type, const void* x, DType out_type,
+             void* out, size_t count) {
+  HWY_DYNAMIC_DISPATCH(ConvertAny)(alpha, x_type, x, out_type, out, count);
+}
+
+}  // namespace tandem::kernels
+#endif

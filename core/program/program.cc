@@ -1,0 +1,90 @@
+#include "tandem/core/program.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+
+#include "absl/flags/commandlineflag.h"
+#include "absl/flags/parse.h"
+#include "absl/flags/reflection.h"
+#include "absl/flags/usage.h"
+#include "absl/strings/match.h"
+#include "tandem/core/errors/exit_code.h"
+#include "tandem/core/os/process.h"
+#include "tandem/core/status.h"
+
+namespace tandem {
+namespace {
+
+// Abseil's own --help exits with 1 and leaves out flags defined in libraries.
+void PrintHelp(std::string_view usage) {
+  std::map<std::string, const absl::CommandLineFlag*> flags;
+  for (const auto& [name, flag] : absl::GetAllFlags()) {
+    if (!absl::StrContains(flag->Filename(), "absl/")) {
+      flags[std::string(name)] = flag;
+    }
+  }
+  absl::PrintF("%s\n\nFlags:\n", usage);
+  for (const auto& [name, flag] : flags) {
+    absl::PrintF("  --%s=%s\n      %s\n", name, flag->DefaultValue(),
+                 flag->Help());
+  }
+}
+
+absl::Status ReturnToUsersFolder() {
+  constexpr char kVariable[] = "BUILD_WORKING_DIRECTORY";
+  const char* folder = std::getenv(kVariable);
+  if (folder != nullptr && chdir(folder) != 0) return SystemError(folder);
+  unsetenv(kVariable);  // Children start where their parent puts them.
+  return absl::OkStatus();
+}
+
+absl::Status Run(int argc, char** argv, const ProgramOptions& options,
+                 absl::FunctionRef<absl::Status(const CommandLine&)> body) {
+  const auto is = [](std::string_view text) {
+    return [text](const char* word) { return word == text; };
+  };
+  char** const end = argv + argc;
+  char** const flags_end = std::find_if(argv, end, is("--"));
+  if (std::any_of(argv, flags_end, is("--help")) ||
+      std::any_of(argv, flags_end, is("-h"))) {
+    PrintHelp(options.usage);
+    return absl::OkStatus();
+  }
+
+  CommandLine line = {
+      .command = {argv, end},
+      .operands = {flags_end == end ? end : flags_end + 1, end}};
+  TANDEM_ASSIGN_OR_RETURN(line.command[0], ThisProgram());
+  absl::SetProgramUsageMessage(std::string(options.usage));
+  const std::vector<char*> stray =
+      absl::ParseCommandLine(static_cast<int>(flags_end - argv), argv);
+  if (stray.size() > 1 || (!options.takes_operands && !line.operands.empty())) {
+    return InvalidArgument("unexpected argument \"%s\"; see --help",
+                           stray.size() > 1 ? stray[1] : line.operands[0]);
+  }
+  TANDEM_RETURN_IF_ERROR(ReturnToUsersFolder());
+  return body(line);
+}
+
+}  // namespace
+
+int RunProgram(int argc, char** argv, const ProgramOptions& options,
+               absl::FunctionRef<absl::Status(const CommandLine&)> body) {
+  // Under a launcher the output is a pipe, and should still appear as written.
+  std::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ);
+  const absl::Status status = Run(argc, argv, options, body);
+  if (!status.ok()) {
+    // One write, so that the messages of several ranks do not interleave.
+    std::fputs(absl::StrFormat("%s: %s\n", program_invocation_short_name,
+                               status.message())
+                   .c_str(),
+               stderr);
+  }
+  return ExitCodeOf(status);
+}
+
+}  // namespace tandem

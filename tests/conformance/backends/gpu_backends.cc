@@ -1,0 +1,46 @@
+#include "tandem/tests/conformance/backends/gpu_backends.h"
+
+#include <cstdlib>
+
+#include "tandem/c10d/c10d.h"
+#include "tandem/c10d/nccl/nccl.h"
+#include "tandem/core/cuda/cuda.h"
+
+namespace tandem::test {
+namespace {
+
+bool NcclLacks(const Feature& feature) {
+  if (feature.has_tag || feature.from_any_rank) return true;
+  if (!Reduces(feature.kind)) return false;
+  if (feature.dtype == DType::kBool) return feature.op == ReduceOp::kBitXor;
+  return feature.op >= ReduceOp::kBitAnd || feature.dtype == DType::kInt16 ||
+         feature.dtype == DType::kUInt16;
+}
+
+}  // namespace
+
+Device FirstGpu() { return cuda::OpenDevice(0).value(); }
+
+c10d::BackendFactory NcclOnOneGpu(const Rank& rank) {
+  setenv("NCCL_HOSTID", std::to_string(rank.index()).c_str(), 0);
+  return c10d::NcclBackend(0);
+}
+
+RanksOptions NcclRanks(int ranks) {
+  RanksOptions options(ranks);
+  options.environment = {{"NCCL_SOCKET_IFNAME", "lo"},
+                         {"NCCL_SOCKET_FAMILY", "AF_INET"},
+                         {"NCCL_IB_DISABLE", "1"},
+                         {"NCCL_RAS_ENABLE", "0"}};
+  return options;
+}
+
+std::vector<BackendUnderTest> BackendsUnderTest() {
+  return {
+      {"ShmOnGpu", [](const Rank&) { return c10d::ShmBackend(); }, FirstGpu},
+      {"GlooOnGpu", [](const Rank&) { return c10d::GlooBackend(); }, FirstGpu},
+      {"Nccl", NcclOnOneGpu, FirstGpu, NcclLacks, /*has_one_order=*/true,
+       /*may_drop_nan=*/true, NcclRanks(1).environment}};
+}
+
+}  // namespace tandem::test

@@ -1,0 +1,145 @@
+// What only NCCL does.
+
+#include <cstdlib>
+
+#include "tandem/c10d/c10d.h"
+#include "tandem/c10d/nccl/nccl.h"
+#include "tandem/core/cuda/cuda.h"
+#include "tandem/tests/conformance/backends/gpu_backends.h"
+#include "tandem/tests/harness/matchers.h"
+
+namespace tandem::test {
+namespace {
+
+using absl::StatusCode;
+using c10d::ProcessGroup;
+using ::testing::Each;
+using ::testing::ElementsAre;
+
+absl::Status JoinOn(const Rank& rank, const std::vector<int>& devices) {
+  TANDEM_ASSIGN_OR_RETURN(
+      const ProcessGroup group,
+      rank.Join({.backend = c10d::NcclBackend(devices[rank.index()])}));
+  EXPECT_EQ(group.allocator().device().index(), devices[rank.index()]);
+  return group.Barrier().Wait();
+}
+
+TEST(NcclTest, NoGpuIsOneClearError) {
+  RanksOptions options = NcclRanks(2);
+  options.environment["CUDA_VISIBLE_DEVICES"] = "";
+  if (std::getenv("TEST_SRCDIR") != nullptr) {
+    options.environment["LD_LIBRARY_PATH"] = "";
+  }
+  EXPECT_THAT(RunRanks(options, JoinOn, {0, 0}),
+              Each(FailsWith(StatusCode::kUnavailable,
+                             "nccl backend needs a GPU: CUDA cannot be used")));
+}
+
+TEST(NcclTest, ADeviceThatIsNotThereIsToldToEveryRank) {
+  EXPECT_THAT(
+      RunRanks(NcclRanks(3), JoinOn, {0, 200, 400}),
+      Each(FailsWith(StatusCode::kInvalidArgument, "there is no cuda:[24]00")));
+}
+
+TEST(NcclTest, TheDeviceIsTheOneGivenWhateverTheRank) {
+  if (cuda::DeviceCount().value() < 2) GTEST_SKIP() << "needs two GPUs";
+  EXPECT_THAT(RunRanks(NcclRanks(2), JoinOn, {1, 0}), Each(IsOk()));
+}
+
+TEST(NcclTest, TwoRanksOnOneGpuAreRefused) {
+  EXPECT_THAT(RunRanks(NcclRanks(2), JoinOn, {0, 0}),
+              Each(FailsWith(StatusCode::kFailedPrecondition,
+                             "cannot start NCCL on cuda:0")));
+}
+
+absl::StatusOr<std::vector<absl::Status>> MixDevices(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
+                          rank.Join({.backend = NcclOnOneGpu(rank)}));
+  return std::vector{
+      group.AllReduce(*Tensor::Zeros({4}, DType::kInt32)).Wait(),
+      group.AllReduce(*Tensor::Zeros({4}, DType::kInt32, group.allocator()))
+          .Wait(),
+      group.Close()};
+}
+
+TEST(NcclTest, TakesOnlyItsGpusTensorsInEitherMode) {
+  for (const char* blocking : {"0", "1"}) {
+    RanksOptions options = NcclRanks(2);
+    options.environment["NCCL_COMM_BLOCKING"] = blocking;
+    EXPECT_THAT(RunRanks(options, MixDevices),
+                Each(IsOkAndHolds(ElementsAre(
+                    FailsWith(StatusCode::kUnimplemented,
+                              "on the nccl backend: a tensor is on cpu"),
+                    IsOk(), IsOk()))));
+  }
+}
+
+// Rank 0's first operation is held up by its stream. The second, of another
+// group, must not overtake it, or ranks could run the two in different orders.
+absl::StatusOr<bool> IssueOnTwoGroups(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup first,
+                          rank.Join({.backend = NcclOnOneGpu(rank)}));
+  TANDEM_ASSIGN_OR_RETURN(const auto second, first.Subgroup({0, 1}));
+  TANDEM_ASSIGN_OR_RETURN(const Stream stream, FirstGpu().NewStream());
+  TANDEM_RETURN_IF_ERROR(first.Barrier().Wait());
+  TANDEM_RETURN_IF_ERROR(second.value().Barrier().Wait());
+  Promise<> stall;
+  if (rank.index() == 0) stall.future().WaitOn(stream);
+  const std::vector futures = {first.Barrier(), first.Barrier(stream),
+                               second.value().Barrier()};
+  const bool overtook =
+      rank.index() == 0 && futures[2].WaitFor(absl::Milliseconds(100));
+  stall.Set();
+  TANDEM_RETURN_IF_ERROR(JoinAll(futures).Wait());
+  return overtook;
+}
+
+TEST(NcclTest, GroupsOnOneGpuRunInTheOrderOfIssue) {
+  EXPECT_THAT(RunRanks(NcclRanks(2), IssueOnTwoGroups),
+              Each(IsOkAndHolds(false)));
+}
+
+// NCCL connects on first use, while the stream here already waits.
+absl::Status WaitOnFirstCalls(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
+                          rank.Join({.backend = NcclOnOneGpu(rank)}));
+  TANDEM_ASSIGN_OR_RETURN(
+      const Tensor tensor,
+      Tensor::Zeros({1000}, DType::kInt32, group.allocator()));
+  const Stream stream = FirstGpu().default_stream();
+  group.AllReduce(tensor).WaitOn(stream);
+  (rank.index() == 0 ? group.Send(tensor, 1) : group.Recv(tensor, 0))
+      .WaitOn(stream);
+  TANDEM_RETURN_IF_ERROR(stream.Synchronize());
+  return group.Close();
+}
+
+TEST(NcclTest, AStreamMayWaitForTheVeryFirstCalls) {
+  EXPECT_THAT(RunRanks(NcclRanks(2), WaitOnFirstCalls), Each(IsOk()));
+}
+
+// Rank 1 never comes, so only the deadline can free rank 0's streams.
+absl::Status WaitOnAStreamForNoOne(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup patient,
+                          rank.Join({.backend = NcclOnOneGpu(rank)}));
+  TANDEM_ASSIGN_OR_RETURN(
+      const auto group,
+      patient.Subgroup({0, 1}, {.timeout = absl::Seconds(3)}));
+  if (rank.index() == 1) return rank.Await("freed");
+  const Stream stream = FirstGpu().default_stream();
+  const Future<> barrier = group.value().Barrier();
+  barrier.WaitOn(stream);
+  TANDEM_RETURN_IF_ERROR(stream.Synchronize());
+  rank.Open("freed");
+  return barrier.Wait();
+}
+
+TEST(NcclTest, TheDeadlineFreesAStreamThatWaits) {
+  EXPECT_THAT(RunRanks(NcclRanks(2), WaitOnAStreamForNoOne),
+              ElementsAre(FailsWith(StatusCode::kDeadlineExceeded,
+                                    "rank 1 .* did not arrive"),
+                          IsOk()));
+}
+
+}  // namespace
+}  // namespace tandem::test

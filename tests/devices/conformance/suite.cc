@@ -1,0 +1,64 @@
+#include "tandem/tests/devices/conformance/suite.h"
+
+#include <algorithm>
+
+#include "absl/time/clock.h"
+
+namespace tandem::test {
+
+Stall::Stall(const Stream& stream) {
+  Promise<> gate;
+  gate.future().WaitOn(stream);
+  watchdog_ =
+      std::jthread([ended = ended_.future(), gate = std::move(gate)]() mutable {
+        EXPECT_TRUE(ended.WaitFor(absl::Seconds(20)))
+            << "the test waited for a stream that it had stalled";
+        gate.Set();
+      });
+}
+
+void Stall::End() {
+  ended_.Set();
+  if (watchdog_.joinable()) watchdog_.join();
+}
+
+std::vector<int> ValuesIn(const Storage& block, const Stream& stream) {
+  std::vector<uint8_t> bytes(block.size());
+  EXPECT_OK(stream.Copy(bytes.data(), block.data(), block.size()).Wait());
+  // Comparing with itself shifted is far faster than the loop below.
+  if (bytes.size() > 1 &&
+      std::equal(bytes.data() + 1, bytes.data() + bytes.size(), bytes.data())) {
+    return {bytes[0]};
+  }
+  return {bytes.begin(), std::unique(bytes.begin(), bytes.end())};
+}
+
+Future<> Fill(const Storage& block, uint8_t value, const Stream& stream) {
+  return stream.Fill(block.data(), value, block.size());
+}
+
+Tensor BytesOf(const Storage& block) {
+  return Tensor::View(block, {static_cast<int64_t>(block.size())},
+                      DType::kUInt8)
+      .value();
+}
+
+bool Eventually(absl::FunctionRef<bool()> condition) {
+  const Deadline deadline = Deadline::After(kPatience);
+  while (!condition()) {
+    if (deadline.Expired()) return false;
+    absl::SleepFor(absl::Microseconds(200));
+  }
+  return true;
+}
+
+INSTANTIATE_TEST_SUITE_P(, MemoryKindTest,
+                         ::testing::Values(MemoryKind::kDefault,
+                                           MemoryKind::kSegments),
+                         [](const auto& test) {
+                           return test.param == MemoryKind::kDefault
+                                      ? "Pages"
+                                      : "Segments";
+                         });
+
+}  // namespace tandem::test

@@ -1,0 +1,105 @@
+// The front end over a user's own backend.
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+#include <string>
+#include <thread>
+#include <tuple>
+
+#include "tandem/core/threading/thread.h"
+#include "tandem/tests/harness/matchers.h"
+#include "tandem/tests/harness/ranks.h"
+
+namespace tandem::test {
+namespace {
+
+using absl::StatusCode;
+using c10d::ProcessGroup;
+using ::testing::Each;
+using ::testing::FieldsAre;
+
+// It has no barrier, and its other collectives stall. Only the thread that made
+// it can learn that a peer is lost.
+class StuckBackend final : public c10d::Backend {
+ public:
+  static std::unique_ptr<StuckBackend> Create(c10d::BackendContext&) {
+    return std::make_unique<StuckBackend>();
+  }
+
+  std::string_view name() const override { return "stuck"; }
+  absl::Status Supports(const c10d::Operation& operation) const override {
+    return operation.kind() == c10d::OpKind::kBarrier
+               ? absl::UnimplementedError("not here")
+               : absl::OkStatus();
+  }
+  c10d::EventCount& doorbell() override { return event_count_; }
+  void Begin(c10d::Operation&) override {}
+  absl::StatusOr<c10d::Progress> Advance(c10d::Operation& operation) override {
+    return operation.kind() == c10d::OpKind::kRefused
+               ? c10d::Progress::kDone
+               : c10d::Progress::kStalled;
+  }
+  absl::Status CheckPeers() override {
+    return std::this_thread::get_id() == maker_ ? absl::UnavailableError("lost")
+                                                : absl::OkStatus();
+  }
+  absl::Status BlameStragglers(const c10d::Operation&) override {
+    return absl::DeadlineExceededError("");
+  }
+  void Fail(const absl::Status&) override {}
+  void Close() override {}
+
+ private:
+  const std::thread::id maker_ = std::this_thread::get_id();
+  c10d::EventCount event_count_;
+};
+
+absl::StatusOr<std::tuple<std::string, absl::Status>> JoinWithNoEnvironment(
+    const Rank& rank) {
+  clearenv();
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
+                          rank.Join({.rank = rank.index(),
+                                     .size = rank.size(),
+                                     .store = rank.store(),
+                                     .backend = StuckBackend::Create}));
+  return std::tuple(std::string(group.backend_name()), group.Barrier().Wait());
+}
+
+TEST(BackendTest, CreationNeedsNoEnvironmentAndNoBarrier) {
+  EXPECT_THAT(
+      RunRanks(2, JoinWithNoEnvironment),
+      Each(IsOkAndHolds(FieldsAre(
+          "stuck", FailsWith(StatusCode::kUnimplemented,
+                             "Barrier on the stuck backend: not here")))));
+}
+
+absl::StatusOr<int> CountOwnCores(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
+                          rank.Join({.backend = StuckBackend::Create}));
+  return group.cores_per_rank();
+}
+
+TEST(BackendTest, RanksOnOneHostDivideItsCores) {
+  const int cores = static_cast<int>(UsableCores().size());
+  for (const int ranks : {1, 3}) {
+    EXPECT_THAT(RunRanks(ranks, CountOwnCores),
+                Each(IsOkAndHolds(std::max(cores / ranks, 1))));
+  }
+}
+
+absl::StatusOr<bool> WaitOnceAndBriefly(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
+                          rank.Join({.backend = StuckBackend::Create}));
+  const bool noticed = group.AllReduce(Tensor()).WaitFor(absl::ZeroDuration());
+  group.Abort("done");
+  return noticed;
+}
+
+// A loop of short waits keeps the helper away, so it must look for itself.
+TEST(BackendTest, EvenAShortWaitChecksThePeers) {
+  EXPECT_THAT(RunRanks(1, WaitOnceAndBriefly), Each(IsOkAndHolds(true)));
+}
+
+}  // namespace
+}  // namespace tandem::test

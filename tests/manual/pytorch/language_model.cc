@@ -1,0 +1,133 @@
+// A small transformer that uses every operation. For each type and device it
+// prints, as a line of JSON, its weights and tokens, its gradients, and its
+// loss over a few steps. language_model.py does the same in PyTorch.
+
+#include <cmath>
+#include <iostream>
+#include <map>
+#include <numeric>
+#include <string>
+
+#include "nlohmann/json.hpp"
+#include "tandem/allocator/caching_allocator.h"
+#include "tandem/autograd/autograd.h"
+#include "tandem/autograd/testing/helpers.h"
+
+namespace tandem::test {
+namespace {
+
+constexpr int64_t kWords = 23;
+constexpr int64_t kBatch = 3;
+constexpr int64_t kLength = 7;
+constexpr int64_t kWidth = 16;
+constexpr int64_t kHeads = 4;
+constexpr int kLayers = 2;
+
+using Weights = std::map<std::string, Variable>;
+
+Variable LayerNorm(const Variable& x, const Variable& gain) {
+  const Variable centred = x - Mean(x, {-1}, /*keep_dims=*/true);
+  return centred /
+         Sqrt(Mean(Pow(centred, 2), {-1}, /*keep_dims=*/true) + 1e-5) * gain;
+}
+
+Variable Attend(const Variable& x, const Variable& qkv, const Variable& mask) {
+  const Variable all = MatMul(x, qkv);
+  const auto heads = [&](int part) {
+    return Transpose(Reshape(Slice(all, -1, part * kWidth, (part + 1) * kWidth),
+                             {kBatch, kLength, kHeads, -1}),
+                     1, 2);
+  };
+  const Variable scores = MatMul(heads(0), Transpose(heads(1))) / 2 + mask;
+  return Reshape(Transpose(MatMul(Softmax(scores), heads(2)), 1, 2), x.shape());
+}
+
+Variable Loss(const Weights& w, const Tensor& tokens, const Variable& mask) {
+  Variable x = Embedding(w.at("words"), *tokens.Slice(1, 0, kLength)) +
+               Expand(w.at("positions"), {kBatch, kLength, kWidth});
+  for (int layer = 0; layer < kLayers; ++layer) {
+    const auto own = [&w, layer](const char* name) {
+      return w.at(name + std::to_string(layer));
+    };
+    x = x + Attend(LayerNorm(x, own("gain")), own("qkv"), mask);
+    x = autograd::Checkpoint(
+        [own](const Variable& in) {
+          const Variable h = MatMul(in, own("up"));
+          const Variable mixed = autograd::Concatenate(
+              {Gelu(h), Silu(h) * Sigmoid(h), Relu(h) - Tanh(h)}, -1);
+          return in + MatMul(mixed, own("down"));
+        },
+        x);
+  }
+  const Variable logits = MatMul(x, Transpose(w.at("words")));
+  const Variable normaliser = Log(Sum(Exp(logits), {-1}));
+  return CrossEntropy(logits, *tokens.Slice(1, 1, kLength + 1), /*ignored=*/0) +
+         1e-2 * Mean(normaliser * normaliser) -
+         1e-4 * Sum(LogSoftmax(logits, 1));
+}
+
+template <typename T>
+absl::Status Report(const Allocator& allocator) {
+  std::mt19937 random(0);
+  std::map<std::string, Dims> shapes = {{"words", {kWords, kWidth}},
+                                        {"positions", {kLength, kWidth}}};
+  for (int layer = 0; layer < kLayers; ++layer) {
+    const std::string number = std::to_string(layer);
+    shapes["gain" + number] = {kWidth};
+    shapes["qkv" + number] = {kWidth, 3 * kWidth};
+    shapes["up" + number] = {kWidth, 2 * kWidth};
+    shapes["down" + number] = {6 * kWidth, kWidth};
+  }
+  nlohmann::json report = {{"dtype", NameOf(DTypeOf<T>())},
+                           {"device", allocator.device().name()}};
+  Weights weights;
+  Variables parameters;
+  for (const auto& [name, shape] : shapes) {
+    const Variable drawn =
+        Variable::Constant(Random<T>(shape, random, allocator));
+    parameters.push_back(weights[name] =
+                             Variable::Parameter((drawn * 0.4).value(), name));
+    report["weights"][name] = {{"shape", shape},
+                               {"values", Values(weights[name])}};
+  }
+  std::vector<int64_t> words(kBatch * (kLength + 1));
+  for (int64_t& word : words) word = static_cast<int64_t>(random() % kWords);
+  words[3] = 0;
+  report["tokens"] = words;
+  std::vector<T> future(kLength * kLength);
+  for (int64_t i = 0; i < std::ssize(future); ++i) {
+    future[i] = i % kLength > i / kLength ? -INFINITY : 0;
+  }
+
+  autograd::Adam adam(parameters, {.learning_rate = 0.01});
+  for (int step = 0; step < 5; ++step) {
+    const Variable loss =
+        Loss(weights, Of({kBatch, kLength + 1}, words),
+             Variable::Constant(Of({kLength, kLength}, future, allocator)));
+    TANDEM_RETURN_IF_ERROR(Backward(loss));
+    report["losses"].push_back(Values(loss)[0]);
+    for (const auto& [name, weight] : weights) {
+      if (step == 0) report["weights"][name]["gradient"] = Grad(weight);
+    }
+    TANDEM_RETURN_IF_ERROR(adam.Step());
+    adam.ClearGrads();
+  }
+  std::cout << report << '\n';
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace tandem::test
+
+int main() {
+  absl::Status status;
+  for (const tandem::Device& device :
+       {tandem::Device::Cpu(), tandem::Device::HostStreams()}) {
+    const auto allocator =
+        tandem::allocator::CachingAllocator::Create(device).value();
+    status.Update(tandem::test::Report<float>(allocator));
+    status.Update(tandem::test::Report<double>(allocator));
+  }
+  if (!status.ok()) std::cerr << status << '\n';
+  return status.ok() ? 0 : 1;
+}
