@@ -1,6 +1,13 @@
-// Each seed makes a job of random operations on 2 to 5 ranks, and a fault at a
-// random moment. Every future must end in the right result or the right error,
-// and nothing may be left over.
+// Chaos tests of the backends. Each seed yields a job of random operations on 2
+// to 5 ranks, and a fault that hits one rank, the victim, at a random moment.
+// Every future must end in the right result or the right error, and no
+// descriptor, thread or mapping may leak.
+//
+// The parent process and the ranks coordinate through these latches:
+//   "inject"       the victim has reached the step at which the fault is due
+//   "injected"     the parent has injected the fault
+//   "ended N"      all of rank N's operations have ended
+//   "regrouped N"  rank N's call of Regroup has returned
 
 #include <algorithm>
 #include <array>
@@ -19,7 +26,7 @@
 #include "tandem/tests/conformance/suite.h"
 
 ABSL_FLAG(int, seeds, 6, "How many runs to make on each backend.");
-ABSL_FLAG(int, first_seed, 0, "The seed of the first.");
+ABSL_FLAG(int, first_seed, 0, "The seed of the first run.");
 
 namespace tandem::test {
 namespace {
@@ -28,9 +35,19 @@ using absl::StatusCode;
 using c10d::OpKind;
 using c10d::ProcessGroup;
 
-enum class Fault { kNone, kDelay, kKill, kStop, kAbort, kMismatch, kCount };
+// What happens to the victim. Consecutive seeds cycle through the faults.
+enum class Fault {
+  kNone,
+  kDelay,     // It is stopped and soon resumed, which must fail nothing.
+  kKill,      // It is killed.
+  kStop,      // It is stopped until the others have passed their deadline.
+  kAbort,     // It aborts the group from another thread.
+  kMismatch,  // It issues a collective that the others do not.
+  kCount      // The number of faults.
+};
 
-// What every process derives from a seed.
+// The operations and the fault of one run. The parent and every rank derive the
+// same plan from the seed.
 struct Plan {
   Plan(int seed, const BackendUnderTest& backend)
       : fault(static_cast<Fault>(seed % static_cast<int>(Fault::kCount))) {
@@ -47,6 +64,7 @@ struct Plan {
       Scenario step = forms[below(forms.size())];
       step.root = below(ranks);
       step.count = below(size_t{1} << below(18));
+      // There are 13 element types and 8 reductions.
       step.dtype = static_cast<DType>(below(13));
       step.op =
           Reduces(step.kind) ? static_cast<ReduceOp>(below(8)) : ReduceOp::kSum;
@@ -55,13 +73,15 @@ struct Plan {
         steps.push_back(step);
       }
     }
-    moment = below(steps.size());
+    fault_step = below(steps.size());
     delay = absl::Microseconds(below(3000));
     regroups = below(2) == 0;
-    // No rank gets through the last without the victim.
+    // End with an allreduce, which no rank can finish without the victim.
     steps.push_back({.kind = OpKind::kAllReduce, .ranks = ranks});
   }
 
+  // Returns the code with which operations must fail, or nullopt if all must
+  // succeed.
   std::optional<StatusCode> ExpectedCode() const {
     switch (fault) {
       case Fault::kKill:
@@ -80,53 +100,64 @@ struct Plan {
   Fault fault;
   int ranks;
   int victim;
-  size_t window;         // How many operations are in flight at once.
-  size_t moment;         // The step before which the fault is set off.
-  absl::Duration delay;  // From then until it strikes.
+  // The most operations that a rank has in flight at once.
+  size_t window;
+  // The index of the step before which the victim triggers the fault.
+  size_t fault_step;
+  // The time from that trigger until a signal or an abort takes effect.
+  absl::Duration delay;
+  // Whether the ranks form a new group after a failure.
   bool regroups;
   std::vector<Scenario> steps;
 };
 
-// Descriptors, threads, and mappings of shared memory.
-using Holdings = std::array<int64_t, 3>;
+// The numbers of a process's open descriptors, threads, and mappings of shared
+// memory, in that order.
+using ResourceCounts = std::array<int64_t, 3>;
 
-Holdings CountHoldings(bool count_pools) {
+// Counts this process's resources in /proc. The threads of Tandem's thread
+// pools are left out unless `count_pools` is set.
+ResourceCounts CountResources(bool count_pools) {
   const auto entries = [](const char* folder) {
     return std::vector(std::filesystem::directory_iterator(folder), {});
   };
-  Holdings holdings = {std::ssize(entries("/proc/self/fd"))};
+  ResourceCounts counts = {std::ssize(entries("/proc/self/fd"))};
   for (const auto& task : entries("/proc/self/task")) {
     std::string name;
     std::ifstream(task.path() / "comm") >> name;
-    holdings[1] += count_pools || name != "tandem-pool" ? 1 : 0;
+    counts[1] += count_pools || name != "tandem-pool" ? 1 : 0;
   }
   std::ifstream maps("/proc/self/maps");
   for (std::string line; std::getline(maps, line);) {
-    holdings[2] += line.find("memfd:") != std::string::npos ? 1 : 0;
+    counts[2] += line.find("memfd:") != std::string::npos ? 1 : 0;
   }
-  return holdings;
+  return counts;
 }
 
-// One rank's part in one run. It returns the first thing that went wrong.
-class Run {
+// Carries out a plan on one rank.
+class RankRun {
  public:
-  Run(const Player& player, const Plan& plan, int seed)
+  RankRun(const Player& player, const Plan& plan, int seed)
       : player_(player), plan_(plan), random_(seed * 8 + player.index()) {}
 
-  absl::Status Play() {
+  // Issues the plan's steps until one fails, checks every outcome, and regroups
+  // if the plan says so. Returns the first departure from what the plan
+  // predicts; an operation that fails as predicted is not one.
+  absl::Status Execute() {
     const ProcessGroup group = player_.NewGroup(
         "chaos", plan_.fault == Fault::kStop ? absl::Seconds(3) : kPatience);
     // No fault may come while a rank is still starting.
     TANDEM_RETURN_IF_ERROR(
         player_.store()->Barrier("started", plan_.ranks, kPatience));
     for (size_t step = 0; step < plan_.steps.size() && failure_.ok(); ++step) {
-      if (is_victim() && step == plan_.moment) SetOff(group);
+      if (is_victim() && step == plan_.fault_step) TriggerFault(group);
       if (is_victim() && step + 1 == plan_.steps.size()) {
-        TANDEM_RETURN_IF_ERROR(player_.Await("struck"));
+        // Hold back the last step, so that the job cannot outrun the fault.
+        TANDEM_RETURN_IF_ERROR(player_.Await("injected"));
         if (aborter_.joinable()) aborter_.join();
       }
       Issue(group, plan_.steps[step]);
-      if (step % 3 == 0) PassRound(group, plan_.steps[step]);
+      if (step % 3 == 0) IssueRingExchange(group, plan_.steps[step]);
       while (pending_.size() >= plan_.window) {
         TANDEM_RETURN_IF_ERROR(CheckOldest());
       }
@@ -147,15 +178,18 @@ class Run {
   }
 
  private:
+  // An operation in flight. Once it has succeeded, `check` describes what is
+  // wrong with its result, or returns an empty string.
   struct Pending {
     Future<> future;
-    std::function<std::string()> judge;
+    std::function<std::string()> check;
   };
 
   bool is_victim() const { return player_.index() == plan_.victim; }
 
-  // The test does the rest, a moment later.
-  void SetOff(const ProcessGroup& group) {
+  // Starts the fault, on the victim. A mismatch or an abort is the victim's own
+  // doing; for the other faults, the parent signals it in InjectFault.
+  void TriggerFault(const ProcessGroup& group) {
     if (plan_.fault == Fault::kMismatch) {
       group.AllReduce(player_.Counting(kLarge + 1, 0));
     }
@@ -165,12 +199,13 @@ class Run {
         group.Abort("chaos");
       });
     }
-    player_.Open("strike");
+    player_.Open("inject");
   }
 
-  // Ordinary, pooled or strided, as this rank pleases.
-  Tensor Holding(const std::string& bytes, DType dtype,
-                 const ProcessGroup& group) {
+  // Returns a tensor that holds `bytes`. Each rank chooses at random whether it
+  // is ordinary, from the group's allocator, or strided.
+  Tensor NewTensorWith(const std::string& bytes, DType dtype,
+                       const ProcessGroup& group) {
     const auto count = static_cast<int64_t>(bytes.size() / SizeOf(dtype));
     const unsigned choice = random_() % 3;
     const Allocator allocator = choice == 0 && player_.device.is_cpu()
@@ -184,27 +219,32 @@ class Run {
     return tensor;
   }
 
+  // Issues the collective `step`, and adds it to `pending_`.
   void Issue(const ProcessGroup& group, const Scenario& step) {
     const int rank = group.rank();
-    const Tensor input = Holding(step.Input(rank), step.dtype, group);
+    const Tensor input = NewTensorWith(step.Input(rank), step.dtype, group);
     const Tensor output =
         step.has_one_tensor()
             ? input
-            : Holding(std::string(step.Expected(rank).size(), '\0'), step.dtype,
-                      group);
+            : NewTensorWith(std::string(step.Expected(rank).size(), '\0'),
+                            step.dtype, group);
     pending_.push_back({step.Issue(group, input, output),
                         [=] { return step.Judge(rank, BytesIn(output)); }});
   }
 
-  void PassRound(const ProcessGroup& group, Scenario step) {
+  // Issues a batch that sends to the next rank and receives from the previous
+  // one, with the count and type of `step`, and adds it to `pending_`.
+  void IssueRingExchange(const ProcessGroup& group, Scenario step) {
+    // An allreduce's inputs serve as messages: all ranks' have the same size.
     step = {.kind = OpKind::kAllReduce,
             .ranks = step.ranks,
             .count = step.count,
             .dtype = step.dtype};
     const int previous = (group.rank() + step.ranks - 1) % step.ranks;
-    const Tensor sent = Holding(step.Input(group.rank()), step.dtype, group);
+    const Tensor sent =
+        NewTensorWith(step.Input(group.rank()), step.dtype, group);
     const Tensor received =
-        Holding(step.Input(group.rank()), step.dtype, group);
+        NewTensorWith(step.Input(group.rank()), step.dtype, group);
     pending_.push_back(
         {group.Batch({c10d::PeerOp::Send(sent, (group.rank() + 1) % step.ranks),
                       c10d::PeerOp::Recv(received, previous)}),
@@ -215,12 +255,14 @@ class Run {
          }});
   }
 
+  // Waits for the oldest pending operation. Returns OK if its result is right,
+  // or if it failed with the plan's code and blamed the right ranks.
   absl::Status CheckOldest() {
     const Pending oldest = std::move(pending_.front());
     pending_.pop_front();
     const absl::Status status = oldest.future.Wait();
     if (status.ok()) {
-      const std::string fault = oldest.judge();
+      const std::string fault = oldest.check();
       return fault.empty() ? absl::OkStatus() : DataLoss("%s", fault);
     }
     failure_.Update(status);
@@ -236,6 +278,8 @@ class Run {
     return DataLoss("the wrong error: %s", status.ToString());
   }
 
+  // Forms a new group from `failed`, and checks an allreduce on it. A victim
+  // that was stopped must instead be told that it was left out.
   absl::Status Regroup(const ProcessGroup& failed) {
     const bool victim_is_lost =
         plan_.fault == Fault::kKill || plan_.fault == Fault::kStop;
@@ -258,26 +302,32 @@ class Run {
   const Player& player_;
   const Plan& plan_;
   std::mt19937 random_;
+  // The operations in flight, oldest first.
   std::deque<Pending> pending_;
+  // The first error of any operation, whether predicted or not.
   absl::Status failure_;
+  // On the victim of Fault::kAbort, the thread that aborts the group.
   std::jthread aborter_;
 };
 
-absl::Status PlayAndTidy(const Player& player, int seed) {
-  // The player's own group has set up all that lasts until exit.
+// The rank function: runs the plan of `seed`, and then checks that the process
+// holds no more resources than before. Returns the first thing that went wrong.
+absl::Status RunAndCheckForLeaks(const Player& player, int seed) {
+  // Use and close the default group first, so that whatever is set up once for
+  // the life of the process does not count as a leak.
   TANDEM_RETURN_IF_ERROR(player.group.AllReduce(player.Ints({1})).Wait());
   TANDEM_RETURN_IF_ERROR(player.group.Close());
   TANDEM_RETURN_IF_ERROR(
       player.store()->Barrier("warm", player.size(), kPatience));
   // A device keeps the threads that its callbacks once needed.
   const bool count_pools = player.device.is_cpu();
-  const Holdings before = CountHoldings(count_pools);
+  const ResourceCounts before = CountResources(count_pools);
   const Plan plan(seed, player.backend);
-  TANDEM_RETURN_IF_ERROR(Run(player, plan, seed).Play());
+  TANDEM_RETURN_IF_ERROR(RankRun(player, plan, seed).Execute());
   // A thread that has been joined may stay in /proc for a moment.
   for (const Deadline deadline = Deadline::After(kPatience / 2); true;
        absl::SleepFor(absl::Milliseconds(1))) {
-    const Holdings after = CountHoldings(count_pools);
+    const ResourceCounts after = CountResources(count_pools);
     if (after[0] <= before[0] && after[1] <= before[1] &&
         after[2] <= before[2]) {
       return absl::OkStatus();
@@ -290,9 +340,11 @@ absl::Status PlayAndTidy(const Player& player, int seed) {
   }
 }
 
-// Returns how long the survivors took to end.
-absl::Duration Strike(RankProcesses& ranks, const Plan& plan, int seed) {
-  EXPECT_OK(ranks.Await("strike"));
+// The parent's side of a run: waits for the victim's trigger, and kills, stops
+// or resumes it as the plan says. Returns the time from the fault until the
+// operations of all the other ranks had ended.
+absl::Duration InjectFault(RankProcesses& ranks, const Plan& plan, int seed) {
+  EXPECT_OK(ranks.Await("inject"));
   absl::SleepFor(plan.delay);
   const Stopwatch since_fault;
   if (plan.fault == Fault::kKill) ranks.Kill(plan.victim);
@@ -303,7 +355,7 @@ absl::Duration Strike(RankProcesses& ranks, const Plan& plan, int seed) {
     absl::SleepFor(absl::Milliseconds(seed % 97));  // The injected delay.
     ranks.Resume(plan.victim);
   }
-  ranks.Open("struck");
+  ranks.Open("injected");
   const auto await_survivors = [&](const char* latch) {
     for (int rank = 0; rank < plan.ranks; ++rank) {
       if (rank == plan.victim) continue;
@@ -312,6 +364,7 @@ absl::Duration Strike(RankProcesses& ranks, const Plan& plan, int seed) {
   };
   await_survivors("ended ");
   const absl::Duration time = since_fault.Elapsed();
+  // Keep a stopped victim out until the survivors have regrouped without it.
   if (plan.fault == Fault::kStop && plan.regroups) {
     await_survivors("regrouped ");
   }
@@ -321,7 +374,7 @@ absl::Duration Strike(RankProcesses& ranks, const Plan& plan, int seed) {
 
 TEST_P(BackendTest, SurvivesChaos) {
   if (backend_.name.find("On") != std::string::npos) {
-    GTEST_SKIP() << "it is another's on a device";
+    GTEST_SKIP() << "it repeats another backend on a different device";
   }
   absl::Duration slowest_after_a_kill;
   const int first = absl::GetFlag(FLAGS_first_seed);
@@ -330,8 +383,8 @@ TEST_P(BackendTest, SurvivesChaos) {
     SCOPED_TRACE(absl::StrFormat("seed %d: fault %d on rank %d of %d", seed,
                                  static_cast<int>(plan.fault), plan.victim,
                                  plan.ranks));
-    auto ranks = Start<PlayAndTidy>(plan.ranks, seed);
-    const absl::Duration time = Strike(ranks, plan, seed);
+    auto ranks = Start<RunAndCheckForLeaks>(plan.ranks, seed);
+    const absl::Duration time = InjectFault(ranks, plan, seed);
     if (plan.fault == Fault::kKill) {
       slowest_after_a_kill = std::max(slowest_after_a_kill, time);
     }

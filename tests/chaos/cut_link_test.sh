@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Cuts the cable between two hosts at a seeded moment of seeded operations. Every rank must end at
-# its deadline, naming the ranks of the other host.
+# Tests a network partition. Four ranks run collectives across two simulated hosts, and the link
+# between the hosts is taken down mid-run. Each seed picks the backend, the collective, its size and
+# the moment. Every rank must fail at its deadline, naming both ranks of the other host.
 set -euo pipefail
 
 # shellcheck source=tests/manual/hosts/two_hosts.sh
@@ -18,10 +19,12 @@ for seed in {1..8}; do
   before=$(bytes_sent)
   MASTER_PORT=$((29500 + seed)) four_ranks "${bench[@]}" &
   job=$!
-  # Far more than start-up takes.
+  # Cut the link once it has carried far more bytes than start-up needs, so that collectives are
+  # under way.
   enough=$((before + 200000 + RANDOM * 20))
   while (($(bytes_sent) < enough)); do sleep 0.01; done
   ip link set near down
+  # The job must fail.
   ! wait $job || exit 1
   for rank in 0 1 2 3; do
     tail -1 "$TEST_TMPDIR/rank $rank"

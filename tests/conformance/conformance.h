@@ -1,6 +1,20 @@
-// The conformance suite for backends. To run it on yours, make a cc_test that
-// depends on //tests/conformance and defines BackendsUnderTest, as
-// examples/custom_backend does. The suite supplies main().
+// The conformance suite: the tests that every process-group backend must pass.
+// They check the results of all collectives and transfers (sends and receives),
+// their futures, and the errors that follow when ranks disagree, die, stop or
+// abort. Each rank is a real process.
+//
+// To run the suite on your backend, make a cc_test that depends on
+// //tests/conformance, which supplies main(), and define BackendsUnderTest:
+//
+//   namespace tandem::test {
+//   std::vector<BackendUnderTest> BackendsUnderTest() {
+//     return {{.name = "Mine",
+//              .factory = [](const Rank&) { return MyBackend(); }}};
+//   }
+//   }  // namespace tandem::test
+//
+// examples/custom_backend does so, and docs/guides/writing-a-backend.md is the
+// guide.
 
 #ifndef TANDEM_TESTS_CONFORMANCE_CONFORMANCE_H_
 #define TANDEM_TESTS_CONFORMANCE_CONFORMANCE_H_
@@ -16,43 +30,59 @@
 
 namespace tandem::test {
 
-// Something that a backend may be unable to do.
+// A kind of operation, with the arguments that may decide whether a backend
+// supports it. The suite passes one to BackendUnderTest::lacks.
 struct Feature {
   c10d::OpKind kind;
   DType dtype = DType::kInt32;
+  // Matters only if the kind reduces.
   ReduceOp op = ReduceOp::kSum;
+  // Whether it is a send or receive with a tag other than 0.
   bool has_tag = false;
+  // Whether it is a receive from whichever rank sends first (RecvFromAny).
   bool from_any_rank = false;
 };
 
+// Describes one backend to the suite: how to create it, and what it does not
+// promise. Only `name` and `factory` are required.
 struct BackendUnderTest {
-  std::string name;  // Letters and digits.
+  // The suffix of the tests' names, so letters and digits only.
+  std::string name;
 
-  // It is called in each rank's process.
+  // Returns the factory for the backend. It is called in each rank's process,
+  // once for each group that a case creates from scratch.
   std::function<c10d::BackendFactory(const Rank&)> factory;
 
-  // Where the tensors are. It is called once in each process.
+  // Returns the device on which the cases put their tensors. It is called once
+  // in each rank's process, and by some cases in the parent too.
   std::function<Device()> device = Device::Cpu;
 
-  // What it lacks must give Unimplemented, and all else must work.
+  // Returns whether the backend does not support a feature. Such an operation
+  // must fail with Unimplemented, and every other one must work.
   std::function<bool(const Feature&)> lacks = [](const Feature&) {
     return false;
   };
 
-  // Whether operations run one after another, as on NCCL, so that sends and
-  // receives that wait for each other need a batch, and groups one order.
+  // Whether all of a rank's operations run one after another, as on NCCL. Sends
+  // and receives that wait for each other then need a batch, and every rank
+  // must use its groups in the same order. Cases that need more are skipped.
   bool has_one_order = false;
 
-  // Whether the minimum or maximum of a NaN and a number may be the number.
+  // Whether the minimum or maximum of a NaN and a number may be the number. If
+  // so, the case that checks the propagation of NaN is skipped.
   bool may_drop_nan = false;
 
-  std::map<std::string, std::string> environment;  // For its ranks.
+  // Environment variables to set in each rank's process.
+  std::map<std::string, std::string> environment;
 
-  // Whether its operations go through the store, whose host then may not be
-  // lost.
+  // Whether the backend's operations go through the store. If so, the cases
+  // that kill or stop rank 0 do not let that rank host the store.
   bool needs_the_store = false;
 };
 
+// Returns the backends on which to run every case. Your test defines this
+// function. It is called many times, in the parent and in each rank's process,
+// and must return the same list each time.
 std::vector<BackendUnderTest> BackendsUnderTest();
 
 }  // namespace tandem::test

@@ -14,6 +14,8 @@ namespace {
 
 using c10d::OpKind;
 
+// Whether T is a floating-point element type. The types that are classes are
+// the 16-bit ones, Float16 and BFloat16.
 template <typename T>
 constexpr bool kIsFloat = std::is_floating_point_v<T> || std::is_class_v<T>;
 
@@ -35,8 +37,10 @@ T FromDouble(double value) {
   }
 }
 
-// Values differ as much as their type allows while sums and products of up to
-// five stay exact, and so do not depend on the order.
+// Returns element `index` of the input of `rank`, from a hash of the two. The
+// values vary as much as their type allows while sums and products of up to
+// five stay exact, so that a result does not depend on the order of reduction.
+// Integer factors are odd, so that a product never wraps to zero.
 template <typename T>
 T ValueAt(int rank, int64_t index, ReduceOp op) {
   uint64_t bits = (uint64_t{1} + index * 64 + rank) * 0x9E3779B97F4A7C15;
@@ -57,6 +61,8 @@ T ValueAt(int rank, int64_t index, ReduceOp op) {
   }
 }
 
+// Applies `op` to two elements. Integers wrap around. An average is summed
+// here, and divided by ReduceAt.
 template <typename T>
 T Combine(ReduceOp op, T a, T b) {
   if constexpr (kIsFloat<T>) {
@@ -88,6 +94,7 @@ T Combine(ReduceOp op, T a, T b) {
   }
 }
 
+// Returns the reduction of element `index` over the inputs of all ranks.
 template <typename T>
 T ReduceAt(int ranks, int64_t index, ReduceOp op) {
   T total = ValueAt<T>(0, index, op);
@@ -103,11 +110,13 @@ T ReduceAt(int ranks, int64_t index, ReduceOp op) {
   }
 }
 
-// Appends elements of one rank's input, or with no rank of their reduction.
+// Appends to `bytes` the `count` elements from index `first` of the input of
+// `rank`. If `rank` is nullopt, appends those of the reduction over all ranks.
 void Append(const Scenario& scenario, std::optional<int> rank, int64_t first,
             int64_t count, std::string& bytes) {
   VisitDType(scenario.dtype, [&]<typename T>(std::type_identity<T>) {
-    // Sanitizers would check each read of a capture, and each small memcpy.
+    // For speed under sanitizers, this captures nothing and fills a typed
+    // array: they would check each read of a capture, and each small memcpy.
     const auto fill = [](T* values, int64_t from, int64_t size, int source,
                          int ranks, ReduceOp op) {
       for (int64_t i = 0; i < size; ++i) {
@@ -122,6 +131,8 @@ void Append(const Scenario& scenario, std::optional<int> rank, int64_t first,
   });
 }
 
+// Returns whether the collective splits a rank's input into a part for each
+// rank, instead of sending all of it to each receiver.
 bool DividesInput(OpKind kind) {
   return kind == OpKind::kScatter || kind == OpKind::kReduceScatter ||
          kind == OpKind::kAllToAll;
@@ -144,7 +155,8 @@ std::vector<Scenario> Scenario::AllForms(int ranks) {
   return forms;
 }
 
-// Uneven parts include empty ones, and small ones beside large.
+// Uneven parts cycle through four sizes, so that they include empty parts, and
+// small ones beside large ones.
 int64_t Scenario::Count(int from, int to) const {
   if (!uneven) return count;
   const int turn = kind == OpKind::kAllToAll ? 2 * from + to
@@ -199,7 +211,8 @@ std::string Scenario::Judge(int rank, std::string_view result) const {
   if (result.size() != expected.size()) return "the result has another size";
   return VisitDType(
       dtype, [&]<typename T>(std::type_identity<T>) -> std::string {
-        // A backend may divide before it sums, which rounds each term.
+        // A backend may divide an average before it sums, which rounds each
+        // term. No difference is below the tolerance of -1 for other results.
         const double tolerance = !kIsFloat<T> || op != ReduceOp::kAverage ? -1
                                  : sizeof(T) == 8                         ? 1e-8
                                                                           : 1;
@@ -208,6 +221,7 @@ std::string Scenario::Judge(int rank, std::string_view result) const {
               expected.substr(offset, sizeof(T))) {
             continue;
           }
+          // A wrong result may hold a byte that is not a valid bool.
           using Raw = std::conditional_t<std::is_same_v<T, bool>, uint8_t, T>;
           Raw got;
           Raw wanted;

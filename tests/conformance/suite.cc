@@ -6,7 +6,8 @@
 namespace tandem::test {
 namespace {
 
-Tensor OnHost(std::string_view bytes, const Tensor& like) {
+// Returns a CPU tensor with the shape and type of `like` that borrows `bytes`.
+Tensor HostViewOf(std::string_view bytes, const Tensor& like) {
   // An empty string's bytes need not be aligned.
   const void* data = bytes.empty() ? nullptr : bytes.data();
   return Tensor::View(Storage::Borrow(const_cast<void*>(data), bytes.size()),
@@ -18,8 +19,9 @@ Tensor OnHost(std::string_view bytes, const Tensor& like) {
 
 std::string BytesIn(const Tensor& tensor) {
   std::string bytes(tensor.nbytes(), '\0');
-  EXPECT_OK(
-      OnHost(bytes, tensor).CopyFrom(tensor, tensor.storage().stream()).Wait());
+  EXPECT_OK(HostViewOf(bytes, tensor)
+                .CopyFrom(tensor, tensor.storage().stream())
+                .Wait());
   return bytes;
 }
 
@@ -32,7 +34,8 @@ std::vector<int> IntsIn(const Tensor& tensor) {
 
 void Overwrite(const Tensor& tensor, std::string_view bytes) {
   EXPECT_OK(
-      tensor.CopyFrom(OnHost(bytes, tensor), tensor.storage().stream()).Wait());
+      tensor.CopyFrom(HostViewOf(bytes, tensor), tensor.storage().stream())
+          .Wait());
 }
 
 Player::Player(const Rank& rank, int backend_index)
@@ -65,6 +68,7 @@ Tensor Player::Counting(int count, int first) const {
   return Ints(values);
 }
 
+// Runs every case on every backend, with the backend's name as the suffix.
 INSTANTIATE_TEST_SUITE_P(
     , BackendTest,
     ::testing::Range(0, static_cast<int>(BackendsUnderTest().size())),

@@ -9,6 +9,9 @@
 namespace tandem::test {
 namespace {
 
+// Returns whether NCCL cannot do `feature`. It has no tags, no receive from any
+// rank, no bitwise reductions and no reductions of 16-bit integers. On bools it
+// lacks only exclusive or.
 bool NcclLacks(const Feature& feature) {
   if (feature.has_tag || feature.from_any_rank) return true;
   if (!Reduces(feature.kind)) return false;

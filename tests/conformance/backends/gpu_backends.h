@@ -1,4 +1,5 @@
-// The backends with tensors on a GPU.
+// Helpers for tests that run several ranks on one GPU. gpu_backends.cc also
+// defines BackendsUnderTest as shm, Gloo and NCCL with tensors on that GPU.
 
 #ifndef TANDEM_TESTS_CONFORMANCE_BACKENDS_GPU_BACKENDS_H_
 #define TANDEM_TESTS_CONFORMANCE_BACKENDS_GPU_BACKENDS_H_
@@ -7,12 +8,16 @@
 
 namespace tandem::test {
 
+// Returns cuda:0. Throws if it cannot be opened.
 Device FirstGpu();
 
-// NCCL takes two ranks on one GPU only if they seem to be on different hosts.
+// Returns the factory of an NCCL backend on cuda:0. NCCL accepts two ranks on
+// one GPU only if they seem to be on different hosts, so this gives the calling
+// process an NCCL_HOSTID of its own.
 c10d::BackendFactory NcclOnOneGpu(const Rank& rank);
 
-// Keeps NCCL on loopback.
+// Returns options for `ranks` processes whose environment keeps NCCL on the
+// loopback interface.
 RanksOptions NcclRanks(int ranks);
 
 }  // namespace tandem::test

@@ -1,4 +1,5 @@
-// The backends that need no GPU.
+// Defines BackendsUnderTest (see conformance.h) as the backends that need no
+// GPU: shm, Gloo and hybrid on CPU tensors, and shm and Gloo on host streams.
 
 #include <memory>
 #include <utility>
@@ -9,7 +10,8 @@
 namespace tandem::test {
 namespace {
 
-// Says that ranks 0 and 1 share a host, 2 and 3 another, and so on.
+// Wraps a real context to simulate several hosts on one machine: it reports
+// that ranks 0 and 1 share a host, ranks 2 and 3 another, and so on.
 class PairsOfRanks final : public c10d::BackendContext {
  public:
   explicit PairsOfRanks(BackendContext& real) : real_(real) {
@@ -40,6 +42,8 @@ class PairsOfRanks final : public c10d::BackendContext {
   std::vector<c10d::Member> members_;
 };
 
+// Returns the factory of a hybrid backend that uses shared memory within each
+// pair of ranks, and TCP over loopback between the pairs.
 c10d::BackendFactory HybridOnPairs(const Rank& /*rank*/) {
   return [](c10d::BackendContext& real) {
     PairsOfRanks context(real);

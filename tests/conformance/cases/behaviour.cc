@@ -1,4 +1,6 @@
-// Futures, streams and groups.
+// Conformance cases for how operations behave, apart from their results:
+// futures complete whether or not anyone waits, streams are ordered without
+// blocking the host, and groups and subgroups are independent of each other.
 
 #include <atomic>
 #include <thread>
@@ -17,23 +19,28 @@ using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::FieldsAre;
 
-enum class Attention { kPoll, kChain, kIgnore };
+// What a rank does with a future instead of waiting for it: poll IsReady, chain
+// a callback with Then, or nothing at all.
+enum class FutureUse { kPoll, kChain, kIgnore };
 
-// Rank 0 treats the future of every operation so. Rank 1 waits for its own.
-absl::Status NeverWait(const Player& player, Attention attention) {
+// Issues every operation that the backend supports, one at a time, on two
+// ranks. Rank 1 waits for each of its futures. Rank 0 never calls Wait, and
+// treats each future as `use` says, so its operations must progress without a
+// waiter. Returns the first error, or the status of closing the group.
+absl::Status NeverWait(const Player& player, FutureUse use) {
   const ProcessGroup& group = player.group;
   std::vector<std::function<Future<>()>> operations;
   for (Scenario scenario : Scenario::AllForms(2)) {
     scenario.count = 100'000;
     if (player.backend.lacks({scenario.kind})) continue;
     operations.emplace_back([&, scenario] {
-      const auto room_for = [&](const std::string& bytes) {
+      const auto zeros_for = [&](const std::string& bytes) {
         return Tensor::Zeros({std::ssize(bytes) / 4}, DType::kInt32,
                              player.allocator)
             .value();
       };
-      return scenario.Issue(group, room_for(scenario.Input(group.rank())),
-                            room_for(scenario.Expected(group.rank())));
+      return scenario.Issue(group, zeros_for(scenario.Input(group.rank())),
+                            zeros_for(scenario.Expected(group.rank())));
     });
   }
   if (!player.backend.lacks({OpKind::kBarrier})) {
@@ -52,11 +59,12 @@ absl::Status NeverWait(const Player& player, Attention attention) {
     const Future<> future = operations[i]();
     if (group.rank() == 1) {
       TANDEM_RETURN_IF_ERROR(future.Wait());
-      if (attention == Attention::kIgnore) player.Open(latch);
-    } else if (attention == Attention::kPoll) {
+      if (use == FutureUse::kIgnore) player.Open(latch);
+    } else if (use == FutureUse::kPoll) {
       while (!future.IsReady()) std::this_thread::yield();
     } else {
-      if (attention == Attention::kChain) {
+      // The callback opens the latch, or with kIgnore rank 1 does.
+      if (use == FutureUse::kChain) {
         future.Then([&player, latch] { player.Open(latch); });
       }
       TANDEM_RETURN_IF_ERROR(player.Await(latch));
@@ -66,12 +74,15 @@ absl::Status NeverWait(const Player& player, Attention attention) {
 }
 
 TEST_P(BackendTest, EveryOperationCompletesIfPolledChainedOrIgnored) {
-  for (const Attention attention :
-       {Attention::kPoll, Attention::kChain, Attention::kIgnore}) {
-    EXPECT_THAT(Play<NeverWait>(2, attention), Each(IsOk()));
+  for (const FutureUse use :
+       {FutureUse::kPoll, FutureUse::kChain, FutureUse::kIgnore}) {
+    EXPECT_THAT(Play<NeverWait>(2, use), Each(IsOk()));
   }
 }
 
+// Issues a barrier or an allreduce, as `kind` says, on three ranks. Rank 2
+// holds back until rank 0 has let a timed wait expire; then all wait again.
+// Returns whether rank 0's operation ended before rank 2 had issued its own.
 absl::StatusOr<bool> GiveUpOnAWait(const Player& player, OpKind kind) {
   if (player.index() == 2) TANDEM_RETURN_IF_ERROR(player.Await("gave up"));
   const Future<> future = kind == OpKind::kBarrier
@@ -99,8 +110,11 @@ TEST_P(BackendTest, BarrierWaitsForAllOrSaysThatItCannot) {
   }
 }
 
-// The inputs are written behind a stall that ends only after both ranks have
-// queued everything. Returns whether the copy was early, and what it got.
+// Queues a write of the input and two allreduces on a stalled stream, and a
+// copy of the result on a second stream that waits for them. The stall ends
+// only after both ranks have queued everything, so a call that blocked the host
+// would deadlock. Returns whether the copy finished during the stall, and the
+// values that it copied.
 absl::StatusOr<std::tuple<bool, std::vector<int>>> ChainThroughStreams(
     const Player& player) {
   TANDEM_ASSIGN_OR_RETURN(const Stream producer, player.device.NewStream());
@@ -108,7 +122,7 @@ absl::StatusOr<std::tuple<bool, std::vector<int>>> ChainThroughStreams(
   const Tensor values = player.Counting(3, 10 * player.index());
   const Tensor tensor = player.Ints({0, 0, 0});
   const Tensor copy = player.Ints({0, 0, 0});
-  // A first call may take memory, which may wait for the whole device.
+  // Warm up: a first call may allocate, which may wait for the whole device.
   TANDEM_RETURN_IF_ERROR(player.group.AllReduce(tensor).Wait());
 
   Promise<> stall;
@@ -132,6 +146,9 @@ TEST_P(BackendTest, AStreamWaitsForACollectiveAndTheHostDoesNot) {
               Each(IsOkAndHolds(FieldsAre(false, ElementsAre(20, 24, 28)))));
 }
 
+// Runs three threads, each of which creates a group of its own and does 50
+// allreduces of a value that identifies the thread. Returns each thread's
+// total, which would be wrong if data crossed between the groups.
 absl::StatusOr<std::vector<int>> UseAGroupOnEachThread(const Player& player) {
   std::vector<int> totals(3);
   const auto use = [&](int id) {
@@ -154,16 +171,20 @@ TEST_P(BackendTest, GroupsOnSeveralThreadsDoNotCrossTalk) {
               Each(IsOkAndHolds(ElementsAre(50, 150, 250))));
 }
 
-// The parent's ranks of a group's members, in its order.
-std::vector<int> Roll(const Player& player,
-                      const std::optional<ProcessGroup>& group) {
+// Gathers each member's rank in the whole job over `group`, and returns them in
+// the group's order. Returns an empty list if this rank is not a member.
+std::vector<int> GatherJobRanks(const Player& player,
+                                const std::optional<ProcessGroup>& group) {
   if (!group) return {};
   const Tensor all = player.Counting(group->size(), 0);
   EXPECT_OK(group->AllGather(player.Ints({player.index()}), all).Wait());
   return IntsIn(all);
 }
 
-// Rank 1 makes no call for the pair.
+// Creates three subgroups on three ranks: the pair {2, 0}, for which rank 1
+// makes no call; all ranks; and a split of the latter that leaves out rank 0
+// and reverses the order. Each rank then closes its groups in a different
+// order. Returns the members of each subgroup, as GatherJobRanks gives them.
 absl::StatusOr<std::vector<std::vector<int>>> MakeSubgroups(
     const Player& player) {
   const int rank = player.index();
@@ -176,23 +197,25 @@ absl::StatusOr<std::vector<std::vector<int>>> MakeSubgroups(
   TANDEM_ASSIGN_OR_RETURN(
       const std::optional<ProcessGroup> split,
       all.value().Split(rank == 0 ? std::nullopt : std::optional(5), -rank));
-  std::vector rolls = {Roll(player, pair), Roll(player, all),
-                       Roll(player, split)};
+  std::vector members = {GatherJobRanks(player, pair),
+                         GatherJobRanks(player, all),
+                         GatherJobRanks(player, split)};
   std::vector<std::optional<ProcessGroup>> groups = {player.group, pair, all,
                                                      split};
   std::ranges::rotate(groups, groups.begin() + rank);
   for (const std::optional<ProcessGroup>& group : groups) {
     if (group) TANDEM_RETURN_IF_ERROR(group->Close());
   }
-  return rolls;
+  return members;
 }
 
 TEST_P(BackendTest, SubgroupsNeedOnlyTheirMembersAndCloseInAnyOrder) {
-  using Rolls = std::vector<std::vector<int>>;
-  EXPECT_THAT(Play<MakeSubgroups>(3),
-              ElementsAre(IsOkAndHolds(Rolls{{2, 0}, {0, 1, 2}, {}}),
-                          IsOkAndHolds(Rolls{{}, {0, 1, 2}, {2, 1}}),
-                          IsOkAndHolds(Rolls{{2, 0}, {0, 1, 2}, {2, 1}})));
+  using MemberLists = std::vector<std::vector<int>>;
+  EXPECT_THAT(
+      Play<MakeSubgroups>(3),
+      ElementsAre(IsOkAndHolds(MemberLists{{2, 0}, {0, 1, 2}, {}}),
+                  IsOkAndHolds(MemberLists{{}, {0, 1, 2}, {2, 1}}),
+                  IsOkAndHolds(MemberLists{{2, 0}, {0, 1, 2}, {2, 1}})));
 }
 
 }  // namespace

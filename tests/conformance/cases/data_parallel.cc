@@ -1,5 +1,6 @@
-// Data-parallel training and collectives on Variables, on every backend. The
-// parameters are on the backend's device, and the models compute on the CPU.
+// Conformance cases for what autograd builds on a process group: DataParallel,
+// its Reducer, and differentiable collectives on Variables. The parameters are
+// on the backend's device, and the models compute on the CPU.
 
 #include "tandem/autograd/ddp/data_parallel.h"
 
@@ -29,13 +30,16 @@ using ::testing::IsEmpty;
 using ::testing::Pointwise;
 using Numbers = std::vector<double>;
 
+// The communication hooks under test. kNone is the default allreduce, kChained
+// is a custom hook that chains futures, and the other two compress gradients.
 enum class Hook { kNone, kChained, kFloat16, kBFloat16 };
 
-autograd::ddp::CommunicationHook Make(Hook hook) {
+autograd::ddp::CommunicationHook MakeHook(Hook hook) {
   if (hook == Hook::kFloat16) return autograd::ddp::CompressToFloat16;
   if (hook == Hook::kBFloat16) return autograd::ddp::CompressToBFloat16;
   if (hook == Hook::kNone) return nullptr;
-  // Two collectives, and then a new tensor.
+  // Averages in three chained steps: a sum, a second collective that changes
+  // nothing, and a division that yields a new tensor.
   return [](const ProcessGroup& group, const Bucket& bucket) {
     return group.AllReduce(bucket.values)
         .Then([=] { return group.AllReduce(bucket.values, ReduceOp::kMax); })
@@ -45,8 +49,10 @@ autograd::ddp::CommunicationHook Make(Hook hook) {
   };
 }
 
-// Trains on this rank's part of each batch of 12, with a layer that is shared
-// and recomputed. Returns the parameters.
+// Trains a small classifier for four steps on this rank's share of each batch
+// of 12 rows, or on whole batches if `group` is null. One layer is applied
+// twice, the second time under a checkpoint, so that it is both shared and
+// recomputed. Returns all the parameters, flattened.
 Numbers Train(const Allocator& allocator, const ProcessGroup* group,
               size_t bucket_bytes, Hook hook) {
   const int rank = group != nullptr ? group->rank() : 0;
@@ -59,7 +65,7 @@ Numbers Train(const Allocator& allocator, const ProcessGroup* group,
   std::optional<DataParallel> parallel;
   if (group != nullptr) {
     parallel =
-        DataParallel::Create(*group, p, {bucket_bytes, Make(hook)}).value();
+        DataParallel::Create(*group, p, {bucket_bytes, MakeHook(hook)}).value();
   }
   const auto linear = [&](const Variable& x, int layer) {
     return Mean(Reshape(x, {rows, -1, 1}) * CopyTo(p[layer], {}), {1}) * 8;
@@ -85,6 +91,7 @@ Numbers Train(const Allocator& allocator, const ProcessGroup* group,
       {Reshape(p[0], {-1}), p[1], Reshape(p[2], {-1})}, 0));
 }
 
+// Returns the parameters that Train gives with each Hook, in the enum's order.
 absl::StatusOr<std::vector<Numbers>> TrainWithEachHook(const Player& player,
                                                        size_t bucket_bytes) {
   std::vector<Numbers> results;
@@ -101,18 +108,21 @@ TEST_P(BackendTest, ReplicasAreIdenticalAndMatchOneProcessWithEveryHook) {
   const auto within = [&](double tolerance) {
     return Pointwise(DoubleNear(tolerance), alone);
   };
+  // Two ranks with one bucket, then three with a bucket for each parameter.
   for (const auto& [ranks, bucket_bytes] :
        {std::pair<int, size_t>{2, 1 << 20}, {3, 1}}) {
     const auto outcomes = Play<TrainWithEachHook>(ranks, bucket_bytes);
     ASSERT_THAT(outcomes[0],
                 IsOkAndHolds(ElementsAre(within(1e-5), within(1e-5),
                                          within(1e-3), within(1e-2))));
+    // The two compressing hooks round differently, which shows that they ran.
     EXPECT_NE(outcomes[0].value()[2], outcomes[0].value()[3]);
     EXPECT_THAT(outcomes, Each(IsOkAndHolds(*outcomes[0])));
   }
 }
 
-// Three scalars, in a bucket each.
+// A data-parallel model of three scalar parameters, `p`, each with the value 1
+// and a bucket of its own.
 struct Model {
   explicit Model(const Player& player,
                  autograd::ddp::CommunicationHook hook = nullptr)
@@ -121,7 +131,8 @@ struct Model {
         parallel(DataParallel::Create(player.group, p, {1, std::move(hook)})
                      .value()) {}
 
-  // Minus one stands for none.
+  // Returns the gradient of each parameter, or -1 if it has none, and clears
+  // it.
   Numbers TakeGrads() const {
     Numbers grads;
     for (const Variable& parameter : p) {
@@ -135,6 +146,8 @@ struct Model {
   std::optional<DataParallel> parallel;
 };
 
+// Runs four steps on two ranks, in which parameters are unused, accumulated or
+// reached late. Returns the three gradients after each step.
 absl::StatusOr<std::vector<Numbers>> UseParametersInManyWays(
     const Player& player) {
   Model model(player);
@@ -142,13 +155,15 @@ absl::StatusOr<std::vector<Numbers>> UseParametersInManyWays(
   const int rank = player.index();
   std::vector<Numbers> seen;
 
-  // One is used by each rank, and one by none.
+  // Each rank uses a different parameter, and neither uses p[2]. The buckets
+  // are then reordered to start with the gradient that rank 0 produced.
   TANDEM_RETURN_IF_ERROR(Backward(p[rank] * (2 + 4 * rank)));
   seen.push_back(model.TakeGrads());
   EXPECT_THAT(model.parallel->reducer().buckets(),
               ElementsAre(ElementsAre(0), ElementsAre(2), ElementsAre(1)));
 
-  // Two micro-batches use different layers.
+  // Two micro-batches use different parameters, and only the second
+  // synchronises.
   {
     const auto no_sync = model.parallel->NoSync();
     TANDEM_RETURN_IF_ERROR(Backward(p[2] * (1 + 2 * rank)));
@@ -157,8 +172,8 @@ absl::StatusOr<std::vector<Numbers>> UseParametersInManyWays(
   TANDEM_RETURN_IF_ERROR(Backward(p[1] * (10 + 2 * rank)));
   seen.push_back(model.TakeGrads());
 
-  // Rank 1's nested passes reach one parameter before the outer pass does, when
-  // its bucket leaves, and again after.
+  // Rank 1 runs two nested passes that reach p[0] before the outer pass does.
+  // The first launches the bucket, so the other two gradients arrive late.
   const Variable nesting =
       Tap::On(p[0], [&](const auto&, const Variable& gradient) {
         const autograd::GradScope scope;
@@ -168,7 +183,8 @@ absl::StatusOr<std::vector<Numbers>> UseParametersInManyWays(
   TANDEM_RETURN_IF_ERROR(Backward(nesting * 3));
   seen.push_back(model.TakeGrads());
 
-  // Rank 1 has no loss. The wrapper then ends, and leaves the gradients.
+  // Rank 1 has no loss, so it only synchronises. Destroying the wrapper then
+  // keeps the average, 4, and a purely local pass adds 1 to it.
   TANDEM_RETURN_IF_ERROR(rank == 0 ? Backward(p[0] * 8)
                                    : model.parallel->Synchronize());
   model.parallel.reset();
@@ -184,11 +200,11 @@ TEST_P(BackendTest, UnusedAccumulatedAndLateGradientsNeedNoFlag) {
                               Numbers{103, -1, -1}, Numbers{5, -1, -1}))));
 }
 
-// Rank r has 5 + r batches, each with the gradient 6 (r + 1). Returns the
-// gradients of the last batch, and the parameter and its momentum after two
-// epochs.
+// Trains for two epochs with uneven inputs: rank r has 5 + r batches, each with
+// the gradient 6 (r + 1), and then calls Join. Returns the averaged gradient of
+// this rank's last batch, the parameter, and its momentum.
 absl::StatusOr<Numbers> TrainUnevenly(const Player& player, Hook hook) {
-  const Model model(player, Make(hook));
+  const Model model(player, MakeHook(hook));
   autograd::Sgd sgd(model.p, {.learning_rate = 1, .momentum = 0.5});
   Numbers seen = {0};
   for (int epoch = 0; epoch < 2; ++epoch) {
@@ -205,6 +221,8 @@ absl::StatusOr<Numbers> TrainUnevenly(const Player& player, Hook hook) {
 }
 
 TEST_P(BackendTest, AfterARankJoinsTheAverageIsOverTheOthers) {
+  // Replay the optimizer. The average is 12 while all three ranks have batches,
+  // 15 over ranks 1 and 2, and 18 on rank 2 alone.
   double value = 1;
   double velocity = 0;
   for (int epoch = 0; epoch < 2; ++epoch) {
@@ -222,58 +240,65 @@ TEST_P(BackendTest, AfterARankJoinsTheAverageIsOverTheOthers) {
   }
 }
 
-enum class Mishap { kCloses, kGoesOn, kBadLoss, kNodeThrows, kHookThrows };
+// What rank 1 does in place of a proper step: it closes the group, goes on to
+// another collective, passes Backward a loss that carries an error, or throws
+// from a backward node or from the communication hook.
+enum class Fault { kCloses, kGoesOn, kBadLoss, kNodeThrows, kHookThrows };
 
-// It befalls rank 1, after a step.
-absl::Status SufferOnRankOne(const Player& player, Mishap mishap) {
-  bool is_struck = false;
-  const auto strike_if = [&](Mishap now) {
-    if (is_struck && mishap == now) throw std::runtime_error("boom");
+// Runs one good step on three ranks, and then a second in which rank 1 commits
+// `fault`. Returns the status of the second step, or on rank 1 that of the call
+// that replaced it.
+absl::Status InjectFaultOnRankOne(const Player& player, Fault fault) {
+  bool is_faulty = false;
+  const auto throw_if = [&](Fault when) {
+    if (is_faulty && fault == when) throw std::runtime_error("boom");
   };
   const Model model(player,
                     [&](const ProcessGroup& group, const Bucket& bucket) {
-                      strike_if(Mishap::kHookThrows);
+                      throw_if(Fault::kHookThrows);
                       return autograd::ddp::CompressToFloat16(group, bucket);
                     });
   const auto loss = [&] {
     return Tap::On(model.p[0], [&](const auto&, const Variable& gradient) {
-      strike_if(Mishap::kNodeThrows);
+      throw_if(Fault::kNodeThrows);
       return gradient;
     });
   };
   TANDEM_RETURN_IF_ERROR(Backward(loss()));
   TANDEM_RETURN_IF_ERROR(player.store()->Barrier("stepped", 3, kPatience));
-  is_struck = player.index() == 1;
-  absl::Status status = !is_struck || mishap >= Mishap::kNodeThrows
+  is_faulty = player.index() == 1;
+  absl::Status status = !is_faulty || fault >= Fault::kNodeThrows
                             ? Backward(loss())
-                        : mishap == Mishap::kCloses ? player.group.Close()
-                        : mishap == Mishap::kGoesOn
+                        : fault == Fault::kCloses ? player.group.Close()
+                        : fault == Fault::kGoesOn
                             ? player.group.AllReduce(player.Ints({1})).Wait()
                             : Backward(Slice(loss(), 5, 0, 1) * 2);
-  // So that no rank's exit is what tells the others.
+  // Keep every rank alive, so that no rank learns of the fault from an exit.
   TANDEM_RETURN_IF_ERROR(player.store()->Barrier("ended", 3, kPatience));
   return status;
 }
 
 TEST_P(BackendTest, ARankThatLeavesOrFailsIsAPromptErrorOnAll) {
-  for (const auto& [mishap, code, message] :
-       std::vector<std::tuple<Mishap, StatusCode, std::string>>{
-           {Mishap::kCloses, StatusCode::kUnavailable,
+  for (const auto& [fault, code, message] :
+       std::vector<std::tuple<Fault, StatusCode, std::string>>{
+           {Fault::kCloses, StatusCode::kUnavailable,
             "did not call Join.*rank 1 .* closed"},
-           {Mishap::kGoesOn, StatusCode::kFailedPrecondition,
+           {Fault::kGoesOn, StatusCode::kFailedPrecondition,
             "did not call Join.* on rank 1"},
-           {Mishap::kBadLoss, StatusCode::kCancelled,
-            "rank 1 .*Slice: float32"},
-           {Mishap::kNodeThrows, StatusCode::kCancelled,
+           {Fault::kBadLoss, StatusCode::kCancelled, "rank 1 .*Slice: float32"},
+           {Fault::kNodeThrows, StatusCode::kCancelled,
             "rank 1 .*backward of Tap.*boom"},
-           {Mishap::kHookThrows, StatusCode::kCancelled, "rank 1 .*boom"}}) {
-    const auto outcomes = Play<SufferOnRankOne>(3, mishap);
+           {Fault::kHookThrows, StatusCode::kCancelled, "rank 1 .*boom"}}) {
+    const auto outcomes = Play<InjectFaultOnRankOne>(3, fault);
     EXPECT_THAT((std::vector{outcomes[0], outcomes[2]}),
                 Each(FailsWith(code, message)));
-    EXPECT_EQ(outcomes[1].ok(), mishap == Mishap::kCloses) << outcomes[1];
+    EXPECT_EQ(outcomes[1].ok(), fault == Fault::kCloses) << outcomes[1];
   }
 }
 
+// Calls DataParallel::Create twice with models that differ between two ranks:
+// first in a parameter's shape, then in the number of parameters. Returns the
+// two statuses.
 absl::StatusOr<std::vector<absl::Status>> BuildDifferentModels(
     const Player& player) {
   std::mt19937 random(0);
@@ -296,8 +321,11 @@ TEST_P(BackendTest, DifferentModelsAreRefusedOnEveryRank) {
                             "number of parameters")))));
 }
 
-// Each gradient is written on a stream of its own, the first of which is held
-// up.
+// Drives a Reducer directly, as a program without Tandem's autograd would. The
+// two ranks write three of four gradients in opposite orders, each on a stream
+// of its own, the first of which is stalled. They also ask for different bucket
+// sizes, of which rank 0's must apply. Returns the four averages; the last is
+// empty, since no rank produced that gradient.
 absl::StatusOr<std::vector<Numbers>> ReduceForeignGradients(
     const Player& player) {
   const Tensor wide =
@@ -313,23 +341,25 @@ absl::StatusOr<std::vector<Numbers>> ReduceForeignGradients(
   if (player.group.allocator().device() == player.device) {
     EXPECT_EQ(reducer->view(0).storage().allocator(), player.group.allocator());
   }
-  Promise<> go;
+  Promise<> stall;
   for (size_t step = 0; step < 3; ++step) {
     const size_t index = player.index() == 0 ? step : 2 - step;
     TANDEM_ASSIGN_OR_RETURN(const Stream stream, player.device.NewStream());
-    if (step == 0 && !stream.is_cpu()) go.future().WaitOn(stream);
+    if (step == 0 && !stream.is_cpu()) stall.future().WaitOn(stream);
     TANDEM_RETURN_IF_ERROR(kernels::Combine(
         reducer->view(index, stream), {}, 10 * index + player.index(), stream));
     TANDEM_RETURN_IF_ERROR(reducer->MarkReady(index, stream));
   }
+  // Wrong calls are refused, and must not spoil the step.
   EXPECT_THAT(reducer->MarkReady(1),
               FailsWith(StatusCode::kFailedPrecondition, "twice"));
   EXPECT_THAT(reducer->Add(1, wide),
               FailsWith(StatusCode::kInvalidArgument, "gradient 1 is float32"));
   EXPECT_THAT(reducer->MarkReady(4),
               FailsWith(StatusCode::kInvalidArgument, "no gradient 4"));
-  go.Set();
+  stall.Set();
   TANDEM_RETURN_IF_ERROR(reducer->Finish());
+  // After a step, the buckets follow the order of rank 0's gradients.
   EXPECT_THAT(reducer->buckets(),
               ElementsAre(ElementsAre(1), ElementsAre(0, 2), ElementsAre(3)));
   std::vector<Numbers> averages;
@@ -346,11 +376,15 @@ TEST_P(BackendTest, TheReducerTakesGradientsFromAnyProgramStreamAndOrder) {
                                             Numbers{20.5, 20.5}, IsEmpty()))));
 }
 
-// The collectives are linear, so a gradient is right if <A x, y> = <x, A' y>
-// over all ranks, for random x and y. Returns the values too.
+// Checks the first and second derivatives of each collective on Variables, on
+// two ranks. A collective is a linear map A, so its backward step A' is right
+// if <A x, y> = <x, A' y>, summed over all ranks, for random x and y. The
+// derivative of A' must be A again. Returns each collective's result on a
+// leading slice of {1, 2, 3} on rank 0 and of {11, 12, 13} on rank 1.
 absl::StatusOr<std::vector<Numbers>> ApplyCollectives(const Player& player) {
   const ProcessGroup& group = player.group;
   const int64_t rank = group.rank();
+  // Each case is the number of rows in this rank's input, and the collective.
   const std::vector<
       std::pair<int64_t, std::function<Variable(const Variable&)>>>
       cases = {
@@ -397,10 +431,12 @@ absl::StatusOr<std::vector<Numbers>> ApplyCollectives(const Player& player) {
         Variable::Constant(Of({3}, counting, player.allocator)), 0, 0, rows))));
   }
 
+  // A plain collective that overwrites a Variable's value must be detected.
   const Variable tracked = Scalar(1, player.allocator) * 2;
   TANDEM_RETURN_IF_ERROR(group.AllReduce(tracked.value()).Wait());
   EXPECT_THAT(Backward(tracked * 3),
               FailsWith(StatusCode::kFailedPrecondition, "changed in place"));
+  // The next call fails the group, so wait until both ranks are done with it.
   TANDEM_RETURN_IF_ERROR(player.store()->Barrier("done", 2, kPatience));
   EXPECT_THAT(
       AllReduce(group, Scalar(1, player.allocator), ReduceOp::kMax).status(),
@@ -424,7 +460,9 @@ TEST_P(BackendTest,
                                        {1, 12, 13}})));
 }
 
-// Rank 0 uses the second result twice, so its graph would give another order.
+// Differentiates a loss of two allreduces, whose backward steps are collectives
+// too. Only rank 0 uses the second result twice, so an order taken from the
+// shape of the graph would differ between the ranks. Returns both gradients.
 absl::StatusOr<Numbers> DifferentiateTwoCollectives(const Player& player) {
   const Variable a = Scalar(1, player.allocator);
   const Variable b = Scalar(1, player.allocator);
@@ -440,7 +478,10 @@ TEST_P(BackendTest, CollectivesOnVariablesPairUpWhateverEachRanksGraph) {
               Each(IsOkAndHolds(ElementsAre(2, 120))));
 }
 
-// The ranks come to the two in opposite orders.
+// Wraps two models on one group, and has the two ranks reach them in opposite
+// orders: in one backward pass, or else each rank steps only one of them. Their
+// buckets have the same size, so they could be mixed up silently. Returns the
+// status of Backward.
 absl::Status StepTwoModels(const Player& player, bool in_one_pass) {
   const Variables p = {Scalar(1, player.allocator),
                        Scalar(1, player.allocator)};
@@ -461,6 +502,8 @@ TEST_P(BackendTest, TwoModelsOnOneGroupAreNeverMixed) {
   EXPECT_THAT(Play<StepTwoModels>(2, false), fails_with("another reducer"));
 }
 
+// Steps two models on one group in one pass, in the same order on both ranks.
+// Returns their averaged gradients.
 absl::StatusOr<Numbers> StepTwoModelsAlike(const Player& player) {
   const Variable a = Scalar(1, player.allocator);
   const Variable b = Scalar(1, player.allocator);
@@ -475,20 +518,22 @@ TEST_P(BackendTest, TwoModelsShareAGroupIfTheRanksRunThemAlike) {
               Each(IsOkAndHolds(ElementsAre(0.5, 10))));
 }
 
-// The stream that zeroes a new bucket is stalled while another writes it.
+// Stalls the stream that zeroes a new bucket, and writes 7 to the bucket on
+// another stream. Unless Reducer::view orders the two, the zeros land last.
+// Returns the averaged gradient.
 absl::StatusOr<Numbers> WriteAheadOfTheBucketsStream(const Player& player) {
   const Tensor parameter =
       Tensor::Empty({1}, DType::kFloat32, player.allocator).value();
   TANDEM_ASSIGN_OR_RETURN(const Stream stream, player.device.NewStream());
-  Promise<> go;
-  if (!stream.is_cpu()) go.future().WaitOn(parameter.storage().stream());
+  Promise<> stall;
+  if (!stream.is_cpu()) stall.future().WaitOn(parameter.storage().stream());
   TANDEM_ASSIGN_OR_RETURN(const auto reducer,
                           Reducer::Create(player.group, {parameter}));
   TANDEM_RETURN_IF_ERROR(
       kernels::Combine(reducer->view(0, stream), {}, 7, stream));
-  stream.Record().WaitFor(
-      absl::Milliseconds(20));  // It passes only if it is not ordered.
-  go.Set();
+  // Give the write time to run early, which it can only if it is not ordered.
+  stream.Record().WaitFor(absl::Milliseconds(20));
+  stall.Set();
   TANDEM_RETURN_IF_ERROR(reducer->MarkReady(0, stream));
   TANDEM_RETURN_IF_ERROR(reducer->Finish());
   return Values(*reducer->gradient(0));

@@ -1,4 +1,8 @@
-// Ranks that differ, die, stop or abort, and the survivors' new group.
+// Conformance cases for failures. When ranks disagree, or one dies, stops or
+// aborts, all pending work must end in an error that names the rank at fault,
+// and the survivors must be able to form a new group.
+//
+// A rank that awaits the latch "never" idles until the test kills it.
 
 #include <thread>
 #include <tuple>
@@ -17,24 +21,34 @@ using ::testing::ElementsAre;
 using ::testing::FieldsAre;
 using ::testing::ResultOf;
 
+// Matches an error with `code` whose message contains `pattern`, and for which
+// c10d::RanksAtFault returns exactly `ranks`.
 auto Blames(StatusCode code, const std::string& pattern,
             const std::vector<int>& ranks) {
   return AllOf(FailsWith(code, pattern), ResultOf(c10d::RanksAtFault, ranks));
 }
 
+// Blocks until each of `count` ranks has opened the latch whose name is `latch`
+// followed by its index.
 void AwaitAll(const RankProcesses& ranks, const std::string& latch, int count) {
   for (int rank = 0; rank < count; ++rank) {
     ASSERT_OK(ranks.Await(latch + std::to_string(rank)));
   }
 }
 
-// Rank 1 differs from the others in `field`. Returns the outcomes of that call
-// and of the next.
-absl::StatusOr<std::vector<absl::Status>> Differ(const Player& player,
-                                                 const std::string& field) {
+// Issues a collective on three ranks, in which rank 1 differs from the others
+// in what `field` names. Most fields are arguments of the call. The others are:
+//   refusal  rank 1 first makes an invalid call, and so is one collective ahead
+//   parts    the counts of an uneven allgather differ
+//   pairs    rank 1 expects other counts in an all-to-all than its peers send
+// Returns the status of that collective, and of a correct one that follows it.
+absl::StatusOr<std::vector<absl::Status>> IssueMismatchedCollective(
+    const Player& player, const std::string& field) {
   const ProcessGroup& group = player.group;
-  const bool odd = player.index() == 1;
-  const auto differs = [&](const char* name) { return odd && field == name; };
+  const bool is_outlier = player.index() == 1;
+  const auto differs = [&](const char* name) {
+    return is_outlier && field == name;
+  };
   TANDEM_ASSIGN_OR_RETURN(
       const Tensor tensor,
       Tensor::Zeros({differs("count") ? 3 : 30'000},
@@ -43,14 +57,15 @@ absl::StatusOr<std::vector<absl::Status>> Differ(const Player& player,
   if (differs("refusal")) group.Broadcast(tensor, 99);
   Future<> future;
   if (field == "parts") {
-    future =
-        group.AllGather(player.Counting(player.index() == 2 ? 2 : 1, 0),
-                        player.Counting(4, 0), {odd ? 2 : 1, 1, odd ? 1 : 2});
+    future = group.AllGather(player.Counting(player.index() == 2 ? 2 : 1, 0),
+                             player.Counting(4, 0),
+                             {is_outlier ? 2 : 1, 1, is_outlier ? 1 : 2});
   } else if (field == "pairs") {
-    future = group.AllToAll(player.Counting(3, 0), player.Counting(3, 0),
-                            {1, 1, 1}, {odd ? 2 : 1, 1, odd ? 0 : 1});
+    future =
+        group.AllToAll(player.Counting(3, 0), player.Counting(3, 0), {1, 1, 1},
+                       {is_outlier ? 2 : 1, 1, is_outlier ? 0 : 1});
   } else if (field == "root" || differs("collective")) {
-    future = group.Broadcast(tensor, odd ? 1 : 0);
+    future = group.Broadcast(tensor, is_outlier ? 1 : 0);
   } else {
     future = group.AllReduce(
         tensor, differs("reduction") ? ReduceOp::kMax : ReduceOp::kSum);
@@ -72,23 +87,28 @@ TEST_P(BackendTest, RanksThatDifferAreNamedAndNeverPaired) {
             "collective: AllReduce on ranks 0, 2; a refused call on rank 1"},
            {"parts", "digest .* on ranks 0, 2; .* on rank 1"},
            {"pairs", "disagree on the counts"}}) {
+    // Counts that do not pair up have no majority, so all ranks are blamed.
     const auto blamed =
         field == "pairs" ? std::vector{0, 1, 2} : std::vector{1};
-    EXPECT_THAT(Play<Differ>(3, field),
+    EXPECT_THAT(Play<IssueMismatchedCollective>(3, field),
                 Each(IsOkAndHolds(Each(
                     Blames(StatusCode::kFailedPrecondition, message, blamed)))))
         << field;
   }
 }
 
-// Rank 0 issues one collective and no more. Rank 2 only chains, so its helper
-// must notice.
+// Leaves ranks 1 and 2 with two collectives pending that rank 0 never issues,
+// in a group with the given `timeout`. Rank 0 takes part in one broadcast and
+// then idles, for the test to kill or stop it. Rank 2 waits on a chained
+// future, which does not advance the group, so its helper thread must notice
+// the failure. Returns the statuses of the two collectives and of Close.
 absl::StatusOr<std::vector<absl::Status>> QueueWorkWithoutRankZero(
     const Player& player, absl::Duration timeout) {
   const ProcessGroup group = player.NewGroup("work", timeout);
   const Tensor tensor = player.Counting(kLarge, 0);
-  TANDEM_RETURN_IF_ERROR(
-      player.group.AllReduce(tensor).Wait());  // So that all start together.
+  // The allreduces on the default group are barriers, so that all ranks start
+  // together and no slow rank uses up the short timeout.
+  TANDEM_RETURN_IF_ERROR(player.group.AllReduce(tensor).Wait());
   TANDEM_RETURN_IF_ERROR(group.Broadcast(tensor, 0).Wait());
   TANDEM_RETURN_IF_ERROR(player.group.AllReduce(tensor).Wait());
   std::vector<Future<>> futures;
@@ -99,6 +119,7 @@ absl::StatusOr<std::vector<absl::Status>> QueueWorkWithoutRankZero(
   if (player.index() == 0) return player.Await("never");
   if (player.index() == 2) futures[0] = futures[0].Then([] {});
   std::vector statuses = {futures[0].Wait(), futures[1].Wait(), group.Close()};
+  // Rank 0 is lost, so abort the default group instead of closing it cleanly.
   player.group.Abort("done");
   return statuses;
 }
@@ -129,8 +150,9 @@ TEST_P(BackendTest, AStoppedRankIsNamedAtTheDeadlineEvenIfItHostsTheStore) {
   }
 }
 
-// Rank 0 waits for rank 1, which waits for rank 2, and its deadline comes
-// first.
+// Makes rank 0 receive from rank 1, and rank 1 from rank 2, which the test
+// stops. Rank 0's deadline comes first, and its error must blame rank 2, not
+// the healthy rank that it was waiting for. Returns the receive's status.
 absl::Status WaitInAChain(const Player& player) {
   const int rank = player.index();
   const ProcessGroup group =
@@ -154,6 +176,8 @@ TEST_P(BackendTest, AStoppedRankIsNamedByOneThatWaitsForAnother) {
   }
 }
 
+// Repeats a large allreduce until one fails, and returns that error. Opens this
+// rank's "ready" latch after the first.
 absl::Status ReduceUntilItFails(const Player& player,
                                 const ProcessGroup& group) {
   const Tensor tensor = player.Counting(kLarge, 0);
@@ -164,8 +188,8 @@ absl::Status ReduceUntilItFails(const Player& player,
   }
 }
 
-// The old ranks of the new group's members, by its own count and by a
-// collective.
+// Forms a new group from the survivors of `failed`, and returns their old ranks
+// as an allgather on it reports them. Expects parent_ranks() to agree.
 absl::StatusOr<std::vector<int>> RegroupAndCount(const Player& player,
                                                  const ProcessGroup& failed) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, failed.Regroup());
@@ -176,6 +200,8 @@ absl::StatusOr<std::vector<int>> RegroupAndCount(const Player& player,
   return IntsIn(all);
 }
 
+// Reduces until the test kills a rank, and then regroups. Returns the failure,
+// and the old ranks of the new group's members.
 absl::StatusOr<std::tuple<absl::Status, std::vector<int>>> OutliveARank(
     const Player& player) {
   const absl::Status failure = ReduceUntilItFails(player, player.group);
@@ -196,7 +222,11 @@ TEST_P(BackendTest, ARankKilledAmidLargeTransfersIsNamedAndTheRestRegroup) {
   }
 }
 
-// Ranks 0 and 1 have work blocked in two groups, since rank 2 issues none.
+// Blocks an allreduce of ranks 0 and 1 in each of two groups, since rank 2
+// holds back. Rank 1 then aborts both groups at once from two threads, twice
+// each; the first reason must win. Rank 2 issues its allreduces only
+// afterwards. Returns the error of each group, and the old ranks of the members
+// after the second group has regrouped.
 absl::StatusOr<std::tuple<std::vector<absl::Status>, std::vector<int>>>
 AbortTwiceFromTwoThreads(const Player& player) {
   const std::vector groups = {player.group, player.NewGroup("second")};

@@ -1,4 +1,6 @@
-// What only NCCL does.
+// Cases for the NCCL backend alone: its choice of device, the tensors that it
+// accepts, and how its operations are ordered with each other and with streams.
+// They run on a real GPU, or on the test doubles of CUDA and NCCL.
 
 #include <cstdlib>
 
@@ -16,6 +18,8 @@ using c10d::ProcessGroup;
 using ::testing::Each;
 using ::testing::ElementsAre;
 
+// Joins an NCCL group in which rank r uses the GPU numbered `devices[r]`.
+// Returns the error of joining, or else the status of a barrier.
 absl::Status JoinOn(const Rank& rank, const std::vector<int>& devices) {
   TANDEM_ASSIGN_OR_RETURN(
       const ProcessGroup group,
@@ -27,6 +31,7 @@ absl::Status JoinOn(const Rank& rank, const std::vector<int>& devices) {
 TEST(NcclTest, NoGpuIsOneClearError) {
   RanksOptions options = NcclRanks(2);
   options.environment["CUDA_VISIBLE_DEVICES"] = "";
+  // Under Bazel, the library path leads to the double of the driver. Hide it.
   if (std::getenv("TEST_SRCDIR") != nullptr) {
     options.environment["LD_LIBRARY_PATH"] = "";
   }
@@ -52,6 +57,8 @@ TEST(NcclTest, TwoRanksOnOneGpuAreRefused) {
                              "cannot start NCCL on cuda:0")));
 }
 
+// Returns the statuses of an allreduce of a CPU tensor, an allreduce of a GPU
+// tensor, and Close.
 absl::StatusOr<std::vector<absl::Status>> MixDevices(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
                           rank.Join({.backend = NcclOnOneGpu(rank)}));
@@ -74,8 +81,9 @@ TEST(NcclTest, TakesOnlyItsGpusTensorsInEitherMode) {
   }
 }
 
-// Rank 0's first operation is held up by its stream. The second, of another
-// group, must not overtake it, or ranks could run the two in different orders.
+// Holds up one of rank 0's barriers behind a stalled stream, and issues a
+// barrier on a second group after it. The later one must not overtake, or ranks
+// could run the two in different orders and deadlock. Returns whether it did.
 absl::StatusOr<bool> IssueOnTwoGroups(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup first,
                           rank.Join({.backend = NcclOnOneGpu(rank)}));
@@ -99,7 +107,9 @@ TEST(NcclTest, GroupsOnOneGpuRunInTheOrderOfIssue) {
               Each(IsOkAndHolds(false)));
 }
 
-// NCCL connects on first use, while the stream here already waits.
+// Makes a stream wait for the group's first collective and first transfer. NCCL
+// sets up its connections on first use, which must not deadlock with a stream
+// that is already waiting. Returns the first error, if any.
 absl::Status WaitOnFirstCalls(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
                           rank.Join({.backend = NcclOnOneGpu(rank)}));
@@ -118,13 +128,14 @@ TEST(NcclTest, AStreamMayWaitForTheVeryFirstCalls) {
   EXPECT_THAT(RunRanks(NcclRanks(2), WaitOnFirstCalls), Each(IsOk()));
 }
 
-// Rank 1 never comes, so only the deadline can free rank 0's streams.
+// Makes a stream of rank 0 wait for a barrier that rank 1 never issues, so that
+// only the group's deadline can unblock it. Rank 0 returns the barrier's
+// status.
 absl::Status WaitOnAStreamForNoOne(const Rank& rank) {
-  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup patient,
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup parent,
                           rank.Join({.backend = NcclOnOneGpu(rank)}));
   TANDEM_ASSIGN_OR_RETURN(
-      const auto group,
-      patient.Subgroup({0, 1}, {.timeout = absl::Seconds(3)}));
+      const auto group, parent.Subgroup({0, 1}, {.timeout = absl::Seconds(3)}));
   if (rank.index() == 1) return rank.Await("freed");
   const Stream stream = FirstGpu().default_stream();
   const Future<> barrier = group.value().Barrier();

@@ -1,4 +1,6 @@
-// Every collective gives what the serial reference does.
+// Conformance cases for the results of collectives. Every collective must give
+// what the serial reference in reference.h gives, for every element type,
+// reduction, size and kind of memory.
 
 #include <cmath>
 #include <random>
@@ -18,22 +20,34 @@ using ::testing::FieldsAre;
 using ::testing::Gt;
 using ::testing::IsEmpty;
 
-enum Memory { kOrdinary, kPooled, kStrided, kImported, kInPlace, kMemoryKinds };
+// The kinds of memory in which a scenario's tensors may lie.
+enum Memory {
+  kOrdinary,    // From the device's ordinary allocator.
+  kPooled,      // From the group's allocator.
+  kStrided,     // One column of a matrix.
+  kImported,    // Exported by a shareable allocator, and imported again.
+  kInPlace,     // Ordinary, with the smaller tensor a slice of the larger.
+  kMemoryKinds  // The number of kinds. As an argument: a mix across ranks.
+};
 
-// How many scenarios a rank ran, and what went wrong.
+// How many scenarios a rank ran, and descriptions of the first that failed.
 using Report = std::tuple<int, std::vector<std::string>>;
 
 bool Lacks(const BackendUnderTest& backend, const Scenario& scenario) {
   return backend.lacks({scenario.kind, scenario.dtype, scenario.op});
 }
 
-class Examiner {
+// Runs scenarios on one rank, and collects the first five errors in a Report.
+class ScenarioRunner {
  public:
-  explicit Examiner(const Player& player) : player_(player) {}
+  explicit ScenarioRunner(const Player& player) : player_(player) {}
 
-  Report report() const { return {runs_, faults_}; }
+  Report report() const { return {runs_, errors_}; }
 
-  // With kMemoryKinds, each rank uses another kind.
+  // Runs `scenario` on tensors of the given kind of Memory, and checks that the
+  // result is right and that a separate input is unchanged. If the backend
+  // lacks the scenario, expects an Unimplemented error that names the backend.
+  // With kMemoryKinds, each rank uses a different kind.
   void Run(const Scenario& scenario, int memory) {
     const int rank = player_.index();
     if (memory == kMemoryKinds) memory = (rank + runs_) % kMemoryKinds;
@@ -42,11 +56,13 @@ class Examiner {
     const std::string before = scenario.Input(rank);
     const int64_t inputs = std::ssize(before) / size;
     const int64_t outputs = std::ssize(scenario.Expected(rank)) / size;
-    Tensor input = New(inputs, scenario.dtype, memory);
+    Tensor input = NewTensor(inputs, scenario.dtype, memory);
     Tensor output = scenario.has_one_tensor()
                         ? input
-                        : New(outputs, scenario.dtype, memory);
+                        : NewTensor(outputs, scenario.dtype, memory);
 
+    // In place, a gather's input is this rank's slice of the output, and a
+    // scatter's output is this rank's slice of the input.
     const bool gathers =
         scenario.kind == OpKind::kAllGather || scenario.kind == OpKind::kGather;
     const bool nests = memory == kInPlace && !scenario.has_one_tensor() &&
@@ -59,30 +75,31 @@ class Examiner {
 
     const absl::Status status =
         scenario.Issue(player_.group, input, output).Wait();
-    std::string fault;
+    std::string error;
     if (Lacks(player_.backend, scenario)) {
       const bool is_named =
           MessageOf(status).find(player_.group.backend_name()) !=
           std::string::npos;
       if (!absl::IsUnimplemented(status) || !is_named) {
-        fault = "it gave " + status.ToString();
+        error = "it gave " + status.ToString();
       }
     } else {
-      fault = status.ok() ? scenario.Judge(rank, BytesIn(output))
+      error = status.ok() ? scenario.Judge(rank, BytesIn(output))
                           : status.ToString();
     }
-    if (fault.empty() && !scenario.has_one_tensor() && !nests &&
+    if (error.empty() && !scenario.has_one_tensor() && !nests &&
         BytesIn(input) != before) {
-      fault = "the input changed";
+      error = "the input changed";
     }
-    if (!fault.empty() && faults_.size() < 5) {
-      faults_.push_back(absl::StrFormat("%s, memory %d: %s",
-                                        scenario.Describe(), memory, fault));
+    if (!error.empty() && errors_.size() < 5) {
+      errors_.push_back(absl::StrFormat("%s, memory %d: %s",
+                                        scenario.Describe(), memory, error));
     }
   }
 
  private:
-  Tensor New(int64_t count, DType dtype, int memory) const {
+  // Returns an uninitialised tensor of `count` elements in that kind of Memory.
+  Tensor NewTensor(int64_t count, DType dtype, int memory) const {
     if (memory == kStrided) {
       return Tensor::Empty({count, 3}, dtype, player_.allocator)
           ->Slice(1, 1, 2)
@@ -96,7 +113,7 @@ class Examiner {
                  {count}, dtype)
           .value();
     }
-    // Each rank's tensor starts at another place in a page.
+    // Each rank's tensor starts at a different offset within a page.
     const int64_t skipped = player_.index();
     return Tensor::Empty({skipped + count}, dtype,
                          memory == kPooled ? player_.group.allocator()
@@ -111,11 +128,13 @@ class Examiner {
                                {.memory = MemoryKind::kShareable})
           .value();
   int runs_ = 0;
-  std::vector<std::string> faults_;
+  std::vector<std::string> errors_;
 };
 
+// Runs every collective with every element type and every reduction that is
+// defined for it, and returns the report.
 absl::StatusOr<Report> TryEveryTypeAndReduction(const Player& player) {
-  Examiner examiner(player);
+  ScenarioRunner runner(player);
   for (Scenario scenario : Scenario::AllForms(player.size())) {
     for (int type = 0; IsValid(static_cast<DType>(type)); ++type) {
       scenario.dtype = static_cast<DType>(type);
@@ -124,17 +143,18 @@ absl::StatusOr<Report> TryEveryTypeAndReduction(const Player& player) {
       for (int op = 0; op < ops; ++op) {
         scenario.op = static_cast<ReduceOp>(op);
         if (!IsDefinedFor(scenario.op, scenario.dtype)) continue;
-        // Backends treat up to 8 KiB in one way, and more in another.
+        // Backends use one algorithm up to 8 KiB and another above it. Only the
+        // allreduce is run at the larger size.
         for (const int64_t bytes : {296, 8'296}) {
           scenario.count = bytes / static_cast<int64_t>(SizeOf(scenario.dtype));
           if (bytes < 8192 || scenario.kind == OpKind::kAllReduce) {
-            examiner.Run(scenario, kOrdinary);
+            runner.Run(scenario, kOrdinary);
           }
         }
       }
     }
   }
-  return examiner.report();
+  return runner.report();
 }
 
 TEST_P(BackendTest, EveryCollectiveTypeAndReductionIsRight) {
@@ -145,22 +165,25 @@ TEST_P(BackendTest, EveryCollectiveTypeAndReductionIsRight) {
   }
 }
 
+// Runs every collective on int32 in every kind of memory, with parts that are
+// empty, tiny, and on both sides of 8 KiB; then with large parts. Returns the
+// report.
 absl::StatusOr<Report> TryEverySizeAndMemory(const Player& player) {
-  Examiner examiner(player);
+  ScenarioRunner runner(player);
   for (Scenario scenario : Scenario::AllForms(player.size())) {
     for (const int64_t count : {0, 1, 2048, 2049}) {
       scenario.count = count;
       for (int memory = 0; memory <= kMemoryKinds; ++memory) {
-        examiner.Run(scenario, memory);
+        runner.Run(scenario, memory);
       }
     }
-    // Enough to go round every ring of buffers.
+    // Large enough to wrap around every ring buffer in the backends.
     scenario.count =
         Reduces(scenario.kind) && player.size() == 2 ? 600'001 : 90'001;
-    examiner.Run(scenario, kPooled);
-    examiner.Run(scenario, kMemoryKinds);
+    runner.Run(scenario, kPooled);
+    runner.Run(scenario, kMemoryKinds);
   }
-  return examiner.report();
+  return runner.report();
 }
 
 TEST_P(BackendTest, EverySizeAndKindOfMemoryIsRight) {
@@ -171,6 +194,8 @@ TEST_P(BackendTest, EverySizeAndKindOfMemoryIsRight) {
   }
 }
 
+// Returns the two-rank scenarios that are run on the parent's memory: every
+// collective that `backend` supports.
 std::vector<Scenario> SharedScenarios(const BackendUnderTest& backend) {
   std::vector<Scenario> scenarios = Scenario::AllForms(2);
   std::erase_if(scenarios, [&](const Scenario& scenario) {
@@ -180,8 +205,9 @@ std::vector<Scenario> SharedScenarios(const BackendUnderTest& backend) {
   return scenarios;
 }
 
-// A rank's tensors lie end to end in its block, by scenario: input, then
-// output.
+// Calls `visit(scenario, input, output)` for each of SharedScenarios, with the
+// tensors of `rank` as views of `block`. They lie end to end, each input before
+// its output, so the parent and the rank compute the same layout.
 template <typename F>
 void ForEachShared(const BackendUnderTest& backend, int rank,
                    const Storage& block, F visit) {
@@ -199,6 +225,9 @@ void ForEachShared(const BackendUnderTest& backend, int rank,
   }
 }
 
+// Imports the block that the parent exported for this rank, and runs all the
+// shared scenarios in it. Returns only a status: the parent reads the results
+// from its own mapping of the block.
 absl::Status UseTheParentsTensors(const Player& player,
                                   const std::vector<std::string>& handles) {
   TANDEM_ASSIGN_OR_RETURN(const Storage block,
@@ -242,6 +271,8 @@ TEST_P(BackendTest, EveryCollectiveWorksOnTensorsThatTheParentShared) {
   }
 }
 
+// Allreduces an empty list, and then a list of a matrix's second column, an
+// empty tensor and a single element. Returns the whole matrix and the element.
 absl::StatusOr<std::vector<std::vector<int>>> ReduceAList(
     const Player& player) {
   const int rank = player.index();
@@ -263,7 +294,8 @@ TEST_P(BackendTest, AListOfTensorsIsReducedAsOne) {
                                                    ElementsAre(100)))));
 }
 
-// Returns the first and last elements of the result.
+// Allreduces a float16 tensor that rank r fills with `by_rank[r]`. Returns the
+// first and last elements of the result.
 absl::StatusOr<std::vector<float>> ReduceHalves(
     const Player& player, ReduceOp op, const std::vector<float>& by_rank) {
   std::vector<Float16> values(10'000,
@@ -277,6 +309,7 @@ absl::StatusOr<std::vector<float>> ReduceHalves(
   return std::vector{values.front().ToFloat(), values.back().ToFloat()};
 }
 
+// The sum of even two of these values exceeds the largest float16, 65504.
 TEST_P(BackendTest, AnAverageDoesNotOverflowOnTheWay) {
   EXPECT_THAT(
       Play<ReduceHalves>(4, ReduceOp::kAverage, std::vector<float>(4, 32768)),
@@ -284,13 +317,15 @@ TEST_P(BackendTest, AnAverageDoesNotOverflowOnTheWay) {
 }
 
 TEST_P(BackendTest, MinAndMaxPropagateNan) {
-  if (backend_.may_drop_nan) GTEST_SKIP() << "they need not there";
+  if (backend_.may_drop_nan) GTEST_SKIP() << "the backend may drop NaN";
   for (const ReduceOp op : {ReduceOp::kMin, ReduceOp::kMax}) {
     EXPECT_THAT(Play<ReduceHalves>(3, op, std::vector<float>{1, NAN, 2}),
                 Each(IsOkAndHolds(Each(::testing::IsNan()))));
   }
 }
 
+// Allreduces a small and a large tensor of random floats, whose sums depend on
+// the order of addition. Returns the bytes of both results.
 absl::StatusOr<std::string> SumInexactFloats(const Player& player) {
   std::mt19937 random(player.index());
   std::string results;

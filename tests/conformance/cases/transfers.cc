@@ -1,4 +1,6 @@
-// Sends and receives.
+// Conformance cases for transfers, that is, sends and receives: their data,
+// tags and batches, their independence from collectives, and their errors when
+// a peer closes, dies or sends a message of the wrong size.
 
 #include <spawn.h>
 #include <sys/wait.h>
@@ -21,16 +23,18 @@ using ::testing::ElementsAre;
 using ::testing::FieldsAre;
 using ::testing::UnorderedElementsAre;
 
+// Skips the current test if the backend lacks operations of that OpKind.
 #define TANDEM_NEEDS(kind)    \
   if (backend_.lacks({kind})) \
   GTEST_SKIP() << "the backend lacks " << NameOf(kind)
 
-// Each rank passes tensors of every type and size to the next, half of them
-// strided. Returns how many arrived whole.
-absl::StatusOr<int> PassRoundARing(const Player& player) {
+// Sends a tensor to the next rank and receives one from the previous rank, in
+// one batch, for each element type at three sizes. Half of the tensors are
+// strided. Returns how many arrived intact.
+absl::StatusOr<int> PassAroundARing(const Player& player) {
   const int next = (player.index() + 1) % player.size();
   const int previous = (player.index() + player.size() - 1) % player.size();
-  int whole = 0;
+  int intact = 0;
   for (int type = 0; IsValid(static_cast<DType>(type)); ++type) {
     for (const int64_t count : {0, 5, type == 0 ? kLarge : 3000}) {
       const auto make = [&](int64_t width) {
@@ -54,19 +58,22 @@ absl::StatusOr<int> PassRoundARing(const Player& player) {
                                  .Batch({PeerOp::Recv(received, previous),
                                          PeerOp::Send(sent, next)})
                                  .Wait());
-      whole += BytesIn(received) == bytes_of(previous) ? 1 : 0;
+      intact += BytesIn(received) == bytes_of(previous) ? 1 : 0;
     }
   }
-  return whole;
+  return intact;
 }
 
 TEST_P(BackendTest, ABatchPassesEveryTypeRoundARing) {
   TANDEM_NEEDS(OpKind::kBatch);
   for (const int ranks : {2, 3, 5}) {
-    EXPECT_THAT(Play<PassRoundARing>(ranks), Each(IsOkAndHolds(13 * 3)));
+    // There are 13 element types, and three sizes of each.
+    EXPECT_THAT(Play<PassAroundARing>(ranks), Each(IsOkAndHolds(13 * 3)));
   }
 }
 
+// Has both ranks issue a send that is too large to buffer, and then a receive,
+// before they wait for either. Returns whether the right data arrived.
 absl::StatusOr<bool> SendLargeBothWays(const Player& player) {
   const int peer = 1 - player.index();
   const Tensor received = player.Counting(kLarge, 0);
@@ -80,11 +87,13 @@ absl::StatusOr<bool> SendLargeBothWays(const Player& player) {
 
 TEST_P(BackendTest, TwoRanksThatEachSendAndThenReceiveDoNotDeadlock) {
   TANDEM_NEEDS(OpKind::kSend);
-  if (backend_.has_one_order) GTEST_SKIP() << "it needs a batch";
+  if (backend_.has_one_order) GTEST_SKIP() << "the backend needs a batch";
   EXPECT_THAT(Play<SendLargeBothWays>(2), Each(IsOkAndHolds(true)));
 }
 
-// Returns the last element of each message.
+// Has rank 0 send four large messages, which end in the values 1 to 4 and have
+// the tags 1, 2, 1 and 3. Rank 1 asks for the tags in another order, and
+// returns the last element of each message that it receives.
 absl::StatusOr<std::vector<int>> ReceiveTagsOutOfOrder(const Player& player) {
   std::vector<int> values;
   if (player.index() == 0) {
@@ -116,7 +125,8 @@ TEST_P(BackendTest, TagsChooseAmongMessagesAndEachKeepsItsOrder) {
   }
 }
 
-// Returns each sender, and what it sent.
+// Has every other rank send ten times its index to rank 0, which receives with
+// RecvFromAny. Rank 0 returns each message's sender and value.
 absl::StatusOr<std::vector<std::tuple<int, int>>> ReceiveFromWhoeverSends(
     const Player& player) {
   std::vector<std::tuple<int, int>> arrivals;
@@ -147,6 +157,8 @@ TEST_P(BackendTest, AReceiveFromAnyRankNamesTheSender) {
   }
 }
 
+// Has rank 0 issue a receive before an allreduce, and rank 1 send only after
+// that allreduce has finished. Returns the message, which is {8}.
 absl::StatusOr<std::vector<int>> ReceiveAcrossACollective(
     const Player& player) {
   const Tensor message = player.Ints({player.index() + 7});
@@ -162,12 +174,15 @@ absl::StatusOr<std::vector<int>> ReceiveAcrossACollective(
 
 TEST_P(BackendTest, APendingReceiveHoldsUpNoCollective) {
   TANDEM_NEEDS(OpKind::kRecv);
-  if (backend_.has_one_order) GTEST_SKIP() << "it does there";
+  if (backend_.has_one_order) GTEST_SKIP() << "the backend has one order";
   EXPECT_THAT(Play<ReceiveAcrossACollective>(2),
               Each(IsOkAndHolds(ElementsAre(8))));
 }
 
-// Rank 2 closes first, and rank 1 straight after its send.
+// Closes rank 2 while rank 0 has a receive from rank 1 pending, which must not
+// disturb it. Rank 1 then sends, and closes without waiting for the send. Rank
+// 0 returns whether that message arrived intact and no sooner than it was sent,
+// and the status of a further receive, from the closed rank 2.
 absl::StatusOr<std::tuple<bool, absl::Status>> OutliveThePeers(
     const Player& player) {
   const Tensor message = player.Counting(kLarge, player.index());
@@ -199,8 +214,9 @@ TEST_P(BackendTest, APeerThatHasClosedFailsOnlyWhatNeedsIt) {
                                   "0\\): rank 2 .* has closed"))));
 }
 
-// A program that it starts may inherit the backend's sockets, and keep them
-// open.
+// Has rank 1 start a child process and then close the group. The child may
+// inherit the backend's sockets and keep them open, yet rank 0 must notice the
+// close. Rank 0 returns the status of a receive from rank 1.
 absl::Status CloseWithAChildAlive(const Player& player) {
   if (player.index() == 0) {
     absl::Status status = player.group.Recv(player.Ints({0}), 1).Wait();
@@ -229,8 +245,10 @@ TEST_P(BackendTest, ACloseIsNoticedThoughTheRankHasAChild) {
                   IsOk()));
 }
 
-// Rank 0 never stalls on its stream of messages to rank 1, and never waits for
-// the receive from rank 2.
+// Keeps ranks 0 and 1 exchanging messages without pause, while rank 0 has a
+// receive pending from rank 2, which idles until the test kills it. Rank 0
+// never stalls and never waits for that receive, yet must notice the death.
+// Returns the error that ends the exchange.
 absl::Status ChatWhileAReceiveIsPending(const Player& player) {
   const Tensor message = player.Ints({0});
   if (player.index() == 2) return player.Await("never");
@@ -246,7 +264,7 @@ absl::Status ChatWhileAReceiveIsPending(const Player& player) {
 
 TEST_P(BackendTest, OtherTrafficDoesNotHideADeath) {
   TANDEM_NEEDS(OpKind::kRecv);
-  if (backend_.has_one_order) GTEST_SKIP() << "the receive holds it up";
+  if (backend_.has_one_order) GTEST_SKIP() << "the backend has one order";
   auto ranks = Start<ChatWhileAReceiveIsPending>(3);
   ASSERT_OK(ranks.Await("chatting"));
   ranks.Kill(2);
@@ -254,6 +272,8 @@ TEST_P(BackendTest, OtherTrafficDoesNotHideADeath) {
               FailsWith(StatusCode::kUnavailable, "rank 2 .* died"));
 }
 
+// Has rank 0 send a large message to rank 1, which has room for one element.
+// Returns the status of this rank's transfer.
 absl::Status ReceiveTooLittle(const Player& player) {
   if (player.index() == 1) return player.group.Recv(player.Ints({0}), 0).Wait();
   return player.group.Send(player.Counting(kLarge, 0), 1).Wait();
@@ -267,6 +287,8 @@ TEST_P(BackendTest, AMessageThatDoesNotFitIsAnError) {
                      "rank 0 sends 500000 int32; rank 1 receives 1 int32")));
 }
 
+// Returns the statuses of three invalid calls (a send to oneself, a receive
+// from rank -1 and a negative tag), and of an allreduce after them.
 absl::StatusOr<std::vector<absl::Status>> SendToNoOne(const Player& player) {
   const Tensor tensor = player.Ints({1});
   return std::vector{player.group.Send(tensor, player.index()).Wait(),
