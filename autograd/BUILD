@@ -1,6 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library", "tandem_test", "tandem_test_library")
 
-# Variables, their operations and optimizers. Only this target links oneDNN.
+# All of single-process autograd: ":variable" and MatMul. Only this target links oneDNN.
 tandem_library(
     name = "autograd",
     srcs = [
@@ -26,7 +26,7 @@ tandem_library(
     deps = [":variable"],
 )
 
-# All of that but MatMul.
+# Variables, backward passes, optimizers, and every operation except MatMul.
 tandem_library(
     name = "variable",
     srcs = [
@@ -35,7 +35,7 @@ tandem_library(
         "graph/function.cc",
         "graph/gradient_sum.cc",
         "graph/leaf.cc",
-        "graph/saved.cc",
+        "graph/saved_value.cc",
         "graph/variable.cc",
         "ops/activations.cc",
         "ops/arithmetic.cc",
@@ -74,7 +74,7 @@ tandem_library(
         "graph/leaf.h",
         "ops/operation.h",
         "graph/roots.h",
-        "graph/saved.h",
+        "graph/saved_value.h",
         "graph/variable_access.h",
     ],
     visibility = ["//visibility:public"],
@@ -87,6 +87,7 @@ tandem_library(
     ],
 )
 
+# Allocates and copies tensors on a stream. It is apart so that the reducer can use it without Variables.
 tandem_library(
     name = "op_context",
     srcs = ["ops/op_context.cc"],
@@ -102,6 +103,7 @@ tandem_library(
     ],
 )
 
+# The overhead of one node, forward and backward.
 tandem_benchmark(
     name = "chain_benchmark",
     srcs = [
@@ -111,6 +113,7 @@ tandem_benchmark(
     deps = [":variable"],
 )
 
+# Tensors and functions for every test of Variables.
 tandem_test_library(
     name = "testing",
     hdrs = ["testing/helpers.h"],
@@ -122,6 +125,7 @@ tandem_test_library(
     ],
 )
 
+# Backward passes, operations and optimizers, in one process.
 tandem_test(
     name = "autograd_test",
     srcs = [

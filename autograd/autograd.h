@@ -1,5 +1,5 @@
-// Variables, the operations on them, and optimizers. docs/autograd.md is the
-// manual.
+// Includes all of single-process autograd: Variables, the operations on them,
+// backward passes and optimizers. See docs/guides/autograd.md.
 
 #ifndef TANDEM_AUTOGRAD_AUTOGRAD_H_
 #define TANDEM_AUTOGRAD_AUTOGRAD_H_

@@ -1,4 +1,5 @@
-// Recomputation, which trades time for memory.
+// Activation checkpointing: saves memory by recomputing values during the
+// backward pass, like torch.utils.checkpoint.
 
 #ifndef TANDEM_AUTOGRAD_CHECKPOINT_H_
 #define TANDEM_AUTOGRAD_CHECKPOINT_H_
@@ -10,19 +11,20 @@
 
 namespace tandem::autograd {
 
-// Returns `function(inputs)`, with its usual history. But what its operations
-// would save is dropped, and a backward pass calls it again to get that.
+// Returns `function(inputs)` with its usual history, but drops the values that
+// its operations would save for the backward pass. A pass that needs them calls
+// `function` a second time.
 //
-// It must do the same both times, so give it any random numbers as inputs, and
-// keep alive what it refers to. It may use parameters that are not among its
-// inputs, and may nest. It may not run a backward pass over its own operations.
-// The parameters and constants that it uses are held, and a change to one
-// before the second call is an error.
+// `function` must do the same both times, so give it any random numbers as
+// inputs, and keep alive whatever it refers to. It may use parameters that are
+// not among its inputs, and may call Checkpoint itself. It may not run a
+// backward pass over its own operations. The parameters and constants that it
+// uses are kept alive, and changing one before the second call is an error.
 Variables Checkpoint(
     std::function<Variables(absl::Span<const Variable>)> function,
     absl::Span<const Variable> inputs);
 
-// The same, for one input and one result.
+// Checkpoints a function of one input and one result.
 Variable Checkpoint(std::function<Variable(const Variable&)> function,
                     const Variable& input);
 

@@ -1,4 +1,5 @@
-// Differentiable operations of your own.
+// User-defined differentiable operations, like torch.autograd.Function.
+// docs/guides/autograd.md has an example.
 
 #ifndef TANDEM_AUTOGRAD_FUNCTION_H_
 #define TANDEM_AUTOGRAD_FUNCTION_H_
@@ -17,62 +18,73 @@
 
 namespace tandem::autograd {
 
-// One call of an operation, which may keep in its members whatever is not a
-// tensor. Either method may throw.
+// One call of a user-defined operation. Subclass it, and pass a new instance to
+// Call each time. Forward may keep anything but tensors in members for Backward
+// to use; tensors go in ForwardContext::saved. Either method may throw.
 //
-// Both run in a StreamScope of `context.stream`, on which all that they are
-// given is ready, and all that they return must be.
+// Both methods run in a StreamScope of `context.stream`. All the values that
+// they receive are ready on that stream, and all that they return must be.
 class Function {
  public:
   struct ForwardContext {
     const Stream stream;
-    // What Backward needs: inputs, results or other values. They are checked
-    // for changes, freed after the pass, and recomputed under Checkpoint.
+    // Forward puts here the inputs, results or other values that Backward
+    // needs. They are checked for changes in place, freed after the pass, and
+    // recomputed under Checkpoint.
     Variables saved;
   };
 
   struct BackwardContext {
     const Stream stream;
-    const Variables saved;
-    const std::vector<bool> needs;  // By input: whether its gradient is wanted.
+    const Variables saved;          // What Forward saved, in the same order.
+    const std::vector<bool> needs;  // Whether each input needs a gradient.
     engine::Pass& pass;
   };
 
-  // One for each input, of its shape, type and device. None stands for zeros.
+  // One gradient for each input, with that input's shape, type and device.
+  // nullopt stands for zeros.
   using InputGradients = std::vector<std::optional<Variable>>;
 
   virtual ~Function() = default;
 
+  // Returns the operation's name, for error messages and ToGraphviz.
   virtual std::string_view name() const = 0;
+
   virtual int num_results() const { return 1; }
 
-  // It records no history. Inputs and results may have any type; only those of
-  // float32 and float64 have gradients.
+  // Computes num_results() results. Operations inside it record no history.
+  // Inputs and results may have any type, but only float32 and float64 ones
+  // have gradients.
   virtual absl::StatusOr<Variables> Forward(
       ForwardContext& context, absl::Span<const Variable> inputs) = 0;
 
-  // Is given a gradient for each result, zeros if none came. Passes on several
-  // threads may call it at once.
+  // Computes the inputs' gradients from `gradients`, which has one for each
+  // result: zeros for a result that received none. Passes on several threads
+  // may call it at once.
   virtual absl::StatusOr<InputGradients> Backward(
       const BackwardContext& context,
       absl::Span<const Variable> gradients) const = 0;
 
-  // Whether Backward is made of operations on Variables alone, and uses no
-  // saved value but inputs and results. If not, a second derivative is an
-  // error.
+  // Returns whether Backward can be differentiated: it consists only of
+  // operations on Variables, and uses no saved values but inputs and results.
+  // If not, taking a second derivative is an error.
   virtual bool has_second_derivative() const { return false; }
 
-  // Whether Backward talks to other processes. Those that do are run in the
-  // reverse order of their calls, and even if no gradient came.
+  // Returns whether Backward communicates with other processes. A pass runs
+  // such functions in the reverse order of their calls, and even if no gradient
+  // reached them, so that all the processes stay in step.
   virtual bool is_collective() const { return false; }
 
-  // Is told of an error that keeps Forward from being called.
+  // Is called instead of Forward if an input carries an error or has been
+  // changed in place. A collective can use it to tell its peers not to wait.
   virtual void OnSkipped(const absl::Status& /*error*/) {}
 };
 
-// Returns num_results() Variables, all with the error if there was one. Its
-// stream is the one that an operation on its first input that is on a device
-// would take.
+// Runs `function` on `inputs` and records it in the history. Returns
+// num_results() Variables, all of which carry the error if there was one.
+//
+// The function's stream is the one on which an operation would run whose
+// operand is the first input on a device. With no such input, it is the CPU's.
 Variables Call(std::unique_ptr<Function> function,
                absl::Span<const Variable> inputs);
 

@@ -1,3 +1,5 @@
+// The matrix product. It is apart from ops.h because it alone needs oneDNN.
+
 #ifndef TANDEM_AUTOGRAD_MATMUL_H_
 #define TANDEM_AUTOGRAD_MATMUL_H_
 
@@ -5,14 +7,15 @@
 
 namespace tandem::autograd {
 
-// The matrix product, by NumPy's rules: dimensions before the last two are
-// broadcast, and a vector is a row on the left or a column on the right.
-// Otherwise it is as the operations of ops.h. Float32 uses oneDNN; float64 is
-// much slower.
+// Returns the matrix product by NumPy's rules: the dimensions before the last
+// two are broadcast, and a vector is a row on the left or a column on the
+// right. The rules at the top of ops.h apply too. Float32 uses oneDNN; float64
+// is much slower.
 Variable MatMul(const Variable& a, const Variable& b);
 
-// Caps the threads of the matrix products that the calling thread computes.
-// Ranks that share a host should each take no more than their share of it.
+// Caps the number of threads in the matrix products that the calling thread
+// computes. It can only lower the cap. Ranks that share a host should each take
+// no more than their share of its cores.
 void LimitMatMulThreads(int threads);
 
 }  // namespace tandem::autograd

@@ -1,8 +1,11 @@
 // Differentiable operations, each with derivatives of every order.
 //
-// Operands are float32 or float64, of one type and on one device, and may be
-// strided. A dimension counts from the end if it is negative. On a GPU only
-// those marked "GPU" work, and the others give Unimplemented.
+// Operands must be float32 or float64, of one type and on one device, and may
+// be strided. A negative dimension counts from the end. An operation works on a
+// GPU only if its comment says so; the others give Unimplemented there.
+//
+// To add an operation, see ops/operation.h. To define one outside Tandem, see
+// function.h.
 
 #ifndef TANDEM_AUTOGRAD_OPS_H_
 #define TANDEM_AUTOGRAD_OPS_H_
@@ -16,14 +19,15 @@
 
 namespace tandem::autograd {
 
-// Elementwise, broadcasting by NumPy's rules. GPU: the first two, with no
-// gradient for an operand that is broadcast.
+// Elementwise arithmetic, which broadcasts by NumPy's rules. + and - work on a
+// GPU, except for the gradient of an operand that is broadcast.
 Variable operator+(const Variable& a, const Variable& b);
 Variable operator-(const Variable& a, const Variable& b);
 Variable operator*(const Variable& a, const Variable& b);
 Variable operator/(const Variable& a, const Variable& b);
 
-// With a number. GPU: all but the last.
+// Negation, and arithmetic with a number. All work on a GPU, except for a
+// number divided by a Variable.
 Variable operator-(const Variable& x);
 Variable operator+(const Variable& a, double b);
 Variable operator+(double a, const Variable& b);
@@ -34,22 +38,25 @@ Variable operator*(double a, const Variable& b);
 Variable operator/(const Variable& a, double b);
 Variable operator/(double a, const Variable& b);
 
+// Elementwise mathematical functions.
 Variable Exp(const Variable& x);
 Variable Log(const Variable& x);
 Variable Sqrt(const Variable& x);
 Variable Pow(const Variable& x, double exponent);
 
+// Elementwise activation functions.
 Variable Relu(const Variable& x);
 Variable Sigmoid(const Variable& x);
 Variable Tanh(const Variable& x);
 Variable Gelu(const Variable& x);  // The exact form, by the error function.
 Variable Silu(const Variable& x);
 
-// Of all elements, with shape [].
+// Sum and Mean of all the elements. The result has the shape [].
 Variable Sum(const Variable& x);
 Variable Mean(const Variable& x);
 
-// Over `dims`, which stay with extent 1 if `keep_dims`.
+// Sum and Mean over `dims`. Those dimensions are dropped or, if `keep_dims` is
+// set, kept with extent 1.
 Variable Sum(const Variable& x, absl::Span<const int> dims,
              bool keep_dims = false);
 Variable Mean(const Variable& x, absl::Span<const int> dims,
@@ -58,29 +65,31 @@ Variable Mean(const Variable& x, absl::Span<const int> dims,
 Variable Softmax(const Variable& x, int dim = -1);
 Variable LogSoftmax(const Variable& x, int dim = -1);
 
-// The mean of minus the log of the softmax at each label. `logits` is [...,
-// classes], and `labels` is int64 [...] on the CPU. A label equal to `ignored`
-// does not count.
+// Returns the mean over the labels of -log(softmax(logits)[label]). `logits` is
+// [..., classes], and `labels` is int64 [...] on the CPU. Labels that equal
+// `ignored` are left out of the mean.
 Variable CrossEntropy(const Variable& logits, const Tensor& labels,
                       std::optional<int64_t> ignored = {});
 
-// The rows of `table`, [rows, width], that `indices` names. Those are int64 on
-// the CPU, and the result has their shape and then width. Its gradient is
-// dense.
+// Returns the rows of `table`, which is [rows, width], that `indices` selects.
+// `indices` is int64 [...] on the CPU, and the result is [..., width]. The
+// table's gradient is dense.
 Variable Embedding(const Variable& table, const Tensor& indices);
 
-// These four share their operand's memory; Reshape only if it is contiguous.
-// One extent given to Reshape may be -1. GPU: all, but for Expand's gradient.
+// Reshape, Transpose, Slice and Expand return views that share the memory of
+// `x`, except that Reshape copies an `x` that is not contiguous. One extent
+// given to Reshape may be -1, and is then inferred. All four work on a GPU,
+// except for the gradient of Expand.
 Variable Reshape(const Variable& x, absl::Span<const int64_t> shape);
 Variable Transpose(const Variable& x, int dim_a = -2, int dim_b = -1);
 Variable Slice(const Variable& x, int dim, int64_t begin, int64_t end);
 Variable Expand(const Variable& x, absl::Span<const int64_t> shape);
 
-// GPU.
+// Joins `parts` along `dim`. Works on a GPU.
 Variable Concatenate(absl::Span<const Variable> parts, int dim);
 
-// A copy in that allocator's memory, on whatever device. Leaving a device waits
-// for it. GPU.
+// Copies `x` into the memory of `allocator`, which may be on another device. A
+// copy that leaves a device blocks until it is done. Works on a GPU.
 Variable CopyTo(const Variable& x, const Allocator& allocator);
 
 }  // namespace tandem::autograd

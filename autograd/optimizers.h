@@ -13,6 +13,10 @@
 
 namespace tandem::autograd {
 
+// The base of Sgd and Adam: updates a fixed list of parameters from their
+// gradients. Constructors cannot fail; Step reports a wrong option or
+// parameter.
+//
 // Move-only and thread-compatible.
 class Optimizer {
  public:
@@ -20,43 +24,57 @@ class Optimizer {
   Optimizer& operator=(Optimizer&&) = default;
   virtual ~Optimizer() = default;
 
-  // Moves each parameter that has a gradient, in place and on its own stream.
-  // With a wrong option or parameter, or no memory for the state, it moves
-  // none.
+  // Updates each parameter that has a gradient, in place and on the parameter's
+  // stream. If an option or a parameter is wrong, or there is no memory for the
+  // optimizer's state, it updates none.
   absl::Status Step();
 
-  // The same by other gradients than their own, one or none for each.
+  // Updates the parameters from `gradients` instead of their grad(). There must
+  // be one entry for each parameter; nullopt leaves that parameter alone.
   absl::Status Step(absl::Span<const std::optional<Tensor>> gradients);
 
   const Variables& parameters() const { return parameters_; }
 
-  // Forgets the gradients, so that the next pass starts from none.
+  // Calls ClearGrad on every parameter, so that the next pass starts from none.
   void ClearGrads();
 
   double learning_rate() const { return learning_rate_; }
   void set_learning_rate(double rate) { learning_rate_ = rate; }
 
-  // All that it remembers between steps: to save, to write over in order to
-  // restore, or to give to DataParallel::Join.
+  // Returns the tensors that the optimizer keeps between steps, such as
+  // momenta. They are not copies: save them, write over them to restore a saved
+  // state, or pass them to DataParallel::Join.
   absl::StatusOr<std::vector<Tensor>> state();
 
  protected:
+  // `name` begins the optimizer's error messages.
   Optimizer(const char* name, Variables parameters, double learning_rate);
 
  private:
+  // Fails if one of the subclass's options is out of range.
   virtual absl::Status CheckOptions() const = 0;
+
+  // Returns the initial state for a parameter whose tensor is `value`.
   virtual absl::StatusOr<std::vector<Tensor>> NewState(
       const Tensor& value) const = 0;
+
+  // Applies `grad` to one parameter's `value` and `state`, on the stream of
+  // `value`.
   virtual absl::Status Update(const Tensor& value, const Tensor& grad,
                               absl::Span<const Tensor> state) const = 0;
 
+  // Checks the parameters and options, and allocates any state that is missing.
   absl::Status Prepare();
 
   const char* name_;
   Variables parameters_;
   double learning_rate_;
-  std::vector<std::vector<Tensor>> states_;  // Of the first parameters.
-  absl::Status checked_;
+
+  // The state of each parameter. Shorter than `parameters_` until Prepare has
+  // succeeded.
+  std::vector<std::vector<Tensor>> states_;
+
+  absl::Status parameters_status_;  // From the constructor's check.
 };
 
 struct SgdOptions {
@@ -66,7 +84,7 @@ struct SgdOptions {
   bool nesterov = false;
 };
 
-// Stochastic gradient descent. It works on a GPU too.
+// Stochastic gradient descent, with optional momentum. Works on a GPU too.
 class Sgd final : public Optimizer {
  public:
   Sgd(Variables parameters, const SgdOptions& options);
@@ -90,6 +108,7 @@ struct AdamOptions {
   bool decouple_weight_decay = false;  // As in AdamW.
 };
 
+// Adam, or AdamW. It gives Unimplemented on a GPU.
 class Adam final : public Optimizer {
  public:
   Adam(Variables parameters, const AdamOptions& options);

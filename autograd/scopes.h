@@ -11,16 +11,20 @@
 namespace tandem::autograd {
 namespace internal {
 
-class Keeper;
+class CheckpointCall;
 
+// The per-thread settings that operations consult. The scopes below set them.
 struct Mode {
-  bool records = true;
-  bool checks_nan = false;
-  const Stream* stream = nullptr;
-  Keeper* keeper = nullptr;  // Of the Checkpoint that is running.
+  bool records = true;             // Whether operations record history.
+  bool checks_nan = false;         // Whether a NanCheckScope is active.
+  const Stream* stream = nullptr;  // From the innermost StreamScope.
+
+  // The innermost call of a checkpointed function that is running, if any.
+  CheckpointCall* checkpoint = nullptr;
 };
 inline constinit thread_local Mode mode;
 
+// Gives `setting` a new value while in scope, and then restores the old one.
 template <typename T>
 class [[nodiscard]] Override {
  public:
@@ -37,24 +41,27 @@ class [[nodiscard]] Override {
 
 }  // namespace internal
 
-// Operations record no history, so their results are constants.
+// Stops operations from recording history, so that their results are constants.
 class [[nodiscard]] NoGradScope {
   internal::Override<bool> records_{internal::mode.records, false};
 };
 
-// They record it again, as they do not inside a Function or a hook.
+// Makes operations record history where they otherwise would not: inside a
+// NoGradScope, a Function or a gradient hook.
 class [[nodiscard]] GradScope {
   internal::Override<bool> records_{internal::mode.records, true};
 };
 
-// The first operation, or node of a backward pass, that makes a NaN fails with
-// OutOfRange. It reads every result, and waits for its stream to do so.
+// Makes the first operation, or node of a backward pass, that produces a NaN
+// fail with OutOfRange. This is slow: the check reads every result, and waits
+// for the result's stream to do so.
 class [[nodiscard]] NanCheckScope {
   internal::Override<bool> checks_{internal::mode.checks_nan, true};
 };
 
-// Operations on that stream's device go on it, and later so do their backward
-// steps. Otherwise each goes on the stream of its first operand's memory.
+// Runs the operations on the device of `stream` on that stream, and later their
+// backward steps too. Without this scope, an operation runs on the stream of
+// its first operand's memory.
 class [[nodiscard]] StreamScope {
  public:
   explicit StreamScope(Stream stream) : stream_(std::move(stream)) {}

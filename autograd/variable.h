@@ -21,75 +21,89 @@ namespace tandem::autograd {
 class Leaf;
 class Operation;
 
-// A tensor, and the history from which its gradients are computed.
+// A tensor, and the history from which its gradients are computed: the graph of
+// the operations that led to it.
 //
-// An operation that fails yields a Variable which carries the error through all
-// later operations to Backward, so that model code needs no checks.
+// An operation that fails returns a Variable that carries the error through all
+// later operations to Backward, so model code needs no checks.
 //
 // Results and gradients take their memory from the allocator of an operand. On
-// a device they are ready on the stream of that memory, storage().stream().
+// a device they are ready on the stream of that memory,
+// value().storage().stream().
 //
 // A copyable, thread-safe handle.
 class Variable {
  public:
-  // A value that needs no gradient.
+  // Returns a Variable that needs no gradient.
   static Variable Constant(Tensor value);
 
-  // A float32 or float64 value whose gradient Backward adds to grad(). The name
-  // is for errors and pictures.
+  // Returns a trainable Variable, to whose grad() Backward adds. `value` must
+  // be float32 or float64, and writable. `name` appears in error messages and
+  // in ToGraphviz.
   static Variable Parameter(Tensor value, std::string_view name = {});
 
-  // The result of an operation, with the edge to its backward step.
+  // Returns the result of an operation, given the edge to that operation's
+  // node.
   static Variable Computed(Tensor value, engine::Edge edge);
 
-  // The result of an operation that failed.
+  // Returns the result of an operation that failed with `error`.
   static Variable Failed(absl::Status error, engine::Edge edge = {});
 
-  // Has an error, until something is assigned to it.
+  // Makes a Variable whose status() is an error until another is assigned to
+  // it.
   Variable() = default;
 
-  // The first error on the way to this value.
+  // Returns the first error among the operations that led to this value.
   absl::Status status() const { return state().status; }
 
-  // Empty if status() is an error. After writing it through data(), call
-  // MarkChanged.
+  // Returns the tensor, which is empty if status() is an error. After writing
+  // its elements through data(), call Tensor::MarkChanged.
   const Tensor& value() const { return state().value; }
   absl::Span<const int64_t> shape() const { return value().shape(); }
 
   bool requires_grad() const { return static_cast<bool>(edge().node); }
   const engine::Edge& edge() const { return state().edge; }
 
-  // The same elements, with no history.
+  // Returns a constant that shares this value's memory.
   Variable Detach() const;
 
-  // A parameter's gradient, summed over the passes since ClearGrad. Later
-  // passes may change its elements.
+  // Returns a parameter's gradient, summed over the passes since ClearGrad, or
+  // nullopt if there is none or this is not a parameter. Later passes may
+  // change the elements of the tensor that is returned.
   std::optional<Tensor> grad() const;
+
+  // Drops a parameter's gradient, so that grad() returns nullopt.
   void ClearGrad() const;
 
-  // Each pass that computes this value's gradient gives it to `hook`, and goes
-  // on with what that returns. Returns an id for RemoveHook.
+  // Adds a hook that receives this value's gradient in each pass that computes
+  // it. The pass continues with the gradient that the hook returns. Returns an
+  // id for RemoveHook.
   absl::StatusOr<int> OnGradient(
       std::function<Variable(const Variable& gradient)> hook) const;
 
-  // For a parameter: `hook` runs each time that a pass has added to grad().
+  // Adds a hook to a parameter, which runs each time that a pass has added to
+  // grad(). Returns an id for RemoveHook.
   absl::StatusOr<int> OnAccumulated(std::function<absl::Status()> hook) const;
 
   void RemoveHook(int id) const;
 
-  // For nodes of your own: between Variables, a gradient is a Variable.
+  // FromGradient and ToGradient convert between a Variable and the engine's
+  // opaque gradient, for those who write their own engine::Node. In a graph of
+  // Variables, every gradient is a Variable.
   static Variable FromGradient(Ref<engine::Gradient> gradient) {
     return Variable(Ref<State>::Adopt(static_cast<State*>(gradient.release())));
   }
   Ref<engine::Gradient> ToGradient() && { return std::move(state_); }
 
-  // Whether these are handles to one Variable.
+  // Returns whether `other` is a handle to the same Variable as this one.
   bool IsSameAs(const Variable& other) const { return state_ == other.state_; }
 
  private:
   friend class Operation;
   friend class VariableAccess;
 
+  // What the handles to one Variable share. It is an engine::Gradient, so that
+  // a Variable can pass through the engine with no further allocation.
   struct State final : engine::Gradient {
     State() = default;
     State(Tensor&& tensor, engine::Edge&& history)
@@ -105,35 +119,43 @@ class Variable {
     }
     absl::StatusOr<bool> HasNan(const Stream& stream) const override;
 
+    // Returns whether the elements may be overwritten: they are contiguous,
+    // have no history, and are visible to no other handle, view or stream.
     bool IsWritable() const {
       return IsUnique() && !edge.node && value.storage().is_unique() &&
              value.is_contiguous();
     }
+
+    // Returns whether there is no error and, if the value is guarded, it has
+    // not been written since it was computed.
     bool IsIntact() const {
       return status.ok() &&
              (!is_guarded || version == value.storage().version());
     }
 
-    // A parameter may be written, and its views follow it. Other tracked values
-    // would no longer be what their history says.
+    // Whether writing the elements would make them disagree with their history.
+    // True for computed values that have a history. False for constants, for
+    // parameters, which optimizers write, and for views of parameters.
     bool is_guarded = false;
-    uint32_t version = 0;
+    uint32_t version = 0;  // The storage's version when this was made.
     absl::Status status;
     Tensor value;
     engine::Edge edge;
-    Leaf* leaf = nullptr;  // Held by `edge`.
+    Leaf* leaf = nullptr;  // Only for a parameter. Owned by `edge`.
   };
 
   explicit Variable(Ref<State> state) : state_(std::move(state)) {}
 
+  // Returns the state that stands in for a null `state_`: an error.
   static const State& Unassigned();
+
   const State& state() const { return state_ ? *state_ : Unassigned(); }
 
   Ref<State> state_;
 };
 using Variables = std::vector<Variable>;
 
-// The history of `variables`, in Graphviz's DOT language.
+// Returns the history of `variables` in Graphviz's DOT language.
 std::string ToGraphviz(absl::Span<const Variable> variables);
 
 }  // namespace tandem::autograd

@@ -1,4 +1,5 @@
-// The cost of one node. tools/compare sets it beside libtorch's.
+// Measures the overhead of one node, forward and backward, by the method of
+// method.h. tools/compare shows the results beside libtorch's.
 
 #include "autograd/benchmark/method.h"
 #include "tandem/autograd/backward.h"
@@ -7,15 +8,16 @@
 namespace tandem::autograd {
 namespace {
 
+// Adapts Tandem to the interface that method.h expects of a library.
 struct Tandem {
-  static Tensor Holding(float value) {
+  static Tensor TensorOf(float value) {
     return Tensor::Borrow(absl::MakeSpan(&value, 1)).Clone().value();
   }
   static Variable Parameter(float value) {
-    return Variable::Parameter(Holding(value));
+    return Variable::Parameter(TensorOf(value));
   }
   static Variable Constant(float value) {
-    return Variable::Constant(Holding(value));
+    return Variable::Constant(TensorOf(value));
   }
   static void Backward(const Variable& y) {
     autograd::Backward(y).IgnoreError();

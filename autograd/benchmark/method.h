@@ -1,9 +1,10 @@
-// How a chain of one-element operations is timed, for Tandem and libtorch
-// alike.
+// The benchmark of a chain of one-element operations, which measures the
+// overhead of one node. Tandem and libtorch share this code.
 //
-// A library supplies `Parameter()`, `Constant()`, `Backward(y)`, `Gradient(x)`
-// and the operators + and *. The chain is y = y + c or y = y * c, from a
-// parameter. Times are for a whole chain; freeing the graph is in neither.
+// `Library` supplies the static functions Parameter(float), Constant(float),
+// Backward(y) and Gradient(x), and its values support + and *. The chain starts
+// from a parameter and repeats y = y + c or y = y * c. Times are for a whole
+// chain, forward or backward, and exclude freeing the graph.
 
 #ifndef TANDEM_AUTOGRAD_BENCHMARK_METHOD_H_
 #define TANDEM_AUTOGRAD_BENCHMARK_METHOD_H_
@@ -15,11 +16,12 @@
 
 namespace tandem::autograd {
 
-enum class Link { kAdd, kMultiply };
+enum class Operator { kAdd, kMultiply };
 enum class Direction { kForward, kBackward };
 
-template <typename Library, Link kLink, Direction kDirection>
-void Chain(benchmark::State& state) {
+// Times one direction of a chain of state.range(0) operations.
+template <typename Library, Operator kOperator, Direction kDirection>
+void TimeChain(benchmark::State& state) {
   using Clock = std::chrono::steady_clock;
   const auto c = Library::Constant(1);
   for (auto iteration : state) {
@@ -27,7 +29,7 @@ void Chain(benchmark::State& state) {
     const Clock::time_point start = Clock::now();
     auto y = x;
     for (int64_t i = 0; i < state.range(0); ++i) {
-      y = kLink == Link::kAdd ? y + c : y * c;
+      y = kOperator == Operator::kAdd ? y + c : y * c;
     }
     const Clock::time_point middle = Clock::now();
     Library::Backward(y);
@@ -41,6 +43,8 @@ void Chain(benchmark::State& state) {
   }
 }
 
+// Registers every case for `Library`. Returns true, so that the call can
+// initialise a static variable.
 template <typename Library>
 bool RegisterChains() {
   const auto add = [](const char* name, void (*run)(benchmark::State&)) {
@@ -49,11 +53,12 @@ bool RegisterChains() {
         ->Arg(1'000'000)
         ->UseManualTime();
   };
-  add("ForwardAdd", Chain<Library, Link::kAdd, Direction::kForward>);
-  add("ForwardMultiply", Chain<Library, Link::kMultiply, Direction::kForward>);
-  add("BackwardAdd", Chain<Library, Link::kAdd, Direction::kBackward>);
+  add("ForwardAdd", TimeChain<Library, Operator::kAdd, Direction::kForward>);
+  add("ForwardMultiply",
+      TimeChain<Library, Operator::kMultiply, Direction::kForward>);
+  add("BackwardAdd", TimeChain<Library, Operator::kAdd, Direction::kBackward>);
   add("BackwardMultiply",
-      Chain<Library, Link::kMultiply, Direction::kBackward>);
+      TimeChain<Library, Operator::kMultiply, Direction::kBackward>);
   return true;
 }
 

@@ -1,6 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_library")
 
-# Data-parallel training, and collectives on Variables.
+# DataParallel, which averages the gradients of Variables over a group, and differentiable collectives.
 tandem_library(
     name = "ddp",
     srcs = [
@@ -27,12 +27,14 @@ tandem_library(
     ],
 )
 
-# For gradients from anywhere. It needs neither the engine nor Variables.
+# Averages gradients from any source, in buckets. It needs neither the engine nor Variables.
 tandem_library(
     name = "reducer",
     srcs = [
         "hooks.cc",
         "reducer/bucket_layout.cc",
+        "reducer/bucket_reducer.cc",
+        "reducer/end_of_step.cc",
         "reducer/metadata_collectives.cc",
         "reducer/reducer.cc",
     ],
@@ -48,9 +50,10 @@ tandem_library(
         "@com_google_absl//absl/functional:function_ref",
     ],
     private_hdrs = [
-        "reducer/metadata_collectives.h",
         "reducer/bucket_layout.h",
+        "reducer/bucket_reducer.h",
         "reducer/collective_order_hash.h",
+        "reducer/metadata_collectives.h",
     ],
     visibility = ["//visibility:public"],
     deps = [

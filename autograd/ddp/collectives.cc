@@ -13,15 +13,19 @@ namespace tandem::autograd {
 namespace {
 
 using c10d::ProcessGroup;
-using Communicate = std::function<absl::StatusOr<Tensor>(const OpContext&)>;
+// Issues a collective, waits for it, and returns its result.
+using ForwardCollective =
+    std::function<absl::StatusOr<Tensor>(const OpContext&)>;
 
-// They are all linear, so a derivative is another collective and saves nothing.
-class Collective final : public Function {
+// One call of a collective, as a Function. Every collective here is linear, so
+// its derivative is another collective, and nothing needs to be saved. An error
+// in the forward direction aborts the group.
+class CollectiveFunction final : public Function {
  public:
   using Derivative = std::function<Variable(const Variable&)>;
 
-  Collective(const char* name, ProcessGroup group, Communicate forward,
-             Derivative derivative)
+  CollectiveFunction(const char* name, ProcessGroup group,
+                     ForwardCollective forward, Derivative derivative)
       : name_(name),
         group_(std::move(group)),
         forward_(std::move(forward)),
@@ -52,18 +56,26 @@ class Collective final : public Function {
  private:
   const char* const name_;
   const ProcessGroup group_;
-  const Communicate forward_;  // It refers to the caller's arguments.
+
+  // Refers to the caller's arguments, so it is valid only during Forward.
+  const ForwardCollective forward_;
+
   const Derivative derivative_;
 };
 
-Variable Run(const char* name, const ProcessGroup& group, const Variable& x,
-             Communicate forward, Collective::Derivative derivative) {
-  return Call(std::make_unique<Collective>(name, group, std::move(forward),
-                                           std::move(derivative)),
+// Runs `forward`, and records `derivative` as its backward step.
+Variable CallCollective(const char* name, const ProcessGroup& group,
+                        const Variable& x, ForwardCollective forward,
+                        CollectiveFunction::Derivative derivative) {
+  return Call(std::make_unique<CollectiveFunction>(
+                  name, group, std::move(forward), std::move(derivative)),
               {x})[0];
 }
 
-absl::Status CheckLinear(ReduceOp op, const Variable& x, bool records) {
+// Fails if history would be recorded for a reduction other than the sum or the
+// average. `records` is the caller's mode.records, which is always false by the
+// time Forward runs.
+absl::Status CheckHasDerivative(ReduceOp op, const Variable& x, bool records) {
   if (op == ReduceOp::kSum || op == ReduceOp::kAverage || !x.requires_grad() ||
       !records) {
     return absl::OkStatus();
@@ -72,10 +84,11 @@ absl::Status CheckLinear(ReduceOp op, const Variable& x, bool records) {
                        NameOf(op));
 }
 
-// `rows` in elements of `x`. If it is empty, each rank has `each` rows.
-absl::StatusOr<std::vector<int64_t>> CountsOf(const ProcessGroup& group,
-                                              const Tensor& x, Rows rows,
-                                              int64_t each) {
+// Checks `rows`, and converts it from rows of `x` to numbers of elements. If
+// `rows` is empty, every rank has `each` rows.
+absl::StatusOr<std::vector<int64_t>> ElementCounts(const ProcessGroup& group,
+                                                   const Tensor& x, Rows rows,
+                                                   int64_t each) {
   if (rows.empty()) rows.assign(group.size(), each);
   const int64_t width = std::reduce(x.shape().begin() + 1, x.shape().end(),
                                     int64_t{1}, std::multiplies());
@@ -90,12 +103,14 @@ absl::StatusOr<std::vector<int64_t>> CountsOf(const ProcessGroup& group,
   return rows;
 }
 
+// Returns the extent of the first dimension. Fails for a scalar.
 absl::StatusOr<int64_t> CountRows(const Tensor& x) {
   if (x.ndim() == 0) return InvalidArgument("%s has no rows", x.Describe());
   return x.shape()[0];
 }
 
-// Each rank's share of the rows of `x`, unless `rows` gives them.
+// Returns the number of rows of `x` divided by the number of ranks. Fails if
+// there is a remainder, unless `rows` gives the shares explicitly.
 absl::StatusOr<int64_t> EqualShare(const ProcessGroup& group, const Tensor& x,
                                    const Rows& rows) {
   TANDEM_ASSIGN_OR_RETURN(const int64_t total, CountRows(x));
@@ -104,8 +119,9 @@ absl::StatusOr<int64_t> EqualShare(const ProcessGroup& group, const Tensor& x,
                          x.Describe(), group.size());
 }
 
-absl::StatusOr<Tensor> WithRows(const OpContext& op_context, const Tensor& x,
-                                int64_t rows) {
+// Returns an uninitialised tensor like `x`, but with `rows` rows.
+absl::StatusOr<Tensor> NewWithRows(const OpContext& op_context, const Tensor& x,
+                                   int64_t rows) {
   Dims shape(x.shape().begin(), x.shape().end());
   shape[0] = rows;
   return op_context.New(shape, x.dtype());
@@ -118,18 +134,19 @@ int64_t Total(const Rows& rows) {
 }  // namespace
 
 Variable AllReduce(const ProcessGroup& group, const Variable& x, ReduceOp op) {
-  const absl::Status linear = CheckLinear(op, x, internal::mode.records);
+  const absl::Status derivative_status =
+      CheckHasDerivative(op, x, internal::mode.records);
   const auto forward =
       [&](const OpContext& op_context) -> absl::StatusOr<Tensor> {
-    TANDEM_RETURN_IF_ERROR(linear);
+    TANDEM_RETURN_IF_ERROR(derivative_status);
     TANDEM_ASSIGN_OR_RETURN(Tensor result, op_context.Copy(x.value()));
     TANDEM_RETURN_IF_ERROR(
         group.AllReduce(result, op, op_context.stream).Wait());
     return result;
   };
-  return Run("AllReduce", group, x, forward, [=](const Variable& gradient) {
-    return AllReduce(group, gradient, op);
-  });
+  return CallCollective(
+      "AllReduce", group, x, forward,
+      [=](const Variable& gradient) { return AllReduce(group, gradient, op); });
 }
 
 Variable AllGather(const ProcessGroup& group, const Variable& x,
@@ -139,20 +156,21 @@ Variable AllGather(const ProcessGroup& group, const Variable& x,
     const Tensor& part = x.value();
     TANDEM_ASSIGN_OR_RETURN(const int64_t own, CountRows(part));
     TANDEM_ASSIGN_OR_RETURN(const auto counts,
-                            CountsOf(group, part, rows, own));
+                            ElementCounts(group, part, rows, own));
     TANDEM_ASSIGN_OR_RETURN(
         Tensor whole,
-        WithRows(op_context, part,
-                 rows.empty() ? own * group.size() : Total(rows)));
+        NewWithRows(op_context, part,
+                    rows.empty() ? own * group.size() : Total(rows)));
     TANDEM_RETURN_IF_ERROR(
         (rows.empty() ? group.AllGather(part, whole, op_context.stream)
                       : group.AllGather(part, whole, counts, op_context.stream))
             .Wait());
     return whole;
   };
-  return Run("AllGather", group, x, forward, [=](const Variable& gradient) {
-    return ReduceScatter(group, gradient, rows);
-  });
+  return CallCollective("AllGather", group, x, forward,
+                        [=](const Variable& gradient) {
+                          return ReduceScatter(group, gradient, rows);
+                        });
 }
 
 Variable ReduceScatter(const ProcessGroup& group, const Variable& x,
@@ -162,18 +180,19 @@ Variable ReduceScatter(const ProcessGroup& group, const Variable& x,
 
 Variable ReduceScatter(const ProcessGroup& group, const Variable& x,
                        const Rows& rows, ReduceOp op) {
-  const absl::Status linear = CheckLinear(op, x, internal::mode.records);
+  const absl::Status derivative_status =
+      CheckHasDerivative(op, x, internal::mode.records);
   const auto forward =
       [&](const OpContext& op_context) -> absl::StatusOr<Tensor> {
-    TANDEM_RETURN_IF_ERROR(linear);
+    TANDEM_RETURN_IF_ERROR(derivative_status);
     const Tensor& whole = x.value();
     TANDEM_ASSIGN_OR_RETURN(const int64_t share,
                             EqualShare(group, whole, rows));
     TANDEM_ASSIGN_OR_RETURN(const auto counts,
-                            CountsOf(group, whole, rows, share));
+                            ElementCounts(group, whole, rows, share));
     TANDEM_ASSIGN_OR_RETURN(
-        Tensor part,
-        WithRows(op_context, whole, rows.empty() ? share : rows[group.rank()]));
+        Tensor part, NewWithRows(op_context, whole,
+                                 rows.empty() ? share : rows[group.rank()]));
     TANDEM_RETURN_IF_ERROR(
         (rows.empty()
              ? group.ReduceScatter(whole, part, op, op_context.stream)
@@ -181,10 +200,11 @@ Variable ReduceScatter(const ProcessGroup& group, const Variable& x,
             .Wait());
     return part;
   };
-  return Run("ReduceScatter", group, x, forward, [=](const Variable& gradient) {
-    const Variable whole = AllGather(group, gradient, rows);
-    return op == ReduceOp::kAverage ? whole / group.size() : whole;
-  });
+  return CallCollective(
+      "ReduceScatter", group, x, forward, [=](const Variable& gradient) {
+        const Variable whole = AllGather(group, gradient, rows);
+        return op == ReduceOp::kAverage ? whole / group.size() : whole;
+      });
 }
 
 Variable AllToAll(const ProcessGroup& group, const Variable& x,
@@ -199,13 +219,13 @@ Variable AllToAll(const ProcessGroup& group, const Variable& x,
     TANDEM_ASSIGN_OR_RETURN(const int64_t share,
                             EqualShare(group, input, sent));
     TANDEM_ASSIGN_OR_RETURN(const auto out,
-                            CountsOf(group, input, sent, share));
+                            ElementCounts(group, input, sent, share));
     TANDEM_ASSIGN_OR_RETURN(const auto in,
-                            CountsOf(group, input, received, share));
+                            ElementCounts(group, input, received, share));
     TANDEM_ASSIGN_OR_RETURN(
         Tensor output,
-        WithRows(op_context, input,
-                 sent.empty() ? input.shape()[0] : Total(received)));
+        NewWithRows(op_context, input,
+                    sent.empty() ? input.shape()[0] : Total(received)));
     TANDEM_RETURN_IF_ERROR(
         (sent.empty()
              ? group.AllToAll(input, output, op_context.stream)
@@ -213,9 +233,10 @@ Variable AllToAll(const ProcessGroup& group, const Variable& x,
             .Wait());
     return output;
   };
-  return Run("AllToAll", group, x, forward, [=](const Variable& gradient) {
-    return AllToAll(group, gradient, received, sent);
-  });
+  return CallCollective("AllToAll", group, x, forward,
+                        [=](const Variable& gradient) {
+                          return AllToAll(group, gradient, received, sent);
+                        });
 }
 
 }  // namespace tandem::autograd

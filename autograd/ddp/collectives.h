@@ -1,10 +1,11 @@
-// Collectives on Variables. Their gradients are those of the sum of all ranks'
-// losses.
+// Differentiable collectives on Variables. The gradients that they yield are
+// those of the sum of all the ranks' losses.
 //
-// Each waits for its result, in both directions. Every rank's backward pass
-// must reach it if any does, and runs them in the reverse order of their calls.
-// An operand or argument with an error fails the group, since the peers would
-// wait.
+// Each call blocks until it has its result, and so does its backward step. If
+// any rank's backward pass reaches a collective, every rank's must. A pass runs
+// collectives in the reverse order of their calls. An operand that carries an
+// error, or a wrong argument, fails the group, since the peers would otherwise
+// wait for this rank.
 
 #ifndef TANDEM_AUTOGRAD_DDP_COLLECTIVES_H_
 #define TANDEM_AUTOGRAD_DDP_COLLECTIVES_H_
@@ -17,27 +18,28 @@
 
 namespace tandem::autograd {
 
-// How many indices of the first dimension go with each rank. Empty means
-// equally many.
+// For each rank, its number of rows: indices of a tensor's first dimension. An
+// empty list means that all ranks have equally many.
 using Rows = std::vector<int64_t>;
 
-// A reduction other than the sum or average is an error, unless `x` is
-// constant.
+// Returns the reduction of all the ranks' `x`. Only the sum and the average
+// have derivatives, so any other `op` is an error unless `x` is a constant.
 Variable AllReduce(const c10d::ProcessGroup& group, const Variable& x,
                    ReduceOp op = ReduceOp::kSum);
 
-// Joins the ranks' `x` along the first dimension.
+// Returns all the ranks' `x`, concatenated along the first dimension.
 Variable AllGather(const c10d::ProcessGroup& group, const Variable& x,
                    const Rows& rows = {});
 
-// Gives each rank its rows of the sum or average.
+// Returns this rank's rows of the sum or average of all the ranks' `x`.
 Variable ReduceScatter(const c10d::ProcessGroup& group, const Variable& x,
                        ReduceOp op = ReduceOp::kSum);
 Variable ReduceScatter(const c10d::ProcessGroup& group, const Variable& x,
                        const Rows& rows, ReduceOp op = ReduceOp::kSum);
 
-// Part j of rank i's rows becomes part i of rank j's. Give both lists or
-// neither.
+// Splits the rows of `x` into one part for each rank, and exchanges them: part
+// j of rank i becomes part i of rank j's result. `sent` and `received` give the
+// parts' sizes; give both or neither.
 Variable AllToAll(const c10d::ProcessGroup& group, const Variable& x,
                   const Rows& sent = {}, const Rows& received = {});
 

@@ -11,7 +11,21 @@
 
 namespace tandem::autograd::ddp {
 
-// Connects the parameters' leaves to a Reducer.
+// Connects the parameters' leaves to a Reducer. Each leaf gets a GradientOwner
+// that forwards here, so the gradients live in the reducer's buckets. A step
+// goes like this:
+// - Before any node runs, the leaves announce the pass. TrackPass registers it,
+//   and gives it a final callback.
+// - As each gradient arrives, Add puts it in its bucket and marks it ready. The
+//   reducer starts to average each bucket once it is full.
+// - The final callback calls FinishStep, which waits for all the averages. If
+//   the pass has failed, the callback aborts the reducer instead.
+//
+// A nested pass counts as part of its outermost pass. Passes under NoSync may
+// overlap each other, but a step may overlap no other pass.
+//
+// Thread-safe. The leaves call in from whichever threads run them. `mutex_` is
+// never held during a call to the reducer.
 class DataParallel::State : public std::enable_shared_from_this<State> {
  public:
   State(c10d::ProcessGroup group, Variables parameters,
@@ -19,25 +33,30 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
       : group_(std::move(group)),
         parameters_(std::move(parameters)),
         reducer_(std::move(reducer)),
-        is_marked_(parameters_.size()) {}
+        is_marked_ready_(parameters_.size()) {}
 
+  // Gives the gradients back to the leaves, so that grad() keeps its value.
   ~State() {
-    for (size_t index = 0; index < keepers_.size(); ++index) {
+    for (size_t index = 0; index < owners_.size(); ++index) {
       VariableAccess::LeafOf(parameters_[index])
-          ->HandBack(reducer_->gradient(index));
+          ->SetOwnSum(reducer_->gradient(index));
     }
   }
 
   Reducer& reducer() const { return *reducer_; }
 
-  absl::Status BindLeaves() {
+  // Becomes the owner of every parameter's gradient, and moves any gradient
+  // that a parameter already has into the reducer.
+  absl::Status TakeOverGradients() {
     for (size_t index = 0; index < parameters_.size(); ++index) {
-      // A leaf that is using its keeper keeps all of this alive.
-      const auto earlier = VariableAccess::LeafOf(parameters_[index])
-                               ->Bind({shared_from_this(),
-                                       &keepers_.emplace_back(*this, index)});
+      // The pointer to the owner shares ownership of this State, so a leaf that
+      // is calling its owner keeps the State alive.
+      const auto earlier =
+          VariableAccess::LeafOf(parameters_[index])
+              ->SetOwner(
+                  {shared_from_this(), &owners_.emplace_back(*this, index)});
       if (!earlier.ok()) {
-        keepers_.pop_back();
+        owners_.pop_back();
         return Annotate(earlier.status(),
                         absl::StrFormat("parameter %d", index));
       }
@@ -46,6 +65,8 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
     return absl::OkStatus();
   }
 
+  // Overwrites the parameters, and the tensors in `more`, with those of rank
+  // `root`. Blocks until all are done.
   absl::Status Broadcast(int root, absl::Span<const Tensor> more = {}) const {
     std::vector<Future<>> sent;
     for (const Variable& parameter : parameters_) {
@@ -59,37 +80,42 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
     return status;
   }
 
-  void CountNoSyncScopes(int change) {
+  void AdjustNoSyncScopes(int change) {
     const MutexLock lock(mutex_);
     no_sync_scopes_ += change;
   }
 
+  // Fails if a pass that reaches the parameters is running.
   absl::Status CheckIdle() {
     const MutexLock lock(mutex_);
     if (passes_.empty()) return absl::OkStatus();
     return FailedPrecondition("a backward pass is still running");
   }
 
+  // Ends a step, and blocks until the gradients are averaged. Gradients that
+  // this step did not reach, but that have a value from earlier passes, are
+  // first marked ready, so that the reducer does not count them as zeros.
   absl::Status FinishStep() {
-    std::vector<bool> is_marked(parameters_.size());
+    std::vector<bool> is_marked_ready(parameters_.size());
     {
       const MutexLock lock(mutex_);
-      is_marked.swap(is_marked_);
+      is_marked_ready.swap(is_marked_ready_);
     }
     for (size_t index = parameters_.size(); index-- > 0;) {
-      if (is_marked[index] || !reducer_->gradient(index)) continue;
+      if (is_marked_ready[index] || !reducer_->gradient(index)) continue;
       TANDEM_RETURN_IF_ERROR(reducer_->MarkReady(index));
     }
     return Annotate(reducer_->Finish(), "cannot average the gradients");
   }
 
  private:
-  class Keeper final : public GradientOwner {
+  // The GradientOwner of parameter number `index`, which forwards to the State.
+  class ParameterOwner final : public GradientOwner {
    public:
-    Keeper(State& state, size_t index) : state_(state), index_(index) {}
+    ParameterOwner(State& state, size_t index) : state_(state), index_(index) {}
 
     absl::Status Expect(engine::Pass& pass) override {
-      return state_.Follow(pass.outermost()).status();
+      return state_.TrackPass(pass.outermost()).status();
     }
     absl::Status Add(engine::Pass& pass, const Tensor& gradient) override {
       return state_.Add(pass.outermost(), index_, gradient);
@@ -104,24 +130,25 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
     const size_t index_;
   };
 
-  // The averages of a step with a sink go there. They are copied, since the
-  // next step reuses the buckets.
-  absl::Status HandOver(GradientSink* sink) const {
+  // Moves the averages from the reducer to `sink`, if it is not null. They are
+  // copied, since the next step reuses the buckets.
+  absl::Status MoveAveragesToSink(GradientSink* sink) const {
     for (size_t index = 0; sink != nullptr && index < parameters_.size();
          ++index) {
       const std::optional<Tensor> average = reducer_->gradient(index);
       if (!average) continue;
       Leaf& leaf = *VariableAccess::LeafOf(parameters_[index]);
-      leaf.op_context().Use(*average);
+      leaf.op_context().WaitAndRecordUse(*average);
       TANDEM_RETURN_IF_ERROR(sink->Add(leaf, *average, /*can_take=*/false));
       reducer_->Clear(index);
     }
     return absl::OkStatus();
   }
 
-  // Sees to the end of `pass`, if that has not been done. Returns whether it is
-  // a step.
-  absl::StatusOr<bool> Follow(engine::Pass& pass) {
+  // Returns whether `pass` is a step, as opposed to a pass under NoSync. The
+  // first call for a pass decides that, and adds the final callback that ends
+  // the step. Fails the group if a step would overlap another pass.
+  absl::StatusOr<bool> TrackPass(engine::Pass& pass) {
     bool is_step = false;
     bool collides = false;
     {
@@ -144,7 +171,7 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
         [self = shared_from_this(), &pass, is_step](absl::Status status) {
           if (status.ok() && is_step) status = self->FinishStep();
           if (status.ok() && is_step) {
-            status = self->HandOver(GradientSink::Of(pass));
+            status = self->MoveAveragesToSink(GradientSink::Of(pass));
           }
           if (!status.ok()) self->reducer_->Abort(status);
           const MutexLock lock(self->mutex_);
@@ -154,14 +181,16 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
     return is_step;
   }
 
+  // Adds `gradient` to that of parameter `index`. In a step, also marks it
+  // ready.
   absl::Status Add(engine::Pass& pass, size_t index, const Tensor& gradient) {
-    TANDEM_ASSIGN_OR_RETURN(const bool is_step, Follow(pass));
+    TANDEM_ASSIGN_OR_RETURN(const bool is_step, TrackPass(pass));
     TANDEM_RETURN_IF_ERROR(reducer_->Add(index, gradient));
     {
       const MutexLock lock(mutex_);
-      // A nested pass may have been here before.
-      if (!is_step || is_marked_[index]) return absl::OkStatus();
-      is_marked_[index] = true;
+      // Nested passes can reach a parameter more than once in one step.
+      if (!is_step || is_marked_ready_[index]) return absl::OkStatus();
+      is_marked_ready_[index] = true;
     }
     return reducer_->MarkReady(index);
   }
@@ -169,35 +198,41 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
   const c10d::ProcessGroup group_;
   const Variables parameters_;
   const std::unique_ptr<Reducer> reducer_;
-  std::deque<Keeper> keepers_;  // Of the first parameters.
+
+  // One for each parameter that has been taken over so far. A deque, because
+  // the leaves point to its elements.
+  std::deque<ParameterOwner> owners_;
 
   Mutex mutex_;
   int no_sync_scopes_ ABSL_GUARDED_BY(mutex_) = 0;
-  // Those that are running, and whether each is a step. A step is alone.
+  // The passes that are running, and whether each is a step. If there is a
+  // step, it is the only entry.
   std::map<const engine::Pass*, bool> passes_ ABSL_GUARDED_BY(mutex_);
-  std::vector<bool> is_marked_ ABSL_GUARDED_BY(mutex_);
+  // Whether each parameter has been marked ready in the current step.
+  std::vector<bool> is_marked_ready_ ABSL_GUARDED_BY(mutex_);
 };
 
 DataParallel::NoSyncScope::NoSyncScope(const DataParallel& parallel)
     : state_(parallel.state_) {
-  state_->CountNoSyncScopes(1);
+  state_->AdjustNoSyncScopes(1);
 }
 
-DataParallel::NoSyncScope::~NoSyncScope() { state_->CountNoSyncScopes(-1); }
+DataParallel::NoSyncScope::~NoSyncScope() { state_->AdjustNoSyncScopes(-1); }
 
 absl::StatusOr<DataParallel> DataParallel::Create(
     const c10d::ProcessGroup& group, Variables parameters,
     ReducerOptions options) {
-  // The peers would wait for a rank that failed alone.
-  const auto tell_all = [&](const absl::Status& error) {
+  // An error on this rank alone must fail the group, or the peers would wait.
+  const auto abort_on_error = [&](const absl::Status& error) {
     if (!error.ok()) group.Abort(MessageOf(error));
     return Annotate(error, "DataParallel");
   };
-  TANDEM_RETURN_IF_ERROR(tell_all(CheckParameters(parameters)));
+  TANDEM_RETURN_IF_ERROR(abort_on_error(CheckParameters(parameters)));
   std::vector<Tensor> values;
   for (const Variable& parameter : parameters) {
     if (options.names.size() == values.size()) {
-      options.names.push_back(VariableAccess::LeafOf(parameter)->own_name());
+      options.names.push_back(
+          VariableAccess::LeafOf(parameter)->parameter_name());
     }
     values.push_back(parameter.value());
   }
@@ -205,8 +240,8 @@ absl::StatusOr<DataParallel> DataParallel::Create(
   TANDEM_RETURN_IF_ERROR(Annotate(reducer.status(), "DataParallel"));
   auto state = std::make_shared<State>(group, std::move(parameters),
                                        *std::move(reducer));
-  TANDEM_RETURN_IF_ERROR(tell_all(state->BindLeaves()));
-  TANDEM_RETURN_IF_ERROR(tell_all(state->Broadcast(0)));
+  TANDEM_RETURN_IF_ERROR(abort_on_error(state->TakeOverGradients()));
+  TANDEM_RETURN_IF_ERROR(abort_on_error(state->Broadcast(0)));
   return DataParallel(std::move(state));
 }
 

@@ -1,4 +1,5 @@
-// docs/data-parallel.md is the manual.
+// Data-parallel training, like PyTorch's DistributedDataParallel. See
+// docs/guides/data-parallel.md.
 
 #ifndef TANDEM_AUTOGRAD_DDP_DATA_PARALLEL_H_
 #define TANDEM_AUTOGRAD_DDP_DATA_PARALLEL_H_
@@ -16,19 +17,22 @@ namespace tandem::autograd::ddp {
 
 // Keeps the replicas of a model identical across the ranks of a group.
 //
-// While it lives, a Backward that reaches any of its parameters is a step: it
-// returns with each one's grad() averaged over the ranks. A parameter that the
-// pass did not reach contributes what it had, or zeros; if no rank has a
-// gradient for it, it still has none. Every rank runs equally many steps, one
-// at a time, or calls Join. A pass that fails, or whose loss has, fails the
-// group.
+// While this object lives, a Backward that reaches any of its parameters is a
+// step: it returns with each parameter's grad() averaged over the ranks. For a
+// parameter that its pass did not reach, a rank contributes the gradient that
+// it already had, or zeros. If no rank has a gradient for a parameter, it still
+// has none afterwards.
+//
+// Every rank must run equally many steps, one at a time, or else call Join. A
+// pass that fails, or whose loss carries an error, fails the group.
 //
 // Move-only and thread-compatible.
 class [[nodiscard]] DataParallel {
   class State;
 
  public:
-  // While one lives, passes that start only add to this rank's gradients. The
+  // Accumulates gradients without communicating. A pass that starts while one
+  // of these lives is not a step, and only adds to this rank's gradients. The
   // next step averages the sums.
   class [[nodiscard]] NoSyncScope {
    public:
@@ -41,8 +45,8 @@ class [[nodiscard]] DataParallel {
     const std::shared_ptr<State> state_;
   };
 
-  // A collective call. It checks that all ranks have parameters of the same
-  // shapes and types, and gives them rank 0's values.
+  // Checks that all ranks have parameters of the same shapes and types, and
+  // overwrites them with rank 0's values. Every rank of `group` must call it.
   static absl::StatusOr<DataParallel> Create(const c10d::ProcessGroup& group,
                                              Variables parameters,
                                              ReducerOptions options = {});
@@ -52,16 +56,22 @@ class [[nodiscard]] DataParallel {
 
   NoSyncScope NoSync() const { return NoSyncScope(*this); }
 
-  // A step with no pass: for a rank whose loss reaches no parameter, or to end
-  // an accumulation.
+  // Runs a step without a backward pass, which averages the gradients that the
+  // ranks already have. Call it on a rank whose loss reaches no parameter, or
+  // to end an accumulation under NoSync.
   absl::Status Synchronize() const;
 
-  // Every rank calls it when it has run out of inputs. Until all have, the
-  // steps of the others average over those alone. Then all get the parameters,
-  // and the tensors in `state`, of a rank that made the most steps. Give it the
-  // optimizer's state. It clears the gradients.
+  // Lets ranks have unequal numbers of inputs. Every rank calls it when it has
+  // run out, and it blocks until all have. Meanwhile the other ranks' steps
+  // average over those ranks alone.
+  //
+  // At the end, every rank receives the parameters, and the tensors in `state`,
+  // of a rank that made the most steps. Pass Optimizer::state() as `state`. The
+  // gradients are cleared.
   absl::Status Join(absl::Span<const Tensor> state = {}) const;
 
+  // Returns the reducer that averages the gradients, as for inspecting its
+  // buckets.
   const Reducer& reducer() const;
 
  private:

@@ -7,20 +7,23 @@
 namespace tandem::autograd::ddp {
 namespace {
 
+// Copies `from` into `to`, converting the element type, on the stream of `to`.
 absl::Status Convert(const Tensor& to, const Tensor& from) {
   return kernels::Combine(to, {{1, from}}, 0, to.storage().stream());
 }
 
-Future<Tensor> Compress(const c10d::ProcessGroup& group, const Tensor& values,
-                        DType dtype) {
-  const absl::StatusOr<Tensor> small =
+// Converts `values` to `dtype`, averages that copy over the group, and converts
+// the average back into `values`.
+Future<Tensor> AverageAs(const c10d::ProcessGroup& group, const Tensor& values,
+                         DType dtype) {
+  const absl::StatusOr<Tensor> compressed =
       OpContext::Of(values).New(values.shape(), dtype);
   const absl::Status converted =
-      small.ok() ? Convert(*small, values) : small.status();
+      compressed.ok() ? Convert(*compressed, values) : compressed.status();
   if (!converted.ok()) return Future<Tensor>(converted);
-  return group.AllReduce(*small, ReduceOp::kAverage)
-      .Then([values, small = *small]() -> absl::StatusOr<Tensor> {
-        TANDEM_RETURN_IF_ERROR(Convert(values, small));
+  return group.AllReduce(*compressed, ReduceOp::kAverage)
+      .Then([values, compressed = *compressed]() -> absl::StatusOr<Tensor> {
+        TANDEM_RETURN_IF_ERROR(Convert(values, compressed));
         return values;
       });
 }
@@ -29,12 +32,12 @@ Future<Tensor> Compress(const c10d::ProcessGroup& group, const Tensor& values,
 
 Future<Tensor> CompressToFloat16(const c10d::ProcessGroup& group,
                                  const Bucket& bucket) {
-  return Compress(group, bucket.values, DType::kFloat16);
+  return AverageAs(group, bucket.values, DType::kFloat16);
 }
 
 Future<Tensor> CompressToBFloat16(const c10d::ProcessGroup& group,
                                   const Bucket& bucket) {
-  return Compress(group, bucket.values, DType::kBFloat16);
+  return AverageAs(group, bucket.values, DType::kBFloat16);
 }
 
 }  // namespace tandem::autograd::ddp

@@ -1,4 +1,5 @@
-// Other ways to average a bucket of gradients.
+// Communication hooks, which replace the allreduce that averages a bucket of
+// gradients. See ReducerOptions::hook.
 
 #ifndef TANDEM_AUTOGRAD_DDP_HOOKS_H_
 #define TANDEM_AUTOGRAD_DDP_HOOKS_H_
@@ -12,23 +13,29 @@
 
 namespace tandem::autograd::ddp {
 
+// A group of gradients that are averaged together.
 struct Bucket {
-  // Its place in the step. Buckets are laid out anew after the first step.
+  // The bucket's position in the step. The buckets are laid out again after the
+  // first step, so an index may then stand for other gradients.
   size_t index;
-  // This rank's gradients, and zeros between them, in one dimension.
+  // This rank's gradients as one vector, with zeros as padding between them.
   Tensor values;
 };
 
-// Ends in the bucket's average over all the group's ranks: in its `values`, or
-// in a tensor like it. Each is ready on the stream of its memory.
+// Returns a future of the bucket's average over all the group's ranks, either
+// in `values` itself or in a tensor of the same shape, type and device.
+// `values` is ready on the stream of its memory, and the result must be ready
+// on its own.
 //
-// It is called, on any thread, once the last bucket's future is final. So it
-// may chain any number of collectives. Its error or exception fails the group.
+// The hook is called, on any thread, only once the previous bucket's future is
+// final, so it may chain any number of collectives. An error or an exception
+// from it fails the group.
 using CommunicationHook =
     std::function<Future<Tensor>(const c10d::ProcessGroup&, const Bucket&)>;
 
-// These send half the bytes of float32. Float16 overflows beyond 65,504;
-// bfloat16 keeps 8 bits.
+// CompressToFloat16 and CompressToBFloat16 are hooks that average in a 16-bit
+// type, and so send half the bytes of float32. Float16 overflows beyond 65,504;
+// bfloat16 keeps only 8 significant bits.
 Future<Tensor> CompressToFloat16(const c10d::ProcessGroup& group,
                                  const Bucket& bucket);
 Future<Tensor> CompressToBFloat16(const c10d::ProcessGroup& group,

@@ -17,79 +17,95 @@
 namespace tandem::autograd::ddp {
 
 struct ReducerOptions {
-  // A bucket is closed once it has this many bytes. Smaller buckets start
-  // sooner; larger ones need fewer collectives. Rank 0's holds.
+  // A bucket takes no more gradients once it has this many bytes. Smaller
+  // buckets start sooner; larger ones need fewer collectives. All ranks use
+  // rank 0's value.
   size_t bucket_bytes = size_t{4} << 20;
 
-  // In place of a plain allreduce. Every rank needs the same.
+  // If set, averages each bucket in place of a plain allreduce. Every rank must
+  // give the same hook.
   CommunicationHook hook;
 
-  // Of the parameters, for errors.
+  // The parameters' names, for error messages. Optional.
   std::vector<std::string> names;
 };
 
-// Averages gradients over the ranks of a group while they are still being
-// computed. It does not care what computes them.
+// Averages gradients over the ranks of a group while later ones are still being
+// computed. It works with gradients from any source; DataParallel connects it
+// to Variables.
 //
-// Gradients are views of a few large buckets in the group's memory, where they
-// are reduced in place. Buckets are started strictly in order, so that ranks
-// which finish gradients in different orders still agree. They are first filled
-// from the last parameter to the first, and after one step in the order that
-// rank 0 saw.
+// The gradients are views of a few large buckets in the group's memory, where
+// they are reduced in place. A bucket's reduction starts once all its gradients
+// are ready and every earlier bucket has started, so ranks that finish their
+// gradients in different orders still issue the same collectives. In the first
+// step the buckets are filled from the last parameter to the first. After that
+// they follow the order in which rank 0's gradients became ready.
 //
-// In a step, Add each gradient or write its view, and MarkReady it; then call
-// Finish. Whatever else is issued on the group meanwhile must come at the same
-// point on every rank, or Finish fails; with a hook, issue nothing. Any error
-// but a wrong argument fails the group, and the reducer, for good.
+// In a step, call Add for each gradient or write its view, and then call
+// MarkReady for it. End the step with Finish. Any other collective on the group
+// during a step must come at the same point on every rank, or Finish fails;
+// with a hook, issue none. Any error other than a wrong argument permanently
+// fails the group and the reducer.
 //
 // Thread-safe, but no call may overlap Finish or Join.
 class Reducer {
  public:
-  // A collective call. Only the shapes, floating-point types and devices of
-  // `parameters` matter; ranks that differ in them all get FailedPrecondition.
+  // Creates a reducer with one gradient for each of `parameters`, which must be
+  // floating-point. Every rank of `group` must call it. Only the parameters'
+  // shapes, types and devices matter; if the ranks differ in those, all get
+  // FailedPrecondition.
   static absl::StatusOr<std::unique_ptr<Reducer>> Create(
       const c10d::ProcessGroup& group, absl::Span<const Tensor> parameters,
       const ReducerOptions& options = {});
 
   virtual ~Reducer() = default;
 
-  // Where a gradient lies until the next Finish has returned, ready on the
-  // stream of that memory. Empty if there is no such index.
+  // Returns the part of a bucket that holds gradient `index`, or an empty
+  // tensor if there is no such index. The view is ready on the stream of its
+  // memory. Ask again after each Finish, which may move it.
   virtual Tensor view(size_t index) const = 0;
 
-  // The same, with `stream` ordered after what is queued there, so that it may
-  // write.
+  // Returns view(index), and orders `stream` after the work queued on the
+  // view's own stream, so that `stream` may write it.
   Tensor view(size_t index, const Stream& stream) const;
 
-  // That, unless no rank has given it anything since it was last cleared.
+  // Returns view(index), or nullopt if no rank has produced this gradient since
+  // it was last cleared.
   virtual std::optional<Tensor> gradient(size_t index) const = 0;
+
+  // Drops gradient `index`, so that the next Add sets it. Does nothing if the
+  // gradient has been marked ready in this step.
   virtual void Clear(size_t index) = 0;
 
-  // Adds to a gradient, or sets one that was cleared. If its bucket has left,
-  // Finish reduces this part by itself.
+  // Adds `gradient` to gradient `index`, or sets that if it was cleared. If the
+  // reduction of its bucket has already started, the addition is late: Finish
+  // averages it with a collective of its own.
   virtual absl::Status Add(size_t index, const Tensor& gradient) = 0;
 
-  // Says that the view holds this rank's gradient, once `stream` has passed
-  // this point. From now until Finish, only Add may touch it.
+  // Declares that the view holds this rank's gradient once the work queued so
+  // far on `stream` is done, and starts the buckets that this completes. From
+  // then until Finish, only Add may touch the view.
   virtual absl::Status MarkReady(size_t index, const Stream& stream) = 0;
   absl::Status MarkReady(size_t index) { return MarkReady(index, Stream()); }
 
-  // Waits until every gradient holds its average, and starts a new step. One
-  // that was neither added to nor marked counts as zeros, and is cleared if
-  // that is so on every rank.
+  // Blocks until every gradient holds its average, and begins a new step. A
+  // gradient that was neither added to nor marked ready in this step counts as
+  // zeros. If that is so on every rank, the gradient is cleared.
   virtual absl::Status Finish() = 0;
 
-  // For a rank that has run out of inputs: answers the others' steps until all
-  // have called this. Their averages are over the ranks that have not. It
-  // clears the gradients. Returns the lowest of the ranks that made the most
-  // steps, or nothing if all made equally many.
+  // Takes part in the other ranks' steps, contributing nothing, until all ranks
+  // have called Join. Call it when this rank has run out of inputs. Those steps
+  // average over the ranks that have not joined. Clears the gradients.
+  //
+  // Returns the lowest of the ranks that made the most steps, or nullopt if all
+  // made equally many.
   virtual absl::StatusOr<std::optional<int>> Join() = 0;
 
-  // Gives up this step. The peers would wait for it, or pair it with the next,
-  // so this fails the group.
+  // Abandons the current step and fails the group, since the peers would
+  // otherwise wait for this step or pair it with this rank's next one.
   virtual void Abort(const absl::Status& cause) = 0;
 
-  // The indices of the gradients in each bucket.
+  // Returns the indices of the gradients in each bucket.
   virtual std::vector<std::vector<size_t>> buckets() const = 0;
 };
 

@@ -1,5 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_library", "tandem_test")
 
+# Runs backward passes over a graph of nodes. It knows nothing of tensors, so any array type can use it.
 tandem_library(
     name = "engine",
     srcs = [
@@ -36,6 +37,7 @@ tandem_library(
     ],
 )
 
+# Drives the engine with plain doubles as gradients.
 tandem_test(
     name = "engine_test",
     srcs = ["pass/engine_test.cc"],

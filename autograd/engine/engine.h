@@ -1,4 +1,5 @@
-// Backward passes over a graph of nodes. docs/autograd.md is the manual.
+// Runs backward passes over a graph of nodes (node.h). Code that works with
+// Variables uses autograd/backward.h instead. See docs/guides/autograd.md.
 
 #ifndef TANDEM_AUTOGRAD_ENGINE_ENGINE_H_
 #define TANDEM_AUTOGRAD_ENGINE_ENGINE_H_
@@ -17,18 +18,19 @@
 
 namespace tandem::autograd::engine {
 
-// Where a pass starts, and with what gradient.
+// A value at which a pass starts, and the gradient of that value.
 struct Root {
   Edge edge;
   Ref<Gradient> gradient;
 
-  // In place of `gradient`: one that comes from outside while the pass runs. If
-  // this fails, so does the pass.
+  // If set, replaces `gradient` with one that arrives while the pass is
+  // running. If the future fails, so does the pass.
   std::optional<Future<Ref<Gradient>>> later;
 };
 
-// What the maker of a pass tells nodes of its own kind. The maker owns it, and
-// nodes on any thread may use it.
+// A base class for data that the creator of a pass shares with its own kinds of
+// node, which find it in Options::attachment. The creator owns the object, and
+// nodes may use it on any thread.
 class Attachment {
  public:
   virtual ~Attachment() = default;
@@ -38,84 +40,95 @@ struct Options {
   // Whether nodes keep their saved values, so that the graph can be run again.
   bool keep_graph = false;
 
-  // Asks the nodes to record how they compute gradients, for a further pass. It
-  // implies keep_graph.
+  // Asks the nodes to record history while they compute gradients, so that a
+  // further pass can differentiate those. It implies keep_graph.
   bool create_graph = false;
 
-  // If there are any, only nodes that lead to one are run. The pass then ends
-  // in their gradients, in this order, which are null where none came.
+  // The values whose gradients are wanted. If there are any, only the nodes
+  // that lead to one of them run, and the pass returns their gradients in this
+  // order, with null for a value that no gradient reached.
   std::vector<Edge> inputs;
 
-  // Runs the nodes of `inputs` too, and ends in no gradients.
+  // Runs the nodes of `inputs` too, instead of returning the gradients that
+  // reach them. The pass then returns no gradients.
   bool run_inputs = false;
 
-  // The caller's. The roots' gradients are ready on it, and when the pass
-  // succeeds it is ordered after every node. So are the leaves' streams.
+  // The caller's stream, on which the roots' gradients must be ready. When the
+  // pass succeeds, this stream and those of the leaves are ordered after the
+  // work of every node.
   Stream stream;
 
-  // Fails at the first node whose gradients hold a NaN.
+  // Fails the pass at the first node whose gradients hold a NaN.
   bool check_nan = false;
 
-  // The engine does not look at it. It must last until the pass is final.
+  // Data for the nodes, which the engine itself ignores. It must live until the
+  // pass has ended.
   Attachment* attachment = nullptr;
 };
 
-// One backward pass. It runs each node that its roots reach, after all the
-// nodes that feed it.
+// One backward pass. It runs each node that its roots reach, once all the nodes
+// that send that node a gradient have run.
 //
-// A node on a device runs on that device's worker thread, and the others one at
-// a time on the thread or executor that runs the pass. A pass made inside a
-// node treats all its nodes as the latter, so passes nest to any depth. With
-// one thread and no futures, the order depends only on the shape of the graph.
-// A leaf runs as soon as it can, so that work on its gradient overlaps the
-// rest.
+// A node whose stream is on a device runs on that device's worker thread. The
+// other nodes run one at a time on the thread or executor that runs the pass. A
+// pass that is started inside a node runs all of its nodes in the second way,
+// so passes can nest to any depth without waiting for a busy worker thread.
 //
-// The first error or exception ends the pass. No further node starts, and it is
-// final once the nodes that were running have returned.
+// With one thread and no futures, the order of the nodes depends only on the
+// shape of the graph. A leaf runs as soon as it can, so that work on its
+// gradient, such as an allreduce, overlaps the rest of the pass.
+//
+// The first error or exception ends the pass: no further node starts, and the
+// caller gets the error once the nodes that were running have returned.
 //
 // Thread-safe. Any number of passes may run at once.
 class Pass {
  public:
-  // Is given the pass's error so far. Its own error counts if there was none.
+  // Receives the status of the pass so far. If that is OK, an error that the
+  // callback returns becomes the error of the pass.
   using FinalCallback = absl::AnyInvocable<absl::Status(const absl::Status&)>;
 
-  // Finds what the pass will run. It holds the graph until it ends.
+  // Walks the graph from `roots` and returns a pass that has not started. The
+  // pass keeps the graph alive until it ends.
   static absl::StatusOr<std::shared_ptr<Pass>> Create(std::vector<Root> roots,
                                                       Options options = {});
 
   virtual ~Pass() = default;
 
-  // Runs the pass on the calling thread, until it ends. Call this or Start,
-  // once.
+  // Runs the pass on the calling thread until it ends, and returns the
+  // gradients of Options::inputs. Call either Run or Start, and only once.
   virtual absl::StatusOr<Gradients> Run() = 0;
 
-  // Runs it on a thread of its own, or on `executor`, which must outlive it. It
-  // goes on if every handle is dropped.
+  // Starts the pass on a thread of its own, or on `executor`, which must
+  // outlive it. The pass continues even if every handle to it is dropped.
   Future<Gradients> Start() { return Start(nullptr); }
   virtual Future<Gradients> Start(Executor* executor) = 0;
 
-  // Ends it with `error`, unless it has ended or failed. If it was given an
-  // executor and no node is running, its final callbacks run in this call.
+  // Ends the pass with `error`, unless it has already ended or failed. If Start
+  // was given an executor and no node is running, the final callbacks run
+  // inside this call.
   virtual void Fail(absl::Status error) = 0;
   void Cancel() { Fail(absl::CancelledError("the pass was cancelled")); }
 
-  // Runs `callback` once, after the last node, even if the pass fails. If it
-  // has ended, that is now.
+  // Runs `callback` once, after the last node, even if the pass fails. If the
+  // pass has already ended, the callback runs inside this call.
   virtual void AddFinalCallback(FinalCallback callback) = 0;
 
-  // The pass that this one is Run in, at whatever depth; or else this one.
+  // Returns the top-level pass inside which Run was called on this one, at
+  // whatever depth. Returns this pass if it is not nested.
   virtual Pass& outermost() = 0;
 
-  // For nodes and final callbacks. Its inputs are gone.
+  // Returns the options, for nodes and final callbacks to read. Their `inputs`
+  // have been emptied.
   virtual const Options& options() const = 0;
 };
 
-// Creates a pass and runs it.
+// Creates a pass and runs it on the calling thread.
 absl::StatusOr<Gradients> RunBackward(std::vector<Root> roots,
                                       Options options = {});
 
-// The graph behind `roots`, in Graphviz's DOT language. Arrows go as gradients
-// do.
+// Returns the graph that `roots` reach, in Graphviz's DOT language. Arrows
+// point in the direction in which gradients flow.
 std::string ToGraphviz(absl::Span<const Edge> roots);
 
 }  // namespace tandem::autograd::engine

@@ -1,3 +1,5 @@
+// Implements autograd/backward.h and graph/roots.h.
+
 #include "tandem/autograd/backward.h"
 
 #include <utility>
@@ -10,7 +12,9 @@
 namespace tandem::autograd {
 namespace {
 
-absl::StatusOr<Variable> SeedOf(const Output& output) {
+// Returns the gradient with which a pass starts at `output`: the one that the
+// caller gave, or else 1.
+absl::StatusOr<Variable> InitialGradient(const Output& output) {
   const Tensor& value = output.value.value();
   if (!output.value.requires_grad()) {
     return InvalidArgument("this %s depends on no parameter", value.Describe());
@@ -28,10 +32,13 @@ absl::StatusOr<Variable> SeedOf(const Output& output) {
   return Variable::Constant(std::move(one));
 }
 
-// A wrong output still makes a pass, one that has failed. Its leaves thus hear
-// of it, and data-parallel peers do not wait for gradients that will never
-// come.
-absl::StatusOr<std::shared_ptr<engine::Pass>> Prepare(
+// Creates the engine's pass for `outputs`. `name` is the public function's, for
+// error messages.
+//
+// An invalid output still yields a pass, which has already failed. Running it
+// tells the leaves of the failure, so that data-parallel peers do not wait for
+// gradients that will never come.
+absl::StatusOr<std::shared_ptr<engine::Pass>> CreatePass(
     const char* name, absl::Span<const Output> outputs,
     const std::optional<Stream>& stream, engine::Options options) {
   if (outputs.empty()) return InvalidArgument("%s: there is no output", name);
@@ -60,10 +67,12 @@ absl::Status AddRootsOf(const char* name, absl::Span<const Output> outputs,
   for (const Output& output : outputs) {
     status.Update(output.value.status());
     status.Update(Annotate(VariableAccess::CheckIntact(output.value), name));
-    absl::StatusOr<Variable> seed = status.ok() ? SeedOf(output) : Variable();
-    status.Update(Annotate(seed.status(), name));
-    roots.push_back({output.value.edge(),
-                     seed.ok() ? std::move(*seed).ToGradient() : nullptr});
+    absl::StatusOr<Variable> gradient =
+        status.ok() ? InitialGradient(output) : Variable();
+    status.Update(Annotate(gradient.status(), name));
+    roots.push_back(
+        {output.value.edge(),
+         gradient.ok() ? std::move(*gradient).ToGradient() : nullptr});
   }
   return status;
 }
@@ -72,10 +81,10 @@ absl::StatusOr<std::shared_ptr<engine::Pass>> PrepareBackward(
     absl::Span<const Output> outputs, const BackwardOptions& options) {
   TANDEM_RETURN_IF_ERROR(
       Annotate(CheckParameters(options.inputs), "Backward: its inputs"));
-  return Prepare("Backward", outputs, options.stream,
-                 {.keep_graph = options.keep_graph,
-                  .inputs = EdgesOf(options.inputs),
-                  .run_inputs = true});
+  return CreatePass("Backward", outputs, options.stream,
+                    {.keep_graph = options.keep_graph,
+                     .inputs = EdgesOf(options.inputs),
+                     .run_inputs = true});
 }
 
 absl::Status Backward(absl::Span<const Output> outputs,
@@ -100,16 +109,17 @@ absl::StatusOr<Variables> Gradients(absl::Span<const Output> outputs,
     }
   }
   TANDEM_ASSIGN_OR_RETURN(const auto pass,
-                          Prepare("Gradients", outputs, options.stream,
-                                  {.keep_graph = options.keep_graph,
-                                   .create_graph = options.create_graph,
-                                   .inputs = EdgesOf(inputs)}));
+                          CreatePass("Gradients", outputs, options.stream,
+                                     {.keep_graph = options.keep_graph,
+                                      .create_graph = options.create_graph,
+                                      .inputs = EdgesOf(inputs)}));
   TANDEM_ASSIGN_OR_RETURN(engine::Gradients captured, pass->Run());
   Variables gradients;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Tensor& input = inputs[i].value();
     if (captured[i]) {
-      // One may be the caller's own seed, with a history.
+      // The gradient may be the very one that the caller gave for an output,
+      // and so have a history even without create_graph.
       const Variable gradient = Variable::FromGradient(std::move(captured[i]));
       gradients.push_back(options.create_graph ? gradient : gradient.Detach());
     } else if (options.allow_unused) {

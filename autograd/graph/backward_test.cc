@@ -1,4 +1,5 @@
-// Passes over Variables: their options, hooks, custom functions and checks.
+// Tests backward passes over Variables: their options, hooks and checks,
+// user-defined functions, and checkpoints.
 
 #include <array>
 #include <stdexcept>
@@ -48,6 +49,7 @@ TEST(BackwardTest, SecondPassNeedsTheGraphKeptButViewsLast) {
 TEST(BackwardTest, OnlyWhatLeadsToTheInputsRuns) {
   const Variable a = Scalar(2);
   const Variable b = Scalar(3);
+  // This node returns an invalid gradient, so any pass that runs it fails.
   const Variable pruned =
       Tap::On(b, [](const auto&, const auto&) { return Variable(); });
   const Variable middle = a * a;
@@ -155,16 +157,19 @@ TEST(BackwardTest, MemoryComesFromTheOperandsAllocatorAndIsFreedAsThePassGoes) {
       allocator::CachingAllocator::Create(Device::Cpu()).value();
   const Variable x = Variable::Parameter(
       Tensor::Zeros({100}, DType::kFloat32, allocator).value());
-  size_t at_the_end = 0;
+  size_t live_bytes_at_last_node = 0;
   Variable y = Tap::On(x, [&](const auto&, const Variable& gradient) {
-    at_the_end = allocator.stats().live_bytes;
+    live_bytes_at_last_node = allocator.stats().live_bytes;
     return gradient;
   });
   for (int i = 0; i < 5; ++i) y = Tanh(y);
   y = Sum(y);
+  // A vector takes 400 bytes. Before the pass, x, the five saved results of
+  // Tanh and the sum are alive; at the last node, only x, one gradient and the
+  // sum.
   EXPECT_EQ(allocator.stats().live_bytes, 400 + 5 * 400 + 4);
   ASSERT_OK(Backward(y));
-  EXPECT_EQ(at_the_end, 400 + 400 + 4);
+  EXPECT_EQ(live_bytes_at_last_node, 400 + 400 + 4);
 }
 
 TEST(BackwardTest, PassesOnSeveralThreadsShareAGraphAndItsParameters) {
@@ -186,9 +191,9 @@ TEST(BackwardTest, PassesOnSeveralThreadsShareAGraphAndItsParameters) {
 TEST(BackwardTest, APassRunsInTheBackground) {
   const Variable x = Scalar(3);
   Promise<> go;
-  const Variable y =
-      Tap::On(x, [gate = go.future()](const auto&, const Variable& gradient) {
-        gate.Wait().IgnoreError();
+  const Variable y = Tap::On(
+      x, [may_continue = go.future()](const auto&, const Variable& gradient) {
+        may_continue.Wait().IgnoreError();
         return gradient;
       });
   const auto ended = autograd::PrepareBackward({{y * y}}).value()->Start();
@@ -198,6 +203,7 @@ TEST(BackwardTest, APassRunsInTheBackground) {
   EXPECT_THAT(Grad(x), ElementsAre(6));
 }
 
+// Freeing any of the three chains by recursion would overflow the stack.
 TEST(BackwardTest, LongChainsAreFreedInConstantStack) {
   const Variable one = Scalar(1);
   Variable by_saved_values = one;
@@ -212,6 +218,7 @@ TEST(BackwardTest, LongChainsAreFreedInConstantStack) {
   EXPECT_THAT(Grad(one), ElementsAre(1));
 }
 
+// A parameter's name must not be able to inject DOT syntax into ToGraphviz.
 TEST(BackwardTest, APictureKeepsNamesAsText) {
   const Variable x = Variable::Parameter(Of({}, {1}), "\"];\\N\n&lt;");
   EXPECT_EQ(
@@ -220,14 +227,16 @@ TEST(BackwardTest, APictureKeepsNamesAsText) {
       "  n1 [label=\"Parameter \\\"];\\\\N &amp;lt; float32[]\"];\n}\n");
 }
 
-// Gives exp(x), x * y, and a count.
+// A function of x and y with three results: exp(x), x * y, and an integer,
+// which can have no gradient. It throws unless it is given two inputs.
 class ExpAndProduct final : public autograd::Function {
  public:
-  explicit ExpAndProduct(bool twice) : twice_(twice) {}
+  explicit ExpAndProduct(bool has_second_derivative)
+      : has_second_derivative_(has_second_derivative) {}
 
   std::string_view name() const override { return "ExpAndProduct"; }
   int num_results() const override { return 3; }
-  bool has_second_derivative() const override { return twice_; }
+  bool has_second_derivative() const override { return has_second_derivative_; }
 
   absl::StatusOr<Variables> Forward(ForwardContext& context,
                                     absl::Span<const Variable> x) override {
@@ -248,22 +257,24 @@ class ExpAndProduct final : public autograd::Function {
   }
 
  private:
-  const bool twice_;
+  const bool has_second_derivative_;
 };
 
 TEST(FunctionTest, HasSeveralResultsAndASecondDerivativeOnlyIfItSaysSo) {
   const std::vector<Tensor> inputs = {Of<double>({2}, {0.5, -1}),
                                       Of<double>({2}, {2, 3})};
-  for (const bool twice : {false, true}) {
+  for (const bool has_second_derivative : {false, true}) {
     for (const bool uses_both : {false, true}) {
       const auto function = [&](absl::Span<const Variable> x) {
-        const Variables y = Call(std::make_unique<ExpAndProduct>(twice), x);
+        const Variables y =
+            Call(std::make_unique<ExpAndProduct>(has_second_derivative), x);
         EXPECT_FALSE(y[2].requires_grad());
         return uses_both ? y[0] * y[1] : y[1];
       };
       EXPECT_OK(autograd::GradCheck(function, inputs));
-      EXPECT_EQ(autograd::GradCheck(function, inputs, {.order = 2}).code(),
-                twice ? StatusCode::kOk : StatusCode::kUnimplemented);
+      EXPECT_EQ(
+          autograd::GradCheck(function, inputs, {.order = 2}).code(),
+          has_second_derivative ? StatusCode::kOk : StatusCode::kUnimplemented);
     }
   }
 }
@@ -297,12 +308,13 @@ TEST(CheckpointTest, KeepsOnlyItsInputAndRecomputesOnce) {
   calls = 0;
   const Variable loss = Sum(Checkpoint(
       [&](const Variable& x) { return layers(Checkpoint(layers, x)); }, w));
+  // Only w and the loss are alive: none of the layers' results was kept.
   EXPECT_EQ(allocator.stats().live_bytes, 400 + 4);
   ASSERT_OK(Backward(loss));
   EXPECT_EQ(Grad(w), plain);
-  EXPECT_EQ(
-      calls,
-      2 + 2 + 1);  // The inner one is also part of the outer's second call.
+  // Each checkpoint calls `layers` twice, and the outer one's second call also
+  // repeats the inner one's first.
+  EXPECT_EQ(calls, 2 + 2 + 1);
   EXPECT_EQ(allocator.stats().live_bytes, 400 + 400 + 4);
 }
 
@@ -368,8 +380,8 @@ TEST(BackwardTest, AReshapeThatCopiesIsNoView) {
               FailsWith(StatusCode::kInvalidArgument, "-1, 3"));
 }
 
-// A sum gives one gradient to both operands, so another stream may have yet to
-// read what looks free to be added to.
+// An addition passes one gradient tensor to both operands. That tensor may look
+// free to be added to in place while another stream has yet to read it.
 TEST(BackwardTest, RandomGraphsOnSeveralStreamsGiveTheCpusGradients) {
   const Device device = Device::HostStreams();
   const Allocator allocator =
@@ -377,6 +389,8 @@ TEST(BackwardTest, RandomGraphsOnSeveralStreamsGiveTheCpusGradients) {
   const std::array streams = {device.default_stream(),
                               device.NewStream().value(),
                               device.NewStream().value()};
+  // Returns the gradients of the three parameters of a random graph, which lie
+  // on three streams or all on the CPU.
   const auto differentiate = [&](int seed, bool on_streams) {
     std::mt19937 random(seed);
     Variables values;

@@ -1,3 +1,6 @@
+// Implements autograd/function.h: runs a user's Function, and adapts it to the
+// engine as a node.
+
 #include "tandem/autograd/function.h"
 
 #include <algorithm>
@@ -9,16 +12,18 @@
 namespace tandem::autograd {
 namespace {
 
-using internal::Saved;
+using internal::SavedValue;
 
-// What is remembered of a value, to check or make its gradient.
-struct Form {
-  explicit Form(const Tensor& value)
+// The shape, type, stream and allocator of a value. They are enough to check or
+// create its gradient, without keeping the value alive.
+struct TensorSpec {
+  explicit TensorSpec(const Tensor& value)
       : shape(value.shape().begin(), value.shape().end()),
         dtype(value.dtype()),
         op_context(OpContext::Of(value)) {}
 
-  bool Fits(const Tensor& gradient) const {
+  // Returns whether `gradient` has this shape, type and device.
+  bool Matches(const Tensor& gradient) const {
     return gradient.shape() == shape && gradient.dtype() == dtype &&
            gradient.storage().stream().device() == op_context.stream.device();
   }
@@ -28,24 +33,27 @@ struct Form {
   OpContext op_context;
 };
 
-std::vector<Form> FormsOf(absl::Span<const Variable> variables) {
-  std::vector<Form> forms;
+std::vector<TensorSpec> SpecsOf(absl::Span<const Variable> variables) {
+  std::vector<TensorSpec> specs;
   for (const Variable& variable : variables) {
-    forms.emplace_back(variable.value());
+    specs.emplace_back(variable.value());
   }
-  return forms;
+  return specs;
 }
 
-// Makes a value that is ready on `stream` ready on its own.
-void Publish(const Tensor& value, const Stream& stream) {
-  const Stream home = value.storage().stream();
-  if (home == stream || stream.is_cpu()) return;
+// Orders the stream of the memory of `value` after `stream`, on which the value
+// was computed. The rest of autograd expects a tensor to be ready on its own
+// stream.
+void MakeReadyOnOwnStream(const Tensor& value, const Stream& stream) {
+  const Stream own_stream = value.storage().stream();
+  if (own_stream == stream || stream.is_cpu()) return;
   value.RecordStream(stream);
-  stream.Record().WaitOn(home);
+  stream.Record().WaitOn(own_stream);
 }
 
-// Stands between a gradient and what it was made from, where that is not known
-// well enough to differentiate.
+// The history of the gradients that a Function with no second derivative has
+// computed under create_graph. A pass that reaches this node fails, instead of
+// silently treating those gradients as constants.
 class NoSecondDerivative final : public engine::Node {
  public:
   NoSecondDerivative(std::string_view name, engine::Edges sources)
@@ -61,6 +69,8 @@ class NoSecondDerivative final : public engine::Node {
   const std::string name_;
 };
 
+// The node of one call of a Function. It owns the function and its saved values
+// until ReleaseSaved.
 class FunctionNode final : public engine::Node {
  public:
   FunctionNode(std::unique_ptr<Function> function, engine::Edges edges,
@@ -71,76 +81,91 @@ class FunctionNode final : public engine::Node {
         name_(function->name()),
         turn_(function->is_collective() ? NextTurn() : 0),
         function_(std::move(function)),
-        inputs_(FormsOf(inputs)),
-        results_(FormsOf(results)) {
+        input_specs_(SpecsOf(inputs)),
+        result_specs_(SpecsOf(results)) {
+    // A saved result gets this node as its history when it is loaded. An input
+    // that the function returned unchanged keeps the history that it has.
     for (const Variable& value : context.saved) {
-      const auto is_it = [&](const Variable& other) {
+      const auto is_same = [&](const Variable& other) {
         return other.IsSameAs(value);
       };
-      const auto result = std::ranges::find_if(results, is_it);
+      const auto result = std::ranges::find_if(results, is_same);
       saved_.push_back(
-          result == results.end() || std::ranges::any_of(inputs, is_it)
-              ? Saved::Operand(value)
-              : Saved::Result(value.value(), result - results.begin()));
+          result == results.end() || std::ranges::any_of(inputs, is_same)
+              ? SavedValue::Operand(value)
+              : SavedValue::Result(value.value(), result - results.begin()));
     }
   }
 
   std::string_view name() const override { return name_; }
 
  private:
+  // Calls Function::Backward, and checks and passes on the gradients that it
+  // returns.
   absl::Status Apply(engine::Step& step) override {
     const BackwardScope scope(step, *this);
-    const OpContext here = {stream()};
+    const OpContext op_context = {stream()};
     Variables saved;
-    for (const Saved& each : saved_) {
+    for (const SavedValue& each : saved_) {
       TANDEM_RETURN_IF_ERROR(saved.emplace_back(each.Load(this)).status());
-      here.Use(saved.back().value());
+      op_context.WaitAndRecordUse(saved.back().value());
     }
-    TANDEM_ASSIGN_OR_RETURN(const Variables gradients, TakeGradients(step));
-    std::vector<bool> needs(inputs_.size());
+    TANDEM_ASSIGN_OR_RETURN(const Variables gradients,
+                            TakeResultGradients(step));
+    std::vector<bool> needs(input_specs_.size());
     for (size_t i = 0; i < needs.size(); ++i) needs[i] = step.Needs(i);
 
-    const bool is_opaque =
+    // If the pass creates a graph but Backward cannot be differentiated, record
+    // nothing inside it, and give its gradients a history that fails instead.
+    const bool blocks_second_derivative =
         internal::mode.records && !function_->has_second_derivative();
-    internal::mode.records &= !is_opaque;
+    internal::mode.records &= !blocks_second_derivative;
     TANDEM_ASSIGN_OR_RETURN(
         Function::InputGradients given,
         function_->Backward({stream(), std::move(saved), needs, step.pass()},
                             gradients));
-    if (given.size() != inputs_.size()) {
+    if (given.size() != input_specs_.size()) {
       return InvalidArgument("it gave %d gradients for %d inputs", given.size(),
-                             inputs_.size());
+                             input_specs_.size());
     }
-    const engine::Edge barrier =
-        is_opaque ? Barrier(gradients) : engine::Edge();
+    const engine::Edge refusing_edge =
+        blocks_second_derivative ? NewNoSecondDerivativeEdge(gradients)
+                                 : engine::Edge();
     for (size_t i = 0; i < given.size(); ++i) {
       if (!needs[i] || !given[i]) continue;
-      TANDEM_RETURN_IF_ERROR(CheckFit(i, *given[i]));
-      Publish(given[i]->value(), stream());
-      if (is_opaque) given[i] = Variable::Computed(given[i]->value(), barrier);
+      TANDEM_RETURN_IF_ERROR(CheckInputGradient(i, *given[i]));
+      MakeReadyOnOwnStream(given[i]->value(), stream());
+      if (blocks_second_derivative) {
+        given[i] = Variable::Computed(given[i]->value(), refusing_edge);
+      }
       step.operands()[i] = std::move(*given[i]).ToGradient();
     }
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Variables> TakeGradients(engine::Step& step) const {
+  // Moves the results' gradients out of `step`, with zeros for those that are
+  // null, and makes them ready on the node's stream.
+  absl::StatusOr<Variables> TakeResultGradients(engine::Step& step) const {
     Variables gradients;
-    for (size_t i = 0; i < results_.size(); ++i) {
+    for (size_t i = 0; i < result_specs_.size(); ++i) {
       if (Ref<engine::Gradient>& gradient = step.results()[i]) {
         gradients.push_back(Variable::FromGradient(std::move(gradient)));
       } else {
-        const Form& form = results_[i];
+        const TensorSpec& spec = result_specs_[i];
         TANDEM_ASSIGN_OR_RETURN(Tensor zeros,
-                                form.op_context.New(form.shape, form.dtype));
-        form.op_context.stream.Fill(zeros.data(), 0, zeros.nbytes());
+                                spec.op_context.New(spec.shape, spec.dtype));
+        spec.op_context.stream.Fill(zeros.data(), 0, zeros.nbytes());
         gradients.push_back(Variable::Constant(std::move(zeros)));
       }
-      OpContext{stream()}.Use(gradients.back().value());
+      OpContext{stream()}.WaitAndRecordUse(gradients.back().value());
     }
     return gradients;
   }
 
-  engine::Edge Barrier(const Variables& gradients) const {
+  // Returns an edge to a new NoSecondDerivative node. That node leads to all
+  // that the inputs' gradients depend on, which is the inputs and `gradients`,
+  // so that pruning cannot skip it.
+  engine::Edge NewNoSecondDerivativeEdge(const Variables& gradients) const {
     engine::Edges sources(edges().begin(), edges().end());
     for (const Variable& gradient : gradients) {
       sources.push_back(gradient.edge());
@@ -148,14 +173,16 @@ class FunctionNode final : public engine::Node {
     return {MakeRef<NoSecondDerivative>(name_, std::move(sources))};
   }
 
-  absl::Status CheckFit(size_t input, const Variable& gradient) const {
+  // Fails unless `gradient` has the shape, type and device of that input.
+  absl::Status CheckInputGradient(size_t input,
+                                  const Variable& gradient) const {
     TANDEM_RETURN_IF_ERROR(gradient.status());
-    const Form& form = inputs_[input];
-    if (form.Fits(gradient.value())) return absl::OkStatus();
+    const TensorSpec& spec = input_specs_[input];
+    if (spec.Matches(gradient.value())) return absl::OkStatus();
     return InvalidArgument("it gave %s as the gradient of input %d, %s%s on %s",
                            DescribeWithDevice(gradient.value()), input,
-                           NameOf(form.dtype), ShapeToString(form.shape),
-                           form.op_context.stream.device().name());
+                           NameOf(spec.dtype), ShapeToString(spec.shape),
+                           spec.op_context.stream.device().name());
   }
 
   void ReleaseSaved() override {
@@ -167,18 +194,21 @@ class FunctionNode final : public engine::Node {
   bool RunsWithoutGradient() const override { return turn_ != 0; }
 
   const std::string name_;
-  const uint64_t turn_;
+  const uint64_t turn_;  // Not 0 only for a collective.
   std::unique_ptr<Function> function_;
-  const std::vector<Form> inputs_;
-  const std::vector<Form> results_;
-  std::vector<Saved> saved_;
+  const std::vector<TensorSpec> input_specs_;
+  const std::vector<TensorSpec> result_specs_;
+  std::vector<SavedValue> saved_;
 };
 
+// Calls Function::Forward on `context.stream` with recording off, and checks
+// what it returns and saves. Makes each new value ready on its own stream.
 absl::StatusOr<Variables> RunForward(Function& function,
                                      Function::ForwardContext& context,
                                      absl::Span<const Variable> inputs) {
-  for (const Variable& input : inputs)
-    OpContext{context.stream}.Use(input.value());
+  for (const Variable& input : inputs) {
+    OpContext{context.stream}.WaitAndRecordUse(input.value());
+  }
   const internal::Override<internal::Mode> scope(
       internal::mode, {.records = false, .stream = &context.stream});
   TANDEM_ASSIGN_OR_RETURN(Variables results, CatchExceptions([&] {
@@ -191,45 +221,50 @@ absl::StatusOr<Variables> RunForward(Function& function,
   for (const Variables* values : {&results, &context.saved}) {
     for (const Variable& value : *values) {
       TANDEM_RETURN_IF_ERROR(value.status());
-      const auto is_it = [&](const Variable& input) {
+      const auto is_same = [&](const Variable& input) {
         return input.IsSameAs(value);
       };
-      if (std::ranges::none_of(inputs, is_it)) {
-        Publish(value.value(), context.stream);
+      if (std::ranges::none_of(inputs, is_same)) {
+        MakeReadyOnOwnStream(value.value(), context.stream);
       }
     }
   }
   return results;
 }
 
+// Does the work of Call, but returns an error as a status: checks the inputs,
+// runs the function, and gives the results a node if any input needs a
+// gradient. `edges` are those of `inputs`.
 absl::StatusOr<Variables> TryCall(std::unique_ptr<Function> function,
                                   absl::Span<const Variable> inputs,
                                   const engine::Edges& edges) {
-  absl::Status skipped;
+  absl::Status inputs_status;
   std::vector<const Variable*> operands;
   Stream stream;
   bool is_tracked = false;
   for (const Variable& input : inputs) {
-    skipped.Update(input.status());
+    inputs_status.Update(input.status());
     internal::WatchOperand(input);
     if (internal::mode.records) {
-      skipped.Update(
+      inputs_status.Update(
           Annotate(VariableAccess::CheckIntact(input), function->name()));
       is_tracked |= input.requires_grad();
     }
     if (stream.is_cpu()) stream = StreamFor(input.value());
     operands.push_back(&input);
   }
-  if (!skipped.ok()) {
-    function->OnSkipped(skipped);
-    return skipped;
+  if (!inputs_status.ok()) {
+    function->OnSkipped(inputs_status);
+    return inputs_status;
   }
 
   Function::ForwardContext context = {stream};
   absl::StatusOr<Variables> results = RunForward(*function, context, inputs);
   TANDEM_RETURN_IF_ERROR(Annotate(results.status(), function->name()));
   for (const Variable& result : *results) {
-    if (!internal::mode.checks_nan || !CheckReal(result.value()).ok()) continue;
+    if (!internal::mode.checks_nan ||
+        !CheckDifferentiableType(result.value()).ok())
+      continue;
     TANDEM_RETURN_IF_ERROR(
         CheckNoNan(function->name(), result.value(), operands));
   }
@@ -240,8 +275,8 @@ absl::StatusOr<Variables> TryCall(std::unique_ptr<Function> function,
   }
   for (int i = 0; i < std::ssize(*results); ++i) {
     const Tensor& value = (*results)[i].value();
-    (*results)[i] =
-        Variable::Computed(value, {CheckReal(value).ok() ? node : nullptr, i});
+    (*results)[i] = Variable::Computed(
+        value, {CheckDifferentiableType(value).ok() ? node : nullptr, i});
   }
   return results;
 }
@@ -253,7 +288,7 @@ Variables Call(std::unique_ptr<Function> function,
   engine::Edges edges;
   for (const Variable& input : inputs) edges.push_back(input.edge());
   if (function == nullptr || function->num_results() < 1) {
-    return {FailedFrom(
+    return {FailedWithHistory(
         InvalidArgument("Call: the function is null, or has no results"),
         edges)};
   }
@@ -261,7 +296,7 @@ Variables Call(std::unique_ptr<Function> function,
   absl::StatusOr<Variables> results =
       TryCall(std::move(function), inputs, edges);
   if (results.ok()) return *std::move(results);
-  return Variables(count, FailedFrom(results.status(), edges));
+  return Variables(count, FailedWithHistory(results.status(), edges));
 }
 
 }  // namespace tandem::autograd

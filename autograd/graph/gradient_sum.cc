@@ -9,18 +9,20 @@ namespace tandem::autograd {
 
 absl::Status GradientSum::Add(const OpContext& op_context,
                               const Tensor& gradient, bool can_take) {
-  std::optional<Tensor> first;
-  // Allocating may run the user's callbacks, so it is done outside the lock.
+  std::optional<Tensor> copy;
+  // Allocating may run the user's callbacks, so the first gradient is copied
+  // outside the lock. Another thread may start the sum meanwhile, hence the
+  // loop.
   while (true) {
     if (const MutexLock lock(mutex_); sum_) {
       sum_->MarkChanged();
       return kernels::CombineUnchecked(*sum_, {{1, *sum_}, {1, gradient}}, 0,
                                        op_context.stream);
-    } else if (first || can_take) {
-      sum_ = first.value_or(gradient);
+    } else if (copy || can_take) {
+      sum_ = copy.value_or(gradient);
       return absl::OkStatus();
     }
-    TANDEM_ASSIGN_OR_RETURN(first, op_context.Copy(gradient));
+    TANDEM_ASSIGN_OR_RETURN(copy, op_context.Copy(gradient));
   }
 }
 

@@ -10,19 +10,22 @@
 
 namespace tandem::autograd {
 
-// The sum of the gradients of one parameter. It starts with none.
+// The running sum of one parameter's gradients. It is empty at first.
 //
 // Thread-safe.
 class GradientSum {
  public:
-  // `gradient` is ready at `place`, the parameter's. If `can_take`, it may
-  // become the sum, and so be written.
+  // Adds `gradient` to the sum. `op_context` is the parameter's, and `gradient`
+  // must be ready on its stream. If the sum is empty and `can_take` is set,
+  // `gradient` itself becomes the sum, and later calls write to it; otherwise
+  // it is copied.
   absl::Status Add(const OpContext& op_context, const Tensor& gradient,
                    bool can_take);
 
+  // Returns the sum itself, not a copy, or nullopt if it is empty.
   std::optional<Tensor> get() const;
 
-  // Returns the one that it had.
+  // Sets the sum to `sum`, and returns the previous one.
   std::optional<Tensor> Replace(std::optional<Tensor> sum);
 
  private:

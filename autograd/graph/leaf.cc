@@ -10,25 +10,26 @@ namespace tandem::autograd {
 
 Leaf::Leaf(const Tensor& value, std::string_view name)
     : Node({}, 1, value.storage().stream()),
-      own_name_(name),
+      parameter_name_(name),
       description_(absl::StrFormat("Parameter %s%s%s", name,
                                    name.empty() ? "" : " ", value.Describe())),
       op_context_(OpContext::Of(value)) {}
 
 absl::Status Leaf::Expect(engine::Pass& pass) {
-  const std::shared_ptr<GradientOwner> bound = keeper();
-  return bound ? bound->Expect(pass) : absl::OkStatus();
+  const std::shared_ptr<GradientOwner> current_owner = owner();
+  return current_owner ? current_owner->Expect(pass) : absl::OkStatus();
 }
 
 absl::Status Leaf::Apply(engine::Step& step) {
   const Variable gradient =
       Variable::FromGradient(std::move(step.results()[0]));
   const Tensor& tensor = gradient.value();
-  op_context_.Use(tensor);
-  if (const std::shared_ptr<GradientOwner> bound = keeper()) {
-    return bound->Add(step.pass(), tensor);
+  op_context_.WaitAndRecordUse(tensor);
+  if (const std::shared_ptr<GradientOwner> current_owner = owner()) {
+    return current_owner->Add(step.pass(), tensor);
   }
-  // A small view would keep all of a large block.
+  // The sum can adopt the tensor, and save a copy, if nothing else sees it. It
+  // must also fill its storage, or a small view would keep a large block alive.
   const bool can_take = VariableAccess::IsWritable(gradient) &&
                         tensor.storage().stream() == stream() &&
                         tensor.storage().size() == tensor.nbytes();
@@ -38,34 +39,36 @@ absl::Status Leaf::Apply(engine::Step& step) {
 }
 
 std::optional<Tensor> Leaf::grad() {
-  if (const std::shared_ptr<GradientOwner> bound = keeper()) {
-    return bound->grad();
+  if (const std::shared_ptr<GradientOwner> current_owner = owner()) {
+    return current_owner->grad();
   }
   return sum_.get();
 }
 
 void Leaf::Clear() {
-  if (const std::shared_ptr<GradientOwner> bound = keeper()) bound->Clear();
-  HandBack(std::nullopt);
+  if (const std::shared_ptr<GradientOwner> current_owner = owner()) {
+    current_owner->Clear();
+  }
+  SetOwnSum(std::nullopt);
 }
 
-absl::StatusOr<std::optional<Tensor>> Leaf::Bind(
-    const std::shared_ptr<GradientOwner>& keeper) {
+absl::StatusOr<std::optional<Tensor>> Leaf::SetOwner(
+    const std::shared_ptr<GradientOwner>& owner) {
   const MutexLock lock(mutex_);
-  if (!keeper_.expired()) {
+  if (!owner_.expired()) {
     return FailedPrecondition("its gradient is already being reduced");
   }
-  keeper_ = keeper;
+  owner_ = owner;
   return sum_.Replace(std::nullopt);
 }
 
-void Leaf::HandBack(std::optional<Tensor> grad) {
+void Leaf::SetOwnSum(std::optional<Tensor> grad) {
   sum_.Replace(std::move(grad));
 }
 
-std::shared_ptr<GradientOwner> Leaf::keeper() {
+std::shared_ptr<GradientOwner> Leaf::owner() {
   const MutexLock lock(mutex_);
-  return keeper_.lock();
+  return owner_.lock();
 }
 
 }  // namespace tandem::autograd

@@ -1,3 +1,5 @@
+// Implements autograd/variable.h and graph/variable_access.h.
+
 #include "tandem/autograd/variable.h"
 
 #include "absl/container/flat_hash_map.h"
@@ -12,15 +14,18 @@
 namespace tandem::autograd {
 namespace {
 
+// An id that Node::AddHook never returns, so that RemoveHook ignores it.
 constexpr int kNoHook = 0;
 
-// The first call of a Checkpoint has added its hooks already.
+// Returns whether a checkpointed function is being called for the second time.
+// Hooks are not added then, since the first call has added them already.
 bool IsRecomputing() {
-  return internal::mode.keeper != nullptr &&
-         internal::mode.keeper->is_recomputing();
+  return internal::mode.checkpoint != nullptr &&
+         internal::mode.checkpoint->is_recomputing();
 }
 
-// Gives borrowed memory an owner that frees nothing, and so a version.
+// Returns `tensor` with a storage that counts changes. Borrowed memory has no
+// version, so it is given an owner that frees nothing.
 absl::StatusOr<Tensor> WithVersion(const Tensor& tensor) {
   const Storage& storage = tensor.storage();
   if (!storage.is_borrowed() || tensor.numel() == 0) return tensor;
@@ -37,7 +42,7 @@ Variable Variable::Constant(Tensor value) {
 }
 
 Variable Variable::Parameter(Tensor value, std::string_view name) {
-  absl::Status status = CheckReal(value);
+  absl::Status status = CheckDifferentiableType(value);
   status.Update(value.CheckWritable());
   absl::StatusOr<Tensor> versioned = status.ok() ? WithVersion(value) : status;
   if (!versioned.ok()) return Failed(Annotate(versioned.status(), "Parameter"));
@@ -88,7 +93,8 @@ absl::StatusOr<int> Variable::OnGradient(
                            value().Describe());
   }
   if (IsRecomputing()) return kNoHook;
-  // The node owns the hook.
+  // The node owns the hook, so the hook refers to it by a plain pointer: a Ref
+  // would be a cycle.
   const auto replace = [hook = std::move(hook), node = edge().node.get(),
                         result = edge().result](engine::Step& step) {
     Ref<engine::Gradient>& slot = step.results()[result];
@@ -128,9 +134,11 @@ absl::Status VariableAccess::CheckIntact(const Variable& variable) {
 absl::StatusOr<Ref<engine::Gradient>> Variable::State::Plus(
     Ref<Gradient> other, const Stream& stream) {
   const Variable addend = FromGradient(std::move(other));
+  // Add in place if nothing else can see this gradient and there is no history
+  // to record. Otherwise use operator+, which records one if needed.
   if (IsWritable() && !addend.requires_grad() &&
       value.storage().stream() == stream) {
-    if (!stream.is_cpu()) OpContext{stream}.Use(addend.value());
+    if (!stream.is_cpu()) OpContext{stream}.WaitAndRecordUse(addend.value());
     TANDEM_RETURN_IF_ERROR(kernels::CombineUnchecked(
         value, {{1, value}, {1, addend.value()}}, 0, stream));
     return Ref<Gradient>::Share(this);

@@ -1,4 +1,6 @@
-// Functions of one element.
+// The elementwise functions of autograd/ops.h: Exp, Log, Sqrt, Pow and the
+// activations. In their derivatives, `g` is the result's gradient, `in` is the
+// saved operand and `y` is the saved result.
 
 #include <cmath>
 #include <numbers>
@@ -10,7 +12,9 @@
 namespace tandem::autograd {
 namespace {
 
-// `derivative(gradient, saved)` is given `save`, which is `&x` or the result.
+// Returns `function` of each element of `x`, as an operation called `name`.
+// `save` is `&x` or kResult, and `derivative(gradient, saved)` receives that
+// value.
 template <typename F, typename Derivative, typename Save>
 Variable Unary(const char* name, const Variable& x, F function, Save save,
                Derivative derivative) {
@@ -26,6 +30,7 @@ Variable Unary(const char* name, const Variable& x, F function, Save save,
           save);
 }
 
+// Asks an operation to save its result.
 constexpr Operation::Result kResult;
 
 constexpr auto kSigmoid = [](auto x) { return 1 / (1 + std::exp(-x)); };
@@ -33,10 +38,12 @@ constexpr auto kNormalCdf = []<typename T>(T x) {
   return std::erfc(-x / std::numbers::sqrt2_v<T>) / 2;
 };
 
+// Returns the density of the standard normal distribution at each element.
 Variable NormalDensity(const Variable& x) {
   return Exp(x * x * -0.5) * (std::numbers::inv_sqrtpi / std::numbers::sqrt2);
 }
 
+// Returns the cumulative standard normal distribution at each element.
 Variable NormalCdf(const Variable& x) {
   return Unary("NormalCdf", x, kNormalCdf, &x,
                [](const Variable& g, const Variable& in) {
@@ -44,26 +51,28 @@ Variable NormalCdf(const Variable& x) {
                });
 }
 
-absl::StatusOr<Tensor> Gated(const OpContext& op_context, const Tensor& gate,
-                             const Tensor& x) {
+// Returns `x` where `gate` is positive or NaN, and zero elsewhere.
+absl::StatusOr<Tensor> GateTensor(const OpContext& op_context,
+                                  const Tensor& gate, const Tensor& x) {
   return MapWithVectors(
-      op_context, [](auto open, auto value) { return open <= 0 ? 0 : value; },
+      op_context,
+      [](auto gate_value, auto value) { return gate_value <= 0 ? 0 : value; },
       [](auto... arguments) { kernels::Gate(arguments...); }, gate, x);
 }
 
-// `x` where `gate` is positive or NaN, and zero elsewhere. The gate is a step,
-// so it gets no gradient.
+// The differentiable form of GateTensor, and the derivative of Relu. The result
+// is a step function of `gate`, so only `x` gets a gradient.
 Variable Gate(const Variable& gate, const Variable& x) {
-  const Variable step = gate.requires_grad() ? gate.Detach() : gate;
-  return Operation("Gate", {&x, &step})
+  const Variable constant_gate = gate.requires_grad() ? gate.Detach() : gate;
+  return Operation("Gate", {&x, &constant_gate})
       .Run(
           [&](const OpContext& op_context) {
-            return Gated(op_context, step.value(), x.value());
+            return GateTensor(op_context, constant_gate.value(), x.value());
           },
           [](int /*operand*/, const Variable& gradient, const Variable& saved) {
             return Gate(saved, gradient);
           },
-          &step);
+          &constant_gate);
 }
 
 }  // namespace
@@ -91,7 +100,7 @@ Variable Pow(const Variable& x, double exponent) {
       "Pow", x,
       [exponent]<typename T>(T v) { return std::pow(v, T(exponent)); }, &x,
       [exponent](const Variable& g, const Variable& in) {
-        // The formula would give a NaN at zero.
+        // The general formula would give 0 * infinity where x is zero.
         if (exponent == 0) return g * 0.0;
         return g * (exponent * Pow(in, exponent - 1));
       });
@@ -101,7 +110,7 @@ Variable Relu(const Variable& x) {
   return Operation("Relu", {&x})
       .Run(
           [&](const OpContext& op_context) {
-            return Gated(op_context, x.value(), x.value());
+            return GateTensor(op_context, x.value(), x.value());
           },
           [](int /*operand*/, const Variable& gradient, const Variable& y) {
             return Gate(y, gradient);

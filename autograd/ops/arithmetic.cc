@@ -1,4 +1,4 @@
-// The operators.
+// The arithmetic operators of autograd/ops.h, and Affine of elementwise.h.
 
 #include <functional>
 
@@ -10,9 +10,11 @@
 namespace tandem::autograd {
 namespace {
 
-absl::StatusOr<Tensor> Combined(const OpContext& op_context,
-                                std::initializer_list<kernels::Term> terms,
-                                double constant = 0) {
+// Returns a new tensor that holds the sum of the scaled `terms` and `constant`.
+// Works on a GPU.
+absl::StatusOr<Tensor> LinearCombination(
+    const OpContext& op_context, std::initializer_list<kernels::Term> terms,
+    double constant = 0) {
   absl::StatusOr<Tensor> result = op_context.NewLike(terms.begin()->tensor);
   if (!result.ok()) return result;
   absl::Status ran =
@@ -21,10 +23,13 @@ absl::StatusOr<Tensor> Combined(const OpContext& op_context,
   return result;
 }
 
-// Broadcasting is an operation of its own, so the others need know nothing of
-// it.
-Variable Broadcast(const char* name, const Variable& a, const Variable& b,
-                   Variable (*operation)(const Variable&, const Variable&)) {
+// Expands `a` and `b` to their common shape, and calls `operation` on them.
+// Expand has its own derivative, so the operators and their derivatives deal
+// only with operands of one shape.
+Variable BroadcastAndApply(const char* name, const Variable& a,
+                           const Variable& b,
+                           Variable (*operation)(const Variable&,
+                                                 const Variable&)) {
   const Operation checked(name, {&a, &b});
   const std::optional<Dims> shape = BroadcastShapes(a.shape(), b.shape());
   if (!checked.ok() || !shape) {
@@ -32,33 +37,38 @@ Variable Broadcast(const char* name, const Variable& a, const Variable& b,
         InvalidArgument("%s and %s do not broadcast to one shape",
                         a.value().Describe(), b.value().Describe()));
   }
-  const auto stretch = [&](const Variable& x) {
+  const auto expand = [&](const Variable& x) {
     return x.shape() == *shape ? x : Expand(x, *shape);
   };
-  const Variable left = stretch(a);
-  const Variable right = stretch(b);
+  const Variable left = expand(a);
+  const Variable right = expand(b);
   if (left.shape() == right.shape()) return operation(left, right);
+  // An Expand has failed. Pass on its error.
   return Operation(name, {&left, &right}).Fail();
 }
 
 }  // namespace
 
 Variable operator+(const Variable& a, const Variable& b) {
-  if (a.shape() != b.shape()) return Broadcast("Add", a, b, operator+);
+  if (a.shape() != b.shape()) return BroadcastAndApply("Add", a, b, operator+);
   return Operation("Add", {&a, &b})
       .Run(
           [&](const OpContext& op_context) {
-            return Combined(op_context, {{1, a.value()}, {1, b.value()}});
+            return LinearCombination(op_context,
+                                     {{1, a.value()}, {1, b.value()}});
           },
           [](int /*operand*/, const Variable& gradient) { return gradient; });
 }
 
 Variable operator-(const Variable& a, const Variable& b) {
-  if (a.shape() != b.shape()) return Broadcast("Subtract", a, b, operator-);
+  if (a.shape() != b.shape()) {
+    return BroadcastAndApply("Subtract", a, b, operator-);
+  }
   return Operation("Subtract", {&a, &b})
       .Run(
           [&](const OpContext& op_context) {
-            return Combined(op_context, {{1, a.value()}, {-1, b.value()}});
+            return LinearCombination(op_context,
+                                     {{1, a.value()}, {-1, b.value()}});
           },
           [](int operand, const Variable& gradient) {
             return operand == 0 ? gradient : -gradient;
@@ -66,7 +76,9 @@ Variable operator-(const Variable& a, const Variable& b) {
 }
 
 Variable operator*(const Variable& a, const Variable& b) {
-  if (a.shape() != b.shape()) return Broadcast("Multiply", a, b, operator*);
+  if (a.shape() != b.shape()) {
+    return BroadcastAndApply("Multiply", a, b, operator*);
+  }
   return Operation("Multiply", {&a, &b})
       .Run(
           [&](const OpContext& op_context) {
@@ -84,7 +96,9 @@ Variable operator*(const Variable& a, const Variable& b) {
 }
 
 Variable operator/(const Variable& a, const Variable& b) {
-  if (a.shape() != b.shape()) return Broadcast("Divide", a, b, operator/);
+  if (a.shape() != b.shape()) {
+    return BroadcastAndApply("Divide", a, b, operator/);
+  }
   return Operation("Divide", {&a, &b})
       .Run(
           [&](const OpContext& op_context) {
@@ -103,7 +117,8 @@ Variable Affine(const char* name, const Variable& x, double scale,
   return Operation(name, {&x})
       .Run(
           [&](const OpContext& op_context) {
-            return Combined(op_context, {{scale, x.value()}}, constant);
+            return LinearCombination(op_context, {{scale, x.value()}},
+                                     constant);
           },
           [scale](int /*operand*/, const Variable& gradient) {
             return scale == 1 ? gradient : gradient * scale;

@@ -1,4 +1,5 @@
-// What the files of elementwise operations share.
+// Helpers that the operations in this folder share: elementwise loops over
+// tensors, and two operations from which others are composed.
 
 #ifndef TANDEM_AUTOGRAD_OPS_ELEMENTWISE_H_
 #define TANDEM_AUTOGRAD_OPS_ELEMENTWISE_H_
@@ -8,12 +9,14 @@
 
 namespace tandem::autograd {
 
-// `function(T...)` of each element of `first` and the rest, which are alike.
+// Returns a new tensor in which each element is `function` of the corresponding
+// elements of `first` and `rest`. All must have one shape and type. Gives
+// Unimplemented on a GPU.
 template <typename F, typename... Tensors>
 absl::StatusOr<Tensor> Map(const OpContext& op_context, F function,
                            const Tensor& first, const Tensors&... rest) {
   const auto kernel = [function](const Tensor& out, const auto&... inputs) {
-    VisitReal(out, [&]<typename T>(std::type_identity<T>) {
+    VisitFloatType(out, [&]<typename T>(std::type_identity<T>) {
       ForEachRow<T, 1 + sizeof...(inputs)>(
           {&out, &inputs...}, [&](const auto& rows, int64_t length) {
             std::apply(
@@ -32,18 +35,19 @@ absl::StatusOr<Tensor> Map(const OpContext& op_context, F function,
   return result;
 }
 
-// The same for two operands, with `vector(const T*, const T*, T*, size_t)` for
-// rows that are contiguous.
+// Does what Map does for two operands, but calls the faster
+// `vector_kernel(const T* a, const T* b, T* out, size_t count)` for rows that
+// are contiguous in both.
 template <typename F, typename V>
 absl::StatusOr<Tensor> MapWithVectors(const OpContext& op_context, F function,
-                                      V vector, const Tensor& a,
+                                      V vector_kernel, const Tensor& a,
                                       const Tensor& b) {
   const auto kernel = [=](const Tensor& out, const Tensor& x, const Tensor& y) {
-    VisitReal(out, [&]<typename T>(std::type_identity<T>) {
+    VisitFloatType(out, [&]<typename T>(std::type_identity<T>) {
       ForEachRow<T, 3>({&out, &x, &y}, [&](const auto& rows, int64_t length) {
         const auto& [to, left, right] = rows;
         if (left.stride == 1 && right.stride == 1) {
-          return vector(left.data, right.data, to.data, length);
+          return vector_kernel(left.data, right.data, to.data, length);
         }
         for (int64_t i = 0; i < length; ++i) {
           to[i] = function(left[i], right[i]);
@@ -58,11 +62,12 @@ absl::StatusOr<Tensor> MapWithVectors(const OpContext& op_context, F function,
   return result;
 }
 
-// scale * x + constant, under that name.
+// Returns scale * x + constant, as an operation called `name`.
 Variable Affine(const char* name, const Variable& x, double scale,
                 double constant = 0);
 
-// Undoes broadcasting: sums over the dimensions in which `shape` was stretched.
+// Sums `x` down to `shape`, which must broadcast to the shape of `x`, as an
+// operation called `name`. This is the derivative of broadcasting.
 Variable SumTo(const char* name, const Variable& x, const Dims& shape);
 
 }  // namespace tandem::autograd

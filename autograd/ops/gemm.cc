@@ -14,28 +14,33 @@ extern "C" [[gnu::weak]] void omp_set_num_threads(int threads);
 namespace tandem::autograd {
 namespace {
 
-// The last two dimensions of a tensor.
-struct Matrices {
-  explicit Matrices(const Tensor& whole)
+// A tensor seen as a batch of matrices, which are its last two dimensions. The
+// stride of a dimension of extent 1 is arbitrary, so the constructor replaces
+// it with that of a row-major matrix.
+struct MatrixBatch {
+  explicit MatrixBatch(const Tensor& whole)
       : tensor(whole),
         rows(whole.shape().end()[-2]),
         columns(whole.shape().back()),
         row_stride(rows == 1 ? columns : whole.strides().end()[-2]),
         column_stride(columns == 1 ? 1 : whole.strides().back()) {}
 
-  // BLAS takes either of these, with a gap between the rows or columns.
-  bool lies_by_rows() const {
+  // BLAS accepts row-major and column-major matrices, which may have gaps
+  // between their rows or columns.
+  bool is_row_major() const {
     return column_stride == 1 && row_stride >= columns;
   }
-  bool lies_by_columns() const {
+  bool is_column_major() const {
     return row_stride == 1 && column_stride >= rows;
   }
 
-  char transposed() const { return lies_by_rows() ? 'N' : 'T'; }
+  // transposed and leading_dimension return BLAS's arguments for this layout.
+  char transposed() const { return is_row_major() ? 'N' : 'T'; }
   int64_t leading_dimension() const {
-    return lies_by_rows() ? row_stride : column_stride;
+    return is_row_major() ? row_stride : column_stride;
   }
 
+  // Returns the first element of matrix number `index` of the batch.
   template <typename T>
   T* At(int64_t index) const {
     T* first = tensor.data<T>();
@@ -52,8 +57,9 @@ struct Matrices {
   const int64_t column_stride;
 };
 
-absl::Status MultiplyFloats(const Matrices& out, const Matrices& a,
-                            const Matrices& b, int64_t index) {
+// Computes matrix number `index` of out = a * b in float32, with oneDNN.
+absl::Status MultiplyFloats(const MatrixBatch& out, const MatrixBatch& a,
+                            const MatrixBatch& b, int64_t index) {
   const dnnl_status_t status = dnnl_sgemm(
       a.transposed(), b.transposed(), out.rows, out.columns, a.columns, 1,
       a.At<float>(index), a.leading_dimension(), b.At<float>(index),
@@ -63,9 +69,10 @@ absl::Status MultiplyFloats(const Matrices& out, const Matrices& a,
       "oneDNN's sgemm failed with status %d", static_cast<int>(status)));
 }
 
-// oneDNN has no product in float64. `b` lies by rows.
-void MultiplyDoubles(const Matrices& out, const Matrices& a, const Matrices& b,
-                     int64_t index) {
+// Computes matrix number `index` of out = a * b in float64, for which oneDNN
+// has no product. `b` must be row-major.
+void MultiplyDoubles(const MatrixBatch& out, const MatrixBatch& a,
+                     const MatrixBatch& b, int64_t index) {
   const double* const left = a.At<double>(index);
   const double* const right = b.At<double>(index);
   for (int64_t i = 0; i < out.rows; ++i) {
@@ -78,11 +85,12 @@ void MultiplyDoubles(const Matrices& out, const Matrices& a, const Matrices& b,
   }
 }
 
+// Computes every matrix of the batch product = left * right.
 absl::Status MultiplyAll(const Tensor& product, const Tensor& left,
                          const Tensor& right) {
-  const Matrices out(product);
-  const Matrices a(left);
-  const Matrices b(right);
+  const MatrixBatch out(product);
+  const MatrixBatch a(left);
+  const MatrixBatch b(right);
   for (int64_t i = 0; i < product.numel() / (out.rows * out.columns); ++i) {
     if (product.dtype() == DType::kFloat64) {
       MultiplyDoubles(out, a, b, i);
@@ -93,10 +101,13 @@ absl::Status MultiplyAll(const Tensor& product, const Tensor& left,
   return absl::OkStatus();
 }
 
-absl::StatusOr<Tensor> Pack(const OpContext& op_context, const Tensor& tensor) {
-  const Matrices matrices(tensor);
-  if (matrices.lies_by_rows() ||
-      (matrices.lies_by_columns() && tensor.dtype() == DType::kFloat32)) {
+// Returns `tensor` if the routine for its type can read its layout, or else a
+// contiguous copy.
+absl::StatusOr<Tensor> WithUsableLayout(const OpContext& op_context,
+                                        const Tensor& tensor) {
+  const MatrixBatch batch(tensor);
+  if (batch.is_row_major() ||
+      (batch.is_column_major() && tensor.dtype() == DType::kFloat32)) {
     return tensor;
   }
   return op_context.Copy(tensor);
@@ -108,11 +119,12 @@ absl::StatusOr<Tensor> Gemm(const OpContext& op_context, const Tensor& a,
                             const Tensor& b) {
   Dims shape(a.shape().begin(), a.shape().end());
   shape.back() = b.shape().back();
-  if (a.numel() == 0 || b.numel() == 0)
+  if (a.numel() == 0 || b.numel() == 0) {
     return op_context.Full(shape, a.dtype(), 0);
+  }
   TANDEM_ASSIGN_OR_RETURN(Tensor product, op_context.New(shape, a.dtype()));
-  TANDEM_ASSIGN_OR_RETURN(const Tensor left, Pack(op_context, a));
-  TANDEM_ASSIGN_OR_RETURN(const Tensor right, Pack(op_context, b));
+  TANDEM_ASSIGN_OR_RETURN(const Tensor left, WithUsableLayout(op_context, a));
+  TANDEM_ASSIGN_OR_RETURN(const Tensor right, WithUsableLayout(op_context, b));
   TANDEM_RETURN_IF_ERROR(
       RunOnHost(op_context.stream, MultiplyAll, product, left, right));
   return product;

@@ -1,4 +1,5 @@
-// Matrix products, from oneDNN. Nothing else in Tandem includes that library.
+// Matrix products of tensors. gemm.cc is the only file in Tandem that includes
+// oneDNN.
 
 #ifndef TANDEM_AUTOGRAD_OPS_GEMM_H_
 #define TANDEM_AUTOGRAD_OPS_GEMM_H_
@@ -8,11 +9,12 @@
 
 namespace tandem::autograd {
 
-// [..., m, k] times [..., k, n]. Transposed views cost no copy.
+// Multiplies [..., m, k] by [..., k, n], where the leading dimensions are
+// equal. A transposed float32 view costs no copy.
 absl::StatusOr<Tensor> Gemm(const OpContext& op_context, const Tensor& a,
                             const Tensor& b);
 
-// See LimitMatMulThreads.
+// Implements LimitMatMulThreads of autograd/matmul.h.
 void LimitGemmThreads(int threads);
 
 }  // namespace tandem::autograd

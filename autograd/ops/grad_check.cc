@@ -1,3 +1,6 @@
+// Implements autograd/grad_check.h. A higher order is checked by treating the
+// gradient of the order below as a function, and checking its first derivative.
+
 #include "tandem/autograd/grad_check.h"
 
 #include <cmath>
@@ -11,19 +14,21 @@
 namespace tandem::autograd {
 namespace {
 
-using Subject = std::function<Variable(absl::Span<const Variable>)>;
+using TestedFunction = std::function<Variable(absl::Span<const Variable>)>;
 
-absl::StatusOr<std::vector<double>> Read(const Tensor& tensor) {
+// Returns the elements of a tensor on any device, in row-major order.
+absl::StatusOr<std::vector<double>> ReadElements(const Tensor& tensor) {
   TANDEM_ASSIGN_OR_RETURN(const Tensor copy, OpContext().Copy(tensor));
-  return VisitReal(copy, [&]<typename T>(std::type_identity<T>) {
+  return VisitFloatType(copy, [&]<typename T>(std::type_identity<T>) {
     return std::vector<double>(copy.data<T>(), copy.data<T>() + copy.numel());
   });
 }
 
-// A new parameter like `like`.
-Variable Write(const std::vector<double>& values, const Tensor& like) {
+// Returns a new parameter that holds `values`, with the shape, type, stream and
+// allocator of `like`.
+Variable MakeParameter(const std::vector<double>& values, const Tensor& like) {
   const absl::StatusOr<Tensor> tensor =
-      VisitReal(like, [&]<typename T>(std::type_identity<T>) {
+      VisitFloatType(like, [&]<typename T>(std::type_identity<T>) {
         const std::vector<T> typed(values.begin(), values.end());
         return OpContext::Of(like).Copy(
             *Tensor::Borrow(absl::MakeSpan(typed)).Reshape(like.shape()));
@@ -32,7 +37,8 @@ Variable Write(const std::vector<double>& values, const Tensor& like) {
                      : Variable::Failed(tensor.status());
 }
 
-// Zeros, if the result depends on no input.
+// Returns the gradient of Sum(result * weights) for each of `inputs`. It is
+// zeros for an input that the result does not depend on.
 absl::StatusOr<Variables> WeightedGradients(const Variable& result,
                                             const Variable& weights,
                                             absl::Span<const Variable> inputs,
@@ -45,82 +51,92 @@ absl::StatusOr<Variables> WeightedGradients(const Variable& result,
   Variables zeros;
   for (const Variable& input : inputs) {
     zeros.push_back(
-        Write(std::vector<double>(input.value().numel()), input.value())
+        MakeParameter(std::vector<double>(input.value().numel()), input.value())
             .Detach());
   }
   return zeros;
 }
 
-// The gradients of `subject` as one vector, with the weights as a last input.
-Subject Derived(const Subject& subject) {
-  return [&subject](absl::Span<const Variable> all) {
+// Returns a function that computes the WeightedGradients of `function`,
+// concatenated into one vector. It takes the weights as an additional last
+// input. `function` must outlive it.
+TestedFunction GradientFunction(const TestedFunction& function) {
+  return [&function](absl::Span<const Variable> all) {
     const absl::Span<const Variable> inputs = all.first(all.size() - 1);
     absl::StatusOr<Variables> gradients = WeightedGradients(
-        subject(inputs), all.back(), inputs, /*create_graph=*/true);
+        function(inputs), all.back(), inputs, /*create_graph=*/true);
     if (!gradients.ok()) return Variable::Failed(gradients.status());
     for (Variable& gradient : *gradients) gradient = Reshape(gradient, {-1});
     return Concatenate(*gradients, 0);
   };
 }
 
-absl::Status Check(const Subject& subject, Variables inputs, int order,
-                   const GradCheckOptions& options) {
-  const Variable result = subject(inputs);
+// Compares the first derivative of `function` at `inputs` with central
+// differences, and then recurses until options.order. `order` is the order of
+// that derivative in terms of the user's function.
+absl::Status CheckFromOrder(const TestedFunction& function, Variables inputs,
+                            int order, const GradCheckOptions& options) {
+  const Variable result = function(inputs);
   TANDEM_RETURN_IF_ERROR(result.status());
-  TANDEM_RETURN_IF_ERROR(CheckReal(result.value()));
+  TANDEM_RETURN_IF_ERROR(CheckDifferentiableType(result.value()));
   std::mt19937 random(order);
   std::vector<double> weights(result.value().numel());
-  // Few bits, so that float32 holds them exactly.
+  // Each weight has a magnitude from 0.5 to 1.5, and so few bits that float32
+  // holds it exactly.
   for (double& weight : weights) {
     weight = (512.0 + random() % 1024) / (random() % 2 ? 1024 : -1024);
   }
-  const Variable seed = Write(weights, result.value());
-  TANDEM_ASSIGN_OR_RETURN(
-      const Variables gradients,
-      WeightedGradients(result, seed, inputs, /*create_graph=*/false));
+  const Variable weight_parameter = MakeParameter(weights, result.value());
+  TANDEM_ASSIGN_OR_RETURN(const Variables gradients,
+                          WeightedGradients(result, weight_parameter, inputs,
+                                            /*create_graph=*/false));
 
   for (size_t i = 0; i < inputs.size(); ++i) {
-    TANDEM_ASSIGN_OR_RETURN(const std::vector<double> claimed,
-                            Read(gradients[i].value()));
+    TANDEM_ASSIGN_OR_RETURN(const std::vector<double> analytic,
+                            ReadElements(gradients[i].value()));
     TANDEM_ASSIGN_OR_RETURN(const std::vector<double> values,
-                            Read(inputs[i].value()));
+                            ReadElements(inputs[i].value()));
+    // Returns the function's result with one element of input i moved by
+    // `shift`.
     const auto evaluate =
         [&](size_t element,
             double shift) -> absl::StatusOr<std::vector<double>> {
       std::vector<double> shifted = values;
       shifted[element] += shift;
       Variables moved = inputs;
-      moved[i] = Write(shifted, inputs[i].value());
-      const Variable other = subject(moved);
+      moved[i] = MakeParameter(shifted, inputs[i].value());
+      const Variable other = function(moved);
       TANDEM_RETURN_IF_ERROR(CheckGradient(other, result.value()));
-      return Read(other.value());
+      return ReadElements(other.value());
     };
     for (size_t element = 0; element < values.size(); ++element) {
       TANDEM_ASSIGN_OR_RETURN(const auto above,
                               evaluate(element, options.step));
       TANDEM_ASSIGN_OR_RETURN(const auto below,
                               evaluate(element, -options.step));
-      double measured = 0;
+      double numerical = 0;
       for (size_t j = 0; j < weights.size(); ++j) {
-        measured += weights[j] * (above[j] - below[j]) / (2 * options.step);
+        numerical += weights[j] * (above[j] - below[j]) / (2 * options.step);
       }
-      if (!(std::abs(measured - claimed[element]) <=
-            options.tolerance * (1 + std::abs(measured)))) {
+      if (!(std::abs(numerical - analytic[element]) <=
+            options.tolerance * (1 + std::abs(numerical)))) {
         return FailedPrecondition(
             "at order %d, element %d of input %d has the gradient %.9g, and "
             "differences give %.9g",
-            order, element, i, claimed[element], measured);
+            order, element, i, analytic[element], numerical);
       }
     }
   }
   if (order == options.order) return absl::OkStatus();
-  inputs.push_back(seed);
-  return Check(Derived(subject), std::move(inputs), order + 1, options);
+  inputs.push_back(weight_parameter);
+  return CheckFromOrder(GradientFunction(function), std::move(inputs),
+                        order + 1, options);
 }
 
 }  // namespace
 
-absl::Status GradCheck(const Subject& function, absl::Span<const Tensor> inputs,
+absl::Status GradCheck(const TestedFunction& function,
+                       absl::Span<const Tensor> inputs,
                        const GradCheckOptions& options) {
   if (inputs.empty() || options.order < 1 || !(options.step > 0) ||
       !(options.tolerance >= 0)) {
@@ -132,11 +148,13 @@ absl::Status GradCheck(const Subject& function, absl::Span<const Tensor> inputs,
   return Annotate(CatchExceptions([&] {
                     Variables parameters;
                     for (const Tensor& input : inputs) {
-                      TANDEM_RETURN_IF_ERROR(CheckReal(input));
-                      TANDEM_ASSIGN_OR_RETURN(const auto values, Read(input));
-                      parameters.push_back(Write(values, input));
+                      TANDEM_RETURN_IF_ERROR(CheckDifferentiableType(input));
+                      TANDEM_ASSIGN_OR_RETURN(const auto values,
+                                              ReadElements(input));
+                      parameters.push_back(MakeParameter(values, input));
                     }
-                    return Check(function, std::move(parameters), 1, options);
+                    return CheckFromOrder(function, std::move(parameters), 1,
+                                          options);
                   }),
                   "GradCheck");
 }

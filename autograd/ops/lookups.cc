@@ -1,4 +1,5 @@
-// Operations that pick elements by index.
+// The operations of autograd/ops.h that select elements by index: Embedding and
+// CrossEntropy.
 
 #include <algorithm>
 #include <cstring>
@@ -10,7 +11,9 @@
 namespace tandem::autograd {
 namespace {
 
-// A contiguous copy, which no one can change between the check and the use.
+// Returns a contiguous copy of `indices`, after checking that each is from 0 to
+// `limit` - 1 or equals `ignored`. The copy keeps the caller from changing them
+// between the check and their use. `what` names them in errors.
 absl::StatusOr<Tensor> CopyIndices(const char* what, const Tensor& indices,
                                    int64_t limit,
                                    std::optional<int64_t> ignored) {
@@ -31,15 +34,17 @@ absl::StatusOr<Tensor> CopyIndices(const char* what, const Tensor& indices,
 
 Variable AddToRows(const Variable& x, const Tensor& indices, int64_t rows);
 
-// `indices` came from CopyIndices.
+// Returns the rows of `table` that `indices` selects, as an operation called
+// `name`. `indices` must be contiguous and in range, as from CopyIndices.
 Variable TakeRows(const char* name, const Variable& table,
                   const Tensor& indices) {
   const auto kernel = [](const Tensor& out, const Tensor& from,
-                         const Tensor& which) {
+                         const Tensor& row_indices) {
     const size_t bytes = from.shape()[1] * SizeOf(from.dtype());
-    for (int64_t i = 0; i < which.numel() && bytes > 0; ++i) {
+    for (int64_t i = 0; i < row_indices.numel() && bytes > 0; ++i) {
       std::memcpy(out.data<char>() + i * bytes,
-                  from.data<char>() + which.data<int64_t>()[i] * bytes, bytes);
+                  from.data<char>() + row_indices.data<int64_t>()[i] * bytes,
+                  bytes);
     }
   };
   return Operation(name, {&table})
@@ -61,14 +66,15 @@ Variable TakeRows(const char* name, const Variable& table,
           });
 }
 
-// The derivative of TakeRows.
+// Returns a table of `rows` rows of zeros, with row i of `x` added to row
+// indices[i]. AddToRows and TakeRows are each other's derivatives.
 Variable AddToRows(const Variable& x, const Tensor& indices, int64_t rows) {
   const auto kernel = [](const Tensor& out, const Tensor& from,
-                         const Tensor& which) {
+                         const Tensor& row_indices) {
     const int64_t width = out.shape()[1];
-    VisitReal(out, [&]<typename T>(std::type_identity<T>) {
-      for (int64_t i = 0; i < which.numel(); ++i) {
-        T* const row = out.data<T>() + which.data<int64_t>()[i] * width;
+    VisitFloatType(out, [&]<typename T>(std::type_identity<T>) {
+      for (int64_t i = 0; i < row_indices.numel(); ++i) {
+        T* const row = out.data<T>() + row_indices.data<int64_t>()[i] * width;
         for (int64_t j = 0; j < width; ++j) {
           row[j] += from.data<T>()[i * width + j];
         }
@@ -92,9 +98,11 @@ Variable AddToRows(const Variable& x, const Tensor& indices, int64_t rows) {
           });
 }
 
-// Where each label that counts lies among all the logits.
-absl::StatusOr<Tensor> LocateLabels(const Tensor& logits, const Tensor& labels,
-                                    std::optional<int64_t> ignored) {
+// Returns, for each label that is not `ignored`, the index of its logit in the
+// flattened `logits`. Checks the shapes and the labels.
+absl::StatusOr<Tensor> FlatLabelPositions(const Tensor& logits,
+                                          const Tensor& labels,
+                                          std::optional<int64_t> ignored) {
   if (logits.ndim() == 0 || logits.numel() == 0 ||
       labels.shape() != logits.shape().first(logits.ndim() - 1)) {
     return InvalidArgument(
@@ -132,13 +140,16 @@ Variable CrossEntropy(const Variable& logits, const Tensor& labels,
                       std::optional<int64_t> ignored) {
   const Operation checked("CrossEntropy", {&logits});
   if (!checked.ok()) return checked.Fail();
-  const absl::StatusOr<Tensor> places =
-      LocateLabels(logits.value(), labels, ignored);
-  if (!places.ok()) return checked.Fail(places.status());
+  const absl::StatusOr<Tensor> positions =
+      FlatLabelPositions(logits.value(), labels, ignored);
+  if (!positions.ok()) return checked.Fail(positions.status());
+  // With the log-probabilities as a table of one column, TakeRows can select
+  // those of the labels.
   const Variable column = Reshape(LogSoftmax(logits), {-1, 1});
   if (!column.status().ok()) return checked.Fail(column.status());
-  return Affine("CrossEntropy", Sum(TakeRows("CrossEntropy", column, *places)),
-                -1.0 / places->numel());
+  return Affine("CrossEntropy",
+                Sum(TakeRows("CrossEntropy", column, *positions)),
+                -1.0 / positions->numel());
 }
 
 }  // namespace tandem::autograd

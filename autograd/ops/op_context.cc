@@ -10,6 +10,8 @@
 namespace tandem::autograd {
 namespace {
 
+// Queues a copy of `from` into `to` on `stream`, and does not wait for it.
+// Returns only an error that is known at once.
 absl::Status CopyOnDevice(const Tensor& to, const Tensor& from,
                           const Stream& stream) {
   if (!from.is_contiguous() && IsFloatingPoint(from.dtype())) {
@@ -21,10 +23,10 @@ absl::Status CopyOnDevice(const Tensor& to, const Tensor& from,
 
 }  // namespace
 
-void OpContext::Use(const Tensor& tensor) const {
-  const Stream home = tensor.storage().stream();
-  if (home == stream) return;
-  home.Record().WaitOn(stream);
+void OpContext::WaitAndRecordUse(const Tensor& tensor) const {
+  const Stream source = tensor.storage().stream();
+  if (source == stream) return;
+  source.Record().WaitOn(stream);
   tensor.RecordStream(stream);
 }
 
@@ -40,6 +42,8 @@ absl::StatusOr<Tensor> OpContext::New(absl::Span<const int64_t> shape,
         "the result",
         stream.device().name());
   }
+  // There is no allocator for this device, but it can use host memory. Take
+  // that from the heap, and tie it to the stream.
   TANDEM_ASSIGN_OR_RETURN(const Tensor heap, Tensor::Empty(shape, dtype));
   return Tensor::View(Storage::Wrap(
                           heap.data(), heap.nbytes(), [heap] {}, stream),
@@ -55,15 +59,15 @@ absl::StatusOr<Tensor> OpContext::Full(absl::Span<const int64_t> shape,
 
 absl::StatusOr<Tensor> OpContext::Copy(const Tensor& tensor) const {
   TANDEM_ASSIGN_OR_RETURN(Tensor copy, NewLike(tensor));
-  const OpContext home = Of(tensor);
-  if (home.stream.device() == stream.device()) {
-    Use(tensor);
+  const OpContext source = Of(tensor);
+  if (source.stream.device() == stream.device()) {
+    WaitAndRecordUse(tensor);
     TANDEM_RETURN_IF_ERROR(CopyOnDevice(copy, tensor, stream));
   } else if (stream.is_cpu()) {
-    TANDEM_RETURN_IF_ERROR(copy.CopyFrom(tensor, home.stream).Wait());
+    TANDEM_RETURN_IF_ERROR(copy.CopyFrom(tensor, source.stream).Wait());
   } else {
-    // A private copy, since the caller may write its own before the stream
-    // runs.
+    // Stage through a private copy on the CPU, since the caller may write
+    // `tensor` before the stream runs.
     TANDEM_ASSIGN_OR_RETURN(const Tensor staged, OpContext().Copy(tensor));
     TANDEM_RETURN_IF_ERROR(CopyOnDevice(copy, staged, stream));
   }
@@ -77,7 +81,7 @@ absl::StatusOr<Tensor> OpContext::Contiguous(const Tensor& tensor) const {
 
 absl::StatusOr<bool> HasNan(const Tensor& tensor) {
   TANDEM_ASSIGN_OR_RETURN(const Tensor copy, OpContext().Copy(tensor));
-  return VisitReal(copy, [&]<typename T>(std::type_identity<T>) {
+  return VisitFloatType(copy, [&]<typename T>(std::type_identity<T>) {
     return std::any_of(copy.data<T>(), copy.data<T>() + copy.numel(),
                        [](T value) { return std::isnan(value); });
   });
@@ -87,7 +91,7 @@ std::string DescribeWithDevice(const Tensor& tensor) {
   return tensor.Describe() + " on " + tensor.storage().stream().device().name();
 }
 
-bool AreAlike(const Tensor& a, const Tensor& b) {
+bool SameShapeTypeAndDevice(const Tensor& a, const Tensor& b) {
   return a.dtype() == b.dtype() && a.shape() == b.shape() &&
          a.storage().stream().device() == b.storage().stream().device();
 }

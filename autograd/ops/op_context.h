@@ -1,4 +1,6 @@
-// Where arithmetic on tensors happens, and how tensors get there.
+// OpContext, which says on which stream tensors are computed and from which
+// allocator they come, and small helpers on tensors. Nothing here depends on
+// Variable.
 
 #ifndef TANDEM_AUTOGRAD_OPS_OP_CONTEXT_H_
 #define TANDEM_AUTOGRAD_OPS_OP_CONTEXT_H_
@@ -12,49 +14,58 @@
 
 namespace tandem::autograd {
 
-// A stream to work on, and memory of its device for the results.
+// A stream to compute on, and an allocator of that stream's device for the
+// results. The default is the CPU and its heap.
 //
-// Throughout autograd a tensor is ready on the stream of its own storage. Work
-// on any other stream calls Use first.
+// Throughout autograd, a tensor is ready on the stream of its own storage. Work
+// on any other stream must call WaitAndRecordUse first.
 struct OpContext {
+  // Returns the stream and allocator of the memory of `tensor`.
   static OpContext Of(const Tensor& tensor) {
     return {tensor.storage().stream(), tensor.storage().allocator()};
   }
 
-  // Orders the stream after `tensor`, and keeps that until it has passed. The
-  // CPU's stream blocks.
-  void Use(const Tensor& tensor) const;
+  // Makes `tensor` safe to use on `stream`: orders `stream` after the tensor's
+  // own stream, and keeps the memory from being reused until `stream` has
+  // finished with it. If `stream` is the CPU's, the call blocks instead.
+  void WaitAndRecordUse(const Tensor& tensor) const;
 
+  // New and NewLike return an uninitialised, contiguous tensor on `stream`.
   absl::StatusOr<Tensor> New(absl::Span<const int64_t> shape,
                              DType dtype) const;
   absl::StatusOr<Tensor> NewLike(const Tensor& tensor) const {
     return New(tensor.shape(), tensor.dtype());
   }
+
+  // Returns a new tensor with every element set to `value`.
   absl::StatusOr<Tensor> Full(absl::Span<const int64_t> shape, DType dtype,
                               double value) const;
 
-  // A contiguous copy here of a tensor on any device. Leaving a device blocks.
+  // Returns a contiguous copy, on `stream`, of a tensor on any device. A copy
+  // that leaves a device blocks until it is done.
   absl::StatusOr<Tensor> Copy(const Tensor& tensor) const;
 
-  // `tensor`, which is ready here, or a copy if it is not contiguous.
+  // Returns `tensor` if it is contiguous, or else a contiguous copy. `tensor`
+  // must be ready on `stream`.
   absl::StatusOr<Tensor> Contiguous(const Tensor& tensor) const;
 
   Stream stream;
   Allocator allocator;
 };
 
-// It waits for the tensor's stream.
+// Returns whether any element of a float32 or float64 tensor is NaN. Blocks
+// until the tensor's stream has produced it.
 absl::StatusOr<bool> HasNan(const Tensor& tensor);
 
-// As "float32[2, 3] on cuda:0".
+// Returns a description such as "float32[2, 3] on cuda:0".
 std::string DescribeWithDevice(const Tensor& tensor);
 
-// Whether two tensors have the same shape, type and device.
-bool AreAlike(const Tensor& a, const Tensor& b);
+bool SameShapeTypeAndDevice(const Tensor& a, const Tensor& b);
 
-// Calls `visit(std::type_identity<T>())` for a float32 or float64 tensor.
+// Returns `visit(std::type_identity<T>())`, where T is float for a float32
+// tensor and double for a float64 one.
 template <typename F>
-auto VisitReal(const Tensor& tensor, F visit) {
+auto VisitFloatType(const Tensor& tensor, F visit) {
   if (tensor.dtype() == DType::kFloat32) {
     return visit(std::type_identity<float>());
   }

@@ -7,6 +7,8 @@
 namespace tandem::autograd {
 namespace {
 
+// The node of an operation that failed. It only keeps the operands reachable,
+// and fails any pass that runs it.
 class FailedNode final : public engine::Node {
  public:
   FailedNode(absl::Status error, engine::Edges edges)
@@ -20,19 +22,19 @@ class FailedNode final : public engine::Node {
   const absl::Status error_;
 };
 
-bool IsReal(DType dtype) { return dtype <= DType::kFloat64; }
+bool IsDifferentiableType(DType dtype) { return dtype <= DType::kFloat64; }
 
 }  // namespace
 
-absl::Status CheckReal(const Tensor& tensor) {
-  if (IsReal(tensor.dtype())) return absl::OkStatus();
+absl::Status CheckDifferentiableType(const Tensor& tensor) {
+  if (IsDifferentiableType(tensor.dtype())) return absl::OkStatus();
   return InvalidArgument("%s is neither float32 nor float64",
                          tensor.Describe());
 }
 
 absl::Status CheckGradient(const Variable& gradient, const Tensor& value) {
   TANDEM_RETURN_IF_ERROR(gradient.status());
-  if (AreAlike(gradient.value(), value)) return absl::OkStatus();
+  if (SameShapeTypeAndDevice(gradient.value(), value)) return absl::OkStatus();
   return InvalidArgument("%s cannot be the gradient of %s",
                          DescribeWithDevice(gradient.value()),
                          DescribeWithDevice(value));
@@ -65,7 +67,7 @@ Stream StreamFor(const Tensor& tensor) {
   return scoped != nullptr && scoped->device() == own.device() ? *scoped : own;
 }
 
-Variable FailedFrom(absl::Status error, engine::Edges operands) {
+Variable FailedWithHistory(absl::Status error, engine::Edges operands) {
   const bool is_tracked =
       internal::mode.records &&
       std::ranges::any_of(operands,
@@ -81,7 +83,8 @@ absl::Status CheckNoNan(std::string_view name, const Tensor& result,
   if (!has_nan) return absl::OkStatus();
   for (size_t i = 0; i < operands.size(); ++i) {
     const Tensor& operand = operands[i]->value();
-    if (IsReal(operand.dtype()) && HasNan(operand).value_or(false)) {
+    if (IsDifferentiableType(operand.dtype()) &&
+        HasNan(operand).value_or(false)) {
       return absl::OutOfRangeError(
           absl::StrFormat("%s: operand %d, a %s, came with a NaN", name, i,
                           operand.Describe()));
@@ -95,26 +98,34 @@ Operation::Operation(const char* name,
                      absl::Span<const Variable* const> operands)
     : name_(name), operands_(operands.begin(), operands.end()) {
   const Tensor& first = operands[0]->value();
-  bool is_plain = IsReal(first.dtype());  // Sound, and on the CPU.
+
+  // Operands that are valid and on the CPU are the common case. One loop
+  // recognises them, and they need no further checks and no stream ordering.
+  bool is_valid_on_cpu = IsDifferentiableType(first.dtype());
+
   for (const Variable* operand : operands) {
     const Variable::State& state = operand->state();
     is_tracked_ |= static_cast<bool>(state.edge.node);
-    if (internal::mode.keeper != nullptr) internal::WatchOperand(*operand);
-    is_plain &= state.IsIntact() && state.value.dtype() == first.dtype() &&
-                state.value.storage().is_cpu();
+    if (internal::mode.checkpoint != nullptr) internal::WatchOperand(*operand);
+    is_valid_on_cpu &= state.IsIntact() &&
+                       state.value.dtype() == first.dtype() &&
+                       state.value.storage().is_cpu();
+    // The result uses the first allocator, other than the heap, of any operand.
     if (op_context_.allocator == Allocator()) {
       op_context_.allocator = state.value.storage().allocator();
     }
   }
   is_tracked_ &= internal::mode.records;
-  if (is_plain) return;
-  status_ = Check();
+  if (is_valid_on_cpu) return;
+  status_ = CheckOperands();
   if (!ok()) return;
   op_context_.stream = StreamFor(first);
-  for (const Variable* operand : operands) op_context_.Use(operand->value());
+  for (const Variable* operand : operands) {
+    op_context_.WaitAndRecordUse(operand->value());
+  }
 }
 
-absl::Status Operation::Check() const {
+absl::Status Operation::CheckOperands() const {
   for (const Variable* operand : operands_) {
     TANDEM_RETURN_IF_ERROR(operand->status());
   }
@@ -125,7 +136,7 @@ absl::Status Operation::Check() const {
       TANDEM_RETURN_IF_ERROR(
           Annotate(VariableAccess::CheckIntact(*operand), name_));
     }
-    TANDEM_RETURN_IF_ERROR(Annotate(CheckReal(value), name_));
+    TANDEM_RETURN_IF_ERROR(Annotate(CheckDifferentiableType(value), name_));
     if (value.dtype() != first.dtype()) {
       return InvalidArgument("%s: %s and %s differ in type", name_,
                              first.Describe(), value.Describe());
@@ -141,7 +152,8 @@ absl::Status Operation::Check() const {
 }
 
 Variable Operation::Fail(const absl::Status& error) const {
-  return FailedFrom(ok() ? Annotate(error, name_) : status_, OperandEdges());
+  return FailedWithHistory(ok() ? Annotate(error, name_) : status_,
+                           OperandEdges());
 }
 
 engine::Edges Operation::OperandEdges() const {
@@ -150,12 +162,14 @@ engine::Edges Operation::OperandEdges() const {
   return edges;
 }
 
-Variable Operation::Finish(Tensor&& value, engine::Edge&& edge) const {
+Variable Operation::MakeResult(Tensor&& value, engine::Edge&& edge) const {
   if (internal::mode.checks_nan) {
     const absl::Status checked = CheckNoNan(name_, value, operands_);
-    if (!checked.ok()) return FailedFrom(checked, OperandEdges());
+    if (!checked.ok()) return FailedWithHistory(checked, OperandEdges());
   }
   auto state = MakeRef<Variable::State>(std::move(value), std::move(edge));
+  // A view is guarded only if its operand is: a view of a parameter follows the
+  // parameter's updates.
   if (is_view_ && state->value.data() != nullptr &&
       state->value.storage().data() == operands_[0]->value().storage().data()) {
     state->is_guarded &= operands_[0]->state().is_guarded;

@@ -1,8 +1,37 @@
-// How a differentiable operation on Variables is written.
+// The framework in which Tandem's differentiable operations are written. (Code
+// outside Tandem uses autograd/function.h instead.)
 //
-// A derivative is itself made of operations on Variables. So it records history
-// when a pass creates a graph, and every operation has derivatives of any
-// order.
+// An operation is a free function that gives Operation::Run a forward
+// computation on tensors, a derivative on Variables, and the values to save:
+//
+//   Variable Square(const Variable& x) {
+//     return Operation("Square", {&x})
+//         .Run(
+//             [&](const OpContext& op_context) {
+//               const auto square = [](auto v) { return v * v; };
+//               return Map(op_context, square, x.value());
+//             },
+//             [](int /*operand*/, const Variable& gradient,
+//                const Variable& saved_x) { return gradient * saved_x * 2; },
+//             &x);
+//   }
+//
+// The forward computation runs at once, so it may capture by reference. The
+// derivative runs during a backward pass, so it must capture by value. It must
+// get Variables only through the saved values, which are checked for changes in
+// place, freed after the pass and recomputed under Checkpoint.
+//
+// A derivative is itself made of operations on Variables. It therefore records
+// history when a pass creates a graph, which gives every operation derivatives
+// of any order.
+//
+// To add an operation:
+// - Declare it in autograd/ops.h.
+// - Define it in the file of this folder for its kind: arithmetic.cc,
+//   activations.cc, reductions.cc, shapes.cc or lookups.cc. elementwise.h has
+//   Map.
+// - Add a case to EveryOperation in ops_test.cc, which checks its first and
+//   second derivatives numerically.
 
 #ifndef TANDEM_AUTOGRAD_OPS_OPERATION_H_
 #define TANDEM_AUTOGRAD_OPS_OPERATION_H_
@@ -17,7 +46,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "tandem/autograd/engine/engine.h"
-#include "tandem/autograd/graph/saved.h"
+#include "tandem/autograd/graph/saved_value.h"
 #include "tandem/autograd/ops/op_context.h"
 #include "tandem/autograd/scopes.h"
 #include "tandem/autograd/variable.h"
@@ -25,27 +54,35 @@
 
 namespace tandem::autograd {
 
-// Accepts float32 and float64.
-absl::Status CheckReal(const Tensor& tensor);
+// Fails unless `tensor` is float32 or float64.
+absl::Status CheckDifferentiableType(const Tensor& tensor);
 
-// Accepts what can be the gradient of `value`.
+// Fails if `gradient` carries an error, or differs from `value` in shape, type
+// or device.
 absl::Status CheckGradient(const Variable& gradient, const Tensor& value);
 
-// Turns a dimension that may count from the end into one that does not.
+// Returns `dim` as an index from 0, where a negative one counts from the end.
+// Fails if `tensor` has no such dimension.
 absl::StatusOr<int> ResolveDim(const Tensor& tensor, int dim);
 
-// The shape to which NumPy's rules stretch both, if there is one.
+// Returns the shape to which NumPy's rules broadcast both `a` and `b`, or
+// nullopt if there is none.
 std::optional<Dims> BroadcastShapes(absl::Span<const int64_t> a,
                                     absl::Span<const int64_t> b);
 
+// Returns a copy of the shape of `x`, which a derivative can capture.
 inline Dims ShapeOf(const Variable& x) {
   return {x.shape().begin(), x.shape().end()};
 }
 
-// Where an operation goes whose first operand is `tensor`.
+// Returns the stream for an operation whose first operand is `tensor`: that of
+// the thread's StreamScope if it is on the same device, or else the tensor's
+// own.
 Stream StreamFor(const Tensor& tensor);
 
-// While in scope, this thread's operations are part of that backward step.
+// Sets up the calling thread for the backward step of `node`. While it is in
+// scope, operations run on the node's stream, and record history only if the
+// pass creates a graph. The thread's own scopes and checkpoint do not apply.
 class BackwardScope {
  public:
   BackwardScope(const engine::Step& step, const engine::Node& node)
@@ -56,17 +93,18 @@ class BackwardScope {
   internal::Override<internal::Mode> mode_;
 };
 
-// The node of an Operation.
-template <typename Derivative, size_t kSaved>
+// The node that Operation::Run records. It holds the derivative and the saved
+// values, and calls the derivative once for each operand that needs a gradient.
+template <typename Derivative, size_t kNumSaved>
 class DerivativeNode final : public engine::Node {
  public:
-  template <typename... Saved>
+  template <typename... Values>
   DerivativeNode(const char* name, bool is_view, engine::Edges&& edges,
                  const Stream& stream, Derivative&& derivative,
-                 Saved&&... saved)
+                 Values&&... saved)
       : Node(std::move(edges), 1, stream),
         name_(name),
-        saved_{std::forward<Saved>(saved)...},
+        saved_{std::forward<Values>(saved)...},
         derivative_(std::move(derivative)),
         is_view_(is_view) {}
 
@@ -76,12 +114,18 @@ class DerivativeNode final : public engine::Node {
   absl::Status Apply(engine::Step& step) override {
     const BackwardScope scope(step, *this);
     return std::apply(
-        [&](const auto&... saved) { return Derive(step, saved.Load(this)...); },
+        [&](const auto&... saved) {
+          return ComputeOperandGradients(step, saved.Load(this)...);
+        },
         saved_);
   }
 
+  // Fills in step.operands(). `loaded` are the saved values. One that could not
+  // be loaded carries an error, which fails the step only if the derivative
+  // uses it.
   template <typename... Loaded>
-  absl::Status Derive(engine::Step& step, const Loaded&... loaded) const {
+  absl::Status ComputeOperandGradients(engine::Step& step,
+                                       const Loaded&... loaded) const {
     const Variable gradient =
         Variable::FromGradient(std::move(step.results()[0]));
     for (size_t i = 0; i < edges().size(); ++i) {
@@ -101,30 +145,46 @@ class DerivativeNode final : public engine::Node {
   bool IsReusable() const override { return is_view_; }
 
   const char* const name_;
-  std::array<internal::Saved, kSaved> saved_;
+  std::array<internal::SavedValue, kNumSaved> saved_;
   std::optional<Derivative> derivative_;
   const bool is_view_;
 };
 
-// One call of an operation. It checks the operands, passes on their errors,
-// orders them on its stream, and records history if any needs a gradient.
+// One call of an operation. It checks the operands and passes on their errors,
+// chooses the stream and allocator, makes the operands ready on that stream,
+// and records history if any operand needs a gradient.
+//
+// An Operation points to its operands, so it must not outlive them. An
+// operation that is composed of others makes one only for ok() and Fail, so
+// that errors bear its own name.
 class Operation {
  public:
-  // Among the values to save, it stands for the result.
+  // In the `saves` of Run, stands for the operation's result.
   struct Result {};
 
-  // The operands must be float32 or float64, and of one type and device.
+  // Checks that the operands, of which there must be at least one, carry no
+  // error, are float32 or float64, and have one type and device. `name` must
+  // outlive the graph, as a string literal does.
   Operation(const char* name, absl::Span<const Variable* const> operands);
 
+  // Returns whether the operands passed the constructor's checks.
   bool ok() const { return status_.ok(); }
 
-  // The result of a call that has failed: by `error`, if it is ok() so far.
+  // Returns the result of a failed call. It carries the constructor's error if
+  // there was one, or else `error`, prefixed with the operation's name.
   Variable Fail(const absl::Status& error = {}) const;
 
-  // `forward(const OpContext&)` returns a StatusOr<Tensor>, and `derivative(int
-  // operand, const Variable& gradient, const Variable&... saved)` that
-  // operand's gradient. Each of `saves` is a Result or a Variable*; null saves
-  // nothing.
+  // Computes the result and records its history, or returns Fail() if the
+  // operands or `forward` failed.
+  //
+  // `forward(const OpContext&)` returns the result as a StatusOr<Tensor>.
+  //
+  // `derivative(int operand, const Variable& gradient, const Variable&...
+  // saved)` returns the gradient of that operand, given the result's. It
+  // receives one `saved` for each of `saves`.
+  //
+  // Each of `saves` is a Result or a const Variable*. A null pointer saves
+  // nothing, and the derivative must not use that argument.
   template <typename Forward, typename Derivative, typename... Saves>
   Variable Run(Forward forward, Derivative derivative, Saves... saves) const {
     if (!ok()) return Fail();
@@ -136,10 +196,12 @@ class Operation {
           name_, is_view_, OperandEdges(), op_context_.stream,
           std::move(derivative), Save(saves, *result)...);
     }
-    return Finish(*std::move(result), std::move(edge));
+    return MakeResult(*std::move(result), std::move(edge));
   }
 
-  // For an operation that only looks at its operand's elements in another way.
+  // Does what Run does, for an operation whose result shares its operand's
+  // memory. Such a node saves nothing, so passes can run it repeatedly without
+  // keep_graph.
   template <typename Forward, typename Derivative>
   Variable View(Forward forward, Derivative derivative) {
     is_view_ = true;
@@ -147,32 +209,40 @@ class Operation {
   }
 
  private:
-  static internal::Saved Save(Result /*tag*/, const Tensor& result) {
-    return internal::Saved::Result(result, 0);
+  // The overloads of Save turn one of Run's `saves` into a SavedValue.
+  static internal::SavedValue Save(Result /*tag*/, const Tensor& result) {
+    return internal::SavedValue::Result(result, 0);
   }
-  static internal::Saved Save(const Variable* operand,
-                              const Tensor& /*result*/) {
-    return operand != nullptr ? internal::Saved::Operand(*operand)
-                              : internal::Saved();
+  static internal::SavedValue Save(const Variable* operand,
+                                   const Tensor& /*result*/) {
+    return operand != nullptr ? internal::SavedValue::Operand(*operand)
+                              : internal::SavedValue();
   }
 
-  absl::Status Check() const;
+  // Returns the first reason why the operands are not acceptable.
+  absl::Status CheckOperands() const;
+
   engine::Edges OperandEdges() const;
-  Variable Finish(Tensor&& value, engine::Edge&& edge) const;
+
+  // Wraps `value` and its history in a Variable, after the check of a
+  // NanCheckScope.
+  Variable MakeResult(Tensor&& value, engine::Edge&& edge) const;
 
   const char* const name_;
   const absl::InlinedVector<const Variable*, 2> operands_;
   absl::Status status_;
   OpContext op_context_;
-  bool is_tracked_ = false;
+  bool is_tracked_ = false;  // Whether this call records history.
   bool is_view_ = false;
 };
 
-// A Variable with `error`. Its history leads on to `operands`, so that Backward
-// can tell their parameters of the failure.
-Variable FailedFrom(absl::Status error, engine::Edges operands);
+// Returns a Variable that carries `error`. Its history still leads to
+// `operands`, so that Backward can tell their parameters of the failure, and
+// through them any data-parallel peers.
+Variable FailedWithHistory(absl::Status error, engine::Edges operands);
 
-// Under NanCheckScope, whether the result of `name` holds a NaN.
+// Fails with OutOfRange if `result`, of the operation `name`, holds a NaN. The
+// message says whether an operand already had one. For NanCheckScope.
 absl::Status CheckNoNan(std::string_view name, const Tensor& result,
                         absl::Span<const Variable* const> operands);
 

@@ -1,4 +1,5 @@
-// The values, derivatives and errors of the operations, and the optimizers.
+// Tests the values, derivatives and errors of the operations, and the
+// optimizers.
 
 #include <cmath>
 #include <limits>
@@ -21,20 +22,25 @@ using ::testing::ElementsAre;
 using ::testing::Pointwise;
 using Inputs = absl::Span<const Variable>;
 
+// Matches a vector whose elements are each within `tolerance` of `values`.
 auto Near(const std::vector<double>& values, double tolerance = 1e-6) {
   return Pointwise(DoubleNear(tolerance), values);
 }
 
+// Returns a float32 constant on the CPU.
 Variable Const(absl::Span<const int64_t> shape,
                const std::vector<float>& values) {
   return Variable::Constant(Of(shape, values));
 }
 
+// A function whose derivatives are to be checked, and the shapes of its inputs.
 struct Case {
   std::vector<Dims> shapes;
   std::function<Variable(Inputs)> function;
 };
 
+// Returns a named case for every operation. The inputs will be random numbers
+// from -1 to 1, so some cases shift them into the operation's domain.
 std::map<std::string, Case> EveryOperation() {
   const auto unary = [](Variable (*function)(const Variable&)) {
     return Case{{{2, 3}}, [=](Inputs x) { return function(x[0]); }};
@@ -130,7 +136,8 @@ TEST(GradientTest, EveryOperationToSecondOrderOnTheCpuAndOnStreams) {
   }
 }
 
-// Each step takes earlier values, all [2, 2]. Some are never used.
+// Applies twelve random operations, each to earlier values, and returns the
+// last result. Every value is [2, 2], and some are never used.
 Variable RandomGraph(int seed, Inputs inputs) {
   std::mt19937 random(seed);
   Variables values(inputs.begin(), inputs.end());
@@ -170,7 +177,8 @@ TEST(GradientTest, TheCheckFindsAWrongDerivativeOfEitherOrder) {
   EXPECT_THAT(GradCheck([](Inputs in) { return in[0] * in[0].Detach(); }, {x}),
               FailsWith(StatusCode::kFailedPrecondition,
                         "order 1, element 0 of input 0"));
-  // About x0, x^2 is x0^2 + 2 x0 (x - x0) to first order only.
+  // The tangent to x^2 at x0, x0^2 + 2 x0 (x - x0), has the right value and
+  // first derivative there, but not the right second derivative.
   const auto tangent = [](Inputs in) {
     const Variable at = in[0].Detach();
     return at * at + 2 * at * (in[0] - at);
@@ -302,9 +310,10 @@ TEST(ErrorTest, NamesTheOperationAndTheValues) {
   EXPECT_FALSE(pair.grad().has_value());
 }
 
-// Three steps down x * x, from 1.
+// Minimises x * x from x = 1 for three steps, and returns x. Also checks that a
+// parameter with no gradient stays unchanged.
 template <typename Optimizer, typename Options>
-double Descend(const Options& options) {
+double ValueAfterThreeSteps(const Options& options) {
   const Variable x = Variable::Parameter(Of<double>({}, {1}));
   const Variable unused = Scalar(5);
   Optimizer optimizer({x, unused}, options);
@@ -318,21 +327,23 @@ double Descend(const Options& options) {
 }
 
 TEST(OptimizerTest, GivesWhatPyTorchGives) {
-  EXPECT_NEAR(Descend<Sgd>(autograd::SgdOptions{0.1, 0, 0.5}), 0.421875, 1e-12);
-  EXPECT_NEAR(Descend<Sgd>(autograd::SgdOptions{0.1, 0.9, 0.5}), -0.118125,
-              1e-12);
-  EXPECT_NEAR(Descend<Sgd>(autograd::SgdOptions{0.1, 0.9, 0.5, true}),
-              -0.250171875, 1e-12);
+  EXPECT_NEAR(ValueAfterThreeSteps<Sgd>(autograd::SgdOptions{0.1, 0, 0.5}),
+              0.421875, 1e-12);
+  EXPECT_NEAR(ValueAfterThreeSteps<Sgd>(autograd::SgdOptions{0.1, 0.9, 0.5}),
+              -0.118125, 1e-12);
+  EXPECT_NEAR(
+      ValueAfterThreeSteps<Sgd>(autograd::SgdOptions{0.1, 0.9, 0.5, true}),
+      -0.250171875, 1e-12);
   autograd::AdamOptions options = {.learning_rate = 0.1, .weight_decay = 0.5};
-  EXPECT_NEAR(Descend<Adam>(options), 0.701586272634353, 1e-12);
+  EXPECT_NEAR(ValueAfterThreeSteps<Adam>(options), 0.701586272634353, 1e-12);
   options.decouple_weight_decay = true;
-  EXPECT_NEAR(Descend<Adam>(options), 0.574973930741597, 1e-12);
+  EXPECT_NEAR(ValueAfterThreeSteps<Adam>(options), 0.574973930741597, 1e-12);
 }
 
 TEST(OptimizerTest, ADecayTooSmallToScaleByStillCounts) {
   const Variable x = Scalar(1);
   Sgd sgd({x}, {.learning_rate = 1, .weight_decay = 0x1p-26});
-  // Alone, this gradient is a tie that rounds back to 1.
+  // Without the decay, 1 - gradient is a tie that rounds back to 1.
   ASSERT_OK(sgd.Step({Of({}, {0x1p-25F})}));
   EXPECT_THAT(Values(x), ElementsAre(1 - 0x1p-24));
   EXPECT_THAT(sgd.Step({Of({1}, {1})}), FailsWith(StatusCode::kInvalidArgument,

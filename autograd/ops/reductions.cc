@@ -1,4 +1,5 @@
-// Sums, means and softmax.
+// The reductions of autograd/ops.h (Sum, Mean, Softmax and LogSoftmax), and
+// SumTo of elementwise.h.
 
 #include <algorithm>
 #include <cmath>
@@ -12,11 +13,11 @@
 namespace tandem::autograd {
 namespace {
 
-// Adds each element of `x` to the one of `sums` that broadcasts to it.
+// Adds each element of `x` to the element of `sums` that broadcasts to it.
 template <typename T>
-absl::Status Collect(const Tensor& sums, const Tensor& x) {
-  TANDEM_ASSIGN_OR_RETURN(const Tensor stretched, sums.Expand(x.shape()));
-  ForEachRow<T, 2>({&stretched, &x}, [](const auto& rows, int64_t length) {
+absl::Status AddInto(const Tensor& sums, const Tensor& x) {
+  TANDEM_ASSIGN_OR_RETURN(const Tensor expanded, sums.Expand(x.shape()));
+  ForEachRow<T, 2>({&expanded, &x}, [](const auto& rows, int64_t length) {
     const auto& [to, from] = rows;
     if (to.stride == 1 && from.stride == 1) {
       kernels::Linear(T{1}, to.data, T{1}, from.data, to.data, length);
@@ -31,31 +32,35 @@ absl::Status Collect(const Tensor& sums, const Tensor& x) {
   return absl::OkStatus();
 }
 
-// A long sum in float32 would lose its small terms, so it is made of two
-// halves.
+// Sets `sums`, which is contiguous, to `x` summed down to its shape. A long sum
+// in float32 would lose its small terms, so a sum of more than kMaxTermsPerSum
+// terms is split into halves, recursively (pairwise summation).
 template <typename T>
 absl::Status SumInto(const Tensor& sums, const Tensor& x) {
-  constexpr int64_t kMaxRun = 1024;
+  constexpr int64_t kMaxTermsPerSum = 1024;
   std::fill_n(sums.data<T>(), sums.numel(), 0);
-  const int added = x.ndim() - sums.ndim();
-  // The outermost dimension that is summed over. A last one is summed in
-  // double.
+  const int extra_dims = x.ndim() - sums.ndim();
+  // Find the outermost dimension that is summed over. The last dimension never
+  // needs splitting, since AddInto sums along it in double.
   int dim = 0;
-  while (dim < x.ndim() && (x.shape()[dim] == 1 ||
-                            (dim >= added && sums.shape()[dim - added] != 1))) {
+  while (dim < x.ndim() &&
+         (x.shape()[dim] == 1 ||
+          (dim >= extra_dims && sums.shape()[dim - extra_dims] != 1))) {
     ++dim;
   }
-  if (dim >= x.ndim() - 1 || x.numel() <= kMaxRun * sums.numel()) {
-    return Collect<T>(sums, x);
+  if (dim >= x.ndim() - 1 || x.numel() <= kMaxTermsPerSum * sums.numel()) {
+    return AddInto<T>(sums, x);
   }
   const int64_t extent = x.shape()[dim];
-  TANDEM_ASSIGN_OR_RETURN(const Tensor rest,
+  TANDEM_ASSIGN_OR_RETURN(const Tensor second_half,
                           Tensor::Empty(sums.shape(), sums.dtype()));
   TANDEM_RETURN_IF_ERROR(SumInto<T>(sums, *x.Slice(dim, 0, extent / 2)));
-  TANDEM_RETURN_IF_ERROR(SumInto<T>(rest, *x.Slice(dim, extent / 2, extent)));
-  return Collect<T>(sums, rest);
+  TANDEM_RETURN_IF_ERROR(
+      SumInto<T>(second_half, *x.Slice(dim, extent / 2, extent)));
+  return AddInto<T>(sums, second_half);
 }
 
+// Implements Sum and, if `takes_mean` is set, Mean.
 Variable Reduce(const char* name, const Variable& x, absl::Span<const int> dims,
                 bool keep_dims, bool takes_mean) {
   const Operation checked(name, {&x});
@@ -70,28 +75,35 @@ Variable Reduce(const char* name, const Variable& x, absl::Span<const int> dims,
     }
     is_summed[*dim] = true;
   }
-  Dims kept = ShapeOf(x);
-  Dims dropped;
+  Dims shape_with_ones = ShapeOf(x);
+  Dims shape_without_dims;
   double count = 1;
-  for (size_t dim = 0; dim < kept.size(); ++dim) {
+  for (size_t dim = 0; dim < shape_with_ones.size(); ++dim) {
     if (is_summed[dim]) {
-      count *= std::exchange(kept[dim], 1);
+      count *= std::exchange(shape_with_ones[dim], 1);
     } else {
-      dropped.push_back(kept[dim]);
+      shape_without_dims.push_back(shape_with_ones[dim]);
     }
   }
   Variable result =
-      SumTo(name, x, !keep_dims && dropped.empty() ? dropped : kept);
-  if (!keep_dims && !dropped.empty()) result = Reshape(result, dropped);
+      SumTo(name, x,
+            !keep_dims && shape_without_dims.empty() ? shape_without_dims
+                                                     : shape_with_ones);
+  if (!keep_dims && !shape_without_dims.empty()) {
+    result = Reshape(result, shape_without_dims);
+  }
   return takes_mean ? Affine(name, result, 1 / count) : result;
 }
 
+// Returns 0, 1, ... for every dimension of `x`.
 std::vector<int> AllDims(const Variable& x) {
   std::vector<int> dims(x.shape().size());
   std::iota(dims.begin(), dims.end(), 0);
   return dims;
 }
 
+// Writes to `out` the softmax of `length` elements, or its logarithm if
+// `takes_log` is set.
 template <typename T>
 void SoftmaxOfRow(const T* x, T* out, int64_t length, bool takes_log) {
   // Shifting by the largest keeps the exponentials finite.
@@ -100,17 +112,19 @@ void SoftmaxOfRow(const T* x, T* out, int64_t length, bool takes_log) {
   for (int64_t i = 0; i < length; ++i) {
     total += out[i] = std::exp(x[i] - largest);
   }
-  const auto finish = static_cast<T>(takes_log ? std::log(total) : 1 / total);
+  const auto normaliser =
+      static_cast<T>(takes_log ? std::log(total) : 1 / total);
   for (int64_t i = 0; i < length; ++i) {
-    out[i] = takes_log ? x[i] - largest - finish : out[i] * finish;
+    out[i] = takes_log ? x[i] - largest - normaliser : out[i] * normaliser;
   }
 }
 
+// Returns SoftmaxOfRow of every row, along the last dimension.
 absl::StatusOr<Tensor> SoftmaxOfRows(const OpContext& op_context,
                                      const Tensor& tensor, bool takes_log) {
   const auto kernel = [takes_log](const Tensor& out, const Tensor& x) {
     const int64_t length = x.shape().back();
-    VisitReal(x, [&]<typename T>(std::type_identity<T>) {
+    VisitFloatType(x, [&]<typename T>(std::type_identity<T>) {
       for (int64_t first = 0; first < x.numel(); first += length) {
         SoftmaxOfRow(x.data<T>() + first, out.data<T>() + first, length,
                      takes_log);
@@ -123,6 +137,8 @@ absl::StatusOr<Tensor> SoftmaxOfRows(const OpContext& op_context,
   return result;
 }
 
+// Implements Softmax and, if `takes_log` is set, LogSoftmax. Any dimension but
+// the last is first transposed to the end.
 Variable SoftmaxOver(const Variable& x, int given_dim, bool takes_log) {
   const Operation operation(takes_log ? "LogSoftmax" : "Softmax", {&x});
   const absl::StatusOr<int> dim = ResolveDim(x.value(), given_dim);
@@ -146,7 +162,7 @@ Variable SoftmaxOver(const Variable& x, int given_dim, bool takes_log) {
 
 Variable SumTo(const char* name, const Variable& x, const Dims& shape) {
   const auto kernel = [](const Tensor& sums, const Tensor& terms) {
-    return VisitReal(sums, [&]<typename T>(std::type_identity<T>) {
+    return VisitFloatType(sums, [&]<typename T>(std::type_identity<T>) {
       return SumInto<T>(sums, terms);
     });
   };

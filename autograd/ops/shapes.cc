@@ -1,4 +1,5 @@
-// Operations that move elements, or only look at them in another way.
+// The operations of autograd/ops.h that rearrange or copy elements without
+// arithmetic: the views, Concatenate and CopyTo.
 
 #include <algorithm>
 #include <vector>
@@ -10,8 +11,9 @@
 namespace tandem::autograd {
 namespace {
 
-// Tensor's methods name themselves in errors, as the operation will again.
-absl::StatusOr<Tensor> WithoutName(absl::StatusOr<Tensor> view) {
+// Removes the "Method: " with which Tensor's errors begin, since Operation will
+// put the operation's name there.
+absl::StatusOr<Tensor> StripErrorPrefix(absl::StatusOr<Tensor> view) {
   if (view.ok()) return view;
   const std::string_view message = MessageOf(view.status());
   const size_t colon = message.find(": ");
@@ -19,8 +21,10 @@ absl::StatusOr<Tensor> WithoutName(absl::StatusOr<Tensor> view) {
                          message.substr(colon == message.npos ? 0 : colon + 2));
 }
 
-// Fills in an extent of -1. Tensor::Reshape checks the rest.
-absl::StatusOr<Dims> Infer(absl::Span<const int64_t> wanted, const Tensor& x) {
+// Returns `wanted`, with an extent of -1 replaced by the one that gives as many
+// elements as `x` has. Tensor::Reshape checks everything else.
+absl::StatusOr<Dims> InferShape(absl::Span<const int64_t> wanted,
+                                const Tensor& x) {
   Dims shape(wanted.begin(), wanted.end());
   if (std::ranges::count(shape, -1) != 1) return shape;
   int64_t count = x.numel();
@@ -35,14 +39,17 @@ absl::StatusOr<Dims> Infer(absl::Span<const int64_t> wanted, const Tensor& x) {
   return shape;
 }
 
+// Copies `part` into `whole`, starting at index `begin` of dimension `dim`.
 absl::Status CopyInto(const OpContext& op_context, const Tensor& whole, int dim,
                       int64_t begin, const Tensor& part) {
-  TANDEM_ASSIGN_OR_RETURN(const Tensor room,
+  TANDEM_ASSIGN_OR_RETURN(const Tensor destination,
                           whole.Slice(dim, begin, begin + part.shape()[dim]));
-  return kernels::CombineUnchecked(room, {{1, part}}, 0, op_context.stream);
+  return kernels::CombineUnchecked(destination, {{1, part}}, 0,
+                                   op_context.stream);
 }
 
-// The derivative of Slice: `x` from `begin` on, among zeros.
+// Returns `x` padded with zeros along `dim` to `extent`, with `x` starting at
+// `begin`. Pad and Slice are each other's derivatives.
 Variable Pad(const Variable& x, int dim, int64_t begin, int64_t extent) {
   return Operation("Pad", {&x})
       .Run(
@@ -61,9 +68,11 @@ Variable Pad(const Variable& x, int dim, int64_t begin, int64_t extent) {
           });
 }
 
-// Where each part starts, and then where the last ends.
-absl::StatusOr<std::vector<int64_t>> LayOut(absl::Span<const Variable> parts,
-                                            int dim) {
+// Returns the index along `dim` at which each part starts when they are
+// concatenated, followed by the total extent. Fails unless the parts agree in
+// every other dimension.
+absl::StatusOr<std::vector<int64_t>> PartOffsets(
+    absl::Span<const Variable> parts, int dim) {
   std::vector<int64_t> starts = {0};
   for (const Variable& part : parts) {
     Dims shape = ShapeOf(part);
@@ -81,13 +90,18 @@ absl::StatusOr<std::vector<int64_t>> LayOut(absl::Span<const Variable> parts,
   return starts;
 }
 
-Variable CopyToPlace(const Variable& x, const OpContext& target) {
+// Copies `x` to the stream and allocator of `target`. The derivative copies the
+// gradient back.
+Variable CopyToContext(const Variable& x, const OpContext& target) {
   return Operation("CopyTo", {&x})
-      .Run([&](const OpContext& /*here*/) { return target.Copy(x.value()); },
-           [home = OpContext::Of(x.value())](int /*operand*/,
-                                             const Variable& gradient) {
-             return CopyToPlace(gradient, home);
-           });
+      .Run(
+          [&](const OpContext& /*op_context*/) {
+            return target.Copy(x.value());
+          },
+          [source = OpContext::Of(x.value())](int /*operand*/,
+                                              const Variable& gradient) {
+            return CopyToContext(gradient, source);
+          });
 }
 
 }  // namespace
@@ -95,10 +109,10 @@ Variable CopyToPlace(const Variable& x, const OpContext& target) {
 Variable Reshape(const Variable& x, absl::Span<const int64_t> shape) {
   const auto forward =
       [&](const OpContext& op_context) -> absl::StatusOr<Tensor> {
-    TANDEM_ASSIGN_OR_RETURN(const Dims full, Infer(shape, x.value()));
+    TANDEM_ASSIGN_OR_RETURN(const Dims full, InferShape(shape, x.value()));
     TANDEM_ASSIGN_OR_RETURN(const Tensor dense,
                             op_context.Contiguous(x.value()));
-    return WithoutName(dense.Reshape(full));
+    return StripErrorPrefix(dense.Reshape(full));
   };
   const auto derivative = [old = ShapeOf(x)](int /*operand*/,
                                              const Variable& gradient) {
@@ -128,7 +142,7 @@ Variable Slice(const Variable& x, int dim, int64_t begin, int64_t end) {
   if (!along.ok()) return operation.Fail(along.status());
   return operation.View(
       [&](const OpContext& /*op_context*/) {
-        return WithoutName(x.value().Slice(*along, begin, end));
+        return StripErrorPrefix(x.value().Slice(*along, begin, end));
       },
       [along = *along, begin, extent = x.shape()[*along]](
           int /*operand*/, const Variable& gradient) {
@@ -140,7 +154,7 @@ Variable Expand(const Variable& x, absl::Span<const int64_t> shape) {
   return Operation("Expand", {&x})
       .View(
           [&](const OpContext& /*op_context*/) {
-            return WithoutName(x.value().Expand(shape));
+            return StripErrorPrefix(x.value().Expand(shape));
           },
           [old = ShapeOf(x)](int /*operand*/, const Variable& gradient) {
             return gradient.shape() == old ? gradient
@@ -157,7 +171,8 @@ Variable Concatenate(absl::Span<const Variable> parts, int dim) {
   const Operation operation("Concatenate", operands);
   const absl::StatusOr<int> along = ResolveDim(parts[0].value(), dim);
   if (!along.ok()) return operation.Fail(along.status());
-  const absl::StatusOr<std::vector<int64_t>> starts = LayOut(parts, *along);
+  const absl::StatusOr<std::vector<int64_t>> starts =
+      PartOffsets(parts, *along);
   if (!starts.ok()) return operation.Fail(starts.status());
   return operation.Run(
       [&](const OpContext& op_context) -> absl::StatusOr<Tensor> {
@@ -181,7 +196,7 @@ Variable CopyTo(const Variable& x, const Allocator& allocator) {
   const Stream* const scoped = internal::mode.stream;
   const bool is_scoped =
       scoped != nullptr && scoped->device() == allocator.device();
-  return CopyToPlace(
+  return CopyToContext(
       x,
       {is_scoped ? *scoped : allocator.device().default_stream(), allocator});
 }

@@ -1,3 +1,5 @@
+// Implements autograd/optimizers.h.
+
 #include "tandem/autograd/optimizers.h"
 
 #include <cmath>
@@ -14,6 +16,7 @@
 namespace tandem::autograd {
 namespace {
 
+// Fails unless 0 <= `value` < `limit`, and so for a NaN.
 absl::Status CheckRange(
     const char* name, double value,
     double limit = std::numeric_limits<double>::infinity()) {
@@ -22,6 +25,8 @@ absl::Status CheckRange(
                          name, limit, value);
 }
 
+// Fails unless there is one entry of `gradients` for each parameter, and each
+// gradient has its parameter's shape, type and device.
 absl::Status CheckGradients(const Variables& parameters,
                             absl::Span<const std::optional<Tensor>> gradients) {
   if (gradients.size() != parameters.size()) {
@@ -36,29 +41,31 @@ absl::Status CheckGradients(const Variables& parameters,
   return absl::OkStatus();
 }
 
-// `steps` has one element, which counts this parameter's updates.
+// Makes one Adam step on one parameter, in place. `mean` and `square` are the
+// moving averages of the gradient and of its square. `steps` has one element,
+// which counts this parameter's updates, for the bias correction.
 template <typename T>
-void UpdateByAdam(const AdamOptions& options, const Tensor& value,
-                  const Tensor& grad, const Tensor& mean, const Tensor& square,
-                  const Tensor& steps) {
+void AdamKernel(const AdamOptions& options, const Tensor& value,
+                const Tensor& grad, const Tensor& mean, const Tensor& square,
+                const Tensor& steps) {
   const double step = ++*steps.data<double>();
   const T rate = options.learning_rate / (1 - std::pow(options.beta1, step));
   const T root_of_correction = std::sqrt(1 - std::pow(options.beta2, step));
   const bool is_decoupled = options.decouple_weight_decay;
-  const T kept =
+  const T value_scale =
       is_decoupled ? 1 - options.learning_rate * options.weight_decay : 1;
   const T decay = is_decoupled ? 0 : options.weight_decay;
-  const T new_mean = 1 - options.beta1;
-  const T new_square = 1 - options.beta2;
+  const T mean_weight = 1 - options.beta1;
+  const T square_weight = 1 - options.beta2;
   const T epsilon = options.epsilon;
   ForEachRow<T, 4>(
       {&value, &grad, &mean, &square}, [&](const auto& rows, int64_t length) {
         const auto& [w, raw, m, v] = rows;
         for (int64_t i = 0; i < length; ++i) {
           const T g = raw[i] + decay * w[i];
-          m[i] += new_mean * (g - m[i]);
-          v[i] += new_square * (g * g - v[i]);
-          w[i] = kept * w[i] -
+          m[i] += mean_weight * (g - m[i]);
+          v[i] += square_weight * (g * g - v[i]);
+          w[i] = value_scale * w[i] -
                  rate * m[i] / (std::sqrt(v[i]) / root_of_correction + epsilon);
         }
       });
@@ -71,10 +78,10 @@ Optimizer::Optimizer(const char* name, Variables parameters,
     : name_(name),
       parameters_(std::move(parameters)),
       learning_rate_(learning_rate),
-      checked_(CheckParameters(parameters_)) {}
+      parameters_status_(CheckParameters(parameters_)) {}
 
 absl::Status Optimizer::Prepare() {
-  TANDEM_RETURN_IF_ERROR(checked_);
+  TANDEM_RETURN_IF_ERROR(parameters_status_);
   TANDEM_RETURN_IF_ERROR(CheckRange("the learning rate", learning_rate_));
   TANDEM_RETURN_IF_ERROR(CheckOptions());
   while (states_.size() < parameters_.size()) {
@@ -104,7 +111,7 @@ absl::Status Optimizer::Step(
     if (!grad) continue;
     const Tensor& value = parameters_[i].value();
     const Stream stream = value.storage().stream();
-    OpContext{stream}.Use(*grad);
+    OpContext{stream}.WaitAndRecordUse(*grad);
     value.MarkChanged();
     TANDEM_RETURN_IF_ERROR(Annotate(Update(value, *grad, states_[i]), name_));
   }
@@ -133,6 +140,7 @@ absl::Status Sgd::CheckOptions() const {
   return CheckRange("the weight decay", options_.weight_decay);
 }
 
+// The state is the velocity, or nothing if there is no momentum.
 absl::StatusOr<std::vector<Tensor>> Sgd::NewState(const Tensor& value) const {
   if (options_.momentum == 0) return std::vector<Tensor>();
   TANDEM_ASSIGN_OR_RETURN(
@@ -144,25 +152,28 @@ absl::StatusOr<std::vector<Tensor>> Sgd::NewState(const Tensor& value) const {
 absl::Status Sgd::Update(const Tensor& value, const Tensor& grad,
                          absl::Span<const Tensor> state) const {
   const Stream stream = value.storage().stream();
-  const auto set = [&](const Tensor& out, double kept, kernels::Term term) {
-    return kernels::CombineUnchecked(out, {{kept, out}, term}, 0, stream);
+  // Sets out = scale * out + term.
+  const auto scale_and_add = [&](const Tensor& out, double scale,
+                                 kernels::Term term) {
+    return kernels::CombineUnchecked(out, {{scale, out}, term}, 0, stream);
   };
   const double rate = learning_rate();
   const auto& [ignored, momentum, decay, nesterov] = options_;
-  Tensor slope = grad;
+  Tensor decayed_grad = grad;
   if (decay != 0) {
-    // Scaling the value by 1 - rate * decay would round a small decay away.
-    TANDEM_ASSIGN_OR_RETURN(slope, OpContext::Of(value).NewLike(value));
+    // Add the decay to the gradient. Scaling the value by 1 - rate * decay
+    // instead would round a small decay away.
+    TANDEM_ASSIGN_OR_RETURN(decayed_grad, OpContext::Of(value).NewLike(value));
     TANDEM_RETURN_IF_ERROR(kernels::CombineUnchecked(
-        slope, {{1, grad}, {decay, value}}, 0, stream));
+        decayed_grad, {{1, grad}, {decay, value}}, 0, stream));
   }
-  if (momentum == 0) return set(value, 1, {-rate, slope});
+  if (momentum == 0) return scale_and_add(value, 1, {-rate, decayed_grad});
 
   const Tensor& velocity = state[0];
-  TANDEM_RETURN_IF_ERROR(set(velocity, momentum, {1, slope}));
-  if (!nesterov) return set(value, 1, {-rate, velocity});
-  TANDEM_RETURN_IF_ERROR(set(value, 1, {-rate, slope}));
-  return set(value, 1, {-rate * momentum, velocity});
+  TANDEM_RETURN_IF_ERROR(scale_and_add(velocity, momentum, {1, decayed_grad}));
+  if (!nesterov) return scale_and_add(value, 1, {-rate, velocity});
+  TANDEM_RETURN_IF_ERROR(scale_and_add(value, 1, {-rate, decayed_grad}));
+  return scale_and_add(value, 1, {-rate * momentum, velocity});
 }
 
 Adam::Adam(Variables parameters, const AdamOptions& options)
@@ -196,8 +207,8 @@ absl::Status Adam::Update(const Tensor& value, const Tensor& grad,
   AdamOptions options = options_;
   options.learning_rate = learning_rate();
   const auto kernel = [options](const Tensor& first, const auto&... rest) {
-    VisitReal(first, [&]<typename T>(std::type_identity<T>) {
-      UpdateByAdam<T>(options, first, rest...);
+    VisitFloatType(first, [&]<typename T>(std::type_identity<T>) {
+      AdamKernel<T>(options, first, rest...);
     });
   };
   return RunOnHost(value.storage().stream(), kernel, value, grad, state[0],

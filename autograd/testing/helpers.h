@@ -21,12 +21,14 @@ namespace tandem::test {
 using autograd::Variable;
 using autograd::Variables;
 
+// Returns a contiguous copy of `tensor` in the memory of `allocator`.
 inline Tensor CopyOf(const Tensor& tensor, const Allocator& allocator) {
   return autograd::OpContext{allocator.device().default_stream(), allocator}
       .Copy(tensor)
       .value();
 }
 
+// Returns a tensor of `shape` that holds `values`.
 template <typename T = float>
 Tensor Of(absl::Span<const int64_t> shape, const std::vector<T>& values,
           const Allocator& allocator = {}) {
@@ -34,11 +36,12 @@ Tensor Of(absl::Span<const int64_t> shape, const std::vector<T>& values,
                 allocator);
 }
 
+// Returns a float32 parameter of shape [].
 inline Variable Scalar(float value, const Allocator& allocator = {}) {
   return Variable::Parameter(Of({}, {value}, allocator));
 }
 
-// From -1 to 1.
+// Returns a tensor of uniform random numbers from -1 to 1.
 template <typename T = double>
 Tensor Random(absl::Span<const int64_t> shape, std::mt19937& random,
               const Allocator& allocator = {}) {
@@ -49,28 +52,36 @@ Tensor Random(absl::Span<const int64_t> shape, std::mt19937& random,
   return CopyOf(tensor, allocator);
 }
 
+// Returns the elements of a float32 or float64 tensor on any device, in
+// row-major order.
 inline std::vector<double> Values(const Tensor& tensor) {
   const Tensor copy = CopyOf(tensor, {});
-  return autograd::VisitReal(copy, [&]<typename T>(std::type_identity<T>) {
+  return autograd::VisitFloatType(copy, [&]<typename T>(std::type_identity<T>) {
     return std::vector<double>(copy.data<T>(), copy.data<T>() + copy.numel());
   });
 }
 
+// Returns the elements of `variable`, and fails the test if it carries an
+// error.
 inline std::vector<double> Values(const Variable& variable) {
   EXPECT_OK(variable.status());
   return Values(variable.value());
 }
 
-// Empty if there is none.
+// Returns the elements of a parameter's gradient, or none if it has no
+// gradient.
 inline std::vector<double> Grad(const Variable& parameter) {
   return parameter.grad() ? Values(*parameter.grad()) : std::vector<double>();
 }
 
-// The identity, whose backward step is whatever a test likes.
+// An identity operation whose backward step calls `body`, so that a test can
+// observe, delay, replace or fail a gradient at a chosen point of a graph.
 class Tap final : public autograd::Function {
  public:
+  // Receives the result's gradient, and returns the input's.
   using Body = std::function<Variable(const BackwardContext&, const Variable&)>;
 
+  // Returns a copy of `x` whose gradient passes through `body`.
   static Variable On(const Variable& x, Body body) {
     return Call(std::make_unique<Tap>(std::move(body)), {x})[0];
   }

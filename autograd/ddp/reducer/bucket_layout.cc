@@ -10,84 +10,97 @@
 namespace tandem::autograd::ddp {
 namespace {
 
-// A bucket, before it has memory.
-struct Draft {
-  const GradientForm* first;
-  std::vector<int64_t> members;
-  int64_t count = 0;  // Of elements.
-  size_t last_position = 0;
+// A bucket whose gradients are being chosen, and which has no memory yet.
+struct PlannedBucket {
+  const GradientSpec* first;     // Gives the bucket its type and device.
+  std::vector<int64_t> members;  // The indices of its gradients.
+  int64_t count = 0;             // Its elements, with padding.
+  size_t last_position = 0;      // Where its last gradient comes in the order.
 };
 
-// The elements that a gradient takes up, so that the next starts a cache line.
-int64_t PaddedCount(const GradientForm& form) {
-  const auto per_line = static_cast<int64_t>(64 / SizeOf(form.dtype));
-  const int64_t count = std::reduce(form.shape.begin(), form.shape.end(),
+// Returns the number of elements that a gradient takes up in a bucket: its own,
+// rounded up so that the next gradient starts a 64-byte cache line.
+int64_t PaddedCount(const GradientSpec& spec) {
+  const auto per_line = static_cast<int64_t>(64 / SizeOf(spec.dtype));
+  const int64_t count = std::reduce(spec.shape.begin(), spec.shape.end(),
                                     int64_t{1}, std::multiplies());
   return (count + per_line - 1) / per_line * per_line;
 }
 
-absl::StatusOr<Tensor> Allocate(const Draft& draft, const Allocator& shared) {
-  const OpContext& home = draft.first->op_context;
-  const DType dtype = draft.first->dtype;
-  const Device device = home.stream.device();
-  if (shared.device() == device) {
-    return OpContext{home.stream, shared}.New({draft.count}, dtype);
+// Allocates a bucket on the stream of its first parameter. It prefers the
+// group's memory, which the backend can reduce in place, and falls back on the
+// parameter's allocator.
+absl::StatusOr<Tensor> AllocateBucket(const PlannedBucket& plan,
+                                      const Allocator& group_allocator) {
+  const OpContext& parameter_context = plan.first->op_context;
+  const DType dtype = plan.first->dtype;
+  const Device device = parameter_context.stream.device();
+  if (group_allocator.device() == device) {
+    return OpContext{parameter_context.stream, group_allocator}.New(
+        {plan.count}, dtype);
   }
-  if (!shared.device().is_cpu() || !device.has_host_memory()) {
-    return home.New({draft.count}, dtype);
+  if (!group_allocator.device().is_cpu() || !device.has_host_memory()) {
+    return parameter_context.New({plan.count}, dtype);
   }
-  // Host streams can work in the CPU's memory.
+  // The group's memory is the CPU's, which a device of host streams can use
+  // too.
   TANDEM_ASSIGN_OR_RETURN(const Tensor block,
-                          Tensor::Empty({draft.count}, dtype, shared));
+                          Tensor::Empty({plan.count}, dtype, group_allocator));
   return Tensor::View(
       Storage::Wrap(
-          block.data(), block.nbytes(), [block] {}, home.stream),
+          block.data(), block.nbytes(), [block] {}, parameter_context.stream),
       block.shape(), dtype);
 }
 
 }  // namespace
 
 absl::StatusOr<BucketLayout> BucketLayout::Create(
-    absl::Span<const GradientForm> forms, absl::Span<const int64_t> order,
-    size_t bucket_bytes, const Allocator& shared) {
-  std::vector<Draft> drafts;
-  std::vector<size_t> open;
+    absl::Span<const GradientSpec> specs, absl::Span<const int64_t> order,
+    size_t bucket_bytes, const Allocator& group_allocator) {
+  std::vector<PlannedBucket> plans;
+  // The buckets that still take gradients: at most one for each type and
+  // device.
+  std::vector<size_t> open_plans;
   for (size_t position = 0; position < order.size(); ++position) {
-    const GradientForm& form = forms[order[position]];
-    auto fitting = std::ranges::find_if(open, [&](size_t index) {
-      const GradientForm& first = *drafts[index].first;
-      return first.dtype == form.dtype && first.op_context.stream.device() ==
-                                              form.op_context.stream.device();
+    const GradientSpec& spec = specs[order[position]];
+    auto fitting = std::ranges::find_if(open_plans, [&](size_t index) {
+      const GradientSpec& first = *plans[index].first;
+      return first.dtype == spec.dtype && first.op_context.stream.device() ==
+                                              spec.op_context.stream.device();
     });
-    if (fitting == open.end()) {
-      fitting = open.insert(open.end(), drafts.size());
-      drafts.push_back({&form});
+    if (fitting == open_plans.end()) {
+      fitting = open_plans.insert(open_plans.end(), plans.size());
+      plans.push_back({&spec});
     }
-    Draft& draft = drafts[*fitting];
-    draft.members.push_back(order[position]);
-    draft.count += PaddedCount(form);
-    draft.last_position = position;
-    if (draft.count * SizeOf(form.dtype) >= bucket_bytes) open.erase(fitting);
+    PlannedBucket& plan = plans[*fitting];
+    plan.members.push_back(order[position]);
+    plan.count += PaddedCount(spec);
+    plan.last_position = position;
+    if (plan.count * SizeOf(spec.dtype) >= bucket_bytes) {
+      open_plans.erase(fitting);
+    }
   }
-  std::ranges::sort(drafts, {}, &Draft::last_position);
+  // A bucket becomes full when its last gradient arrives.
+  std::ranges::sort(plans, {}, &PlannedBucket::last_position);
 
-  BucketLayout layout = {.views = std::vector<Tensor>(forms.size()),
-                         .bucket_of = std::vector<size_t>(forms.size())};
-  for (const Draft& draft : drafts) {
-    TANDEM_ASSIGN_OR_RETURN(const Tensor bucket, Allocate(draft, shared));
+  BucketLayout layout = {.views = std::vector<Tensor>(specs.size()),
+                         .bucket_of = std::vector<size_t>(specs.size())};
+  for (const PlannedBucket& plan : plans) {
+    TANDEM_ASSIGN_OR_RETURN(const Tensor bucket,
+                            AllocateBucket(plan, group_allocator));
     TANDEM_RETURN_IF_ERROR(
         kernels::CombineUnchecked(bucket, {}, 0, bucket.storage().stream()));
     size_t offset = 0;
-    for (const int64_t member : draft.members) {
-      const GradientForm& form = forms[member];
+    for (const int64_t member : plan.members) {
+      const GradientSpec& spec = specs[member];
       TANDEM_ASSIGN_OR_RETURN(
           layout.views[member],
-          Tensor::View(bucket.storage(), form.shape, {}, offset, form.dtype));
+          Tensor::View(bucket.storage(), spec.shape, {}, offset, spec.dtype));
       layout.bucket_of[member] = layout.buckets.size();
-      offset += PaddedCount(form) * SizeOf(form.dtype);
+      offset += PaddedCount(spec) * SizeOf(spec.dtype);
     }
     layout.buckets.push_back(bucket);
-    layout.sizes.push_back(draft.members.size());
+    layout.num_gradients.push_back(plan.members.size());
   }
   return layout;
 }

@@ -11,26 +11,30 @@
 
 namespace tandem::autograd::ddp {
 
-// What a parameter's gradient is like.
-struct GradientForm {
+// The shape and type of a parameter, and so of its gradient.
+struct GradientSpec {
   Dims shape;
   DType dtype;
-  OpContext op_context;  // The parameter's.
+  OpContext op_context;  // The parameter's stream and allocator.
 };
 
-// Gradients, as views of a few large buckets.
+// The buckets of a reducer, and where each gradient lies in them. A bucket is
+// one flat tensor, and each gradient is a view of a part of it.
 struct BucketLayout {
-  // Fills buckets of zeros in `order`, a list of all the indices. A bucket has
-  // one type and device, and is closed once it has `bucket_bytes`. It is in
-  // `shared` memory if its device can use that.
+  // Assigns the gradients to buckets in `order`, which lists every index of
+  // `specs` once, and allocates the buckets as zeros. A bucket holds one type
+  // on one device, and takes no more gradients once it has `bucket_bytes`. Its
+  // memory comes from `group_allocator` if its device can use that.
   static absl::StatusOr<BucketLayout> Create(
-      absl::Span<const GradientForm> forms, absl::Span<const int64_t> order,
-      size_t bucket_bytes, const Allocator& shared);
+      absl::Span<const GradientSpec> specs, absl::Span<const int64_t> order,
+      size_t bucket_bytes, const Allocator& group_allocator);
 
-  std::vector<Tensor> buckets;  // In the order in which they should fill up.
-  std::vector<size_t> sizes;    // Of each, in gradients.
-  std::vector<Tensor> views;    // By gradient, as is the next.
-  std::vector<size_t> bucket_of;
+  // The buckets, in the order in which they are expected to become full.
+  std::vector<Tensor> buckets;
+
+  std::vector<size_t> num_gradients;  // Indexed by bucket.
+  std::vector<Tensor> views;          // Indexed by gradient.
+  std::vector<size_t> bucket_of;      // Indexed by gradient.
 };
 
 }  // namespace tandem::autograd::ddp

@@ -8,7 +8,8 @@
 namespace tandem::autograd::ddp {
 namespace {
 
-// Abseil's hashes differ between processes.
+// Hashes a tensor's type and shape, and `device_number`. It does not use
+// Abseil's hashes, because those differ between processes.
 int64_t Fingerprint(const Tensor& tensor, size_t device_number) {
   constexpr uint64_t kOddMultiplier = 0x9E3779B97F4A7C15;
   uint64_t hash =
@@ -19,14 +20,15 @@ int64_t Fingerprint(const Tensor& tensor, size_t device_number) {
   return static_cast<int64_t>(hash);
 }
 
-// The first index at which the ranks' `numbers` differ. They have equally many.
+// Returns the first index at which the ranks' `numbers` differ, or nullopt if
+// they are all equal. Every rank must pass equally many.
 absl::StatusOr<std::optional<size_t>> FirstDifference(
-    const MetadataCollectives& books,
+    const MetadataCollectives& metadata,
     const MetadataCollectives::Numbers& numbers) {
   TANDEM_ASSIGN_OR_RETURN(const auto least,
-                          books.Reduced(numbers, ReduceOp::kMin));
+                          metadata.AllReduceAndWait(numbers, ReduceOp::kMin));
   TANDEM_ASSIGN_OR_RETURN(const auto most,
-                          books.Reduced(numbers, ReduceOp::kMax));
+                          metadata.AllReduceAndWait(numbers, ReduceOp::kMax));
   if (least == most) return std::nullopt;
   return std::ranges::mismatch(least, most).in1 - least.begin();
 }
@@ -40,7 +42,7 @@ absl::StatusOr<MetadataCollectives> MetadataCollectives::Create(
   return MetadataCollectives(group, {std::move(stream), group.allocator()});
 }
 
-Future<> MetadataCollectives::Run(
+Future<> MetadataCollectives::RunOnGroupDevice(
     const Tensor& numbers,
     absl::FunctionRef<Future<>(const Tensor&)> collective) const {
   if (op_context_.stream.is_cpu()) return collective(numbers);
@@ -53,28 +55,29 @@ Future<> MetadataCollectives::Run(
 
 Future<> MetadataCollectives::AllReduce(const Tensor& numbers,
                                         ReduceOp op) const {
-  return Run(numbers, [&](const Tensor& tensor) {
+  return RunOnGroupDevice(numbers, [&](const Tensor& tensor) {
     return group_.AllReduce(tensor, op);
   });
 }
 
-absl::StatusOr<MetadataCollectives::Numbers> MetadataCollectives::Reduced(
-    Numbers numbers, ReduceOp op) const {
+absl::StatusOr<MetadataCollectives::Numbers>
+MetadataCollectives::AllReduceAndWait(Numbers numbers, ReduceOp op) const {
   TANDEM_RETURN_IF_ERROR(
       AllReduce(Tensor::Borrow(absl::MakeSpan(numbers)), op).Wait());
   return numbers;
 }
 
-absl::StatusOr<MetadataCollectives::Numbers> MetadataCollectives::OfRankZero(
-    Numbers numbers) const {
+absl::StatusOr<MetadataCollectives::Numbers>
+MetadataCollectives::BroadcastFromRankZero(Numbers numbers) const {
   TANDEM_RETURN_IF_ERROR(
-      Run(Tensor::Borrow(absl::MakeSpan(numbers)), [&](const Tensor& tensor) {
-        return group_.Broadcast(tensor, 0);
-      }).Wait());
+      RunOnGroupDevice(
+          Tensor::Borrow(absl::MakeSpan(numbers)),
+          [&](const Tensor& tensor) { return group_.Broadcast(tensor, 0); })
+          .Wait());
   return numbers;
 }
 
-absl::Status MetadataCollectives::CheckAlike(
+absl::Status MetadataCollectives::CheckParametersMatch(
     absl::Span<const Tensor> parameters,
     absl::Span<const std::string> names) const {
   TANDEM_ASSIGN_OR_RETURN(std::optional<size_t> index,
@@ -84,6 +87,8 @@ absl::Status MetadataCollectives::CheckAlike(
         "ranks disagree on the number of parameters: rank %d has %d",
         group_.rank(), parameters.size());
   }
+  // Devices are numbered in the order of their first use, since each rank may
+  // have a different GPU.
   std::vector<Device> devices;
   Numbers fingerprints;
   for (const Tensor& parameter : parameters) {

@@ -14,7 +14,9 @@
 
 namespace tandem::autograd::ddp {
 
-// The small collectives by which reducers agree, on numbers in host memory.
+// The small collectives by which the ranks' reducers agree on counts, flags and
+// orders. The numbers are in host memory; if the group works on a device, they
+// are copied there and back.
 //
 // A copyable, thread-safe handle.
 class MetadataCollectives {
@@ -24,28 +26,36 @@ class MetadataCollectives {
   static absl::StatusOr<MetadataCollectives> Create(
       const c10d::ProcessGroup& group);
 
-  // `numbers` is on the CPU, wherever the group works.
+  // Starts an allreduce, in place, of `numbers`, which is a tensor on the CPU.
   Future<> AllReduce(const Tensor& numbers, ReduceOp op) const;
 
-  // These wait.
-  absl::StatusOr<Numbers> Reduced(Numbers numbers, ReduceOp op) const;
-  absl::StatusOr<Numbers> OfRankZero(Numbers numbers) const;
+  // Returns the elementwise reduction of all the ranks' `numbers`. Blocks.
+  absl::StatusOr<Numbers> AllReduceAndWait(Numbers numbers, ReduceOp op) const;
+
+  // Returns rank 0's `numbers`. Every rank must pass equally many. Blocks.
+  absl::StatusOr<Numbers> BroadcastFromRankZero(Numbers numbers) const;
 
   // Fails on all ranks unless their parameters have the same shapes and types,
-  // and share devices in the same way. `names` may be shorter.
-  absl::Status CheckAlike(absl::Span<const Tensor> parameters,
-                          absl::Span<const std::string> names) const;
+  // and are divided among devices in the same way. `names` is for the error
+  // message, and may be shorter than `parameters`.
+  absl::Status CheckParametersMatch(absl::Span<const Tensor> parameters,
+                                    absl::Span<const std::string> names) const;
 
  private:
   MetadataCollectives(c10d::ProcessGroup group, OpContext op_context)
       : group_(std::move(group)), op_context_(std::move(op_context)) {}
 
-  Future<> Run(const Tensor& numbers,
-               absl::FunctionRef<Future<>(const Tensor&)> collective) const;
+  // Calls `collective` on `numbers` if the group works on the CPU. Otherwise
+  // calls it on a copy on the group's device, and copies the result back.
+  Future<> RunOnGroupDevice(
+      const Tensor& numbers,
+      absl::FunctionRef<Future<>(const Tensor&)> collective) const;
 
   c10d::ProcessGroup group_;
-  OpContext
-      op_context_;  // On a stream of its own, which computation never holds up.
+
+  // The group's allocator, with a stream of its own so that these collectives
+  // never wait behind computation.
+  OpContext op_context_;
 };
 
 }  // namespace tandem::autograd::ddp

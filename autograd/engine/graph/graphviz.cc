@@ -1,3 +1,5 @@
+// Implements ToGraphviz of engine/engine.h.
+
 #include <string>
 #include <string_view>
 
@@ -8,8 +10,9 @@
 namespace tandem::autograd::engine {
 namespace {
 
-// Within quotes, Graphviz still gives meaning to escapes and to HTML's
-// entities.
+// Returns `text` as a quoted DOT string. Graphviz interprets backslashes and
+// HTML entities even within quotes, so both are escaped. Control characters
+// become spaces.
 std::string Quote(std::string_view text) {
   std::string quoted = "\"";
   for (const char letter : text) {

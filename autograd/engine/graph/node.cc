@@ -1,3 +1,6 @@
+// Implements engine/node.h: a node's hooks, the release of its saved values,
+// and its deletion.
+
 #include "tandem/autograd/engine/node.h"
 
 #include <memory>
@@ -8,15 +11,21 @@
 namespace tandem::autograd::engine {
 namespace {
 
-// In Node::runs_.
-constexpr uint32_t kSpent = 1U << 31;  // No further run may start.
+// The flag in Node::run_state_ that says that a pass has run the node without
+// keep_graph, so that no further run may start.
+constexpr uint32_t kConsumed = 1U << 31;
 
+// The nodes that this thread has yet to delete, and whether a call of
+// Node::Destroy further up its stack is already deleting them.
 thread_local Node* nodes_to_delete = nullptr;
 thread_local bool deleting = false;
 
 }  // namespace
 
-// The list is replaced and never changed, so that hooks run under no lock.
+// The hooks of one node. Add and Remove replace the list instead of changing
+// it, so RunHooks can walk a snapshot without holding the lock.
+//
+// Thread-safe.
 class Node::Hooks {
  public:
   struct Entry {
@@ -41,7 +50,8 @@ class Node::Hooks {
   }
 
   void Remove(int id) {
-    std::shared_ptr<const List> old;  // Ends the hook after the lock.
+    // Declared before the lock, so that the hook is destroyed after the unlock.
+    std::shared_ptr<const List> old;
     const MutexLock lock(mutex_);
     auto shorter = std::make_shared<List>(*list_);
     std::erase_if(*shorter, [&](const Entry& entry) { return entry.id == id; });
@@ -63,6 +73,7 @@ uint64_t Node::NextTurn() {
 }
 
 int Node::AddHook(When when, Hook hook) {
+  // Most nodes never have a hook, so the first caller installs the list.
   auto fresh = std::make_unique<Hooks>();
   Hooks* hooks = nullptr;
   if (hooks_.compare_exchange_strong(hooks, fresh.get())) {
@@ -92,26 +103,29 @@ absl::Status Node::Run(Step& step, bool has_gradient, bool keep) {
   };
   if (IsReusable()) return apply();
 
-  uint32_t runs = runs_.load(std::memory_order_relaxed);
+  uint32_t runs = run_state_.load(std::memory_order_relaxed);
   do {
-    if ((runs & kSpent) != 0) {
+    if ((runs & kConsumed) != 0) {
       return FailedPrecondition(
           "an earlier pass freed its saved values; give that pass keep_graph");
     }
-  } while (!runs_.compare_exchange_weak(runs, (runs + 1) | (keep ? 0 : kSpent),
-                                        std::memory_order_acquire));
+  } while (!run_state_.compare_exchange_weak(
+      runs, (runs + 1) | (keep ? 0 : kConsumed), std::memory_order_acquire));
   absl::Status status = apply();
-  // A run that spent the node while it was alone can have no company.
+  // The last run to leave a consumed node releases the saved values. A run that
+  // consumed an idle node knows that it is the last, and can skip the atomic
+  // decrement.
   const bool was_alone = runs == 0 && !keep;
   if (was_alone ||
-      runs_.fetch_sub(1, std::memory_order_acq_rel) == (kSpent | 1)) {
+      run_state_.fetch_sub(1, std::memory_order_acq_rel) == (kConsumed | 1)) {
     ReleaseSaved();
   }
   return status;
 }
 
-// Deleting a node drops its edges and saved values, which may end other nodes.
-// Those come back here and are only listed, for the outermost call's loop.
+// Deleting a node drops its edges and saved values, which may drop the last
+// references to other nodes. The calls of Destroy for those only add them to
+// the list, and the outermost call's loop deletes them.
 void Node::Destroy() {
   next_to_delete_ = std::exchange(nodes_to_delete, this);
   if (std::exchange(deleting, true)) return;

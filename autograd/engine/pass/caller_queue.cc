@@ -15,11 +15,13 @@
 namespace tandem::autograd::engine {
 namespace {
 
+// The address range of a thread's stack, which grows down towards `lowest`.
 struct Stack {
   uintptr_t lowest = 0;
   size_t bytes = 0;
 };
 
+// Returns the calling thread's stack, or an empty range if it is unknown.
 Stack StackOfThisThread() {
   pthread_attr_t attributes;
   if (pthread_getattr_np(pthread_self(), &attributes) != 0) return {};
@@ -30,13 +32,15 @@ Stack StackOfThisThread() {
   return {reinterpret_cast<uintptr_t>(lowest), bytes};
 }
 
-// On a fiber's stack, whose size is unknown, there is never enough.
+// Returns whether 1 MiB of this thread's stack is left, or half of a stack that
+// is smaller than 2 MiB. Returns false on a fiber, whose stack lies outside the
+// thread's and has an unknown size.
 bool HasEnoughStack() {
-  constexpr size_t kEnough = size_t{1} << 20;
+  constexpr size_t kEnoughBytes = size_t{1} << 20;
   thread_local const Stack stack = StackOfThisThread();
   const size_t left =
       reinterpret_cast<uintptr_t>(__builtin_frame_address(0)) - stack.lowest;
-  return left <= stack.bytes && left >= std::min(kEnough, stack.bytes / 2);
+  return left <= stack.bytes && left >= std::min(kEnoughBytes, stack.bytes / 2);
 }
 
 }  // namespace
@@ -44,16 +48,18 @@ bool HasEnoughStack() {
 void CallerQueue::Execute(Task task) {
   const MutexLock lock(mutex_);
   tasks_.push_back(std::move(task));
-  filled_.Signal();
+  not_empty_.Signal();
 }
 
 void CallerQueue::RunNext() {
+  // The task that this thread is about to wait for may come from a callback
+  // that is queued on this same thread.
   tandem::internal::RunQueuedUserCode();
   Task task;
   {
     const tandem::internal::WaitObserver::Waiting waiting;
     const MutexLock lock(mutex_);
-    while (tasks_.empty()) filled_.Wait(mutex_);
+    while (tasks_.empty()) not_empty_.Wait(mutex_);
     task = std::move(tasks_.front());
     tasks_.pop_front();
   }

@@ -1,4 +1,6 @@
-// The thread that waits for a pass, as the place where that pass's work runs.
+// What a pass needs in order to run its nodes on the thread that called
+// Pass::Run: a queue for that thread, and a guard against overflowing its
+// stack.
 
 #ifndef TANDEM_AUTOGRAD_ENGINE_PASS_CALLER_QUEUE_H_
 #define TANDEM_AUTOGRAD_ENGINE_PASS_CALLER_QUEUE_H_
@@ -12,24 +14,26 @@
 
 namespace tandem::autograd::engine {
 
-// Keeps tasks for the one thread that calls RunNext.
+// An executor with no thread of its own. Any thread may queue tasks, and the
+// one thread that calls RunNext runs them in order.
 //
 // Thread-safe.
 class CallerQueue final : public Executor {
  public:
   void Execute(Task task) override;
 
-  // Sleeps until there is a task, and runs it.
+  // Blocks until a task is queued, and then runs that task.
   void RunNext();
 
  private:
   Mutex mutex_;
-  CondVar filled_;
+  CondVar not_empty_;
   std::deque<Task> tasks_ ABSL_GUARDED_BY(mutex_);
 };
 
-// Calls `function` on this thread; or, if its stack is nearly used up, on a new
-// one while this one waits. It fails only if that cannot be started.
+// Calls `function` on this thread or, if this thread's stack is nearly used up,
+// on a new thread while this one waits. Fails, without calling `function`, only
+// if the new thread cannot be started.
 absl::Status CallWithEnoughStack(absl::FunctionRef<void()> function);
 
 }  // namespace tandem::autograd::engine

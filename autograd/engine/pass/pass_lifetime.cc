@@ -1,4 +1,5 @@
-// How a pass begins, fails and ends.
+// How a pass is created, starts, fails and ends. With pass_tasks.cc this
+// implements LocalPass (local_pass.h), and so Pass of engine/engine.h.
 
 #include <algorithm>
 #include <utility>
@@ -9,17 +10,20 @@
 namespace tandem::autograd::engine {
 namespace {
 
+// The innermost pass whose node or callback this thread is running, if any. A
+// pass that starts while this is set is a nested pass.
 thread_local LocalPass* current_pass = nullptr;
 
 }  // namespace
 
-// Marks, while in scope, a thread that runs a pass's nodes or callbacks.
-class LocalPass::Frame {
+// Sets `current_pass` for the calling thread while in scope.
+class LocalPass::CurrentPassScope {
  public:
-  explicit Frame(LocalPass* pass) : outer_(std::exchange(current_pass, pass)) {}
-  Frame(const Frame&) = delete;
-  Frame& operator=(const Frame&) = delete;
-  ~Frame() { current_pass = outer_; }
+  explicit CurrentPassScope(LocalPass* pass)
+      : outer_(std::exchange(current_pass, pass)) {}
+  CurrentPassScope(const CurrentPassScope&) = delete;
+  CurrentPassScope& operator=(const CurrentPassScope&) = delete;
+  ~CurrentPassScope() { current_pass = outer_; }
 
  private:
   LocalPass* const outer_;
@@ -54,18 +58,22 @@ absl::Status LocalPass::Prepare() {
 }
 
 absl::StatusOr<Gradients> LocalPass::Run() {
-  TANDEM_RETURN_IF_ERROR(Claim());
+  TANDEM_RETURN_IF_ERROR(MarkStarted());
   const Future<Gradients> future = promise_.future();
   const auto run = [&] {
-    Begin(caller_);
-    while (!future.IsReady()) caller_.RunNext();
+    Begin(caller_queue_);
+    while (!future.IsReady()) caller_queue_.RunNext();
   };
   if (current_pass == nullptr) {
     run();
     return future.Wait();
   }
+  // Each level of nesting takes more of this thread's stack, so a nested pass
+  // may have to move to a new thread.
   outermost_ = &current_pass->outermost();
   if (const absl::Status called = CallWithEnoughStack(run); !called.ok()) {
+    // A failed pass runs no node, but still tells its leaves and runs its final
+    // callbacks.
     Fail(called);
     run();
   }
@@ -73,33 +81,34 @@ absl::StatusOr<Gradients> LocalPass::Run() {
 }
 
 Future<Gradients> LocalPass::Start(Executor* executor) {
-  if (const absl::Status claimed = Claim(); !claimed.ok()) {
-    return Future<Gradients>(claimed);
+  if (const absl::Status started = MarkStarted(); !started.ok()) {
+    return Future<Gradients>(started);
   }
   const Future<Gradients> future = promise_.future();
-  executor_is_foreign_ = executor != nullptr;
+  has_user_executor_ = executor != nullptr;
   Begin(executor != nullptr ? *executor : own_thread_.emplace(1));
   return future;
 }
 
-absl::Status LocalPass::Claim() {
+absl::Status LocalPass::MarkStarted() {
   {
     const MutexLock lock(mutex_);
     if (phase_ != Phase::kPrepared) {
       return FailedPrecondition("this pass has been started before");
     }
     phase_ = Phase::kRunning;
-    workers_ = 1;  // For Begin.
+    threads_inside_ = 1;  // The caller, until Begin calls Leave.
     self_ = shared_from_this();
   }
-  lanes_.emplace_back();
-  // The thread of a node may be the very worker that this pass would wait for.
+  queues_.emplace_back();
+  // A nested pass has no queues for devices: this thread may be the very worker
+  // thread that would have to drain one.
   if (current_pass != nullptr) return absl::OkStatus();
   for (const Stream& stream : plan_.streams()) {
-    is_solitary_ = false;
-    if (std::ranges::find(lanes_, stream.device(), &Lane::device) ==
-        lanes_.end()) {
-      lanes_.push_back({stream.device()});
+    is_single_threaded_ = false;
+    if (std::ranges::find(queues_, stream.device(), &ReadyQueue::device) ==
+        queues_.end()) {
+      queues_.push_back({stream.device()});
     }
   }
   return absl::OkStatus();
@@ -109,7 +118,7 @@ void LocalPass::Begin(Executor& executor) {
   executor_ = &executor;
   absl::Status status;
   {
-    const Frame frame(this);
+    const CurrentPassScope scope(this);
     for (const uint32_t leaf : plan_.leaves()) {
       Node& node = *plan_.tasks()[leaf].node;
       status.Update(CatchExceptions([&] { return node.Expect(*this); }));
@@ -123,12 +132,13 @@ void LocalPass::Begin(Executor& executor) {
 
 void LocalPass::Fail(absl::Status error) {
   if (error.ok()) error = InvalidArgument("Pass::Fail was given no error");
+  // A pass that has not started keeps the error, and ends as soon as it starts.
   if (const MutexLock lock(mutex_); phase_ == Phase::kPrepared) {
     status_.Update(error);
     has_failed_ = true;
     return;
   }
-  Work([&] { return error; });
+  Enter([&] { return error; });
 }
 
 void LocalPass::AddFinalCallback(FinalCallback callback) {
@@ -143,15 +153,15 @@ void LocalPass::AddFinalCallback(FinalCallback callback) {
   CatchExceptions([&] { return callback(status); }).IgnoreError();
 }
 
-void LocalPass::Work(absl::FunctionRef<absl::Status()> work) {
+void LocalPass::Enter(absl::FunctionRef<absl::Status()> work) {
   {
     const MutexLock lock(mutex_);
     if (phase_ != Phase::kRunning || !status_.ok()) return;
-    ++workers_;
+    ++threads_inside_;
   }
   absl::Status outcome;
   {
-    const Frame frame(this);
+    const CurrentPassScope scope(this);
     outcome = CatchExceptions(work);
   }
   Leave(outcome);
@@ -163,12 +173,13 @@ void LocalPass::Leave(const absl::Status& outcome) {
     const MutexLock lock(mutex_);
     status_.Update(outcome);
     if (!status_.ok()) has_failed_ = true;
-    if (--workers_ > 0 || !(has_failed_ || is_complete_)) return;
+    if (--threads_inside_ > 0 || !(has_failed_ || is_complete_)) return;
     phase_ = Phase::kFinishing;
     self = std::move(self_);
   }
-  // An error must not wait behind other work in the user's executor.
-  if (has_failed_ && executor_is_foreign_) return Finish();
+  // Finish on this thread, since an error must not wait behind other work in
+  // the user's executor.
+  if (has_failed_ && has_user_executor_) return Finish();
   executor_->Execute([self] { self->Finish(); });
 }
 
@@ -178,10 +189,10 @@ void LocalPass::Finish() {
     captured.push_back(slot == Plan::kNone ? nullptr : slots_[slot]);
   }
   slots_ = {};
-  lanes_ = {};
+  queues_ = {};
 
   absl::Status status;
-  // One at a time, since a callback may add another.
+  // Take the final callbacks one at a time, since one may add another.
   for (size_t next = 0; true; ++next) {
     FinalCallback callback;
     {
@@ -194,7 +205,7 @@ void LocalPass::Finish() {
       }
       callback = std::move(final_callbacks_[next]);
     }
-    const Frame frame(this);
+    const CurrentPassScope scope(this);
     status = CatchExceptions([&] { return callback(status); });
   }
 

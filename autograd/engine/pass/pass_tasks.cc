@@ -1,4 +1,5 @@
-// How a pass runs its nodes, and moves gradients between them.
+// How a pass runs its nodes and moves gradients between them. With
+// pass_lifetime.cc this implements LocalPass, which local_pass.h describes.
 
 #include <algorithm>
 #include <utility>
@@ -9,22 +10,27 @@
 namespace tandem::autograd::engine {
 namespace {
 
-absl::Status Blame(const Node& node, absl::Status status) {
+// Prefixes an error with the name of the node in whose step it arose.
+absl::Status AnnotateWithNode(const Node& node, absl::Status status) {
   if (status.ok()) return status;
   return Annotate(status, absl::StrFormat("backward of %s", node.name()));
 }
 
-bool HasAny(absl::Span<const Ref<Gradient>> gradients) {
+bool HasAnyGradient(absl::Span<const Ref<Gradient>> gradients) {
   return std::ranges::any_of(gradients, &Ref<Gradient>::get);
 }
 
 }  // namespace
 
-// No user's code runs while one is held, so a pass cannot cease to be solitary.
-class LocalPass::BooksLock {
+// Locks `task_state_mutex_` while in scope, unless the pass is single-threaded.
+// No user code runs while one of these is held, so the pass cannot stop being
+// single-threaded in the meantime.
+class LocalPass::TaskStateLock {
  public:
-  explicit BooksLock(LocalPass& pass) {
-    if (!pass.is_solitary_) lock_ = std::unique_lock(pass.books_mutex_);
+  explicit TaskStateLock(LocalPass& pass) {
+    if (!pass.is_single_threaded_) {
+      lock_ = std::unique_lock(pass.task_state_mutex_);
+    }
   }
 
  private:
@@ -32,10 +38,11 @@ class LocalPass::BooksLock {
 };
 
 absl::Status LocalPass::DeliverRoots() {
-  // The roots count as a task, and this thread as the first lane's until they
-  // are in, so that it stays the only one in a solitary pass.
-  unfinished_ = plan_.num_needed() + 1;
-  lanes_[0].is_served = true;
+  // Delivering the roots counts as one more task, so that the pass cannot
+  // complete half-way through. The executor's queue counts as being drained
+  // meanwhile, so that no second thread enters a single-threaded pass.
+  unfinished_tasks_ = plan_.num_needed() + 1;
+  queues_[0].is_draining = true;
   for (size_t i = 0; i < roots_.size(); ++i) {
     const auto deliver = [this, i](Ref<Gradient> gradient) {
       TANDEM_RETURN_IF_ERROR(
@@ -47,42 +54,43 @@ absl::Status LocalPass::DeliverRoots() {
       TANDEM_RETURN_IF_ERROR(deliver(std::move(roots_[i].gradient)));
       continue;
     }
-    Later(*roots_[i].later,
-          [deliver](const absl::StatusOr<Ref<Gradient>>& gradient) {
-            return gradient.ok() ? deliver(*gradient) : gradient.status();
-          });
+    EnterWhenFinal(*roots_[i].later,
+                   [deliver](const absl::StatusOr<Ref<Gradient>>& gradient) {
+                     return gradient.ok() ? deliver(*gradient)
+                                          : gradient.status();
+                   });
   }
   CountFinishedTask();
-  AskToServe(lanes_[0]);
+  ScheduleDrain(queues_[0]);
   return absl::OkStatus();
 }
 
-void LocalPass::AskToServe(Lane& lane) {
+void LocalPass::ScheduleDrain(ReadyQueue& queue) {
   Executor& executor =
-      lane.device.is_cpu() ? *executor_ : lane.device.impl()->worker();
-  executor.Execute([weak = weak_from_this(), &lane] {
+      queue.device.is_cpu() ? *executor_ : queue.device.impl()->worker();
+  executor.Execute([weak = weak_from_this(), &queue] {
     if (const auto self = weak.lock()) {
-      self->Work([&] { return self->Serve(lane); });
+      self->Enter([&] { return self->Drain(queue); });
     }
   });
 }
 
-absl::Status LocalPass::Serve(Lane& lane) {
+absl::Status LocalPass::Drain(ReadyQueue& queue) {
   while (!has_failed_.load(std::memory_order_relaxed)) {
     uint32_t next = 0;
     {
-      const BooksLock lock(*this);
+      const TaskStateLock lock(*this);
       std::vector<uint32_t>& ready =
-          lane.leaves.empty() ? lane.others : lane.leaves;
+          queue.leaves.empty() ? queue.non_leaves : queue.leaves;
       if (ready.empty()) {
-        lane.is_served = false;
+        queue.is_draining = false;
         break;
       }
       next = ready.back();
       ready.pop_back();
     }
     Plan::Task& task = plan_.tasks()[next];
-    TANDEM_RETURN_IF_ERROR(Blame(*task.node, RunTask(task)));
+    TANDEM_RETURN_IF_ERROR(AnnotateWithNode(*task.node, RunTask(task)));
   }
   return absl::OkStatus();
 }
@@ -92,25 +100,30 @@ absl::Status LocalPass::RunTask(Plan::Task& task) {
   Step step(*this, plan_.TargetsOf(task));
   step.results_ = {slots_.data() + task.first_slot,
                    static_cast<size_t>(node.num_results())};
-  if (node.has_hooks() && HasAny(step.results_)) {
+  if (node.has_hooks() && HasAnyGradient(step.results_)) {
     TANDEM_RETURN_IF_ERROR(node.RunHooks(Node::When::kBefore, step));
   }
+  // This task is an input whose gradient is only captured. It stays in its slot
+  // until Finish.
   if (!task.runs) {
     CountFinishedTask();
     return absl::OkStatus();
   }
+  // The node may move from its results. If the pass must return them, give the
+  // node references of its own, and leave those in the slots alone.
   Gradients copy;
   if (task.is_captured) {
     copy.assign(step.results_.begin(), step.results_.end());
     step.results_ = absl::MakeSpan(copy);
   }
-  const bool has_gradient = HasAny(step.results_);
+  const bool has_gradient = HasAnyGradient(step.results_);
   TANDEM_RETURN_IF_ERROR(node.Run(step, has_gradient, options_.keep_graph));
+  // Free the incoming gradients as early as possible.
   for (Ref<Gradient>& result : std::exchange(step.results_, {})) {
     result = nullptr;
   }
-  if (!step.later_) return Complete(task, step, has_gradient);
-  AwaitOperands(task, *step.later_);
+  if (!step.deferred_operands_) return CompleteTask(task, step, has_gradient);
+  AwaitOperands(task, *step.deferred_operands_);
   return absl::OkStatus();
 }
 
@@ -125,14 +138,16 @@ void LocalPass::AwaitOperands(Plan::Task& task,
                              given->size(), step.operands_.size());
     }
     std::ranges::copy(*given, step.operands_.begin());
-    return Complete(task, step, /*has_run=*/true);
+    return CompleteTask(task, step, /*has_run=*/true);
   };
-  Later(operands, [complete, &task](const absl::StatusOr<Gradients>& given) {
-    return Blame(*task.node, complete(given));
-  });
+  EnterWhenFinal(operands,
+                 [complete, &task](const absl::StatusOr<Gradients>& given) {
+                   return AnnotateWithNode(*task.node, complete(given));
+                 });
 }
 
-absl::Status LocalPass::Complete(Plan::Task& task, Step& step, bool has_run) {
+absl::Status LocalPass::CompleteTask(Plan::Task& task, Step& step,
+                                     bool has_run) {
   const Node& node = *task.node;
   if (has_run && node.has_hooks()) {
     TANDEM_RETURN_IF_ERROR(node.RunHooks(Node::When::kAfter, step));
@@ -168,11 +183,13 @@ absl::Status LocalPass::Deliver(uint32_t target, int result,
     gradient->RecordStream(consumer);
     return Accumulate(target, result, std::move(gradient));
   }
-  // The CPU has no queue to wait in, and this thread must stay free.
-  Later(producer.Record(), [=, this](const absl::Status& passed) mutable {
-    return passed.ok() ? Accumulate(target, result, std::move(gradient))
-                       : passed;
-  });
+  // The CPU has no stream that could wait for the producer, and this thread
+  // must not block. Deliver the gradient once the producer has caught up.
+  EnterWhenFinal(
+      producer.Record(), [=, this](const absl::Status& passed) mutable {
+        return passed.ok() ? Accumulate(target, result, std::move(gradient))
+                           : passed;
+      });
   return absl::OkStatus();
 }
 
@@ -181,20 +198,22 @@ absl::Status LocalPass::Accumulate(uint32_t target, int result,
   Plan::Task& task = plan_.tasks()[target];
   const Node& node = *task.node;
   Ref<Gradient>& slot = slots_[task.first_slot + result];
-  Lane& lane = LaneOf(node);
-  // Plus is the user's code, so the sum so far is taken out of the books. By
-  // the time it returns another thread may have filled the slot again.
+  ReadyQueue& queue = QueueOf(node);
+  // Gradient::Plus is user code and must run without the lock, so the sum so
+  // far is taken out of its slot first. Another thread may refill the slot
+  // before Plus returns, hence the loop.
   while (true) {
     Ref<Gradient> earlier;
     {
-      const BooksLock lock(*this);
+      const TaskStateLock lock(*this);
       if (gradient && slot) {
         std::swap(earlier, slot);
       } else {
         if (gradient) slot = std::move(gradient);
-        if (--task.awaited > 0) return absl::OkStatus();
-        (node.edges().empty() ? lane.leaves : lane.others).push_back(target);
-        if (std::exchange(lane.is_served, true)) return absl::OkStatus();
+        if (--task.dependencies > 0) return absl::OkStatus();
+        (node.edges().empty() ? queue.leaves : queue.non_leaves)
+            .push_back(target);
+        if (std::exchange(queue.is_draining, true)) return absl::OkStatus();
         break;
       }
     }
@@ -206,7 +225,7 @@ absl::Status LocalPass::Accumulate(uint32_t target, int result,
           node.name()));
     }
   }
-  AskToServe(lane);
+  ScheduleDrain(queue);
   return absl::OkStatus();
 }
 
@@ -220,18 +239,19 @@ absl::Status LocalPass::CheckNan(const Ref<Gradient>& gradient,
       absl::StrFormat("%s %d has the first NaN", what, index));
 }
 
-LocalPass::Lane& LocalPass::LaneOf(const Node& node) {
-  if (lanes_.size() == 1) return lanes_[0];
-  return *std::ranges::find(lanes_, node.stream().device(), &Lane::device);
+LocalPass::ReadyQueue& LocalPass::QueueOf(const Node& node) {
+  if (queues_.size() == 1) return queues_[0];
+  return *std::ranges::find(queues_, node.stream().device(),
+                            &ReadyQueue::device);
 }
 
 void LocalPass::CountFinishedTask() {
-  if (const BooksLock lock(*this); --unfinished_ > 0) return;
+  if (const TaskStateLock lock(*this); --unfinished_tasks_ > 0) return;
   JoinStreams();
 }
 
-// A leaf's stream waits too, since an optimizer there will overwrite what the
-// other streams may still be reading.
+// The leaves' streams wait too, because an optimizer on one of them will
+// overwrite a parameter that the other streams may still be reading.
 void LocalPass::JoinStreams() {
   std::vector<Event> ends;
   for (const Stream& stream : plan_.streams()) ends.push_back(stream.Record());
@@ -251,7 +271,7 @@ void LocalPass::JoinStreams() {
     is_complete_ = true;
     return;
   }
-  Later(JoinAll(ends), [this](const absl::Status& passed) {
+  EnterWhenFinal(JoinAll(ends), [this](const absl::Status& passed) {
     is_complete_ = true;
     return passed;
   });

@@ -1,0 +1,246 @@
+// The part of BucketReducer that works while gradients are being computed: it
+// lays out the buckets, takes gradients in, and starts the buckets' reductions.
+// end_of_step.cc has Finish and Join.
+
+#include "tandem/autograd/ddp/reducer/bucket_reducer.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "tandem/core/kernels/combine/unchecked.h"
+#include "tandem/core/status.h"
+
+namespace tandem::autograd::ddp {
+
+using c10d::ProcessGroup;
+
+BucketReducer::BucketReducer(ProcessGroup group, MetadataCollectives metadata,
+                             std::vector<GradientSpec> specs,
+                             size_t bucket_bytes, CommunicationHook hook)
+    : group_(std::move(group)),
+      metadata_(std::move(metadata)),
+      specs_(std::move(specs)),
+      bucket_bytes_(bucket_bytes),
+      hook_(hook ? std::make_shared<CommunicationHook>(std::move(hook))
+                 : nullptr),
+      order_hash_(std::make_shared<CollectiveOrderHash>(group_)),
+      gradients_(specs_.size()) {}
+
+absl::Status BucketReducer::Prepare() {
+  TANDEM_ASSIGN_OR_RETURN(count_buffer_, Tensor::Empty({2}, DType::kUInt32));
+  TANDEM_ASSIGN_OR_RETURN(
+      summary_buffer_,
+      Tensor::Empty({std::ssize(specs_) + CollectiveOrderHash::kBytes},
+                    DType::kUInt8));
+  std::vector<int64_t> order(specs_.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  return LayOutBuckets(std::move(order));
+}
+
+Tensor BucketReducer::view(size_t index) const {
+  const MutexLock lock(mutex_);
+  return index < gradients_.size() ? layout_.views[index] : Tensor();
+}
+
+std::optional<Tensor> BucketReducer::gradient(size_t index) const {
+  const MutexLock lock(mutex_);
+  if (index >= gradients_.size() || !gradients_[index].has_value) {
+    return std::nullopt;
+  }
+  return layout_.views[index];
+}
+
+void BucketReducer::Clear(size_t index) {
+  const MutexLock lock(mutex_);
+  if (index >= gradients_.size() || gradients_[index].is_ready) return;
+  gradients_[index] = {};
+}
+
+absl::Status BucketReducer::Add(size_t index, const Tensor& gradient) {
+  TANDEM_RETURN_IF_ERROR(CheckIndex(index));
+  const Tensor target = view(index);
+  if (!SameShapeTypeAndDevice(gradient, target)) {
+    return InvalidArgument("gradient %d is %s, not %s", index,
+                           DescribeWithDevice(target),
+                           DescribeWithDevice(gradient));
+  }
+  return AbortOnError(Accumulate(index, gradient));
+}
+
+absl::Status BucketReducer::MarkReady(size_t index, const Stream& stream) {
+  TANDEM_RETURN_IF_ERROR(CheckIndex(index));
+  const Tensor target = view(index);
+  if (const Stream view_stream = target.storage().stream();
+      stream != view_stream) {
+    stream.Record().WaitOn(view_stream);
+    target.RecordStream(stream);
+  }
+  {
+    const MutexLock lock(mutex_);
+    TANDEM_RETURN_IF_ERROR(failure_);
+    GradientState& state = gradients_[index];
+    if (state.is_ready) {
+      return FailedPrecondition(
+          "gradient %d was marked ready twice in one step", index);
+    }
+    state.has_value = true;
+    state.usage = kUsed;
+    SetReady(index);
+  }
+  StartFullBuckets();
+  return absl::OkStatus();
+}
+
+void BucketReducer::Abort(const absl::Status& cause) {
+  AbortOnError(cause.ok() ? Cancelled("the step was given up") : cause)
+      .IgnoreError();
+}
+
+std::vector<std::vector<size_t>> BucketReducer::buckets() const {
+  const MutexLock lock(mutex_);
+  std::vector<std::vector<size_t>> members(layout_.buckets.size());
+  for (const int64_t index : order_) {
+    members[layout_.bucket_of[index]].push_back(index);
+  }
+  return members;
+}
+
+absl::Status BucketReducer::ScaleAndAdd(const Tensor& target,
+                                        double target_scale,
+                                        const Tensor& source, double scale) {
+  const Stream stream = target.storage().stream();
+  OpContext{stream}.WaitAndRecordUse(source);
+  target.MarkChanged();
+  if (target_scale == 0) {
+    return kernels::CombineUnchecked(target, {{scale, source}}, 0, stream);
+  }
+  return kernels::CombineUnchecked(
+      target, {{target_scale, target}, {scale, source}}, 0, stream);
+}
+
+Future<> BucketReducer::RunHook(const CommunicationHook& hook,
+                                const ProcessGroup& group,
+                                const Bucket& bucket) {
+  return hook(group, bucket)
+      .Then([values = bucket.values](const Tensor& average) {
+        if (!SameShapeTypeAndDevice(average, values)) {
+          return InvalidArgument("the communication hook gave %s for %s",
+                                 DescribeWithDevice(average),
+                                 DescribeWithDevice(values));
+        }
+        return average.data() == values.data()
+                   ? absl::OkStatus()
+                   : ScaleAndAdd(values, 0, average);
+      });
+}
+
+absl::Status BucketReducer::CheckIndex(size_t index) const {
+  if (index < specs_.size()) return absl::OkStatus();
+  return InvalidArgument("there is no gradient %d among %d", index,
+                         specs_.size());
+}
+
+absl::Status BucketReducer::AbortOnError(const absl::Status& status) {
+  if (status.ok()) return status;
+  group_.Abort(MessageOf(status));
+  const MutexLock lock(mutex_);
+  failure_.Update(status);
+  for (GradientState& state : gradients_) state.has_value = false;
+  return status;
+}
+
+const Tensor& BucketReducer::ViewToWrite(size_t index) {
+  const Tensor& target = layout_.views[index];
+  const Stream& parameter_stream = specs_[index].op_context.stream;
+  if (const Stream view_stream = target.storage().stream();
+      parameter_stream != view_stream) {
+    parameter_stream.Record().WaitOn(view_stream);
+  }
+  return target;
+}
+
+absl::Status BucketReducer::Accumulate(size_t index, const Tensor& gradient) {
+  std::optional<Tensor> copy;
+  // Allocating may run the user's callbacks, so the first late addition is
+  // copied outside the lock. The state may change meanwhile, hence the loop.
+  while (true) {
+    {
+      const MutexLock lock(mutex_);
+      TANDEM_RETURN_IF_ERROR(failure_);
+      GradientState& state = gradients_[index];
+      if (layout_.bucket_of[index] >= step_.reductions.size()) {
+        state.usage = kUsed;
+        return ScaleAndAdd(ViewToWrite(index),
+                           std::exchange(state.has_value, true) ? 1 : 0,
+                           gradient);
+      }
+      state.usage = kLate;
+      if (state.late) return ScaleAndAdd(*state.late, 1, gradient);
+      state.late = copy;
+      if (copy) return absl::OkStatus();
+    }
+    TANDEM_ASSIGN_OR_RETURN(copy, specs_[index].op_context.Copy(gradient));
+  }
+}
+
+void BucketReducer::SetReady(size_t index) {
+  gradients_[index].is_ready = true;
+  ++step_.num_ready[layout_.bucket_of[index]];
+  if (!is_reordered_) step_.ready_order.push_back(index);
+}
+
+void BucketReducer::StartFullBuckets() {
+  // Hooks are user code, so they wait for this promise, which is set once the
+  // lock has been released.
+  Promise<> unlocked;
+  {
+    const MutexLock lock(mutex_);
+    std::vector<Future<>>& started = step_.reductions;
+    for (size_t next = started.size();
+         next < layout_.buckets.size() &&
+         step_.num_ready[next] == layout_.num_gradients[next];
+         ++next) {
+      StartCountingActiveRanks(/*is_active=*/true);
+      const Bucket bucket = {next, layout_.buckets[next]};
+      if (hook_ == nullptr) {
+        order_hash_->RecordNextCollective();
+        started.push_back(group_.AllReduce(bucket.values, ReduceOp::kAverage));
+        continue;
+      }
+      // A hook also waits for the previous bucket's, so that the collectives
+      // that they issue have the same order on every rank.
+      const Future<> may_start =
+          JoinAll({unlocked.future(), next > 0 ? started.back() : Future<>()});
+      started.push_back(may_start.Then(
+          [hook = hook_, order_hash = order_hash_, group = group_, bucket] {
+            order_hash->RecordNextCollective();
+            return RunHook(*hook, group, bucket);
+          }));
+    }
+  }
+  unlocked.Set();
+}
+
+absl::Status BucketReducer::LayOutBuckets(std::vector<int64_t> order) {
+  if (const MutexLock lock(mutex_); order == order_) return absl::OkStatus();
+  const auto is_index = [&](int64_t index) { return CheckIndex(index).ok(); };
+  if (!std::ranges::all_of(order, is_index)) {
+    return DataLoss("rank 0's order is damaged");
+  }
+  TANDEM_ASSIGN_OR_RETURN(
+      BucketLayout layout,
+      BucketLayout::Create(specs_, order, bucket_bytes_, group_.allocator()));
+  const MutexLock lock(mutex_);
+  for (size_t index = 0; index < gradients_.size(); ++index) {
+    if (!gradients_[index].has_value) continue;
+    TANDEM_RETURN_IF_ERROR(
+        ScaleAndAdd(layout.views[index], 0, layout_.views[index]));
+  }
+  std::swap(layout_, layout);
+  order_ = std::move(order);
+  step_ = {std::vector<size_t>(layout_.buckets.size())};
+  return absl::OkStatus();
+}
+
+}  // namespace tandem::autograd::ddp
