@@ -1,5 +1,8 @@
-// Tandem's allocator beside cudaMalloc and cudaMallocAsync, on GPU 0. The times
-// are the host's.
+// Benchmarks Tandem's caching allocator beside cudaMalloc and cudaMallocAsync,
+// on GPU 0. It measures the time that the calls take on the host.
+//
+// Each allocator is wrapped as a "contestant": a struct whose Allocate returns
+// a Block, a handle that frees the memory in its stream's order when destroyed.
 
 #include <cuda_runtime_api.h>
 
@@ -20,13 +23,14 @@ namespace {
 
 Device Gpu() { return cuda::OpenDevice(0).value(); }
 
-void Require(cudaError_t result) {
+// Exits with a message if a call of the CUDA runtime failed.
+void CheckCuda(cudaError_t result) {
   if (result == cudaSuccess) return;
   std::fprintf(stderr, "the CUDA runtime failed with error %d\n", result);
   std::exit(1);
 }
 
-// Each contestant gives blocks that free themselves in their stream's order.
+// Tandem's caching allocator, with its default options.
 struct Tandem {
   using Block = Storage;
 
@@ -38,43 +42,48 @@ struct Tandem {
       allocator::CachingAllocator::Create(Gpu()).value();
 };
 
+// The plain cudaMalloc and cudaFree, which take no stream.
 struct CudaMalloc {
   struct Free {
-    void operator()(void* data) const { Require(cudaFree(data)); }
+    void operator()(void* data) const { CheckCuda(cudaFree(data)); }
   };
   using Block = std::unique_ptr<void, Free>;
 
   static Block Allocate(size_t bytes, const Stream& /*stream*/) {
     void* data = nullptr;
-    Require(cudaMalloc(&data, bytes));
+    CheckCuda(cudaMalloc(&data, bytes));
     return Block(data);
   }
 };
 
+// CUDA's own stream-ordered pool.
 struct CudaMallocAsync {
   struct Free {
-    void operator()(void* data) const { Require(cudaFreeAsync(data, stream)); }
+    void operator()(void* data) const {
+      CheckCuda(cudaFreeAsync(data, stream));
+    }
     cudaStream_t stream;
   };
   using Block = std::unique_ptr<void, Free>;
 
-  // At its best setting, it keeps its memory.
+  // Gives CUDA's pool its fastest setting, in which it never releases memory.
   CudaMallocAsync() {
     cudaMemPool_t pool = nullptr;
     uint64_t threshold = UINT64_MAX;
-    Require(cudaDeviceGetDefaultMemPool(&pool, 0));
-    Require(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold,
-                                    &threshold));
+    CheckCuda(cudaDeviceGetDefaultMemPool(&pool, 0));
+    CheckCuda(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold,
+                                      &threshold));
   }
 
   static Block Allocate(size_t bytes, const Stream& stream) {
     void* data = nullptr;
-    Require(cudaMallocAsync(&data, bytes, cuda::NativeStream(stream)));
+    CheckCuda(cudaMallocAsync(&data, bytes, cuda::NativeStream(stream)));
     return {data, {cuda::NativeStream(stream)}};
   }
 };
 
-// One allocation of range(0) bytes, and its release.
+// Times one allocation of state.range(0) bytes and its release, after a first
+// one has warmed any cache.
 template <typename Contestant>
 void AllocateAndFree(benchmark::State& state) {
   const Stream stream = Gpu().NewStream().value();
@@ -85,7 +94,8 @@ void AllocateAndFree(benchmark::State& state) {
   }
 }
 
-// Replaces one of 32 blocks of up to 8 MiB, on one of range(0) streams.
+// Times the replacement of one of 32 live blocks by a new one, with a random
+// size of up to 8 MiB, on a random one of state.range(0) streams.
 template <typename Contestant>
 void Churn(benchmark::State& state) {
   std::vector<Stream> streams(state.range(0));
@@ -102,6 +112,7 @@ void Churn(benchmark::State& state) {
   for ([[maybe_unused]] auto iteration : state) replace_one();
 }
 
+// Registers both benchmarks for one contestant.
 #define TANDEM_COMPARE(Contestant)       \
   BENCHMARK(AllocateAndFree<Contestant>) \
       ->Arg(512)                         \

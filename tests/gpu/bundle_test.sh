@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Unpacks the bundle and runs it as its user would, with the double for a driver.
+# Tests the GPU bundle (//tests/gpu:bundle) without a GPU. It unpacks the archive and runs it as a
+# user would, with the test doubles in place of the CUDA driver and NCCL.
 set -euo pipefail
 
 fail() {
@@ -14,17 +15,21 @@ benchmark=$PWD/tests/gpu/allocator_benchmark_on_double
 cd "$TEST_TMPDIR"
 tar -xf "$archive"
 
+# The bundle must hold every library that its programs link, apart from glibc's.
 outside=$(LD_LIBRARY_PATH=tandem-gpu/lib ldd tandem-gpu/bin/* |
   awk '$2 == "=>" && $3 !~ /^tandem-gpu/ && $1 !~ /^lib[cm]\.so/')
 [[ -z $outside ]] || fail "it needs libraries that it does not hold: $outside"
 
+# A few cases of each test program pass, in an otherwise empty environment.
 output=$(env -i PATH="$PATH" LD_LIBRARY_PATH="$double" GTEST_FILTER='SharingTest.*:NcclTest.Takes*' tandem-gpu/run tests) ||
   fail "$output"
 [[ $output == *"OK ] NcclTest"*"OK ] SharingTest"*"is the CUDA double"*"passed: c10d_test cuda_test" ]] || fail "$output"
 
+# With no GPU, the script fails with a single line.
 ! output=$(CUDA_VISIBLE_DEVICES='' tandem-gpu/run 2>&1) || fail "it passed with no GPU"
 [[ $output == "CUDA cannot be used: "* && $output != *$'\n'* ]] || fail "$output"
 
+# Both benchmarks run. The allocator's is a build that links the double of the CUDA runtime.
 output=$(LD_LIBRARY_PATH=$double "$benchmark" --benchmark_min_time=0.001 2>&1) || fail "$output"
 for contestant in Tandem CudaMalloc CudaMallocAsync; do
   [[ $output == *"Churn<$contestant>"* ]] || fail "$output"

@@ -1,4 +1,6 @@
-// The front end over a user's own backend.
+// Tests the front end (ProcessGroup) over a minimal user-written backend: what
+// creating a group needs from a backend, how ranks share a host's cores, and
+// which thread checks for lost peers.
 
 #include <algorithm>
 #include <cstdlib>
@@ -19,8 +21,9 @@ using c10d::ProcessGroup;
 using ::testing::Each;
 using ::testing::FieldsAre;
 
-// It has no barrier, and its other collectives stall. Only the thread that made
-// it can learn that a peer is lost.
+// A backend that lacks Barrier, and on which every other collective stalls
+// forever. CheckPeers reports a lost peer only on the thread that created the
+// backend, which lets a test tell which thread made the check.
 class StuckBackend final : public c10d::Backend {
  public:
   static std::unique_ptr<StuckBackend> Create(c10d::BackendContext&) {
@@ -41,8 +44,9 @@ class StuckBackend final : public c10d::Backend {
                : c10d::Progress::kStalled;
   }
   absl::Status CheckPeers() override {
-    return std::this_thread::get_id() == maker_ ? absl::UnavailableError("lost")
-                                                : absl::OkStatus();
+    return std::this_thread::get_id() == creator_
+               ? absl::UnavailableError("lost")
+               : absl::OkStatus();
   }
   absl::Status BlameStragglers(const c10d::Operation&) override {
     return absl::DeadlineExceededError("");
@@ -51,10 +55,12 @@ class StuckBackend final : public c10d::Backend {
   void Close() override {}
 
  private:
-  const std::thread::id maker_ = std::this_thread::get_id();
+  const std::thread::id creator_ = std::this_thread::get_id();
   c10d::EventCount event_count_;
 };
 
+// Clears the environment, and creates a group from explicit options alone.
+// Returns the backend's name, and the status of a barrier.
 absl::StatusOr<std::tuple<std::string, absl::Status>> JoinWithNoEnvironment(
     const Rank& rank) {
   clearenv();
@@ -74,6 +80,7 @@ TEST(BackendTest, CreationNeedsNoEnvironmentAndNoBarrier) {
                              "Barrier on the stuck backend: not here")))));
 }
 
+// Returns the group's cores_per_rank().
 absl::StatusOr<int> CountOwnCores(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
                           rank.Join({.backend = StuckBackend::Create}));
@@ -88,6 +95,8 @@ TEST(BackendTest, RanksOnOneHostDivideItsCores) {
   }
 }
 
+// Waits for a stalled allreduce with a timeout of zero. Returns whether it
+// ended, which it does only if that wait itself called CheckPeers.
 absl::StatusOr<bool> WaitOnceAndBriefly(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
                           rank.Join({.backend = StuckBackend::Create}));
@@ -96,7 +105,8 @@ absl::StatusOr<bool> WaitOnceAndBriefly(const Rank& rank) {
   return noticed;
 }
 
-// A loop of short waits keeps the helper away, so it must look for itself.
+// A loop of short waits keeps the group's helper thread from running the
+// backend, so each wait must poll the peers itself.
 TEST(BackendTest, EvenAShortWaitChecksThePeers) {
   EXPECT_THAT(RunRanks(1, WaitOnceAndBriefly), Each(IsOkAndHolds(true)));
 }

@@ -1,3 +1,8 @@
+// Tests collectives on the default backend of one host, shm: their results at
+// each size and in each kind of memory, their futures and callbacks, and the
+// validation of their arguments. tests/conformance has the cases that apply to
+// every backend.
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -24,6 +29,7 @@ using ::testing::ElementsAre;
 using ::testing::FieldsAre;
 using ::testing::IsEmpty;
 
+// Returns a CPU tensor of int32 that holds first, first + 1, and so on.
 Tensor Counting(absl::Span<const int64_t> shape, int first,
                 const Allocator& allocator = {}) {
   Tensor tensor = Tensor::Empty(shape, DType::kInt32, allocator).value();
@@ -31,14 +37,18 @@ Tensor Counting(absl::Span<const int64_t> shape, int first,
   return tensor;
 }
 
+// Returns the elements of a contiguous tensor of int32.
 std::vector<int> Values(const Tensor& tensor) {
   return {tensor.data<int>(), tensor.data<int>() + tensor.numel()};
 }
 
+// Where the tensors lie: in ordinary memory, in the group's pool
+// (group.allocator()), or in the pool on even ranks only.
 enum class Memory { kOrdinary, kPooled, kMixed };
 
-// Returns the element counts at which a result was wrong. They lie on both
-// sides of each size at which the algorithm changes.
+// Runs an allreduce, a barrier and a broadcast at element counts on both sides
+// of each size at which the algorithm changes. Returns the counts at which a
+// result was wrong.
 absl::StatusOr<std::vector<int>> FindWrongSizes(const Rank& rank,
                                                 Memory memory) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
@@ -48,7 +58,8 @@ absl::StatusOr<std::vector<int>> FindWrongSizes(const Rank& rank,
   const int ranks = group.size();
   std::vector<int> wrong;
   for (const int count : {0, 1, 8, 9, 2048, 2049, 16'384, 16'385, 300'001}) {
-    // Each rank's tensor starts at another place in a page.
+    // Each rank's tensor starts at a different offset within a page. Element i
+    // of rank r is 1000 r + i.
     const auto input = [&] {
       return Counting({count + rank.index()}, 999 * rank.index(), allocator)
           .Slice(0, rank.index(), count + rank.index())
@@ -72,6 +83,7 @@ absl::StatusOr<std::vector<int>> FindWrongSizes(const Rank& rank,
   return wrong;
 }
 
+// The parameters are the number of ranks and the kind of memory.
 class SizesTest : public ::testing::TestWithParam<std::tuple<int, Memory>> {};
 INSTANTIATE_TEST_SUITE_P(Shm, SizesTest,
                          ::testing::Combine(::testing::Values(1, 2, 3, 5),
@@ -90,6 +102,8 @@ TEST(CollectivesTest, ManyMoreRanksThanCores) {
               Each(IsOkAndHolds(IsEmpty())));
 }
 
+// Averages the same 100 random floats twice: alone, and in the middle of a
+// large tensor, which takes another algorithm. Returns both results.
 absl::StatusOr<std::tuple<std::vector<float>, std::vector<float>>>
 SumAloneAndEmbedded(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
@@ -116,10 +130,13 @@ TEST(CollectivesTest, FloatsGetTheSameBitsOnEveryRankAndAtEverySize) {
   EXPECT_THAT(outcomes, Each(IsOkAndHolds(FieldsAre(expected, expected))));
 }
 
-absl::StatusOr<std::vector<int>> UseColumns(const Rank& rank) {
+// Allreduces the first column of a 2 by 3 matrix twice, and broadcasts the
+// last, waiting only for the broadcast. Returns the matrix.
+absl::StatusOr<std::vector<int>> ReduceAndBroadcastColumns(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   const Tensor matrix = Counting({2, 3}, 10 * rank.index());
-  // The second must see the result of the first, for which no one waits.
+  // Hold rank 1 back, so that rank 0 issues all three before any has run. The
+  // second allreduce must still see the result of the first.
   if (rank.index() == 1) TANDEM_RETURN_IF_ERROR(rank.Await("issued"));
   group.AllReduce(*matrix.Slice(1, 0, 1));
   group.AllReduce(*matrix.Slice(1, 0, 1));
@@ -130,12 +147,14 @@ absl::StatusOr<std::vector<int>> UseColumns(const Rank& rank) {
 }
 
 TEST(CollectivesTest, StridedTensorsArePackedInOrder) {
-  EXPECT_THAT(RunRanks(2, UseColumns),
+  EXPECT_THAT(RunRanks(2, ReduceAndBroadcastColumns),
               ElementsAre(IsOkAndHolds(ElementsAre(20, 1, 2, 32, 4, 5)),
                           IsOkAndHolds(ElementsAre(20, 11, 2, 32, 14, 5))));
 }
 
-// Each step in float16 would round 2048 + 1 down again.
+// Sums the float16 values 2048, 1 and 1 of three ranks, with AllReduce and with
+// ReduceScatter, and returns both sums. Accumulating in float16 would round
+// each 2048 + 1 down to 2048.
 absl::StatusOr<std::vector<float>> SumHalves(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   const Float16 own = Float16::FromFloat(rank.index() == 0 ? 2048 : 1);
@@ -155,9 +174,11 @@ TEST(CollectivesTest, HalfPrecisionAccumulatesInFloat32) {
               Each(IsOkAndHolds(ElementsAre(2050, 2050))));
 }
 
+// Issues a large allreduce for which only rank 1 waits, so that rank 0's helper
+// thread must do that rank's share. Returns OK once it has finished.
 absl::Status IgnoreTheFuture(const Rank& rank, bool after_idling) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
-  // An injected delay, in which the helper parks.
+  // Stay idle for long enough that the helper thread goes to sleep.
   if (after_idling) absl::SleepFor(absl::Milliseconds(30));
   const Future<> future = group.AllReduce(Counting({1'000'000}, 0));
   if (rank.index() == 0) return rank.Await("finished");
@@ -172,12 +193,15 @@ TEST(FuturesTest, WorkThatNobodyWaitsForCompletes) {
   }
 }
 
+// Blocks one callback of rank 0, while a later callback issues a second
+// allreduce and waits for it. Returns the tensor, which is summed twice.
 absl::StatusOr<std::vector<int>> ChainPastABlockedCallback(const Rank& rank) {
   std::latch release(1);
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   const Tensor tensor = Counting({2}, rank.index());
   if (rank.index() == 1) TANDEM_RETURN_IF_ERROR(rank.Await("attached"));
-  // Rank 0's barrier cannot be final yet, so this cannot run on its own thread.
+  // Rank 1 is held back, so rank 0's barrier cannot be final yet. This callback
+  // therefore does not run inline, where it would block the rank.
   const Future<> blocked = group.Barrier().Then([&] {
     if (rank.index() == 0) release.wait();
   });
@@ -195,6 +219,9 @@ TEST(FuturesTest, CallbacksMayBlockAndIssueCollectives) {
               Each(IsOkAndHolds(ElementsAre(2, 6))));
 }
 
+// Drops the last handle of a group while an allreduce is pending. With
+// `in_callback`, a callback holds that handle and issues one more allreduce.
+// Returns the result.
 absl::StatusOr<std::vector<int>> DropTheGroupWithWorkPending(const Rank& rank,
                                                              bool in_callback) {
   const Tensor tensor = Counting({2}, rank.index());
@@ -218,15 +245,20 @@ TEST(FuturesTest, PendingWorkOutlivesTheLastHandle) {
               Each(IsOkAndHolds(ElementsAre(1, 3))));
 }
 
-// The group's deletion is held up until the process has begun to exit.
+// Drops a group's last handle on a pool thread, and holds up the group's
+// destruction until the process has begun to exit. The library's exit handler
+// must wait for the destruction; otherwise the process exits with code 1.
 absl::Status ExitWhileClosing(const Rank& rank) {
   static std::latch closing(1);
   static std::latch exiting(1);
   static std::latch closed(1);
-  // Handlers run newest first, so the library's comes between these two.
+  // Exit handlers run newest first, so the library's, which Join registers,
+  // runs between this function's two.
   std::atexit([] {
     if (!closed.try_wait()) std::_Exit(1);
   });
+  // The backend factory owns this, so the deleter runs when the group's state
+  // is destroyed.
   std::shared_ptr<void> on_deletion(nullptr, [rank](void*) {
     closing.count_down();
     exiting.wait();
@@ -249,29 +281,33 @@ TEST(FuturesTest, AnExitWaitsForACloseThatACallbackBegan) {
   EXPECT_OK(RunRanks(1, ExitWhileClosing)[0]);
 }
 
+// Issues 40 allreduces, and waits for each on a thread of its own. Returns how
+// many gave the right result.
 absl::StatusOr<int> WaitFromSeveralThreads(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
-  std::atomic<int> right = 0;
+  std::atomic<int> correct = 0;
   {
     std::vector<std::jthread> waiters;
     for (int i = 0; i < 40; ++i) {
       const Tensor tensor = Counting({30'000}, i);
       waiters.emplace_back(
-          [&right, tensor, i, future = group.AllReduce(tensor)] {
+          [&correct, tensor, i, future = group.AllReduce(tensor)] {
             if (future.Wait().ok() &&
                 tensor.data<int>()[29'999] == 2 * (29'999 + i)) {
-              ++right;
+              ++correct;
             }
           });
     }
   }
-  return right.load();
+  return correct.load();
 }
 
 TEST(FuturesTest, SeveralThreadsWaitOnOneGroup) {
   EXPECT_THAT(RunRanks(2, WaitFromSeveralThreads), Each(IsOkAndHolds(40)));
 }
 
+// Returns the statuses of three invalid collectives that every rank makes, a
+// valid one, two calls of Close, and a barrier on the closed group.
 absl::StatusOr<std::vector<absl::Status>> MakeBadCalls(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   const Tensor floats = Tensor::Zeros({1}, DType::kFloat32).value();
@@ -298,6 +334,8 @@ TEST(CollectivesTest, GroupSurvivesACallThatEveryRankRefuses) {
           IsOk(), FailsWith(StatusCode::kFailedPrecondition, "closed")))));
 }
 
+// Returns the statuses of calls whose tensors have the wrong size or type,
+// overlap, or do not match their counts; and last, that of a valid barrier.
 absl::StatusOr<std::vector<absl::Status>> GiveWrongSizes(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   const Tensor two = Counting({2}, 0);
@@ -335,6 +373,8 @@ TEST(CollectivesTest, WrongSizesAndOverlapsAreRefused) {
           invalid("sends itself 2 elements, and receives 1"), IsOk()))));
 }
 
+// Broadcasts from read-only memory, which must work, and then returns the
+// status of an allreduce that would write to it.
 absl::Status UseConstants(const Rank& rank) {
   static constexpr std::array<int, 2> kConstants = {1, 2};
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());

@@ -1,3 +1,9 @@
+// Tests how a group fails, on shm and on Gloo: when ranks disagree, or one is
+// killed, closes early, or is stopped and resumed; and above all when that rank
+// also hosts the store.
+//
+// A rank that awaits the latch "never" idles until the test kills it.
+
 #include <algorithm>
 #include <string>
 #include <thread>
@@ -16,6 +22,7 @@ using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::FieldsAre;
 
+// A number of floats that spans many pages.
 constexpr int64_t kLarge = 100'000;
 
 Tensor Ones(int64_t count, const Allocator& allocator = {}) {
@@ -24,14 +31,16 @@ Tensor Ones(int64_t count, const Allocator& allocator = {}) {
   return tensor;
 }
 
+// Returns whether every element of a contiguous float tensor equals `value`.
 bool AllAre(const Tensor& tensor, float value) {
   return std::count(tensor.data<float>(), tensor.data<float>() + tensor.numel(),
                     value) == tensor.numel();
 }
 
-// The parameter is a backend.
+// The parameter is the name of a backend.
 class FailureTest : public ::testing::TestWithParam<const char*> {
  protected:
+  // Returns options for `size` ranks whose default backend is the parameter.
   static RanksOptions Job(int size, bool rank_zero_hosts = false) {
     RanksOptions options(size);
     options.rank_zero_hosts = rank_zero_hosts;
@@ -42,7 +51,10 @@ class FailureTest : public ::testing::TestWithParam<const char*> {
 INSTANTIATE_TEST_SUITE_P(, FailureTest, ::testing::Values("shm", "gloo"),
                          [](const auto& test) { return test.param; });
 
-// Rank 1 differs from the others in `field`.
+// Issues a collective in which rank 1 differs from the others in what `field`
+// names. With "refusal", rank 1 first makes an invalid call, and so is one
+// collective ahead. Returns the collective's status, that of a barrier after
+// it, and whether the tensor is unchanged.
 absl::StatusOr<std::tuple<absl::Status, absl::Status, bool>> Disagree(
     const Rank& rank, const std::string& field) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
@@ -83,12 +95,15 @@ TEST_P(FailureTest, MismatchFailsEveryRankBeforeAnyDataIsUsed) {
   }
 }
 
+// Blocks until each of `count` ranks has opened its latch "ready N".
 void AwaitReady(const RankProcesses& ranks, int count) {
   for (int rank = 0; rank < count; ++rank) {
     ASSERT_OK(ranks.Await("ready " + std::to_string(rank)));
   }
 }
 
+// Repeats a large allreduce until one fails, and returns that error. With
+// `pooled`, the tensor comes from the group's allocator.
 absl::Status ReduceUntilItFails(const Rank& rank, bool pooled) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   const Tensor tensor =
@@ -113,6 +128,8 @@ TEST_P(FailureTest, StoresHostKilledAmidLargeTransfersIsNamed) {
   }
 }
 
+// After one barrier, rank 0 closes the group while the others issue a second.
+// Returns the status of that last call.
 absl::Status LeaveAfterOneBarrier(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   TANDEM_RETURN_IF_ERROR(Annotate(group.Barrier().Wait(), "first"));
@@ -128,8 +145,11 @@ TEST_P(FailureTest, RankThatClosesTooSoonIsNamed) {
               ElementsAre(::testing::_, named, named));
 }
 
-// Both ranks expose their tensors. Rank 1 is stopped before it can reduce, and
-// resumes after rank 0 has failed and put its tensor to other use.
+// Checks that a late peer cannot write to the tensor of a failed operation.
+// Both ranks allreduce tensors from the group's allocator, which on shm a peer
+// writes directly. Rank 1 is stopped before it can reduce, and resumes after
+// rank 0 has aborted and refilled its tensor with 7. Returns the allreduce's
+// status, and on rank 0 whether the sevens are intact.
 absl::StatusOr<std::tuple<absl::Status, bool>> ResumeAfterTheFailure(
     const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
@@ -162,11 +182,13 @@ TEST_P(FailureTest, ResumedRankCannotWriteToAFailedPeersTensor) {
                   FailsWith(StatusCode::kCancelled, "gave up"), true))));
 }
 
+// Rank 0 hosts the store, so its Close waits for rank 1, which never closes.
+// Another thread aborts the group meanwhile. Returns the status of Close.
 absl::Status AbortWhileClosing(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   if (rank.index() == 1) return rank.Await("never");
   const std::jthread aborter([&] {
-    absl::SleepFor(absl::Milliseconds(100));  // An injected delay.
+    absl::SleepFor(absl::Milliseconds(100));  // Lets Close start waiting.
     group.Abort("enough");
   });
   return group.Close();
@@ -178,6 +200,8 @@ TEST_P(FailureTest, AbortEndsTheWaitOfTheStoresHost) {
       ::testing::AnyOf(IsOk(), FailsWith(StatusCode::kCancelled, "enough")));
 }
 
+// Has rank 1 abort and close the group after the test has stopped rank 0, which
+// hosts the store. Returns the status of Close.
 absl::Status CloseWhileTheHostIsStopped(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   rank.Open("ready " + std::to_string(rank.index()));

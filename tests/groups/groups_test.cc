@@ -1,5 +1,5 @@
-// Several groups in a process, the stores that they meet at, and their
-// addresses.
+// Tests several groups and subgroups in one process, rendezvous through each
+// kind of store, and the choice of the address on which Gloo listens.
 
 #include <sys/socket.h>
 
@@ -23,6 +23,7 @@ using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
 
+// Returns the sum of the group's ranks, by an allreduce.
 absl::StatusOr<int> SumOfRanks(const ProcessGroup& group) {
   int value = group.rank();
   TANDEM_RETURN_IF_ERROR(
@@ -30,8 +31,10 @@ absl::StatusOr<int> SumOfRanks(const ProcessGroup& group) {
   return value;
 }
 
-// The store's host closes the first group while its peers still use it, and
-// they close it only after a collective with the host.
+// Creates two groups on the store that rank 0 hosts. Rank 0 closes both, while
+// ranks 1 and 2 keep the first open and later create a subgroup of it, for
+// which the store must still be there. They return SumOfRanks on that subgroup,
+// and rank 0 returns the same value, 1.
 absl::StatusOr<int> OpenTwoAndCloseCrosswise(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup first, rank.Join());
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup second, rank.Join());
@@ -39,7 +42,8 @@ absl::StatusOr<int> OpenTwoAndCloseCrosswise(const Rank& rank) {
   TANDEM_RETURN_IF_ERROR(second.Barrier().Wait());
   TANDEM_RETURN_IF_ERROR(second.Close());
   if (rank.index() == 0) return 1;
-  absl::SleepFor(absl::Milliseconds(50));  // An injected delay.
+  // Give rank 0 time to shut the store down, if it wrongly would.
+  absl::SleepFor(absl::Milliseconds(50));
   TANDEM_ASSIGN_OR_RETURN(const auto late, first.Subgroup({1, 2}));
   return SumOfRanks(late.value());
 }
@@ -51,6 +55,8 @@ TEST(GroupsTest, GroupsShareTheStoreThatRankZeroHostsUntilAllHaveLeft) {
               Each(IsOkAndHolds(1)));
 }
 
+// Splits the group ten times, using and dropping each subgroup. Returns the
+// first error, if any.
 absl::Status MakeSubgroupsOverAndOver(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   for (int i = 0; i < 10; ++i) {
@@ -70,8 +76,10 @@ TEST(GroupsTest, SubgroupsLeaveNoKeys) {
   }
 }
 
-// Rank 0 asks as soon as its creation returns, as an RPC would, and a thread of
-// rank 1 answers with whatever has been published.
+// Imitates an RPC that arrives as early as it can. Rank 0 sends a request as
+// soon as its creation of a subgroup returns. A handler thread of rank 1 then
+// needs the subgroup that its slow `publish` callback stores. Returns
+// SumOfRanks on the subgroup, or NotFound if it was not yet published.
 absl::StatusOr<int> UseAPeersSubgroupAtOnce(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   Promise<ProcessGroup> published;
@@ -99,6 +107,8 @@ TEST(GroupsTest, ASubgroupIsPublishedEverywhereBeforeAnyCreationReturns) {
   EXPECT_THAT(RunRanks(2, UseAPeersSubgroupAtOnce), Each(IsOkAndHolds(1)));
 }
 
+// On a group of one, returns the statuses of Subgroup with a rank out of range,
+// with a rank listed twice, with no ranks, and after Close.
 absl::StatusOr<std::vector<absl::Status>> AskForBadSubgroups(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   std::vector statuses = {group.Subgroup({0, 1}).status(),
@@ -118,15 +128,17 @@ TEST(GroupsTest, BadSubgroupsAreRefused) {
                   FailsWith(StatusCode::kFailedPrecondition, "closed"))));
 }
 
+// Joins through a FileStore at `path`, with no environment, and returns
+// SumOfRanks. With `idles`, waits to be killed instead.
 absl::StatusOr<int> MeetInAFile(const Rank& rank, const std::string& path,
-                                bool stays) {
+                                bool idles) {
   clearenv();
   TANDEM_ASSIGN_OR_RETURN(const auto store, c10d::FileStore::Open(path));
   TANDEM_ASSIGN_OR_RETURN(
       const ProcessGroup group,
       rank.Join({.rank = rank.index(), .size = rank.size(), .store = store}));
   rank.Open("joined");
-  if (stays) TANDEM_RETURN_IF_ERROR(rank.Await("never"));
+  if (idles) TANDEM_RETURN_IF_ERROR(rank.Await("never"));
   return SumOfRanks(group);
 }
 
@@ -135,6 +147,7 @@ TEST(GroupsTest, RanksMeetInAFileUnlessAKilledJobLeftIt) {
   for (int job = 0; job < 2; ++job) {
     EXPECT_THAT(RunRanks(3, MeetInAFile, path, false), Each(IsOkAndHolds(3)));
   }
+  // Destroying this temporary kills the job, which leaves its file behind.
   ASSERT_OK(Ranks(2, MeetInAFile, path, true).Await("joined"));
   EXPECT_THAT(RunRanks(2, MeetInAFile, path, false),
               Each(FailsWith(StatusCode::kFailedPrecondition, "left over")));
@@ -156,7 +169,8 @@ TEST(GroupsTest, ThreadsOfOneProcessMeetInMemory) {
   join(0);
 }
 
-// Returns whether this process then has an IPv6 socket.
+// Joins over Gloo, with rank r given `interface` and `addresses[r]`, either of
+// which may be empty. Returns whether this process then has an IPv6 socket.
 absl::StatusOr<bool> JoinOverGloo(const Rank& rank,
                                   const std::string& interface,
                                   const std::vector<std::string>& addresses) {

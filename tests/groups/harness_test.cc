@@ -1,3 +1,7 @@
+// Tests the multi-process harness itself (tests/harness/ranks.h): passing
+// arguments and results, reporting ranks that end badly, cleaning up processes,
+// and showing the ranks' output.
+
 #include <unistd.h>
 
 #include <csignal>
@@ -20,6 +24,8 @@ using ::testing::FieldsAre;
 using ::testing::HasSubstr;
 using ::testing::Not;
 
+// Prints a line, and returns this rank's entry of `words` and whether it runs
+// in a process other than `test`. Rank 2 returns an error instead.
 absl::StatusOr<std::tuple<std::string, bool>> Greet(
     const Rank& rank, const std::vector<std::string>& words, pid_t test) {
   std::cout << "rank " << rank.index() << " was here\n";
@@ -34,6 +40,8 @@ TEST(HarnessTest, ReturnsEachProcessesOutcome) {
                           FailsWith(StatusCode::kNotFound, "no word")));
 }
 
+// Rank 0 exits without a result, rank 1 fails an expectation, and rank 2 idles
+// until the test kills it.
 absl::Status EndBadly(const Rank& rank) {
   if (rank.index() == 0) _exit(0);
   if (rank.index() == 1) ADD_FAILURE();
@@ -61,12 +69,14 @@ TEST(HarnessTest, LeavesNoProcessBehindEvenIfStopped) {
   EXPECT_EQ(kill(pid, 0), -1);
 }
 
-// Run by the next test.
+// Fails on purpose. ShowsRanksOutputOnlyOnFailure runs it in a child process.
 TEST(HarnessTest, DISABLED_Fails) {
   EXPECT_OK(RunRanks(3, Greet, {"a", "b"}, getpid())[2]);
 }
 
 TEST(HarnessTest, ShowsRanksOutputOnlyOnFailure) {
+  // Runs one test of this executable in a child process, which must not touch
+  // the files through which this run reports to Bazel.
   const auto run = [](const std::string& test) {
     const std::map<std::string, std::string> no_reports = {
         {"XML_OUTPUT_FILE", "/dev/null"}, {"TEST_PREMATURE_EXIT_FILE", ""}};

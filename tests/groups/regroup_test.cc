@@ -1,4 +1,8 @@
-// Regrouping when more goes wrong meanwhile, and the flight record.
+// Tests ProcessGroup::Regroup when more goes wrong while it runs, and the
+// flight record, which lists a rank's recent operations.
+//
+// Many cases give Regroup a timeout of an hour, longer than the test may take.
+// They pass only if it detects each lost rank instead of waiting for it.
 
 #include <unistd.h>
 
@@ -27,6 +31,8 @@ using ::testing::ElementsAre;
 using ::testing::FieldsAre;
 using ::testing::HasSubstr;
 
+// Checks with a barrier that a new group works, and returns its members' ranks
+// in the parent group.
 absl::StatusOr<std::vector<int>> MembersOf(
     const absl::StatusOr<ProcessGroup>& group) {
   TANDEM_RETURN_IF_ERROR(group.status());
@@ -35,14 +41,18 @@ absl::StatusOr<std::vector<int>> MembersOf(
                      group->parent_ranks().end());
 }
 
+// The points of regrouping at which a rank can be made to die: before it calls
+// Regroup, in the new group's backend factory, or in the `publish` callback.
 enum class Moment { kBeforeItCalls, kInItsBackend, kInPublish };
 
-// Rank 3 dies first, and then `second`.
-absl::StatusOr<std::vector<int>> LoseTwo(const Rank& rank, int second,
-                                         Moment moment) {
+// Has rank 3 die, and then rank `second` too, at `moment` of the regrouping
+// that follows. The survivors return the old ranks of the new group's members.
+absl::StatusOr<std::vector<int>> RegroupWhileASecondRankDies(const Rank& rank,
+                                                             int second,
+                                                             Moment moment) {
   bool regrouping = false;
-  const auto die_at = [&](Moment now) {
-    if (regrouping && rank.index() == second && now == moment) _exit(1);
+  const auto die_at = [&](Moment when) {
+    if (regrouping && rank.index() == second && when == moment) _exit(1);
   };
   const auto backend = [&](c10d::BackendContext& context) {
     die_at(Moment::kInItsBackend);
@@ -55,7 +65,6 @@ absl::StatusOr<std::vector<int>> LoseTwo(const Rank& rank, int second,
   EXPECT_FALSE(group.Barrier().Wait().ok());
   regrouping = true;
   die_at(Moment::kBeforeItCalls);
-  // Longer than the test may take, so no loss may be waited out.
   return MembersOf(group.Regroup(
       {.patience = absl::Hours(1),
        .publish = [&](const ProcessGroup&) { die_at(Moment::kInPublish); }}));
@@ -65,7 +74,7 @@ TEST(RegroupTest, SurvivorsAgreeThoughAnotherRankDiesMeanwhile) {
   for (const int second : {0, 1}) {
     for (const Moment moment :
          {Moment::kBeforeItCalls, Moment::kInItsBackend, Moment::kInPublish}) {
-      Ranks ranks(4, LoseTwo, second, moment);
+      Ranks ranks(4, RegroupWhileASecondRankDies, second, moment);
       for (const int survivor : {1 - second, 2}) {
         EXPECT_THAT(ranks.outcome(survivor),
                     IsOkAndHolds(ElementsAre(1 - second, 2)));
@@ -74,10 +83,11 @@ TEST(RegroupTest, SurvivorsAgreeThoughAnotherRankDiesMeanwhile) {
   }
 }
 
-// Ends the process once a number of exchanges have returned.
-class DoomedContext final : public c10d::BackendContext {
+// Wraps a real context, and exits the process as soon as `exchanges` calls of
+// Exchange have returned. With a negative number it never does.
+class DyingContext final : public c10d::BackendContext {
  public:
-  DoomedContext(BackendContext& real, int exchanges)
+  DyingContext(BackendContext& real, int exchanges)
       : real_(real), exchanges_(exchanges) {}
 
   int rank() const override { return real_.rank(); }
@@ -100,28 +110,31 @@ class DoomedContext final : public c10d::BackendContext {
   int exchanges_;
 };
 
+// Regroups three ranks over Gloo. Rank `victim` dies while the new backend is
+// being set up: after `exchanges` exchanges through the store, or at the latest
+// when its factory ends. The survivors return the members' old ranks.
 absl::StatusOr<std::vector<int>> LoseOneWhileGlooConnects(const Rank& rank,
-                                                          int doomed,
+                                                          int victim,
                                                           int exchanges) {
-  bool is_doomed = false;
+  bool is_victim = false;
   const auto backend = [&](c10d::BackendContext& real) {
-    DoomedContext context(real, is_doomed ? exchanges : -1);
+    DyingContext context(real, is_victim ? exchanges : -1);
     auto made = c10d::GlooBackend()(context);
-    if (is_doomed) _exit(1);
+    if (is_victim) _exit(1);
     return made;
   };
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
                           rank.Join({.backend = backend}));
   TANDEM_RETURN_IF_ERROR(rank.store()->Barrier("joined", 3, kPatience));
-  is_doomed = rank.index() == doomed;
+  is_victim = rank.index() == victim;
   return MembersOf(group.Regroup({.patience = absl::Hours(1)}));
 }
 
 TEST(RegroupTest, ADeathWhileGlooConnectsIsNotWaitedOut) {
-  for (const int doomed : {0, 2}) {
+  for (const int victim : {0, 2}) {
     for (const int exchanges : {3, 4}) {
-      Ranks ranks(3, LoseOneWhileGlooConnects, doomed, exchanges);
-      const std::vector survivors = {doomed == 0 ? 1 : 0, doomed == 0 ? 2 : 1};
+      Ranks ranks(3, LoseOneWhileGlooConnects, victim, exchanges);
+      const std::vector survivors = {victim == 0 ? 1 : 0, victim == 0 ? 2 : 1};
       for (const int survivor : survivors) {
         EXPECT_THAT(ranks.outcome(survivor), IsOkAndHolds(survivors));
       }
@@ -129,7 +142,9 @@ TEST(RegroupTest, ADeathWhileGlooConnectsIsNotWaitedOut) {
   }
 }
 
-// Rank 1 closes the group and lives on, as one on another host would seem to.
+// Has rank 1 close the group and stay alive, so that only the backend knows
+// that it has left, as with a rank on another host. Rank 0 regroups, and
+// returns the members' old ranks.
 absl::StatusOr<std::vector<int>> RegroupWithoutOneThatLeft(const Rank& rank,
                                                            bool on_gloo) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
@@ -149,7 +164,9 @@ TEST(RegroupTest, DoesNotWaitForARankThatOnlyTheBackendSawLeave) {
   }
 }
 
-absl::Status DivideAfterRegrouping(const Rank& rank) {
+// Regroups a group whose creation timeout is 3 seconds. Rank 1 then returns the
+// status of creating a subgroup, to which rank 0 never comes.
+absl::Status MakeSubgroupAfterRegrouping(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup first,
                           rank.Join({.creation_timeout = absl::Seconds(3)}));
   TANDEM_RETURN_IF_ERROR(rank.store()->Barrier("joined", 2, kPatience));
@@ -160,7 +177,7 @@ absl::Status DivideAfterRegrouping(const Rank& rank) {
 }
 
 TEST(RegroupTest, TheNewGroupKeepsTheOldTimeoutForCreation) {
-  EXPECT_THAT(Ranks(2, DivideAfterRegrouping).outcome(1),
+  EXPECT_THAT(Ranks(2, MakeSubgroupAfterRegrouping).outcome(1),
               FailsWith(StatusCode::kDeadlineExceeded, "within 3s"));
 }
 
@@ -178,6 +195,8 @@ TEST(RegroupTest, RefusesAStoreThatHasRestarted) {
               FailsWith(StatusCode::kUnavailable, "has lost the group's keys"));
 }
 
+// Has ranks 1 and 2 regroup with a short timeout, and rank 0 call Regroup only
+// after they have finished. Returns the members' old ranks, or the error.
 absl::StatusOr<std::vector<int>> ComeLate(const Rank& rank, int min_size) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   if (rank.index() == 0) TANDEM_RETURN_IF_ERROR(rank.Await("done"));
@@ -202,7 +221,9 @@ TEST(RegroupTest, ARankThatComesLateIsLeftOutAndFormsNoGroupOfItsOwn) {
                           IsOkAndHolds(ElementsAre(1, 2))));
 }
 
-absl::Status BeTooFew(const Rank& rank) {
+// Has rank 0 of two die. Rank 1 returns the status of a Regroup that requires
+// two survivors.
+absl::Status RegroupWithTooFew(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   TANDEM_RETURN_IF_ERROR(group.Barrier().Wait());
   if (rank.index() == 0) _exit(1);
@@ -211,17 +232,19 @@ absl::Status BeTooFew(const Rank& rank) {
 }
 
 TEST(RegroupTest, NeedsEnoughRanksAndALiveStore) {
-  EXPECT_THAT(RunRanks(2, BeTooFew)[1],
+  EXPECT_THAT(RunRanks(2, RegroupWithTooFew)[1],
               FailsWith(StatusCode::kFailedPrecondition,
                         "only rank 1 can go on, and at least 2"));
   RanksOptions options(2);
   options.rank_zero_hosts = true;
   EXPECT_THAT(
-      RunRanks(options, BeTooFew)[1],
+      RunRanks(options, RegroupWithTooFew)[1],
       FailsWith(StatusCode::kUnavailable, "Regroup: it needs a live store"));
 }
 
-absl::Status DivideWithoutADeadRank(const Rank& rank, int dead) {
+// Has rank `dead` exit. The others return the status of creating a subgroup
+// that includes it.
+absl::Status MakeSubgroupWithADeadRank(const Rank& rank, int dead) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   TANDEM_RETURN_IF_ERROR(group.Barrier().Wait());
   if (rank.index() == dead) _exit(1);
@@ -230,15 +253,20 @@ absl::Status DivideWithoutADeadRank(const Rank& rank, int dead) {
 
 TEST(RegroupTest, ASubgroupDoesNotWaitForADeadMember) {
   for (const int dead : {0, 1}) {
-    EXPECT_THAT(RunRanks(3, DivideWithoutADeadRank, dead)[2],
+    EXPECT_THAT(RunRanks(3, MakeSubgroupWithADeadRank, dead)[2],
                 FailsWith(StatusCode::kUnavailable,
                           "rank " + std::to_string(dead) + " .* died"));
   }
 }
 
+// The fields of an OperationRecord that the test compares: its kind, sequence
+// number, bytes, peer and state.
 using Entry =
     std::tuple<OpKind, uint64_t, uint64_t, int, OperationRecord::State>;
 
+// Runs more operations than the flight record holds, and then leaves two
+// collectives pending on rank 0, since rank 1 idles. Rank 0 returns the last
+// five entries of its record.
 absl::StatusOr<std::vector<Entry>> RecordAfterManyBarriers(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   const Tensor tensor = Tensor::Zeros({6}, DType::kInt16).value();
@@ -257,12 +285,12 @@ absl::StatusOr<std::vector<Entry>> RecordAfterManyBarriers(const Rank& rank) {
   group.Abort("done");
   EXPECT_EQ(operations.size(), c10d::FlightRecord::kLength + 2);
   std::vector<Entry> last;
-  for (const OperationRecord& one : absl::MakeSpan(operations).last(5)) {
-    EXPECT_TRUE(before <= one.issued_nanos &&
-                one.issued_nanos <= one.ended_nanos &&
-                one.ended_nanos <= after);
-    last.emplace_back(one.signature.kind, one.signature.sequence, one.bytes,
-                      one.peer, one.state);
+  for (const OperationRecord& record : absl::MakeSpan(operations).last(5)) {
+    EXPECT_TRUE(before <= record.issued_nanos &&
+                record.issued_nanos <= record.ended_nanos &&
+                record.ended_nanos <= after);
+    last.emplace_back(record.signature.kind, record.signature.sequence,
+                      record.bytes, record.peer, record.state);
   }
   return last;
 }
@@ -278,6 +306,9 @@ TEST(FlightRecordTest, KeepsTheLastOperationsAndThosePending) {
                   Entry(OpKind::kBroadcast, 302, 12, -1, kWaiting))));
 }
 
+// Has rank 1 abort, with a reason that contains a null byte, while rank 0 has
+// nothing pending. Returns the failure as Close reports it if `closes`, and
+// otherwise as the flight record does.
 absl::Status IdleThroughAnAbort(const Rank& rank, bool closes) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   if (rank.index() == 1) {
@@ -288,13 +319,16 @@ absl::Status IdleThroughAnAbort(const Rank& rank, bool closes) {
   return closes ? group.Close() : group.flight_record().failure;
 }
 
-TEST(FlightRecordTest, AnIdleRankLearnsOfAnAbortWhenItLooksOrCloses) {
+TEST(FlightRecordTest, AnIdleRankLearnsOfAnAbortWhenItPollsOrCloses) {
   for (const bool closes : {false, true}) {
     EXPECT_THAT(RunRanks(2, IdleThroughAnAbort, closes)[0],
                 FailsWith(StatusCode::kCancelled, "aborted: one two"));
   }
 }
 
+// Fails a group that writes its flight records to `folder`. After two barriers,
+// rank 2 aborts with a reason that needs escaping in JSON and is not valid
+// UTF-8. Returns the status of a receive that no rank's send matches.
 absl::Status FailWithAFolder(const Rank& rank, const std::string& folder) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
                           rank.Join({.flight_record_folder = folder}));
@@ -315,6 +349,8 @@ TEST(FlightRecordTest, AFailureLeavesOneTraceWithATrackForEachRank) {
       std::filesystem::directory_iterator(folder / "new"), {});
   ASSERT_EQ(files.size(), 1);
   const nlohmann::json trace = nlohmann::json::parse(std::ifstream(files[0]));
+  // The phases of each track's events, in the Chrome trace format: M is
+  // metadata, X a barrier, b and e the ends of the receive, and i the failure.
   std::map<int, std::string> phases;
   for (const nlohmann::json& event : trace["traceEvents"]) {
     phases[event["pid"]] += event["ph"];
@@ -328,6 +364,8 @@ TEST(FlightRecordTest, AFailureLeavesOneTraceWithATrackForEachRank) {
               ElementsAre(FieldsAre(1, "MMXXbei"), FieldsAre(2, "MMXXbei"),
                           FieldsAre(3, "MMXXi")));
 
+  // A file that is not a trace must be left alone, and cannot serve as a
+  // folder.
   const std::string notes = folder / "notes";
   std::ofstream(notes) << "mine";
   EXPECT_THAT(AddToChromeTrace(notes, c10d::FlightRecord()),

@@ -1,3 +1,11 @@
+// Tests rendezvous, by which ranks find each other through a store and create a
+// group: repeated creation, the `publish` callback, ranks that conflict, die or
+// never arrive, stale keys and other jobs, and the launcher's variables.
+//
+// Two cases read rendezvous's own keys to time a fault. The key "round" starts
+// with the id of the current attempt, and "gate/0/count" and "gate/0/verdict"
+// hold the arrivals at that attempt's first barrier and the barrier's result.
+
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -26,12 +34,15 @@ using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
 
+// Creates a group, runs a barrier and closes it. Returns the first error.
 absl::Status JoinAndClose(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   TANDEM_RETURN_IF_ERROR(group.Barrier().Wait());
   return group.Close();
 }
 
+// Returns options for `size` ranks that meet at the store on `port`. Unless
+// `hosted_by_launcher`, rank 0 must host that store itself.
 RanksOptions AtPort(int size, int port, bool hosted_by_launcher) {
   RanksOptions options(size);
   options.environment = {
@@ -45,6 +56,8 @@ int CountDescriptors() {
       std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {}));
 }
 
+// Creates and closes a group 100 times, after once to warm up. Returns the
+// number of descriptors that leaked.
 absl::StatusOr<int> CreateOverAndOver(const Rank& rank) {
   TANDEM_RETURN_IF_ERROR(JoinAndClose(rank));
   const int descriptors = CountDescriptors();
@@ -62,6 +75,8 @@ TEST(RendezvousTest, GroupsComeAndGoOnOneAddressAndLeaveNothing) {
   }
 }
 
+// Joins with a `publish` callback that is slow on rank 1. Returns whether both
+// ranks' callbacks had finished when Join returned.
 absl::StatusOr<bool> CheckThatAllHavePublished(const Rank& rank) {
   const auto publish = [&](const ProcessGroup& group) {
     if (group.rank() == 1) {
@@ -78,6 +93,8 @@ TEST(RendezvousTest, CreationReturnsOnlyAfterEveryRankHasPublished) {
   EXPECT_THAT(RunRanks(2, CheckThatAllHavePublished), Each(IsOkAndHolds(true)));
 }
 
+// Makes creation fail on rank 1: in its backend factory if `in_backend`, and
+// otherwise by an exception from `publish`. Returns the status of Join.
 absl::Status FailOnRankOne(const Rank& rank, bool in_backend) {
   c10d::InitOptions options;
   if (rank.index() == 1 && in_backend) {
@@ -102,12 +119,15 @@ TEST(RendezvousTest, FailureOnOneRankReachesAll) {
   }
 }
 
-// Process i joins as places[i].
+// Has process i claim the rank and world size in `placements[i]`, whatever its
+// environment says. Returns the status of Join.
 absl::Status JoinAs(const Rank& rank,
-                    const std::vector<c10d::Placement>& places,
+                    const std::vector<c10d::Placement>& placements,
                     absl::Duration timeout) {
-  const c10d::Placement place = places[rank.index()];
-  return rank.Join({.timeout = timeout, .rank = place.rank, .size = place.size})
+  const c10d::Placement placement = placements[rank.index()];
+  return rank
+      .Join(
+          {.timeout = timeout, .rank = placement.rank, .size = placement.size})
       .status();
 }
 
@@ -140,21 +160,26 @@ TEST(RendezvousTest, RestartedJobIgnoresTheKilledOnesKeys) {
       c10d::TcpStore::Connect("127.0.0.1", server->port()).value();
   const RanksOptions one_process =
       AtPort(1, server->port(), /*hosted_by_launcher=*/true);
-  std::string stale_round;
+  // Kill a rank 0 that has announced a rendezvous attempt, and note the prefix
+  // of that attempt's keys.
+  std::string stale_attempt;
   {
     const Ranks killed(one_process, JoinAs, {{0, 2}}, kPatience);
     ASSERT_OK_AND_ASSIGN(const std::string announcement,
                          store->Get("tandem/default/round"));
-    stale_round =
+    stale_attempt =
         "tandem/default/" + announcement.substr(0, announcement.find(' '));
   }
-  // The new rank 1 completes the dead leader's round, and must not believe it.
+  // The new rank 1 completes the dead leader's attempt, but must not trust its
+  // result. It has to join the attempt of the new rank 0 instead.
   Ranks follower(one_process, JoinAs, {{1, 2}}, kPatience);
-  ASSERT_OK(store->Get(stale_round + "/gate/0/verdict"));
+  ASSERT_OK(store->Get(stale_attempt + "/gate/0/verdict"));
   EXPECT_THAT(RunRanks(one_process, JoinAs, {{0, 2}}, kPatience), Each(IsOk()));
   EXPECT_OK(follower.outcome(0));
 }
 
+// Keeps a group open until the test opens the latch "release", and returns the
+// status of a barrier after that.
 absl::Status HoldTheGroup(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   rank.Open("formed");
@@ -177,13 +202,16 @@ TEST(RendezvousTest, SecondJobOnThePortFailsAtOnceAndSparesTheFirst) {
   EXPECT_THAT(first.outcomes(), Each(IsOk()));
 }
 
-absl::StatusOr<int64_t> OutstayTheHost(const Rank& rank) {
+// Has rank 0, which hosts the store, close the group at once. Rank 1 connects
+// to the store a little later, and returns the result of adding 1 to a new key.
+absl::StatusOr<int64_t> UseTheStoreAfterItsHostCloses(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
   if (rank.index() == 0) {
     TANDEM_RETURN_IF_ERROR(group.Close());
     return 0;
   }
-  absl::SleepFor(absl::Milliseconds(100));  // An injected delay.
+  // Give rank 0 time to shut the store down, if it wrongly would.
+  absl::SleepFor(absl::Milliseconds(100));
   TANDEM_ASSIGN_OR_RETURN(const c10d::StoreAddress address,
                           c10d::StoreAddressFromEnvironment());
   TANDEM_ASSIGN_OR_RETURN(
@@ -196,11 +224,12 @@ absl::StatusOr<int64_t> OutstayTheHost(const Rank& rank) {
 TEST(RendezvousTest, StoresHostWaitsForTheOthersToLeave) {
   RanksOptions options(2);
   options.rank_zero_hosts = true;
-  EXPECT_THAT(RunRanks(options, OutstayTheHost),
+  EXPECT_THAT(RunRanks(options, UseTheStoreAfterItsHostCloses),
               ElementsAre(IsOk(), IsOkAndHolds(1)));
 }
 
-// Sets "NAME=value" and unsets "NAME".
+// Edits the environment and joins. An edit "NAME=value" sets a variable, and
+// "NAME" unsets it. Returns the size of the group.
 absl::StatusOr<int> JoinAfterEditing(const Rank& rank,
                                      const std::vector<std::string>& edits) {
   for (const std::string& edit : edits) {
@@ -230,6 +259,7 @@ TEST(RendezvousTest, LaunchersVariablesAreCheckedAndTakenFromOneFamily) {
   EXPECT_THAT(join({"MASTER_PORT=70000"}), invalid("MASTER_PORT is \"70000\""));
   EXPECT_THAT(join({"TANDEM_BACKEND=mpi"}),
               invalid("TANDEM_BACKEND: .*\"mpi\""));
+  // SLURM_NTASKS alone does not mean that srun started this process.
   EXPECT_THAT(join({"RANK", "WORLD_SIZE", "SLURM_PROCID=0", "SLURM_NTASKS=4"}),
               invalid("start this program with a launcher"));
   EXPECT_THAT(join({"RANK", "WORLD_SIZE", "PMI_RANK=0", "PMI_SIZE=1",
@@ -237,6 +267,8 @@ TEST(RendezvousTest, LaunchersVariablesAreCheckedAndTakenFromOneFamily) {
               IsOkAndHolds(1));
 }
 
+// Has rank 1 close the group in its `publish` callback. Returns the status of
+// Join.
 absl::Status CloseInsidePublish(const Rank& rank) {
   return rank
       .Join({.publish =
@@ -251,6 +283,8 @@ TEST(RendezvousTest, ClosingAGroupThatIsStillFormingFailsItsCreation) {
               Each(FailsWith(StatusCode::kCancelled, "closed")));
 }
 
+// Has rank 1 exit in its `publish` callback. The others return the status of
+// Join.
 absl::Status DieInsidePublish(const Rank& rank) {
   return rank
       .Join({.publish =
@@ -265,11 +299,14 @@ TEST(RendezvousTest, RankThatDiesAfterArrivingIsNamedWithNoTimeout) {
   EXPECT_THAT(RunRanks(3, DieInsidePublish),
               ElementsAre(named, ::testing::_, named));
 
+  // A death earlier on: two of three ranks arrive, and rank 1 is killed while
+  // they wait for the third. The store's count of arrivals says when.
   Ranks early(2, JoinAs, {{0, 3}, {1, 3}}, kPatience);
-  ASSERT_OK_AND_ASSIGN(const std::string round,
+  ASSERT_OK_AND_ASSIGN(const std::string announcement,
                        early.store()->Get("tandem/default/round"));
-  const std::string arrivals =
-      "tandem/default/" + round.substr(0, round.find(' ')) + "/gate/0/count";
+  const std::string arrivals = "tandem/default/" +
+                               announcement.substr(0, announcement.find(' ')) +
+                               "/gate/0/count";
   while (early.store()->Add(arrivals, 0).value_or(2) < 2) {
     std::this_thread::yield();
   }
@@ -277,6 +314,9 @@ TEST(RendezvousTest, RankThatDiesAfterArrivingIsNamedWithNoTimeout) {
   EXPECT_THAT(early.outcome(0), named);
 }
 
+// Limits the size of files to 64 MiB and new address space to 2 GiB, under
+// which a default group and allocator must work. Returns the status of creating
+// a group whose shared pool of 1 GiB exceeds the limit on files.
 absl::Status WorkUnderResourceLimits(const Rank& rank) {
   const rlimit file_size = {64 << 20, 64 << 20};
   setrlimit(RLIMIT_FSIZE, &file_size);

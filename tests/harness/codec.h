@@ -1,6 +1,10 @@
-// Carries arguments and results between a test and its ranks. Both ends run the
-// same program, so plain values travel as their bytes. All here is for Tandem's
-// own components.
+// Serialises the arguments that a test gives its ranks, and the results that
+// they return. ranks.h uses it; tests need only know which types can cross:
+// trivially copyable values other than pointers, std::string, std::vector,
+// std::tuple, absl::Status and absl::StatusOr, nested in any way.
+//
+// Both ends run the same executable, so plain values travel as their bytes, and
+// nothing is validated.
 
 #ifndef TANDEM_TESTS_HARNESS_CODEC_H_
 #define TANDEM_TESTS_HARNESS_CODEC_H_
@@ -17,8 +21,11 @@
 #include "absl/status/statusor.h"
 #include "tandem/c10d/fault.h"
 
-namespace tandem::test {
+namespace tandem::test::internal {
 
+// Converts a T to bytes and back. Encode appends a value to `out`, and Decode
+// removes one from the front of `in`. This primary template copies the bytes of
+// the value; the specialisations below handle the other types.
 template <typename T>
 struct Codec {
   static_assert(std::is_trivially_copyable_v<T> && !std::is_pointer_v<T>,
@@ -35,6 +42,7 @@ struct Codec {
   }
 };
 
+// Encodes a string or a vector as its length, followed by its elements.
 template <typename Sequence>
 struct SequenceCodec {
   using Element = typename Sequence::value_type;
@@ -62,12 +70,14 @@ struct Codec<std::tuple<T...>> {
     std::apply([&](const T&... value) { (Codec<T>::Encode(value, out), ...); },
                values);
   }
-  // Braces fix the order of evaluation.
+  // The braces guarantee that the elements are decoded from left to right.
   static std::tuple<T...> Decode([[maybe_unused]] std::string_view& in) {
     return std::tuple<T...>{Codec<T>::Decode(in)...};
   }
 };
 
+// Encodes a Status as its code, its message and the ranks that it blames, so
+// that c10d::RanksAtFault works in the parent. Other payloads are dropped.
 template <>
 struct Codec<absl::Status> {
   using Fields =
@@ -97,6 +107,6 @@ struct Codec<absl::StatusOr<T>> {
   }
 };
 
-}  // namespace tandem::test
+}  // namespace tandem::test::internal
 
 #endif  // TANDEM_TESTS_HARNESS_CODEC_H_

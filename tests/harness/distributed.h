@@ -1,8 +1,13 @@
-// The fixture of a tandem_distributed_test:
+// The fixture for tests that are declared with tandem_distributed_test (see
+// defs.bzl), which runs each case at every world size and on every backend that
+// the BUILD target lists. Pass GetParam() to RunRanks:
 //
 //   TEST_P(DistributedTest, Sums) {
 //     EXPECT_THAT(RunRanks(GetParam(), SumTheRanks), Each(IsOkAndHolds(...)));
 //   }
+//
+// ranks.h explains how to write the rank function, and
+// examples/hello/sum_test.cc is a complete test.
 
 #ifndef TANDEM_TESTS_HARNESS_DISTRIBUTED_H_
 #define TANDEM_TESTS_HARNESS_DISTRIBUTED_H_
@@ -13,8 +18,9 @@
 
 namespace tandem::test {
 
-// Its parameter is one of the target's world sizes, with one of its backends as
-// the default of Rank::Join. Outside Bazel it is two ranks on shm.
+// The test's parameter holds one of the target's world sizes, and an
+// environment that makes one of its backends the default of Rank::Join. Outside
+// Bazel there is one parameter: two ranks on shm.
 class DistributedTest : public ::testing::TestWithParam<RanksOptions> {};
 
 }  // namespace tandem::test

@@ -1,3 +1,7 @@
+// Implements ranks.h. The parent runs its own executable again for each rank,
+// and passes the call to make in an environment variable. The rank writes its
+// encoded result to a memory file, which the parent reads after the rank exits.
+
 #include "tandem/tests/harness/ranks.h"
 
 #include <link.h>
@@ -21,15 +25,20 @@
 namespace tandem::test {
 namespace {
 
+// The environment variable that holds a rank's Call, in Base64. Its presence
+// tells a process that it is a rank.
 constexpr char kCallVariable[] = "TANDEM_TEST_CALL";
 constexpr char kLoopback[] = "127.0.0.1";
+// The descriptor to which a rank writes its result.
 constexpr int kResultFd = 3;
 
-// The trampoline, the function, their arguments and the latches' port.
+// What a rank is told to do: the offsets of the trampoline and of the rank
+// function from LoadAddress, the encoded arguments, and the port of the store
+// that holds the latches.
 using Call = std::tuple<uintptr_t, uintptr_t, std::string, int>;
 
-// A rank is this program again, loaded at another address. So functions travel
-// as offsets from that.
+// Returns the address at which the executable is loaded. Each process loads it
+// at a different address, so function pointers travel as offsets from this one.
 uintptr_t LoadAddress() {
   uintptr_t address = 0;
   const auto take_first = [](dl_phdr_info* object, size_t /*size*/, void* out) {
@@ -40,7 +49,9 @@ uintptr_t LoadAddress() {
   return address;
 }
 
-absl::StatusOr<Fd> NewCapture() {
+// Creates an anonymous memory file for a rank's output or result. Unlike a pipe
+// it never fills up, so the parent need not read it while the rank runs.
+absl::StatusOr<Fd> NewCaptureFile() {
   return Fd::FromCall(memfd_create("tandem-test", MFD_CLOEXEC), "memfd_create");
 }
 
@@ -63,11 +74,13 @@ absl::StatusOr<c10d::ProcessGroup> Rank::Join(c10d::InitOptions options) const {
 struct RankProcesses::State {
   struct Child {
     Process process;
-    Fd output;
-    Fd result;
+    Fd output;  // Its standard output and standard error.
+    Fd result;  // Its kResultFd.
   };
 
+  // The parent's store, which holds the latches.
   std::unique_ptr<c10d::TcpStoreServer> server;
+  // Where rank 0 hosts the job's store, with RanksOptions::rank_zero_hosts.
   std::optional<ReservedPort> rank_zeros_port;
   std::vector<Child> children;
 };
@@ -75,7 +88,7 @@ struct RankProcesses::State {
 RankProcesses::RankProcesses(const RanksOptions& options, Trampoline trampoline,
                              AnyFunction function, const std::string& arguments)
     : size_(options.size), state_(std::make_unique<State>()) {
-  // Throws if a step fails, which fails the test.
+  // Each value() throws if its step failed, which fails the test.
   state_->server = c10d::TcpStoreServer::Start(kLoopback).value();
   const int port = state_->server->port();
   store_ = c10d::TcpStore::Connect(kLoopback, port).value();
@@ -85,13 +98,13 @@ RankProcesses::RankProcesses(const RanksOptions& options, Trampoline trampoline,
   }
 
   std::string call;
-  Codec<Call>::Encode(
+  internal::Codec<Call>::Encode(
       {reinterpret_cast<uintptr_t>(trampoline) - LoadAddress(),
        reinterpret_cast<uintptr_t>(function) - LoadAddress(), arguments, port},
       call);
   for (int rank = 0; rank < size_; ++rank) {
-    Fd output = NewCapture().value();
-    Fd result = NewCapture().value();
+    Fd output = NewCaptureFile().value();
+    Fd result = NewCaptureFile().value();
     Process::Options spawn = {{ThisProgram().value()},
                               options.environment,
                               {output.get(), output.get(), result.get()}};
@@ -129,7 +142,7 @@ void RankProcesses::Resume(int rank) {
 
 absl::StatusOr<std::string> RankProcesses::AwaitResult(int rank) {
   State::Child& child = state_->children.at(rank);
-  // Longer than the rank's own waits, whose errors say more.
+  // Outlast the rank's own timeouts, whose errors say more than this one.
   const std::optional<ExitStatus> exit =
       child.process.Wait(Deadline::After(kPatience + absl::Seconds(10)));
   if (!exit) Kill(rank);
@@ -140,11 +153,13 @@ absl::StatusOr<std::string> RankProcesses::AwaitResult(int rank) {
       "rank %d %s", rank, exit ? exit->Describe() : "did not end in time"));
 }
 
-void RankProcesses::RunIfRank() {
+void internal::RunIfRank() {
+  using AnyFunction = RankProcesses::AnyFunction;
+  using Trampoline = RankProcesses::Trampoline;
   const char* encoded = std::getenv(kCallVariable);
   if (encoded == nullptr) return;
-  std::setvbuf(stdout, nullptr, _IONBF,
-               0);  // A rank may be killed at any moment.
+  // Do not buffer output, since a rank may be killed at any moment.
+  std::setvbuf(stdout, nullptr, _IONBF, 0);
   const auto run = [&] {
     std::string call;
     absl::Base64Unescape(encoded, &call);
@@ -161,7 +176,8 @@ void RankProcesses::RunIfRank() {
     // NOLINTEND(performance-no-int-to-ptr)
   };
   const bool written = WriteAll(kResultFd, run()).ok();
-  // An expectation that fails in a rank must not go unseen.
+  // A rank runs outside any test, so GoogleTest records a failed expectation in
+  // its ad hoc result. Report that to the parent through the exit code.
   std::exit(
       written &&
               !::testing::UnitTest::GetInstance()->ad_hoc_test_result().Failed()

@@ -1,3 +1,6 @@
+// Tests the command-line tools by running them as a user would: the launcher,
+// the collective benchmark and the store server.
+
 #include <poll.h>
 
 #include <csignal>
@@ -23,16 +26,20 @@ using ::testing::UnorderedElementsAre;
 
 constexpr char kLaunch[] = "tools/launch/launch";
 
-// Ranks that wait never end by themselves.
+// A script for ranks that print "up" and then never end by themselves.
 constexpr char kForever[] = "echo up; exec sleep infinity";
 
-std::vector<std::string> Launching(const std::string& script,
-                                   std::vector<std::string> flags = {}) {
+// Returns the command that runs the launcher with `flags`, and the shell script
+// `script` as each rank. There are two ranks by default.
+std::vector<std::string> LaunchCommand(const std::string& script,
+                                       std::vector<std::string> flags = {}) {
   flags.insert(flags.begin(), kLaunch);
   flags.insert(flags.end(), {"--", "sh", "-c", script});
   return flags;
 }
 
+// Waits until both ranks have printed "up". Returns their pids, each with a
+// descriptor that becomes readable when that process ends.
 std::map<pid_t, Fd> AwaitTwoRanks(Command& launcher) {
   EXPECT_TRUE(launcher.ReadUntil("[rank 0] up") &&
               launcher.ReadUntil("[rank 1] up"));
@@ -41,6 +48,7 @@ std::map<pid_t, Fd> AwaitTwoRanks(Command& launcher) {
   return ranks;
 }
 
+// Expects each of the processes that AwaitTwoRanks returned to end in time.
 void ExpectAllEnd(const std::map<pid_t, Fd>& processes) {
   for (const auto& [pid, exit] : processes) {
     EXPECT_OK(AwaitReady(exit.get(), POLLIN, Deadline::After(kPatience)))
@@ -50,8 +58,8 @@ void ExpectAllEnd(const std::map<pid_t, Fd>& processes) {
 
 TEST(LaunchTest, GivesRanksTheirPlaceAndPrefixesEveryLine) {
   const auto ending =
-      Command(
-          Launching("echo $RANK/$WORLD_SIZE $MASTER_ADDR; printf 'no end' >&2"))
+      Command(LaunchCommand(
+                  "echo $RANK/$WORLD_SIZE $MASTER_ADDR; printf 'no end' >&2"))
           .Finish();
   EXPECT_EQ(ending.code, 0);
   const std::vector<std::string> lines =
@@ -62,7 +70,8 @@ TEST(LaunchTest, GivesRanksTheirPlaceAndPrefixesEveryLine) {
 }
 
 TEST(LaunchTest, LosesNoOutputOfARankThatExitsAtOnce) {
-  const auto ending = Command(Launching("seq 50000", {"--ranks=1"})).Finish();
+  const auto ending =
+      Command(LaunchCommand("seq 50000", {"--ranks=1"})).Finish();
   EXPECT_EQ(std::count(ending.output.begin(), ending.output.end(), '\n'),
             50'000);
   EXPECT_THAT(ending.output, ::testing::EndsWith("\n[rank 0] 50000\n"));
@@ -70,16 +79,16 @@ TEST(LaunchTest, LosesNoOutputOfARankThatExitsAtOnce) {
 
 TEST(LaunchTest, FailedRankStopsTheRestAndIsNamed) {
   EXPECT_THAT(
-      Command(Launching("[ $RANK = 1 ] && exit 7; exec sleep infinity",
-                        {"--ranks=3"}))
+      Command(LaunchCommand("[ $RANK = 1 ] && exit 7; exec sleep infinity",
+                            {"--ranks=3"}))
           .Finish(),
       FieldsAre(7, ContainsRegex("^launch: rank 1 \\(pid [0-9]+\\) exited with "
                                  "code 7; stopped the other ranks\n$")));
 }
 
 TEST(LaunchTest, RankThatIgnoresTheRequestToStopIsKilled) {
-  Command launcher(
-      Launching(std::string("trap '' TERM; ") + kForever, {"--grace=10ms"}));
+  Command launcher(LaunchCommand(std::string("trap '' TERM; ") + kForever,
+                                 {"--grace=10ms"}));
   const auto ranks = AwaitTwoRanks(launcher);
   ASSERT_FALSE(ranks.empty());
   kill(ranks.begin()->first, SIGKILL);
@@ -91,9 +100,9 @@ TEST(LaunchTest, RankThatIgnoresTheRequestToStopIsKilled) {
 }
 
 TEST(LaunchTest, KeepGoingSparesTheOthersAndSignalsAreForwarded) {
-  Command launcher(
-      Launching("trap 'echo spared; exit' USR1; echo up; sleep infinity & wait",
-                {"--keep_going"}));
+  Command launcher(LaunchCommand(
+      "trap 'echo spared; exit' USR1; echo up; sleep infinity & wait",
+      {"--keep_going"}));
   const auto ranks = AwaitTwoRanks(launcher);
   ASSERT_FALSE(ranks.empty());
   kill(ranks.begin()->first, SIGKILL);
@@ -107,7 +116,7 @@ TEST(LaunchTest, KeepGoingSparesTheOthersAndSignalsAreForwarded) {
 
 TEST(LaunchTest, NoRankOutlivesTheLauncher) {
   for (const int signal : {SIGINT, SIGTERM, SIGKILL}) {
-    Command launcher(Launching(kForever));
+    Command launcher(LaunchCommand(kForever));
     const auto ranks = AwaitTwoRanks(launcher);
     launcher.process().Signal(signal);
     const auto ending = launcher.Finish();
@@ -121,31 +130,33 @@ TEST(LaunchTest, NoRankOutlivesTheLauncher) {
 
 TEST(LaunchTest, ReaderThatStallsDoesNotKeepAFailureFromStoppingTheJob) {
   Command launcher(
-      Launching("trap 'exec yes' USR1; echo up; sleep infinity & wait"));
+      LaunchCommand("trap 'exec yes' USR1; echo up; sleep infinity & wait"));
   const auto ranks = AwaitTwoRanks(launcher);
   ASSERT_FALSE(ranks.empty());
+  // The forwarded signal makes the ranks flood their output.
   launcher.process().Signal(SIGUSR1);
   ASSERT_TRUE(launcher.ReadUntil("] y\n"));
-  // Nothing is read from here on.
+  // The test stops reading here, so the launcher's output pipe fills up.
   kill(ranks.begin()->first, SIGKILL);
   ExpectAllEnd(ranks);
   EXPECT_EQ(launcher.Finish().code, 128 + SIGKILL);
 }
 
 TEST(LaunchTest, BadInputGetsOneClearMessage) {
+  // Matches exit code 1, with exactly one line of output that has `pattern`.
   const auto refused = [](const char* pattern) {
     return FieldsAre(1, ::testing::MatchesRegex(
                             absl::StrFormat("[^\n]*%s[^\n]*\n", pattern)));
   };
   const ReservedPort port;
   port.Listen();
-  EXPECT_THAT(
-      Command(Launching("true", {"--port=" + std::to_string(port.number())}))
-          .Finish(),
-      refused("port is taken"));
-  EXPECT_THAT(Command(Launching("true", {"--ranks=0"})).Finish(),
+  EXPECT_THAT(Command(LaunchCommand(
+                          "true", {"--port=" + std::to_string(port.number())}))
+                  .Finish(),
+              refused("port is taken"));
+  EXPECT_THAT(Command(LaunchCommand("true", {"--ranks=0"})).Finish(),
               refused("from 1 to 1024, not 0"));
-  EXPECT_THAT(Command(Launching("true", {"--rank=2"})).Finish(),
+  EXPECT_THAT(Command(LaunchCommand("true", {"--rank=2"})).Finish(),
               refused("Unknown command line flag 'rank'"));
   EXPECT_THAT(Command({kLaunch, "--", "no-such-program"}).Finish(),
               refused("cannot run no-such-program: No such file"));
@@ -164,6 +175,7 @@ TEST(CollectiveBenchTest, ChecksAndTimesEachOperation) {
                     "--sizes=" + size})
         .Finish();
   };
+  // Matches success, with a heading for `backend` and a row of timings.
   const auto table = [](const std::string& backend) {
     return FieldsAre(0, ContainsRegex("on 2 ranks over " + backend +
                                       "\n.*\n +[0-9]+ +[0-9]+\\.[0-9]+ "));

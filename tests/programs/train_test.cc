@@ -1,4 +1,6 @@
-// The training example, run as its users run it.
+// Tests the example programs, and the RPC benchmark, by running them as a user
+// would. Most cases are for examples/train: its results, its messages for bad
+// data and flags, and how it ends when a rank is killed.
 
 #include <csignal>
 #include <filesystem>
@@ -23,10 +25,13 @@ using ::testing::HasSubstr;
 using ::testing::MatchesRegex;
 
 constexpr char kTrain[] = "examples/train/train";
+// Where Debian's package dataset-fashion-mnist installs the real data set.
 constexpr char kRealData[] = "/usr/share/datasets/fashion-mnist/";
 
-std::string Idx(const std::vector<uint32_t>& extents,
-                const std::string& items) {
+// Returns the content of an IDX file of bytes: the magic number, the big-endian
+// `extents`, and then `items`.
+std::string IdxFile(const std::vector<uint32_t>& extents,
+                    const std::string& items) {
   std::string file = {0, 0, 8, static_cast<char>(extents.size())};
   for (const uint32_t extent : extents) {
     for (const int shift : {24, 16, 8, 0}) {
@@ -41,7 +46,8 @@ std::string Read(const fs::path& path) {
   return {std::istreambuf_iterator<char>(file), {}};
 }
 
-// Has a small data set, in which an image's label says which stripe is lit.
+// Provides a small synthetic data set in `folder_`, which a model learns
+// quickly: an image's label says which stripe of its pixels is lit.
 class TrainTest : public ::testing::Test {
  protected:
   static constexpr uint32_t kImages = 640;
@@ -49,6 +55,7 @@ class TrainTest : public ::testing::Test {
   TrainTest() { Reset(); }
   ~TrainTest() override { fs::remove_all(folder_); }
 
+  // Writes the four data files afresh, and removes anything else in the folder.
   void Reset() const {
     fs::remove_all(folder_);
     fs::create_directories(folder_);
@@ -59,8 +66,8 @@ class TrainTest : public ::testing::Test {
       pixels.replace(i * 784 + i % 10 * 70, 70, 70, '\xFF');
     }
     for (const std::string stem : {"train", "t10k"}) {
-      Write(stem + "-images-idx3-ubyte", Idx({kImages, 28, 28}, pixels));
-      Write(stem + "-labels-idx1-ubyte", Idx({kImages}, labels));
+      Write(stem + "-images-idx3-ubyte", IdxFile({kImages, 28, 28}, pixels));
+      Write(stem + "-labels-idx1-ubyte", IdxFile({kImages}, labels));
     }
   }
 
@@ -69,10 +76,13 @@ class TrainTest : public ::testing::Test {
   }
 
   const fs::path folder_ = fs::path(::testing::TempDir()) / "train data";
+  // The flag that points a program at the synthetic data.
   const std::string data_ = "--data=" + folder_.string();
   const fs::path report_ = folder_ / "report.json";
 };
 
+// Matches a Command::Ending with exit code 1 and exactly one line of output,
+// which contains `pattern`.
 auto RefusedWith(const std::string& pattern) {
   return FieldsAre(1, MatchesRegex("[^\n]*" + pattern + "[^\n]*\n"));
 }
@@ -88,9 +98,12 @@ TEST_F(TrainTest, LearnsFashionMnist) {
   EXPECT_TRUE(report.at("replicas_identical").get<bool>());
   EXPECT_EQ(report.at("epoch_seconds").size(), 1);
   EXPECT_GT(report.at("peak_rss_bytes").get<int64_t>(), 60'000 * 784);
+  // The job must leave no shared memory behind.
   EXPECT_TRUE(fs::is_empty("/dev/shm"));
 }
 
+// The report counts the allocator's requests to the system in the last epoch.
+// After the first epoch, its cache must serve every allocation.
 TEST_F(TrainTest, OnlyTheFirstEpochCallsTheBacking) {
   for (const std::string epochs : {"1", "2"}) {
     ASSERT_THAT(Command({kTrain, data_, "--epochs=" + epochs,
@@ -116,6 +129,8 @@ TEST_F(TrainTest, BadDataFileIsNamedOnce) {
       Read(std::string(kRealData) + "t10k-labels-idx1-ubyte.gz");
   std::string corrupt = zipped;
   corrupt[corrupt.size() - 6] ^= 1;  // In the checksum.
+  // Each case spoils one file. A ".gz" file is read in preference to a plain
+  // one.
   for (const auto& [name, content, message] :
        std::vector<std::tuple<std::string, std::string, std::string>>{
            {"train-images-idx3-ubyte", "", "truncated"},
@@ -124,12 +139,12 @@ TEST_F(TrainTest, BadDataFileIsNamedOnce) {
            {"train-images-idx3-ubyte", images + "x", "more data"},
            {"train-images-idx3-ubyte", "<html>Not found</html>",
             "not an IDX file of images"},
-           {"train-images-idx3-ubyte", Idx({0xFFFFFFFF, 28, 28}, "x"),
+           {"train-images-idx3-ubyte", IdxFile({0xFFFFFFFF, 28, 28}, "x"),
             "truncated"},
-           {"train-images-idx3-ubyte", Idx({1, 32, 32}, ""), "32 by 32"},
+           {"train-images-idx3-ubyte", IdxFile({1, 32, 32}, ""), "32 by 32"},
            {"train-labels-idx1-ubyte", images, "not an IDX file of labels"},
-           {"t10k-labels-idx1-ubyte", Idx({kImages}, std::string(kImages, 10)),
-            "label 0 is 10"},
+           {"t10k-labels-idx1-ubyte",
+            IdxFile({kImages}, std::string(kImages, 10)), "label 0 is 10"},
            {"t10k-labels-idx1-ubyte.gz", zipped, "10000 labels"},
            {"t10k-labels-idx1-ubyte.gz", zipped.substr(0, 2000), "truncated"},
            {"t10k-labels-idx1-ubyte.gz", zipped.substr(0, zipped.size() - 2),

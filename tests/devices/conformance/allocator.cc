@@ -1,4 +1,6 @@
-// Stream order and running out of memory, on each kind of backing.
+// Device conformance cases for the caching allocator: when a freed block may be
+// reused on another stream, and what happens when memory runs out. Each
+// MemoryKindTest runs on both kinds of backing.
 
 #include <optional>
 #include <vector>
@@ -12,7 +14,9 @@ using absl::StatusCode;
 using allocator::CachingAllocator;
 using ::testing::ElementsAre;
 
-// Drops a block of `stream` on which the stalled `user` has a write queued.
+// Allocates a block on `stream`, queues a write to it on `user`, which the
+// caller has stalled, and frees it. The use is recorded through a small view in
+// the middle of the block. Returns the block's address.
 void* DropBlockInUse(const Allocator& allocator, size_t bytes,
                      const Stream& stream, const Stream& user) {
   const Storage block = allocator.Allocate(bytes, stream).value();
@@ -38,7 +42,8 @@ TEST_P(MemoryKindTest, BlockMovesFromItsOwnStalledStreamToAnother) {
   const CachingAllocator allocator = NewAllocator();
   Stall stall(stream_);
   void* const dropped = DropBlockInUse(allocator, 2 * kMiB, stream_, stream_);
-  // Both halves must wait, though the block is split.
+  // Split the freed block between two streams. Both parts must wait for the
+  // pending write, or it would overwrite their values.
   const Stream third = device_.NewStream().value();
   const Storage low = allocator.Allocate(kMiB + 4096, other_).value();
   const Storage high = allocator.Allocate(kMiB / 2, third).value();
@@ -68,12 +73,16 @@ TEST_P(MemoryKindTest, OnlyBlockThatFitsStillWaitsOnAnotherStream) {
   EXPECT_OK(allocator.Allocate(4 * kMiB, stream_));
 }
 
+// The request for 8 MiB fits the limit only once the freed 4 MiB, which a
+// stalled stream still uses, have gone back to the backing. Live blocks lie
+// after the freed one, so it cannot simply be extended.
 TEST_P(MemoryKindTest, RequestWaitsForMemoryThatMustBeReturnedFirst) {
   const CachingAllocator allocator = NewAllocator({.limit_bytes = 12 * kMiB});
   Stall stall(other_);
   std::optional<Storage> first = allocator.Allocate(4 * kMiB, other_).value();
-  const Storage wall = allocator.Allocate(2 * kMiB, stream_).value();
-  const Storage wall_too = allocator.Allocate(2 * kMiB, stream_).value();
+  const Storage separator = allocator.Allocate(2 * kMiB, stream_).value();
+  const Storage second_separator =
+      allocator.Allocate(2 * kMiB, stream_).value();
   Fill(*first, 1, other_);
   first.reset();
   ThreadPool thread(1);
@@ -84,17 +93,19 @@ TEST_P(MemoryKindTest, RequestWaitsForMemoryThatMustBeReturnedFirst) {
   EXPECT_OK(allocated.Wait());
 }
 
+// Scatters small live blocks through 64 MiB of cached memory. They must not pin
+// all of it: a large request still has to fit the limit.
 TEST_P(MemoryKindTest, SmallBlocksCutFromAHugeOneLeaveRoomAtTheLimit) {
   const CachingAllocator allocator = NewAllocator({.limit_bytes = 64 * kMiB});
   ASSERT_OK(allocator.Allocate(64 * kMiB, stream_));
   std::vector<Storage> small;
-  std::vector<Storage> passing;
+  std::vector<Storage> temporary;
   for (int i = 0; i < 7; ++i) {
     small.push_back(allocator.Allocate(512, stream_).value());
     Fill(small.back(), 9, stream_);
-    passing.push_back(allocator.Allocate(8 * kMiB, stream_).value());
+    temporary.push_back(allocator.Allocate(8 * kMiB, stream_).value());
   }
-  passing.clear();
+  temporary.clear();
   EXPECT_OK(allocator.Allocate(40 * kMiB, stream_));
   EXPECT_LE(allocator.stats().peak_reserved_bytes, 64 * kMiB);
   for (const Storage& block : small) {
@@ -143,6 +154,8 @@ TEST_P(MemoryKindTest, PeakDoesNotDependOnHowFarAheadTheHostRuns) {
   EXPECT_EQ(peak_after(many), peak_after(3));
 }
 
+// Two allocators stand for two libraries on one device. When ours runs short,
+// its pressure callback frees a block of its own and trims the other's cache.
 TEST_P(MemoryKindTest, TwoLibrariesShareByLimitTrimAndPressure) {
   const CachingAllocator theirs = NewAllocator({.limit_bytes = 16 * kMiB});
   ASSERT_OK(theirs.Allocate(16 * kMiB, stream_));
@@ -194,6 +207,8 @@ TEST_P(MemoryKindTest, BadSizesLeaveItUsable) {
   }
 }
 
+// A request for 33 MiB must be rounded to the next 2 MiB, not to a power of
+// two.
 TEST_F(DeviceTest, PinnedMemoryWastesLessThanAPageOfASegment) {
   const CachingAllocator pinned = NewAllocator({.memory = MemoryKind::kPinned});
   EXPECT_TRUE(pinned.device().is_cpu());

@@ -1,5 +1,6 @@
-// What autograd does on every device: the kernel, the streams, and training
-// with custom functions.
+// Device conformance cases for autograd: the Combine kernel, the operations
+// that every device has, custom functions, and the streams on which backward
+// steps run.
 
 #include "tandem/autograd/grad_check.h"
 #include "tandem/autograd/optimizers.h"
@@ -17,31 +18,34 @@ using ::testing::DoubleNear;
 using ::testing::Each;
 using ::testing::ElementsAre;
 
+// Adds an allocator on the device under test, and its default stream.
 class AutogradTest : public DeviceTest {
  protected:
   const Allocator allocator_ = NewAllocator();
-  const Stream home_ = device_.default_stream();
+  const Stream default_stream_ = device_.default_stream();
 };
 
 TEST_F(AutogradTest, CombineAddsScalesFillsConvertsAndCopies) {
   const Tensor x = Of({2, 3}, {1, 2, 3, 4, 5, 2049}, allocator_);
   const Tensor out = Of({3, 2}, {0, 0, 0, 0, 0, 0}, allocator_);
-  ASSERT_OK(kernels::Combine(*out.Slice(1, 1, 2), {}, 7, home_));
-  ASSERT_OK(
-      kernels::Combine(out, {{2, out}, {-1, *x.Transpose(0, 1)}}, 0, home_));
+  ASSERT_OK(kernels::Combine(*out.Slice(1, 1, 2), {}, 7, default_stream_));
+  ASSERT_OK(kernels::Combine(out, {{2, out}, {-1, *x.Transpose(0, 1)}}, 0,
+                             default_stream_));
   EXPECT_THAT(Values(out), ElementsAre(-1, 10, -2, 9, -3, 14 - 2049));
+  // Convert to each type and back. The 16-bit types round 2049 to 2048.
   for (const auto& [dtype, last] : {std::pair{DType::kFloat64, 2049},
                                     {DType::kFloat16, 2048},
                                     {DType::kBFloat16, 2048}}) {
     const Tensor other = Tensor::Empty({2, 3}, dtype, allocator_).value();
-    ASSERT_OK(kernels::Combine(other, {{1, x}}, 0, home_));
-    ASSERT_OK(kernels::Combine(out, {{2, *other.Transpose(0, 1)}}, 1, home_));
+    ASSERT_OK(kernels::Combine(other, {{1, x}}, 0, default_stream_));
+    ASSERT_OK(kernels::Combine(out, {{2, *other.Transpose(0, 1)}}, 1,
+                               default_stream_));
     EXPECT_THAT(Values(out), ElementsAre(3, 9, 5, 11, 7, 2 * last + 1));
   }
-  EXPECT_THAT(kernels::Combine(out, {{1, x}}, 0, home_),
+  EXPECT_THAT(kernels::Combine(out, {{1, x}}, 0, default_stream_),
               FailsWith(StatusCode::kInvalidArgument,
                         "float32\\[2, 3\\] does not fit"));
-  EXPECT_THAT(kernels::Combine(Of({}, {1}), {}, 0, home_),
+  EXPECT_THAT(kernels::Combine(Of({}, {1}), {}, 0, default_stream_),
               FailsWith(StatusCode::kInvalidArgument, "a tensor is on cpu"));
 }
 
@@ -57,6 +61,7 @@ TEST_F(AutogradTest, TheOperationsOfEveryDeviceHaveTheirDerivatives) {
       function,
       {Random({2, 2}, random, allocator_), Random({2, 2}, random, allocator_)},
       {.order = 2}));
+  // A GPU has only the operations above. The others must say so.
   if (device_.has_host_memory()) return;
   const Variable x = Scalar(1, allocator_);
   EXPECT_THAT((x * x).status(),
@@ -65,8 +70,9 @@ TEST_F(AutogradTest, TheOperationsOfEveryDeviceHaveTheirDerivatives) {
               FailsWith(StatusCode::kUnimplemented, "^Adam"));
 }
 
-// Half the squared distance to 3, with kernels of its own: here, copies and a
-// host function. It saves the difference.
+// A custom function that computes half the squared distance of its input to 3,
+// and saves the difference for its backward step. Where a user would launch
+// kernels of their own, it copies to the host and computes there.
 class Loss final : public autograd::Function {
  public:
   std::string_view name() const override { return "Loss"; }
@@ -98,6 +104,9 @@ TEST_F(AutogradTest, ACustomFunctionTrains) {
   EXPECT_THAT(Values(x), Each(DoubleNear(3, 1e-4)));
 }
 
+// The loss has two branches on different streams, and the backward step of one
+// stalls its stream. The caller's stream and the optimizer must both wait for
+// it, without blocking the host.
 TEST_F(AutogradTest, BackwardStepsGoOnTheirForwardStreamsAndAllAreWaitedFor) {
   const Variable x = Scalar(1, allocator_);
   std::optional<Stall> stall;
@@ -113,7 +122,8 @@ TEST_F(AutogradTest, BackwardStepsGoOnTheirForwardStreamsAndAllAreWaitedFor) {
   const Stream caller = device_.NewStream().value();
   ASSERT_OK(
       Backward(branch(stream_, 2) + branch(other_, 5), {.stream = caller}));
-  // It frees blocks that the stalled stream has yet to read, and takes others.
+  // The step frees blocks that the stalled stream has yet to read, and
+  // allocates others.
   ASSERT_OK(autograd::Sgd({x}, {.learning_rate = 1}).Step());
   const Variable after = x * 1.0;
   EXPECT_FALSE(caller.Record().WaitFor(kMoment));

@@ -1,4 +1,7 @@
-// Blocks in several processes.
+// Device conformance cases for sharing blocks between processes. An exporter
+// makes an Offer of a block, and others import the block by the offer's handle.
+// The block must return to its allocator exactly when the offer and all imports
+// have ended, even if a process is killed.
 
 #include <fcntl.h>
 #include <linux/capability.h>
@@ -27,29 +30,34 @@ using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::FieldsAre;
 
-// More than one page of a GPU, and a whole number of no device's pages.
+// The size of the shared blocks: more than one page of a GPU (2 MiB), and not a
+// multiple of any device's page size.
 constexpr size_t kBytes = 2 * kMiB + 5000;
 
-size_t OpenDescriptors() {
+size_t CountOpenDescriptors() {
   const std::filesystem::directory_iterator entries("/proc/self/fd");
   return std::distance(begin(entries), end(entries));
 }
 
+// Provides an allocator of shareable memory in the test's own process.
 class SharingTest : public DeviceTest {
  protected:
+  // Exports a new block filled with `value`. Only the offer keeps it alive.
   Offer OfferFilledWith(uint8_t value) const {
     const Storage block = allocator_.Allocate(kBytes, stream_).value();
     Fill(block, value, stream_);
     return allocator_.Export(block).Wait().value();
   }
 
+  // Returns whether every block has returned to the allocator.
   bool IsReclaimed() const { return allocator_.stats().live_bytes == 0; }
 
   const CachingAllocator allocator_ =
       NewAllocator({.memory = MemoryKind::kShareable});
 };
 
-// Returns what the block holds once the test says so.
+// Imports the block of `handle`, and opens the latch "imported N". Once the
+// test opens "read N", returns what the block holds, as ValuesIn gives it.
 absl::StatusOr<std::vector<int>> ImportAndRead(const Rank& rank,
                                                const std::string& handle) {
   const Stream stream = OpenTestDevice().default_stream();
@@ -59,8 +67,9 @@ absl::StatusOr<std::vector<int>> ImportAndRead(const Rank& rank,
   return ValuesIn(block, stream);
 }
 
-// Publishes the handle of the middle one of three blocks, and stays.
-absl::Status ExportAndStay(const Rank& rank) {
+// Fills three neighbouring blocks with 1, 2 and 3, and exports the middle one.
+// Puts its handle in the store under "handle", and idles until it is killed.
+absl::Status ExportAndIdle(const Rank& rank) {
   const Device device = OpenTestDevice();
   TANDEM_ASSIGN_OR_RETURN(
       const auto allocator,
@@ -79,7 +88,7 @@ absl::Status ExportAndStay(const Rank& rank) {
 
 TEST_F(SharingTest, BlockThatIsNeverImportedComesBackWithItsOffer) {
   ASSERT_OK(allocator_.Allocate(kBytes, stream_));
-  const size_t descriptors = OpenDescriptors();
+  const size_t descriptors = CountOpenDescriptors();
   std::optional<Offer> offer = OfferFilledWith(1);
   const std::string handle = offer->handle();
   EXPECT_FALSE(IsReclaimed());
@@ -87,10 +96,11 @@ TEST_F(SharingTest, BlockThatIsNeverImportedComesBackWithItsOffer) {
   EXPECT_TRUE(Eventually([&] { return IsReclaimed(); }));
   EXPECT_THAT(Import(handle, stream_),
               FailsWith(StatusCode::kNotFound, "offer has ended"));
-  EXPECT_TRUE(Eventually([&] { return OpenDescriptors() <= descriptors; }));
+  EXPECT_TRUE(
+      Eventually([&] { return CountOpenDescriptors() <= descriptors; }));
 }
 
-TEST_F(SharingTest, BlockComesBackWhenItsLastImporterLetsGoOrDies) {
+TEST_F(SharingTest, BlockComesBackWhenItsLastImporterReleasesItOrDies) {
   for (const auto& [importers, kill] :
        {std::pair(1, false), {1, true}, {2, false}, {2, true}}) {
     std::optional<Offer> offer = OfferFilledWith(4);
@@ -100,7 +110,8 @@ TEST_F(SharingTest, BlockComesBackWhenItsLastImporterLetsGoOrDies) {
     }
     offer.reset();
     for (int rank = 0; rank < importers; ++rank) {
-      // If it had come back, this would be the block.
+      // If the shared block had been reclaimed too early, this would overwrite
+      // it.
       ASSERT_OK(Fill(allocator_.Allocate(kBytes, stream_).value(), 5, stream_)
                     .Wait());
       EXPECT_EQ(allocator_.stats().live_bytes, kBytes);
@@ -116,7 +127,7 @@ TEST_F(SharingTest, BlockComesBackWhenItsLastImporterLetsGoOrDies) {
 }
 
 TEST_F(SharingTest, ImportOutlivesAKilledExporterAndThenLeavesNothing) {
-  Ranks ranks(1, ExportAndStay);
+  Ranks ranks(1, ExportAndIdle);
   ASSERT_OK_AND_ASSIGN(const std::string handle, ranks.store()->Get("handle"));
   std::optional<Storage> block = Import(handle, stream_).value();
   const void* const data = block->data();
@@ -124,15 +135,15 @@ TEST_F(SharingTest, ImportOutlivesAKilledExporterAndThenLeavesNothing) {
   EXPECT_THAT(ValuesIn(*block, stream_), ElementsAre(2));
   EXPECT_THAT(Import(handle, stream_),
               FailsWith(StatusCode::kNotFound, "exporter has"));
-  const size_t descriptors = OpenDescriptors();
+  const size_t descriptors = CountOpenDescriptors();
   block.reset();
   EXPECT_TRUE(Eventually([&] {
-    return MappedBytesAt(data) == 0 && OpenDescriptors() < descriptors;
+    return MappedBytesAt(data) == 0 && CountOpenDescriptors() < descriptors;
   }));
 }
 
 TEST_F(SharingTest, StoppedExporterIsNamedAtTheDeadline) {
-  Ranks ranks(1, ExportAndStay);
+  Ranks ranks(1, ExportAndIdle);
   ASSERT_OK_AND_ASSIGN(const std::string handle, ranks.store()->Get("handle"));
   ranks.Stop(0);
   EXPECT_THAT(Import(handle, stream_, kMoment),
@@ -141,15 +152,17 @@ TEST_F(SharingTest, StoppedExporterIsNamedAtTheDeadline) {
   EXPECT_OK(Import(handle, stream_));
 }
 
-// Returns whether it could trace the exporter, what it mapped and what it saw.
+// Shares a block between processes that may not ptrace each other, as in many
+// containers. Rank 0 exports it. Rank 1 returns whether it could open the
+// exporter's memory in /proc, how many bytes it mapped, and the block's values.
 absl::StatusOr<std::tuple<bool, size_t, std::vector<int>>> ShareWithNoRights(
     const Rank& rank) {
   if (rank.index() == 0) {
     prctl(PR_SET_DUMPABLE, 0);
     TANDEM_RETURN_IF_ERROR(rank.store()->Set("pid", std::to_string(getpid())));
-    return ExportAndStay(rank);
+    return ExportAndIdle(rank);
   }
-  // Root could trace it all the same.
+  // Drop all capabilities, since root could trace the exporter regardless.
   __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
   std::array<__user_cap_data_struct, 2> none = {};
   if (syscall(SYS_capset, &header, none.data()) != 0) {
@@ -187,6 +200,8 @@ TEST_F(SharingTest, ImportedBlockIsHeldUntilARecordedStreamPasses) {
   EXPECT_TRUE(Eventually([&] { return IsReclaimed(); }));
 }
 
+// The exported block reuses memory on which its previous owner still has a
+// write pending. An importer knows nothing of that, so the offer must wait.
 TEST_F(SharingTest, OfferWaitsForTheBlocksLastOwner) {
   Stall stall(other_);
   Fill(allocator_.Allocate(kBytes, other_).value(), 1, other_);

@@ -1,4 +1,6 @@
-// Streams, events, copies, and memory from elsewhere.
+// Device conformance cases for streams: host functions, events and waits,
+// copies, and memory that is exchanged with other libraries, directly or
+// through DLPack.
 
 #include <memory>
 #include <stdexcept>
@@ -17,6 +19,7 @@ TEST_F(DeviceTest, HostFunctionsRunInStreamOrder) {
   std::vector<int> order;
   Stall stall(stream_);
   for (int i = 0; i < 3; ++i) {
+    // The unique_ptr checks that a host function may be move-only.
     stream_.Enqueue([&, i = std::make_unique<int>(i)] { order.push_back(*i); });
   }
   const Future<> last = stream_.Enqueue([] {});
@@ -103,7 +106,8 @@ TEST_F(DeviceTest, CopiesThroughPinnedMemoryDoNotBlockTheHost) {
   Stall stall(stream_);
   on_device.CopyFrom(source, stream_);
   const Future<> copied = back.CopyFrom(on_device, stream_);
-  // The copy has yet to read it, so it must not be given out again.
+  // The copy has yet to read the source, so its memory must not be reused for
+  // the block that is filled with 8.
   source = Tensor();
   Fill(pinned.Allocate(3 * kMiB).value(), 8, Stream());
   EXPECT_FALSE(copied.IsReady());
@@ -115,6 +119,7 @@ TEST_F(DeviceTest, CopiesThroughPinnedMemoryDoNotBlockTheHost) {
 TEST_F(DeviceTest, ZerosAreWrittenOnTheDevice) {
   const auto allocator = NewAllocator();
   const Stream stream = device_.default_stream();
+  // Dirty the memory that Zeros is about to be given.
   Fill(allocator.Allocate(4000).value(), 9, stream);
   ASSERT_OK_AND_ASSIGN(const Tensor zeros,
                        Tensor::Zeros({1000}, DType::kFloat32, allocator));
@@ -122,7 +127,8 @@ TEST_F(DeviceTest, ZerosAreWrittenOnTheDevice) {
 }
 
 TEST_F(DeviceTest, ForeignMemoryIsReleasedOnlyAfterARecordedStreamPasses) {
-  // Another library's allocator, which knows nothing of the second stream.
+  // This block stands for memory of another library, whose allocator knows
+  // nothing of the second stream.
   const Storage theirs = NewAllocator().Allocate(4096, stream_).value();
   Promise<> released;
   Stall stall(other_);
@@ -148,20 +154,23 @@ TEST_F(DeviceTest, StreamCanBeRecordedOnAnEmptyTensor) {
 TEST_F(DeviceTest, DlpackOrdersAndRecordsTheConsumersStream) {
   const auto allocator = NewAllocator();
   Tensor tensor = BytesOf(allocator.Allocate(2 * kMiB, stream_).value());
+  // First, the consumer's stream must wait for the producer's pending write.
   Stall producer(stream_);
   Fill(tensor.storage(), 5, stream_);
-  ASSERT_OK_AND_ASSIGN(DLManagedTensor* const lent, ToDlpack(tensor, other_));
-  EXPECT_EQ(lent->dl_tensor.device.device_type,
+  ASSERT_OK_AND_ASSIGN(DLManagedTensor* const exported,
+                       ToDlpack(tensor, other_));
+  EXPECT_EQ(exported->dl_tensor.device.device_type,
             device_.has_host_memory() ? kDLCPU : kDLCUDA);
   EXPECT_FALSE(other_.Record().WaitFor(kMoment));
   producer.End();
   tensor = Tensor();
-  const Storage theirs = Storage::Borrow(lent->dl_tensor.data, 2 * kMiB);
+  const Storage theirs = Storage::Borrow(exported->dl_tensor.data, 2 * kMiB);
   EXPECT_THAT(ValuesIn(theirs, other_), ElementsAre(5));
 
+  // Second, the block's next owner must wait for the consumer's pending write.
   Stall consumer(other_);
   Fill(theirs, 6, other_);
-  lent->deleter(lent);
+  exported->deleter(exported);
   const Storage next = allocator.Allocate(2 * kMiB, stream_).value();
   Fill(next, 7, stream_).WaitFor(kMoment);
   consumer.End();
@@ -172,13 +181,14 @@ TEST_F(DeviceTest, DlpackOrdersAndRecordsTheConsumersStream) {
 TEST_F(DeviceTest, DlpackTensorComesBackOnItsDevice) {
   const Tensor tensor =
       Tensor::Zeros({2, 3}, DType::kFloat32, NewAllocator()).value();
-  ASSERT_OK_AND_ASSIGN(DLManagedTensor* const lent, ToDlpack(tensor, other_));
+  ASSERT_OK_AND_ASSIGN(DLManagedTensor* const exported,
+                       ToDlpack(tensor, other_));
   if (!device_.has_host_memory()) {
-    EXPECT_THAT(FromDlpack(lent),
+    EXPECT_THAT(FromDlpack(exported),
                 FailsWith(StatusCode::kInvalidArgument,
                           "on cuda:0, and the stream on cpu"));
   }
-  ASSERT_OK_AND_ASSIGN(const Tensor back, FromDlpack(lent, other_));
+  ASSERT_OK_AND_ASSIGN(const Tensor back, FromDlpack(exported, other_));
   EXPECT_EQ(back.data(), tensor.data());
   EXPECT_THAT(ValuesIn(back.storage(), other_), ElementsAre(0));
 }

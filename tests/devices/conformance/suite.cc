@@ -7,13 +7,13 @@
 namespace tandem::test {
 
 Stall::Stall(const Stream& stream) {
-  Promise<> gate;
-  gate.future().WaitOn(stream);
-  watchdog_ =
-      std::jthread([ended = ended_.future(), gate = std::move(gate)]() mutable {
+  Promise<> release;
+  release.future().WaitOn(stream);
+  watchdog_ = std::jthread(
+      [ended = ended_.future(), release = std::move(release)]() mutable {
         EXPECT_TRUE(ended.WaitFor(absl::Seconds(20)))
             << "the test waited for a stream that it had stalled";
-        gate.Set();
+        release.Set();
       });
 }
 
@@ -25,7 +25,8 @@ void Stall::End() {
 std::vector<int> ValuesIn(const Storage& block, const Stream& stream) {
   std::vector<uint8_t> bytes(block.size());
   EXPECT_OK(stream.Copy(bytes.data(), block.data(), block.size()).Wait());
-  // Comparing with itself shifted is far faster than the loop below.
+  // A block of one value equals itself shifted by a byte. Checking for that is
+  // far faster than std::unique.
   if (bytes.size() > 1 &&
       std::equal(bytes.data() + 1, bytes.data() + bytes.size(), bytes.data())) {
     return {bytes[0]};

@@ -1,5 +1,9 @@
-// What the tests of the conformance suite share. They touch a device's memory
-// only through its streams, so that they run on any device.
+// The fixtures and helpers of the device conformance suite: the tests that
+// every Device and its allocators must pass. They touch a device's memory only
+// through its streams, so the same cases run on host streams and on CUDA.
+//
+// Most cases stall a stream, queue work behind the stall, and then check what
+// does or does not wait for that work.
 
 #ifndef TANDEM_TESTS_DEVICES_CONFORMANCE_SUITE_H_
 #define TANDEM_TESTS_DEVICES_CONFORMANCE_SUITE_H_
@@ -20,23 +24,33 @@ namespace tandem::test {
 
 inline constexpr size_t kMiB = 1 << 20;
 
-// Long enough for work that is not held up to show that it is not.
+// How long a case waits to show that work is blocked. Work that was wrongly
+// free to run would finish within this time.
 inline constexpr absl::Duration kMoment = absl::Milliseconds(20);
 
-// The test that links the suite defines these three.
+// The test that links the suite defines OpenTestDevice, IsRealGpu and
+// MappedBytesAt.
+
+// Returns the device under test. Ranks call it too, in their own processes.
 Device OpenTestDevice();
+
+// Returns whether the device is a real GPU, and not host streams or the test
+// double of CUDA.
 bool IsRealGpu();
 
-// How many shared bytes are mapped from `data` on, without a gap.
+// Returns how many bytes of shared memory are mapped from `data` on, without a
+// gap, or 0 if none are.
 size_t MappedBytesAt(const void* data);
 
-// Holds up a stream until it is ended or destroyed. A test that blocks on it by
-// mistake fails instead of hanging.
+// Blocks all later work on a stream until End is called or the Stall is
+// destroyed. If the test waits for that stream by mistake, a watchdog thread
+// fails it and releases the stream after 20 seconds, so that it does not hang.
 class Stall {
  public:
   explicit Stall(const Stream& stream);
   ~Stall() { End(); }
 
+  // Releases the stream. It may be called more than once.
   void End();
 
  private:
@@ -44,18 +58,22 @@ class Stall {
   std::jthread watchdog_;
 };
 
-// The runs of equal bytes in `block`, one value for each, read on `stream`.
+// Reads `block` on `stream`, and returns one value for each run of equal bytes.
+// A block that is filled with 7 gives {7}.
 std::vector<int> ValuesIn(const Storage& block, const Stream& stream);
 
+// Queues a write of `value` to every byte of `block`. It does not record
+// `stream` on the block: the cases do that themselves.
 Future<> Fill(const Storage& block, uint8_t value, const Stream& stream);
 
-// A one-dimensional tensor of all its bytes.
+// Returns a one-dimensional uint8 tensor that views all of `block`.
 Tensor BytesOf(const Storage& block);
 
-// Whether `condition` comes true in time. For what another process brings about
-// by its death, which no latch can announce.
+// Polls `condition`, and returns whether it came true within kPatience. It is
+// for effects that no latch can announce, such as those of a process's death.
 bool Eventually(absl::FunctionRef<bool()> condition);
 
+// Provides the device under test, and two new streams on it.
 class DeviceTest : public ::testing::Test {
  protected:
   allocator::CachingAllocator NewAllocator(
@@ -69,7 +87,8 @@ class DeviceTest : public ::testing::Test {
   const Stream other_ = device_.NewStream().value();
 };
 
-// Runs once for each kind of memory that a device's allocator can have.
+// A DeviceTest that runs twice: with allocators that map pages into one address
+// range (kDefault), and with allocators that use segments (kSegments).
 class MemoryKindTest : public DeviceTest,
                        public ::testing::WithParamInterface<MemoryKind> {
  protected:

@@ -1,4 +1,7 @@
-// The conformance suite on host streams, and what only they can do.
+// Runs the device conformance suite on host streams, where each stream is a
+// thread. It adds the cases that only host memory allows: the allocator's
+// checking mode (Options::check_streams), an exporter that runs out of
+// descriptors, and requests that wait for other threads.
 
 #include <sys/resource.h>
 
@@ -42,9 +45,13 @@ constexpr bool kHasAsan = true;
 constexpr bool kHasAsan = false;
 #endif
 
+// What a second stream has queued when a block is freed: a write to the block
+// with RecordStream, a read or a write without it, or a write to another block.
 enum class Use { kRecordedWrite, kMissedRead, kMissedWrite, kOtherBlock };
 
-// Frees a block while another stream is stalled with that use queued.
+// Frees a block while another stream is stalled with `use` queued, and then
+// lets that stream run. Returns the result of CheckStreams. It runs as a rank
+// because under AddressSanitizer a missed use ends the process.
 absl::Status UseAfterFreeing(const Rank& /*rank*/, Use use) {
   const Device device = Device::HostStreams();
   TANDEM_ASSIGN_OR_RETURN(const Stream other, device.NewStream());
@@ -57,18 +64,18 @@ absl::Status UseAfterFreeing(const Rank& /*rank*/, Use use) {
     TANDEM_ASSIGN_OR_RETURN(const Storage block, allocator.Allocate(200'000));
     TANDEM_RETURN_IF_ERROR(Fill(block, 1, device.default_stream()).Wait());
     TANDEM_RETURN_IF_ERROR(device.default_stream().Synchronize());
-    char* const late = static_cast<char*>(block.data()) + 131'072;
+    char* const target = static_cast<char*>(block.data()) + 131'072;
     if (use == Use::kRecordedWrite) block.RecordStream(other);
     if (use == Use::kMissedRead) {
-      other.Copy(neighbour.data(), late, 1);
+      other.Copy(neighbour.data(), target, 1);
     } else {
-      other.Fill(use == Use::kOtherBlock ? neighbour.data() : late, 2, 1);
+      other.Fill(use == Use::kOtherBlock ? neighbour.data() : target, 2, 1);
     }
   }
   stall.End();
-  absl::Status verdict = allocator.CheckStreams();
-  EXPECT_EQ(allocator.Allocate(200'000).status(), verdict);
-  return verdict;
+  absl::Status result = allocator.CheckStreams();
+  EXPECT_EQ(allocator.Allocate(200'000).status(), result);
+  return result;
 }
 
 TEST(CheckingModeTest, CatchesAMissedRecordStream) {
@@ -112,6 +119,9 @@ TEST(CheckingModeTest, SaysWhereItDoesNotApply) {
       FailsWith(StatusCode::kInvalidArgument, "default memory"));
 }
 
+// Exports a block, uses up all of its descriptors, and puts the handle in the
+// store. Once the test opens the latch "refused", it closes them again, opens
+// "relieved", and idles until it is killed.
 absl::Status ExportWithNoDescriptorLeft(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(
       const auto allocator,
@@ -125,12 +135,12 @@ absl::Status ExportWithNoDescriptorLeft(const Rank& rank) {
   TANDEM_RETURN_IF_ERROR(rank.Await("started"));
   const rlimit few = {64, 64};
   setrlimit(RLIMIT_NOFILE, &few);
-  std::vector<Fd> hoard;
-  while (hoard.emplace_back(dup(1)).is_open()) {
+  std::vector<Fd> descriptors;
+  while (descriptors.emplace_back(dup(1)).is_open()) {
   }
   TANDEM_RETURN_IF_ERROR(rank.store()->Set("handle", offer.handle()));
   TANDEM_RETURN_IF_ERROR(rank.Await("refused"));
-  hoard.clear();
+  descriptors.clear();
   rank.Open("relieved");
   return rank.Await("never");
 }
@@ -147,6 +157,8 @@ TEST(HostSharingTest, ExporterWithNoDescriptorLeftSaysSoAndRecovers) {
   EXPECT_OK(allocator::Import(handle));
 }
 
+// The limit holds only two blocks, and two threads keep freeing blocks that
+// their streams still use. A request must wait for those, and never fail.
 TEST_F(DeviceTest, RequestWaitsForBlocksThatOtherThreadsFreeMeanwhile) {
   const auto allocator = allocator::CachingAllocator::Create(
                              Device::Cpu(), {.limit_bytes = 8 * kMiB})
@@ -155,14 +167,17 @@ TEST_F(DeviceTest, RequestWaitsForBlocksThatOtherThreadsFreeMeanwhile) {
     for (int i = 0; i < 500; ++i) {
       ASSERT_OK_AND_ASSIGN(const Storage block, allocator.Allocate(4 * kMiB));
       block.RecordStream(stream);
-      stream.Enqueue(
-          [] { absl::SleepFor(absl::Microseconds(100)); });  // Its work.
+      // This stands for the stream's work on the block.
+      stream.Enqueue([] { absl::SleepFor(absl::Microseconds(100)); });
     }
   };
   const std::jthread first(churn, stream_);
   const std::jthread second(churn, other_);
 }
 
+// Half of the memory is pending on a stream that stays stalled. The pressure
+// callback frees the other half, which a second stream still uses for a moment.
+// The request must wait for that block too.
 TEST_F(DeviceTest, BlocksThatThePressureCallbackFreesAreWaitedFor) {
   const Stall endless(stream_);
   Stall brief(other_);
@@ -170,7 +185,8 @@ TEST_F(DeviceTest, BlocksThatThePressureCallbackFreesAreWaitedFor) {
   std::jthread releaser;
   const auto relieve = [&](size_t /*bytes*/) {
     spare = Storage();
-    // An injected delay, so that the block is still in use when this returns.
+    // End the stall later, so that the block is in use when the callback
+    // returns.
     releaser = std::jthread([&] {
       absl::SleepFor(kMoment);
       brief.End();

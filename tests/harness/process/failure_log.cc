@@ -6,6 +6,7 @@
 namespace tandem::test {
 namespace {
 
+// Collects text during a test, and prints it at the end if the test failed.
 class FailureLog : public ::testing::EmptyTestEventListener {
  public:
   void Add(const std::string& title, const std::string& text) {
@@ -26,8 +27,8 @@ class FailureLog : public ::testing::EmptyTestEventListener {
 void ShowIfTestFails(const std::string& title, const std::string& text) {
   static FailureLog* const log = [] {
     auto* listener = new FailureLog;
-    ::testing::UnitTest::GetInstance()->listeners().Append(
-        listener);  // It takes ownership.
+    // GoogleTest takes ownership of the listener.
+    ::testing::UnitTest::GetInstance()->listeners().Append(listener);
     return listener;
   }();
   if (!text.empty()) log->Add(title, text);

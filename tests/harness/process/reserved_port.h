@@ -11,8 +11,10 @@
 
 namespace tandem::test {
 
-// A loopback port, chosen by the kernel, that it gives to no one else while
-// this lives. Nothing listens on it, and a store can still be hosted there.
+// Reserves a free loopback port, so that the kernel does not pick it for anyone
+// else while this object lives. The socket is bound with SO_REUSEADDR but does
+// not listen, so a store can still be hosted on the port. The constructor
+// throws if it fails, which fails the test.
 class ReservedPort {
  public:
   ReservedPort() : socket_(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
@@ -34,8 +36,8 @@ class ReservedPort {
 
   int number() const { return number_; }
 
-  // Takes the port, as a program would that accepts connections and says
-  // nothing.
+  // Starts listening, so that the port is taken, as if by another program that
+  // accepts connections and never answers.
   void Listen() const { listen(socket_.get(), SOMAXCONN); }
 
  private:

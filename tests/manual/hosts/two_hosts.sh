@@ -1,6 +1,11 @@
 # shellcheck shell=bash
-# Source it to go on as the first of two hosts. They are network namespaces joined by a virtual
-# cable, inside a namespace of the test's own, so nothing of the machine's network changes.
+# Simulates two hosts for a test script that sources this file. The hosts are network namespaces
+# joined by a virtual Ethernet link, and the script carries on as the first of them:
+#
+#   first host, 10.77.0.1 and fd77::1, interface "near"
+#   second host, 10.77.0.2 and fd77::2, interface "far"
+#
+# The script is restarted inside namespaces of its own, so the machine's network does not change.
 
 if [[ ${1:-} != --inside ]]; then
   # shellcheck source=tools/setup.sh
@@ -10,9 +15,11 @@ if [[ ${1:-} != --inside ]]; then
 fi
 PATH=$PATH:/usr/sbin
 
+# This idle process holds the second host's namespace. Wait until it has entered it.
 unshare --net sleep infinity &
 second=$!
 while [[ /proc/$second/ns/net -ef /proc/self/ns/net ]]; do sleep 0.01; done
+# Runs a command on the second host.
 on_second() {
   nsenter "--net=/proc/$second/ns/net" "$@"
 }
@@ -23,12 +30,13 @@ ip address add fd77::1/64 dev near nodad
 on_second ip address add fd77::2/64 dev far nodad
 export MASTER_ADDR=10.77.0.1 MASTER_PORT=29500
 
+# Prints how many bytes the first host has sent over the link.
 bytes_sent() {
   awk '$1 == "near:" { print $10 }' /proc/net/dev
 }
 
-# Runs a command as four ranks, the odd ones on the second host. Each one's output goes to the file
-# "$TEST_TMPDIR/rank N". Fails if any does.
+# Runs a command as four ranks, the odd ones on the second host. Each rank's output goes to the file
+# "$TEST_TMPDIR/rank N". Fails if any rank fails.
 four_ranks() {
   local rank pids=() status=0
   for rank in 0 1 2 3; do

@@ -1,6 +1,8 @@
-// A small transformer that uses every operation. For each type and device it
-// prints, as a line of JSON, its weights and tokens, its gradients, and its
-// loss over a few steps. language_model.py does the same in PyTorch.
+// Trains a small transformer that uses every differentiable operation, for
+// comparison with PyTorch. For each element type and device it prints one line
+// of JSON with the initial weights, the tokens, the first step's gradients and
+// the loss of each step. language_model.py repeats the training in PyTorch from
+// those weights, and compares.
 
 #include <cmath>
 #include <iostream>
@@ -16,6 +18,8 @@
 namespace tandem::test {
 namespace {
 
+// The vocabulary's size, the sequences in a batch, the tokens in a sequence,
+// and the model's dimensions. language_model.py must use the same values.
 constexpr int64_t kWords = 23;
 constexpr int64_t kBatch = 3;
 constexpr int64_t kLength = 7;
@@ -25,12 +29,16 @@ constexpr int kLayers = 2;
 
 using Weights = std::map<std::string, Variable>;
 
+// Normalises the last dimension of `x`, and scales it by `gain`, with no bias.
 Variable LayerNorm(const Variable& x, const Variable& gain) {
   const Variable centred = x - Mean(x, {-1}, /*keep_dims=*/true);
   return centred /
          Sqrt(Mean(Pow(centred, 2), {-1}, /*keep_dims=*/true) + 1e-5) * gain;
 }
 
+// Computes multi-head self-attention on `x`, of shape [kBatch, kLength,
+// kWidth]. `qkv` projects it to queries, keys and values, and `mask` is added
+// to the scores.
 Variable Attend(const Variable& x, const Variable& qkv, const Variable& mask) {
   const Variable all = MatMul(x, qkv);
   const auto heads = [&](int part) {
@@ -38,24 +46,28 @@ Variable Attend(const Variable& x, const Variable& qkv, const Variable& mask) {
                              {kBatch, kLength, kHeads, -1}),
                      1, 2);
   };
+  // The divisor is the square root of a head's width, kWidth / kHeads.
   const Variable scores = MatMul(heads(0), Transpose(heads(1))) / 2 + mask;
   return Reshape(Transpose(MatMul(Softmax(scores), heads(2)), 1, 2), x.shape());
 }
 
+// Returns the loss of predicting each next token of `tokens`, which has the
+// shape [kBatch, kLength + 1]. The mix of activations and the two extra terms
+// of the loss are there only to exercise more operations.
 Variable Loss(const Weights& w, const Tensor& tokens, const Variable& mask) {
   Variable x = Embedding(w.at("words"), *tokens.Slice(1, 0, kLength)) +
                Expand(w.at("positions"), {kBatch, kLength, kWidth});
   for (int layer = 0; layer < kLayers; ++layer) {
-    const auto own = [&w, layer](const char* name) {
+    const auto weight_of = [&w, layer](const char* name) {
       return w.at(name + std::to_string(layer));
     };
-    x = x + Attend(LayerNorm(x, own("gain")), own("qkv"), mask);
+    x = x + Attend(LayerNorm(x, weight_of("gain")), weight_of("qkv"), mask);
     x = autograd::Checkpoint(
-        [own](const Variable& in) {
-          const Variable h = MatMul(in, own("up"));
+        [weight_of](const Variable& in) {
+          const Variable h = MatMul(in, weight_of("up"));
           const Variable mixed = autograd::Concatenate(
               {Gelu(h), Silu(h) * Sigmoid(h), Relu(h) - Tanh(h)}, -1);
-          return in + MatMul(mixed, own("down"));
+          return in + MatMul(mixed, weight_of("down"));
         },
         x);
   }
@@ -66,8 +78,10 @@ Variable Loss(const Weights& w, const Tensor& tokens, const Variable& mask) {
          1e-4 * Sum(LogSoftmax(logits, 1));
 }
 
+// Trains for five steps of Adam with elements of type T on the device of
+// `allocator`, and prints the line of JSON.
 template <typename T>
-absl::Status Report(const Allocator& allocator) {
+absl::Status TrainAndReport(const Allocator& allocator) {
   std::mt19937 random(0);
   std::map<std::string, Dims> shapes = {{"words", {kWords, kWidth}},
                                         {"positions", {kLength, kWidth}}};
@@ -92,18 +106,19 @@ absl::Status Report(const Allocator& allocator) {
   }
   std::vector<int64_t> words(kBatch * (kLength + 1));
   for (int64_t& word : words) word = static_cast<int64_t>(random() % kWords);
+  // Include the target that the loss ignores.
   words[3] = 0;
   report["tokens"] = words;
-  std::vector<T> future(kLength * kLength);
-  for (int64_t i = 0; i < std::ssize(future); ++i) {
-    future[i] = i % kLength > i / kLength ? -INFINITY : 0;
+  std::vector<T> causal_mask(kLength * kLength);
+  for (int64_t i = 0; i < std::ssize(causal_mask); ++i) {
+    causal_mask[i] = i % kLength > i / kLength ? -INFINITY : 0;
   }
 
   autograd::Adam adam(parameters, {.learning_rate = 0.01});
   for (int step = 0; step < 5; ++step) {
-    const Variable loss =
-        Loss(weights, Of({kBatch, kLength + 1}, words),
-             Variable::Constant(Of({kLength, kLength}, future, allocator)));
+    const Variable loss = Loss(
+        weights, Of({kBatch, kLength + 1}, words),
+        Variable::Constant(Of({kLength, kLength}, causal_mask, allocator)));
     TANDEM_RETURN_IF_ERROR(Backward(loss));
     report["losses"].push_back(Values(loss)[0]);
     for (const auto& [name, weight] : weights) {
@@ -125,8 +140,8 @@ int main() {
        {tandem::Device::Cpu(), tandem::Device::HostStreams()}) {
     const auto allocator =
         tandem::allocator::CachingAllocator::Create(device).value();
-    status.Update(tandem::test::Report<float>(allocator));
-    status.Update(tandem::test::Report<double>(allocator));
+    status.Update(tandem::test::TrainAndReport<float>(allocator));
+    status.Update(tandem::test::TrainAndReport<double>(allocator));
   }
   if (!status.ok()) std::cerr << status << '\n';
   return status.ok() ? 0 : 1;

@@ -1,4 +1,8 @@
-"""Checks the lines that language_model.cc prints against the same model in PyTorch."""
+"""Checks Tandem's losses and gradients against PyTorch's, on a small transformer.
+
+It reads the lines of JSON that language_model.cc prints from standard input: one for each of two
+element types on each of two devices.
+"""
 
 import json
 import sys
@@ -8,10 +12,12 @@ import torch
 from torch.nn import functional
 
 BATCH, LENGTH, WIDTH, HEADS, LAYERS = 3, 7, 16, 4, 2
+# The largest relative error allowed for each element type.
 TOLERANCES = {"float32": 1e-5, "float64": 1e-12}
 
 
 def compute_loss(w: dict[str, torch.Tensor], tokens: torch.Tensor) -> torch.Tensor:
+    """Returns the same loss as Loss in language_model.cc, from the weights `w`."""
     x = functional.embedding(tokens[:, :-1], w["words"]) + w["positions"]
     for layer in range(LAYERS):
         joined = functional.layer_norm(x, [WIDTH], w[f"gain{layer}"]) @ w[f"qkv{layer}"]
@@ -30,6 +36,7 @@ def compute_loss(w: dict[str, torch.Tensor], tokens: torch.Tensor) -> torch.Tens
 
 
 def check(report: dict[str, Any]) -> None:
+    """Trains from the report's weights, and compares every loss and the first step's gradients."""
     dtype = getattr(torch, report["dtype"])
     tokens = torch.tensor(report["tokens"]).reshape(BATCH, LENGTH + 1)
     weights = {

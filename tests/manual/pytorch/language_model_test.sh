@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# A small language model's loss and gradients, against PyTorch's from the same weights.
+# Compares the losses and gradients of a small language model in Tandem with those that PyTorch
+# computes from the same weights. It installs PyTorch if need be.
 set -euo pipefail
 
 # shellcheck source=tools/setup.sh

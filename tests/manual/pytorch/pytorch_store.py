@@ -1,4 +1,7 @@
-"""Runs PyTorch's TCPStore client against Tandem's server, and the reverse."""
+"""Runs PyTorch's TCPStore client against Tandem's server, and the reverse.
+
+Usage: pytorch_store.py STORE_SERVER STORE_CLIENT, the paths of Tandem's two programs.
+"""
 
 import socket
 import subprocess
@@ -8,10 +11,11 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-AMPLE = timedelta(seconds=30)
+AMPLE = timedelta(seconds=30)  # A timeout that only a hang should reach.
 
 
 def use_tandems_server(program: str) -> None:
+    """Starts Tandem's store server, tests it with PyTorch's client, and expects a clean exit."""
     with subprocess.Popen([program, "--port=0"], stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout is not None
@@ -22,6 +26,7 @@ def use_tandems_server(program: str) -> None:
 
 
 def make_every_call(port: int) -> None:
+    """Checks each operation of PyTorch's TCPStore client against the server on `port`."""
     store, other = (dist.TCPStore("127.0.0.1", port, timeout=AMPLE) for _ in range(2))
     store.set("key", "a")
     store.append("key", "b")
@@ -49,13 +54,15 @@ def make_every_call(port: int) -> None:
 
 
 def serve_tandems_client(program: str) -> None:
+    """Hosts PyTorch's server for `program`, which is store_client.cc, and acts as its peer."""
     # PyTorch would otherwise listen on every address.
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     with subprocess.Popen([program, f"--port={port}"]) as client:
         store = dist.TCPStore("127.0.0.1", port, 2, True, AMPLE, master_listen_fd=listener.detach())
         store.set("from pytorch", "hello")
-        store.wait(["queue"])  # The barrier adds a key, so it comes after they are counted.
+        # The barrier adds a key, so wait until the client has counted the keys and made its queue.
+        store.wait(["queue"])
         store.barrier("end", 2)
         assert store.get("from tandem") == b"hello" and store.queue_pop("queue") == b"second"
     assert client.returncode == 0

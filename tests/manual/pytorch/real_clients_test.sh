@@ -1,5 +1,7 @@
 #!/usr/bin/env bash
-# Tandem against PyTorch's store, and its example under the launchers that people use.
+# Tests Tandem with the real programs that it must work with: PyTorch's TCPStore, as client and as
+# server, and the launchers torchrun, Open MPI and MPICH, which each run examples/train. It installs
+# them if need be.
 set -euo pipefail
 
 # shellcheck source=tools/setup.sh
@@ -10,11 +12,12 @@ mpich=$(conda_prefix mpich=5.0.2)
 report=$TEST_TMPDIR/report.json
 train=("$PWD/examples/train/train" --epochs=1 "--report=$report")
 
+# Prints a loopback port that is free at the moment.
 free_port() {
   "$torch/bin/python" -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])'
 }
 
-# Runs a command that should leave the report of a sound training run.
+# Runs a command, and checks that it left a report of identical replicas and a good accuracy.
 trains() {
   echo "==== $*"
   rm -f "$report"
@@ -28,7 +31,8 @@ assert report["replicas_identical"] and report["test_accuracy"] > 0.75, report' 
 echo "==== the store"
 "$torch/bin/python" tests/manual/pytorch/pytorch_store.py tools/store_server/store_server tests/manual/store_client
 
-# In the first attempt rank 1 is killed after an epoch, with the group's keys in the store.
+# This wrapper makes torchrun restart the job. In the first attempt, it kills rank 1 after one
+# epoch, which leaves the group's keys in the store. The second attempt must work despite them.
 cat >"$TEST_TMPDIR/flaky" <<'END'
 #!/usr/bin/env bash
 ((TORCHELASTIC_RESTART_COUNT == 0)) || exec "$@"

@@ -1,4 +1,6 @@
-// Makes every call of TcpStore on a server that pytorch_store.py hosts.
+// Tests Tandem's TcpStore client against PyTorch's server: it makes every call,
+// and exits with an error if an answer is wrong. pytorch_store.py hosts the
+// server, starts this program, and acts as the other worker.
 
 #include <algorithm>
 #include <string>
@@ -18,6 +20,7 @@ ABSL_FLAG(int, port, 0, "The server's port on 127.0.0.1.");
 namespace tandem {
 namespace {
 
+// Implements TANDEM_REQUIRE. `call` is the text of the call, for the message.
 template <typename T, typename U>
 absl::Status Require(const absl::StatusOr<T>& result, const U& expected,
                      const char* call) {
@@ -27,11 +30,11 @@ absl::Status Require(const absl::StatusOr<T>& result, const U& expected,
 }
 
 absl::Status Main(const CommandLine& /*line*/) {
-  constexpr absl::Duration kAmple = absl::Seconds(30);
+  constexpr absl::Duration kTimeout = absl::Seconds(30);
   TANDEM_ASSIGN_OR_RETURN(
       const auto store,
       c10d::TcpStore::Connect("127.0.0.1", absl::GetFlag(FLAGS_port),
-                              {.timeout = kAmple, .counts_as_worker = true}));
+                              {.timeout = kTimeout, .counts_as_worker = true}));
   TANDEM_REQUIRE(store->Get("from pytorch"), "hello");
   TANDEM_RETURN_IF_ERROR(store->Set("from tandem", "hel"));
   TANDEM_RETURN_IF_ERROR(store->Append("from tandem", "lo"));
@@ -45,8 +48,9 @@ absl::Status Main(const CommandLine& /*line*/) {
   }
   const std::vector<std::string> values = {"", std::string(8 << 20, 'x')};
   TANDEM_RETURN_IF_ERROR(store->MultiSet({"a", "b"}, values));
-  TANDEM_REQUIRE(store->MultiGet({"a", "b"}, kAmple), values);
-  TANDEM_REQUIRE(store->NumKeys(), 5);  // With the count of workers.
+  TANDEM_REQUIRE(store->MultiGet({"a", "b"}, kTimeout), values);
+  // The fifth key is the count of workers, which ListKeys does not show.
+  TANDEM_REQUIRE(store->NumKeys(), 5);
   TANDEM_ASSIGN_OR_RETURN(std::vector<std::string> keys, store->ListKeys());
   std::ranges::sort(keys);
   if (keys !=
@@ -56,8 +60,8 @@ absl::Status Main(const CommandLine& /*line*/) {
   TANDEM_RETURN_IF_ERROR(store->QueuePush("queue", "first"));
   TANDEM_RETURN_IF_ERROR(store->QueuePush("queue", "second"));
   TANDEM_REQUIRE(store->QueueLength("queue"), 2);
-  TANDEM_REQUIRE(store->QueuePop("queue", kAmple), "first");
-  return store->Barrier("end", 2, kAmple);
+  TANDEM_REQUIRE(store->QueuePop("queue", kTimeout), "first");
+  return store->Barrier("end", 2, kTimeout);
 }
 
 }  // namespace
