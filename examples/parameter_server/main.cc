@@ -1,8 +1,17 @@
-// An embedding table on a server, and a dense part that two trainers keep
-// alike.
+// How to combine RPC, distributed autograd and data parallelism in one model. A
+// parameter server holds an embedding table. Two trainers look words up in it
+// by RPC, and feed the result to a small dense network, of which each has a
+// replica.
 //
-// The task is made up: a bag of words has a topic, which half of its words
-// share.
+//   tools/bazel run //examples/parameter_server
+//
+//   trainer 0 --+                    The table's gradients go back to the
+//       |       +-- RPC -- server    server through distributed autograd. The
+//   trainer 1 --+                    dense ones are averaged by DataParallel.
+//
+// The task is synthetic: classify a bag of words by its topic, which half of
+// its words share. Start reading at Main. docs/guides/distributed-autograd.md
+// is the guide.
 
 #include <algorithm>
 #include <cstdint>
@@ -38,13 +47,14 @@ using tandem::c10d::rpc::Agent;
 using tandem::c10d::rpc::Remote;
 
 constexpr int kServer = 2;  // The trainers are ranks 0 and 1.
-constexpr int64_t kWords =
-    1000;  // A word's topic is its remainder by kClasses.
-constexpr int64_t kWidth = 16;
-constexpr int64_t kBagSize = 8;
+// The size of the vocabulary. The topic of word w is w % kClasses.
+constexpr int64_t kWords = 1000;
+constexpr int64_t kWidth = 16;   // The length of an embedding.
+constexpr int64_t kBagSize = 8;  // The number of words in a bag.
 constexpr tandem::autograd::AdamOptions kAdam = {.learning_rate = 0.01};
 
-// Its "images" are int64 [count, kBagSize].
+// Returns `count` random bags of words, labelled with their topics. It reuses
+// Batch, whose `images` here are word numbers: int64 [count, kBagSize].
 absl::StatusOr<Batch> DrawBags(int64_t count, std::mt19937_64& random) {
   Batch batch;
   TANDEM_ASSIGN_OR_RETURN(batch.images,
@@ -56,12 +66,15 @@ absl::StatusOr<Batch> DrawBags(int64_t count, std::mt19937_64& random) {
         random() % kClasses;
     for (int64_t i = 0; i < kBagSize; ++i, ++word) {
       *word = random() % kWords;
+      // Move every other word to a neighbour that has the bag's topic.
       if (i % 2 == 0) *word += topic - *word % kClasses;
     }
   }
   return batch;
 }
 
+// Sets up the server: creates the embedding table, and registers the two
+// functions that the trainers call.
 absl::Status ServeTable(Agent& agent) {
   TANDEM_ASSIGN_OR_RETURN(const Tensor rows,
                           Tensor::Empty({kWords, kWidth}, DType::kFloat32));
@@ -70,13 +83,19 @@ absl::Status ServeTable(Agent& agent) {
   std::generate_n(rows.data<float>(), rows.numel(),
                   [&] { return draw(random); });
   const Variable table = Variable::Parameter(rows, "table");
+  // "table" returns a Remote, a reference to the table that leaves it on this
+  // worker, like PyTorch's RRef. The trainers give it to their optimizers.
   TANDEM_RETURN_IF_ERROR(
-      agent.Register("table", [kept = agent.Keep(table)] { return kept; }));
+      agent.Register("table", [remote = agent.Keep(table)] { return remote; }));
+  // "embed" returns the mean embedding of each bag. The result keeps its
+  // history, so a trainer's backward pass continues on this worker.
   return agent.Register("embed", [table](const Tensor& bags) {
     return Mean(Embedding(table, bags), {1});
   });
 }
 
+// Runs one trainer: trains for --steps batches, and checks that the replicas
+// are identical. Trainer 0 then prints the accuracy and writes the report.
 absl::Status Train(const Agent& agent, const Runtime& runtime,
                    const ProcessGroup& trainers) {
   std::mt19937_64 random(agent.rank());
@@ -84,6 +103,8 @@ absl::Status Train(const Agent& agent, const Runtime& runtime,
                           Mlp::Create({kWidth, 32, kClasses}, random, {}));
   TANDEM_ASSIGN_OR_RETURN(const DataParallel parallel,
                           DataParallel::Create(trainers, dense.parameters));
+  // A DistributedOptimizer updates each parameter on the worker that owns it.
+  // It takes Remotes, so Keep wraps the local parameters too.
   std::vector<Remote<Variable>> parameters;
   TANDEM_ASSIGN_OR_RETURN(
       parameters.emplace_back(),
@@ -94,6 +115,8 @@ absl::Status Train(const Agent& agent, const Runtime& runtime,
   TANDEM_ASSIGN_OR_RETURN(
       const DistributedOptimizer optimizer,
       DistributedOptimizer::Create(runtime, parameters, kAdam));
+  // The forward pass. A failed call becomes a Variable that carries the error,
+  // which Backward then returns.
   const auto classify = [&](const Batch& batch) {
     const absl::StatusOr<Variable> embedded =
         agent.Call<Variable>(kServer, "embed", batch.images).Wait();
@@ -104,12 +127,15 @@ absl::Status Train(const Agent& agent, const Runtime& runtime,
   const tandem::Stopwatch stopwatch;
   for (int step = 0; step < absl::GetFlag(FLAGS_steps); ++step) {
     TANDEM_ASSIGN_OR_RETURN(const Batch batch, DrawBags(64, random));
+    // A context records the calls of one step, and holds that step's gradients
+    // on every worker until the end of this scope.
     const ScopedContext context(runtime);
-    // It averages the dense gradients. The table's is this trainer's own.
+    // Backward also averages the dense gradients over the trainers. The table's
+    // gradient is not averaged: each trainer applies its own.
     TANDEM_RETURN_IF_ERROR(
         context.Backward(CrossEntropy(classify(batch), batch.labels)));
     TANDEM_RETURN_IF_ERROR(optimizer.Step(context));
-    // Neither may read the table while the other's step writes it.
+    // Neither trainer may read the table while the other's step writes it.
     TANDEM_RETURN_IF_ERROR(trainers.Barrier().Wait());
   }
 
@@ -131,6 +157,8 @@ absl::Status Train(const Agent& agent, const Runtime& runtime,
   return report.Write(absl::GetFlag(FLAGS_report));
 }
 
+// Runs first in the process that the user started, which launches three copies
+// of this program, and then in each copy, as a trainer or as the server.
 absl::Status Main(const tandem::CommandLine& line) {
   if (absl::GetFlag(FLAGS_steps) < 1) {
     return tandem::InvalidArgument("--steps must be at least 1, not %d",
@@ -141,18 +169,24 @@ absl::Status Main(const tandem::CommandLine& line) {
     return tandem::c10d::Launch(
         {.command = line.command, .ranks = 3, .prefix_output = false});
   }
+  // Matrix products this small gain nothing from more threads.
   tandem::autograd::LimitMatMulThreads(1);
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup all,
                           tandem::c10d::InitProcessGroup());
   if (all.size() != 3) {
     return tandem::InvalidArgument("it needs 3 ranks, not %d", all.size());
   }
+  // The trainers get a group of their own. On the server, `trainers` is empty.
   TANDEM_ASSIGN_OR_RETURN(const auto trainers, all.Subgroup({0, 1}));
+  // The agent makes and serves RPCs, and the runtime adds distributed autograd
+  // to it. Create the runtime and register all functions before Start.
   TANDEM_ASSIGN_OR_RETURN(const auto agent, Agent::Create());
   TANDEM_ASSIGN_OR_RETURN(const Runtime runtime, Runtime::Create(*agent));
   if (agent->rank() == kServer) TANDEM_RETURN_IF_ERROR(ServeTable(*agent));
   agent->Start();
   if (trainers) TANDEM_RETURN_IF_ERROR(Train(*agent, runtime, *trainers));
+  // Shutdown goes on serving until every worker has called it, so this is where
+  // the server spends the whole run.
   return agent->Shutdown();
 }
 

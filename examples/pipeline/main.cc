@@ -1,6 +1,17 @@
-// A Fashion-MNIST classifier whose layers live on different workers. Worker 0
-// puts several micro-batches in flight, and runs one backward pass through them
-// all.
+// How to split a model across processes with RPC and distributed autograd. Each
+// worker holds a stage, which is some consecutive layers of a Fashion-MNIST
+// classifier, and passes its output on to the next worker.
+//
+//   tools/bazel run //examples/pipeline -- --workers=3
+//
+// Worker 0 also drives the training. For each batch it:
+//   1. opens a context, which records the calls between workers;
+//   2. sends several micro-batches down the pipeline without waiting, so that
+//      the stages work at the same time;
+//   3. runs one backward pass through all the micro-batches and workers;
+//   4. has a DistributedOptimizer update each parameter where it lives.
+//
+// Start reading at Main. docs/guides/distributed-autograd.md is the guide.
 
 #include <algorithm>
 #include <cmath>
@@ -44,6 +55,7 @@ using tandem::autograd::distributed::ScopedContext;
 using tandem::c10d::rpc::Agent;
 using tandem::c10d::rpc::Client;
 using tandem::c10d::rpc::Remote;
+// A Remote refers to a value that stays on its owner, like PyTorch's RRef.
 using Parameters = std::vector<Remote<Variable>>;
 
 constexpr int kLayers = 3;
@@ -51,8 +63,11 @@ constexpr int64_t kMicroBatches = 4;
 constexpr int64_t kMicroBatchSize = 32;
 constexpr int64_t kBatchSize = kMicroBatches * kMicroBatchSize;
 
-// What every worker does: it serves its stage, and hands on to the next.
+// Creates this worker's stage, and registers the functions that others call on
+// it. Every worker runs this.
 absl::Status ServeStage(Agent& agent, const Runtime& runtime) {
+  // Every worker builds the whole model from the same seed, and keeps only its
+  // own layers. A layer has two parameters.
   std::mt19937_64 random(absl::GetFlag(FLAGS_seed));
   TANDEM_ASSIGN_OR_RETURN(
       const Mlp whole, Mlp::Create({kPixels, 256, 128, kClasses}, random, {}));
@@ -60,20 +75,27 @@ absl::Status ServeStage(Agent& agent, const Runtime& runtime) {
     return whole.parameters.begin() + 2 * (stage * kLayers / agent.size());
   };
   const Mlp stage = {{start_of(agent.rank()), start_of(agent.rank() + 1)}};
+  // Handlers capture a Client, the copyable handle for making calls.
   const Client client = agent;
 
+  // "forward" runs this stage and all later ones, and returns the logits. It
+  // returns the next call's future instead of waiting, which frees this worker
+  // for the next micro-batch.
   TANDEM_RETURN_IF_ERROR(agent.Register("forward", [client,
                                                     stage](const Variable& x) {
     if (client.rank() + 1 == client.size()) return Future<Variable>(stage(x));
     return client.Call<Variable>(client.rank() + 1, "forward", Relu(stage(x)));
   }));
+  // "parameters" returns references to this stage's parameters.
   TANDEM_RETURN_IF_ERROR(agent.Register("parameters", [client, stage] {
-    Parameters kept;
+    Parameters remotes;
     for (const Variable& parameter : stage.parameters) {
-      kept.push_back(client.Keep(parameter));
+      remotes.push_back(client.Keep(parameter));
     }
-    return kept;
+    return remotes;
   }));
+  // "gradient" returns a parameter's gradient in the caller's context. Like
+  // "contexts left", it serves only this example's checks of itself.
   TANDEM_RETURN_IF_ERROR(agent.Register(
       "gradient",
       [](const Remote<Variable>& parameter) -> absl::StatusOr<Tensor> {
@@ -81,15 +103,18 @@ absl::Status ServeStage(Agent& agent, const Runtime& runtime) {
         TANDEM_ASSIGN_OR_RETURN(const auto local, parameter.Local());
         return context.grad(*local);
       }));
+  // "contexts left" returns how many contexts this worker has failed to free.
   return agent.Register("contexts left", [runtime] {
     runtime.AwaitNoContexts(absl::Seconds(5));
     return runtime.num_contexts();
   });
 }
 
-// Leaves the gradients of the batch's mean loss in `context`.
+// Runs the forward and backward passes of one batch. The gradients of its mean
+// loss end up in `context`, on the workers that own the parameters.
 absl::Status RunBatch(const Client& client, const Context& context,
                       const Batch& batch) {
+  // Call returns at once, so all the micro-batches are in flight together.
   std::vector<Future<Variable>> logits;
   for (int64_t first = 0; first < kBatchSize; first += kMicroBatchSize) {
     const Variable images = Slice(Variable::Constant(batch.images), 0, first,
@@ -100,8 +125,9 @@ absl::Status RunBatch(const Client& client, const Context& context,
   return context.Backward(CrossEntropy(Concatenate(parts, 0), batch.labels));
 }
 
-// The most by which a gradient in the thread's context differs from that of a
-// copy of the model in this process.
+// Checks the distributed gradients, which real training need not do. It copies
+// the whole model to this process, and differentiates `batch` there. Returns
+// the largest difference from the gradients in the calling thread's context.
 absl::StatusOr<float> GradientError(const Client& client,
                                     const Parameters& parameters,
                                     const Batch& batch) {
@@ -131,6 +157,8 @@ absl::StatusOr<float> GradientError(const Client& client,
   return worst;
 }
 
+// Returns the fraction of `examples` that the pipeline classifies correctly.
+// Inference needs no context.
 absl::StatusOr<double> Accuracy(const Client& client,
                                 const Examples& examples) {
   TANDEM_ASSIGN_OR_RETURN(const Batch all, examples.All());
@@ -142,7 +170,7 @@ absl::StatusOr<double> Accuracy(const Client& client,
          examples.size();
 }
 
-// What worker 0 does besides.
+// Drives the training, on worker 0 only, and prints and writes the results.
 absl::Status Train(const Client& client, const Runtime& runtime) {
   TANDEM_ASSIGN_OR_RETURN(const FashionMnist data,
                           FashionMnist::Load(absl::GetFlag(FLAGS_data)));
@@ -151,6 +179,7 @@ absl::Status Train(const Client& client, const Runtime& runtime) {
         "%d training images are too few for a batch of %d", data.train.size(),
         kBatchSize);
   }
+  // Collect references to all stages' parameters, for the optimizer.
   Parameters parameters;
   for (int worker = 0; worker < client.size(); ++worker) {
     TANDEM_ASSIGN_OR_RETURN(
@@ -177,6 +206,8 @@ absl::Status Train(const Client& client, const Runtime& runtime) {
       TANDEM_ASSIGN_OR_RETURN(
           const Batch batch,
           data.train.Gather({&order[first], kBatchSize}, {}));
+      // The context and its gradients are freed on every worker at the end of
+      // this scope, so there are no gradients to clear.
       const ScopedContext context(runtime);
       TANDEM_RETURN_IF_ERROR(RunBatch(client, context, batch));
       if (first == 0) {
@@ -207,6 +238,8 @@ absl::Status Train(const Client& client, const Runtime& runtime) {
   return Report::WriteText(absl::GetFlag(FLAGS_report), report.dump(2));
 }
 
+// Returns an error unless each of that many workers can have at least one
+// layer.
 absl::Status CheckWorkers(int workers) {
   if (workers >= 1 && workers <= kLayers) return absl::OkStatus();
   return tandem::InvalidArgument(
@@ -214,6 +247,9 @@ absl::Status CheckWorkers(int workers) {
       workers);
 }
 
+// Runs first in the process that the user started, which checks the flags and
+// launches --workers copies of this program, and then in each copy, as a
+// worker.
 absl::Status Main(const tandem::CommandLine& line) {
   if (absl::GetFlag(FLAGS_epochs) < 1) {
     return tandem::InvalidArgument("--epochs must be at least 1, not %d",
@@ -228,15 +264,21 @@ absl::Status Main(const tandem::CommandLine& line) {
                                  .ranks = absl::GetFlag(FLAGS_workers),
                                  .prefix_output = false});
   }
+  // Matrix products this small gain nothing from more threads.
   tandem::autograd::LimitMatMulThreads(1);
-  // A stage works on one micro-batch at a time.
+  // The agent makes and serves RPCs. With one handler thread, a stage works on
+  // one micro-batch at a time.
   TANDEM_ASSIGN_OR_RETURN(const auto agent, Agent::Create({.threads = 1}));
   TANDEM_RETURN_IF_ERROR(CheckWorkers(agent->size()));
+  // The runtime adds distributed autograd to the agent. Create it and register
+  // all functions before Start.
   TANDEM_ASSIGN_OR_RETURN(const Runtime runtime, Runtime::Create(*agent));
   TANDEM_RETURN_IF_ERROR(ServeStage(*agent, runtime));
   agent->Start();
   if (agent->rank() == 0) TANDEM_RETURN_IF_ERROR(Train(*agent, runtime));
-  return agent->Shutdown();  // It serves until all have got here.
+  // Shutdown goes on serving until every worker has called it, so this is where
+  // the other workers spend the whole run.
+  return agent->Shutdown();
 }
 
 }  // namespace

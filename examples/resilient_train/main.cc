@@ -1,6 +1,18 @@
-// Training that outlives a rank. One rank is killed part-way. The others
-// regroup, agree on the last step that any of them completed, and go on from
-// there.
+// How to keep training when a rank dies, without a restart or a checkpoint. One
+// rank of a data-parallel job kills itself part-way, and the others finish.
+//
+//   tools/bazel run //examples/resilient_train
+//
+// Each survivor goes through these steps, in the loop in RunRank:
+//   1. Its next collective fails with an error that names the lost rank.
+//   2. It calls Regroup, which returns a new group of the survivors.
+//   3. The survivors agree on the last step that any of them completed.
+//   4. They go on training from that step.
+//
+// The outputs of a failed collective are unspecified, so the code never lets a
+// collective write to its only good copy of the parameters.
+//
+// Read examples/train first. docs/guides/failures.md is the guide.
 
 #include <algorithm>
 #include <csignal>
@@ -42,15 +54,19 @@ using tandem::c10d::ProcessGroup;
 
 constexpr int64_t kBatchSize = 64;  // On each rank.
 
+// One rank's training state, which outlives any group.
 struct Trainer {
   const FashionMnist& data;
   Mlp model;
-  bool doomed;
+  // Whether this rank kills itself at --kill_step.
+  bool is_victim;
   int64_t steps_done = 0;
 };
 
-// A collective may succeed on some ranks only, so one may be a step ahead. That
-// step had every rank's gradient, so all take over its result.
+// Gives every rank the parameters and step count of the rank that is furthest
+// ahead. A collective may succeed on some ranks and fail on others, so one rank
+// may have done a step more. That step used every rank's gradient, so its
+// result is valid for all.
 absl::Status AgreeOnTheLastStep(const ProcessGroup& group, Trainer& trainer) {
   std::vector<int64_t> steps(group.size());
   TANDEM_RETURN_IF_ERROR(
@@ -59,7 +75,7 @@ absl::Status AgreeOnTheLastStep(const ProcessGroup& group, Trainer& trainer) {
                      Tensor::Borrow(absl::MakeSpan(steps)))
           .Wait());
   const auto furthest = std::ranges::max_element(steps);
-  // Into copies, since another failure would leave them unspecified.
+  // Broadcast into copies, since another failure would leave them unspecified.
   std::vector<Tensor> copies;
   for (const Variable& parameter : trainer.model.parameters) {
     TANDEM_ASSIGN_OR_RETURN(copies.emplace_back(), parameter.value().Clone());
@@ -77,11 +93,12 @@ absl::Status AgreeOnTheLastStep(const ProcessGroup& group, Trainer& trainer) {
   return absl::OkStatus();
 }
 
-// Trains until the end or until the group fails. Parameters change only after a
-// whole step's gradients have been averaged.
+// Trains from trainer.steps_done until the last step, or until the group fails.
+// The parameters change only after a whole step's gradients have been averaged,
+// so a failure leaves them valid.
 absl::Status TrainOn(const ProcessGroup& group, Trainer& trainer) {
-  // DataParallel broadcasts in place, which a failure could spoil. So it gets
-  // replicas of its own, and the trainer takes them once it has been made.
+  // DataParallel::Create broadcasts the parameters in place, and a failure
+  // could spoil them. So give it copies, and adopt those once it has succeeded.
   Mlp model;
   for (const Variable& parameter : trainer.model.parameters) {
     TANDEM_ASSIGN_OR_RETURN(const Tensor copy, parameter.value().Clone());
@@ -95,6 +112,8 @@ absl::Status TrainOn(const ProcessGroup& group, Trainer& trainer) {
   tandem::autograd::Sgd sgd(model.parameters, {.learning_rate = 0.1});
   for (int64_t& step = trainer.steps_done; step < absl::GetFlag(FLAGS_steps);
        ++step) {
+    // Derive the batch from the step and the rank, so that no data loader's
+    // state has to be recovered.
     std::mt19937_64 random(step * group.size() + group.rank());
     std::vector<int64_t> indices(kBatchSize);
     for (int64_t& index : indices) {
@@ -103,9 +122,10 @@ absl::Status TrainOn(const ProcessGroup& group, Trainer& trainer) {
     TANDEM_ASSIGN_OR_RETURN(const Batch batch,
                             trainer.data.train.Gather(indices, {}));
     const Variable loss = CrossEntropy(model(batch.images), batch.labels);
-    if (trainer.doomed && step == absl::GetFlag(FLAGS_kill_step)) {
+    if (trainer.is_victim && step == absl::GetFlag(FLAGS_kill_step)) {
       std::raise(SIGKILL);
     }
+    // Backward averages the gradients, so this is where a lost rank shows.
     TANDEM_RETURN_IF_ERROR(Backward(loss));
     TANDEM_RETURN_IF_ERROR(sgd.Step());
     sgd.ClearGrads();
@@ -113,6 +133,7 @@ absl::Status TrainOn(const ProcessGroup& group, Trainer& trainer) {
   return absl::OkStatus();
 }
 
+// Returns the fraction of `examples` that the model classifies correctly.
 absl::StatusOr<double> Accuracy(const Mlp& model, const Examples& examples) {
   TANDEM_ASSIGN_OR_RETURN(const Batch batch, examples.All());
   const Variable logits = model(batch.images);
@@ -121,6 +142,8 @@ absl::StatusOr<double> Accuracy(const Mlp& model, const Examples& examples) {
          examples.size();
 }
 
+// Makes one attempt to finish the training on `group`: synchronises the ranks,
+// trains, and fills in `report`. Returns the group's error if it fails.
 absl::Status Resume(const ProcessGroup& group, Trainer& trainer,
                     Report& report) {
   TANDEM_RETURN_IF_ERROR(AgreeOnTheLastStep(group, trainer));
@@ -133,24 +156,27 @@ absl::Status Resume(const ProcessGroup& group, Trainer& trainer,
   return report.Inspect(group, trainer.model.parameters);
 }
 
+// Runs one rank: trains, and regroups whenever a peer is lost. Rank 0 of the
+// last group prints the result and writes the report.
 absl::Status RunRank(ProcessGroup group, const FashionMnist& data) {
-  const int doomed = absl::GetFlag(FLAGS_kill_rank);
+  const int victim = absl::GetFlag(FLAGS_kill_rank);
   const int64_t step = absl::GetFlag(FLAGS_kill_step);
-  if (doomed != -1 && (doomed < 0 || doomed >= group.size() || step < 0 ||
+  if (victim != -1 && (victim < 0 || victim >= group.size() || step < 0 ||
                        step >= absl::GetFlag(FLAGS_steps))) {
     return tandem::InvalidArgument(
         "rank %d has no step %d to be killed in; --kill_rank=-1 kills none",
-        doomed, step);
+        victim, step);
   }
   tandem::autograd::LimitMatMulThreads(1);
   std::mt19937_64 random(0);
   TANDEM_ASSIGN_OR_RETURN(
       const Mlp model, Mlp::Create({kPixels, 256, 128, kClasses}, random, {}));
   Trainer trainer = {data, model,
-                     /*doomed=*/group.rank() == doomed};
+                     /*is_victim=*/group.rank() == victim};
   Report report;
   for (absl::Status status; !(status = Resume(group, trainer, report)).ok();) {
-    // Any other error would only come again.
+    // Recover only if a rank died or stopped answering. Any other error would
+    // just happen again, so tell the peers and give up.
     const bool lost_a_rank =
         absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
     if (!lost_a_rank || tandem::c10d::RanksAtFault(status).empty()) {
@@ -158,11 +184,13 @@ absl::Status RunRank(ProcessGroup group, const FashionMnist& data) {
       return status;
     }
     const absl::StatusOr<ProcessGroup> survivors = group.Regroup();
+    // Aborted means that this rank came too late, and was left out.
     if (absl::IsAborted(survivors.status())) {
       absl::PrintF("%s\n", survivors.status().message());
       return absl::OkStatus();  // The job goes on without this rank.
     }
     TANDEM_ASSIGN_OR_RETURN(group, survivors);
+    // The new group renumbers the survivors from 0.
     if (group.rank() == 0) {
       absl::PrintF("regrouped after this: %s\n", status.message());
     }
@@ -182,6 +210,8 @@ absl::Status RunRank(ProcessGroup group, const FashionMnist& data) {
   return group.Close();
 }
 
+// Runs first in the process that the user started, which checks the flags and
+// launches --ranks copies of this program, and then in each copy, as a rank.
 absl::Status Main(const tandem::CommandLine& line) {
   if (absl::GetFlag(FLAGS_steps) < 1) {
     return tandem::InvalidArgument("--steps must be at least 1, not %d",
@@ -197,7 +227,8 @@ absl::Status Main(const tandem::CommandLine& line) {
   TANDEM_ASSIGN_OR_RETURN(const FashionMnist data,
                           FashionMnist::Load(absl::GetFlag(FLAGS_data)));
   if (!tandem::c10d::StartedByLauncher()) {
-    // The launcher hosts the store, which thus outlives any rank.
+    // Regroup needs a live store. The launcher hosts it, so it outlives any
+    // rank. `keep_going` keeps the launcher from stopping the survivors.
     const int ranks = absl::GetFlag(FLAGS_ranks);
     return tandem::c10d::Launch({.command = line.command,
                                  .ranks = ranks,

@@ -19,8 +19,8 @@ using tandem::DType;
 using tandem::InvalidArgument;
 using tandem::Tensor;
 
-// Reads up to `limit` bytes. It grows as it goes, so a header that lies costs
-// no memory.
+// Reads up to `limit` bytes, or fewer at the end of the file. The buffer grows
+// as data arrives, so a header that claims a huge size costs no memory.
 absl::StatusOr<std::vector<uint8_t>> ReadUpTo(gzFile file, size_t limit) {
   constexpr size_t kPiece = size_t{1} << 20;
   std::vector<uint8_t> bytes;
@@ -40,8 +40,9 @@ absl::StatusOr<std::vector<uint8_t>> ReadUpTo(gzFile file, size_t limit) {
   return bytes;
 }
 
-// An IDX file of bytes starts with big-endian words: 0x0800 plus the number of
-// dimensions, and then each one's extent.
+// Parses an IDX file of images, or else of labels, and returns the bytes after
+// its header. The header is a list of big-endian 32-bit words: 0x0800 plus the
+// number of dimensions, and then each dimension's extent.
 absl::StatusOr<std::vector<uint8_t>> ReadItems(gzFile file, bool images) {
   const size_t dimensions = images ? 3 : 1;
   const size_t header_bytes = 4 * (1 + dimensions);
@@ -80,14 +81,16 @@ absl::StatusOr<std::vector<uint8_t>> ReadItems(gzFile file, bool images) {
   return items;
 }
 
-// `path` comes without ".gz", and leaves naming the file that was read.
+// Reads the items of `path` + ".gz", or of `path` if only that exists; zlib
+// reads both forms. Updates `path` to name the file that it chose, for the
+// caller's error messages.
 absl::StatusOr<std::vector<uint8_t>> ReadFile(std::string& path, bool images) {
-  struct stat facts = {};
-  if (stat((path + ".gz").c_str(), &facts) == 0 ||
-      stat(path.c_str(), &facts) != 0) {
+  struct stat file_info = {};
+  if (stat((path + ".gz").c_str(), &file_info) == 0 ||
+      stat(path.c_str(), &file_info) != 0) {
     path += ".gz";
   }
-  if (S_ISFIFO(facts.st_mode)) {
+  if (S_ISFIFO(file_info.st_mode)) {
     return InvalidArgument("%s: it is a pipe, and every rank must read it",
                            path);
   }
@@ -103,6 +106,8 @@ absl::StatusOr<std::vector<uint8_t>> ReadFile(std::string& path, bool images) {
   return items;
 }
 
+// Reads the files of images and of labels whose paths start with `stem`, and
+// checks that they fit each other.
 absl::StatusOr<Examples> ReadExamples(const std::string& stem) {
   std::string images_path = stem + "-images-idx3-ubyte";
   std::string labels_path = stem + "-labels-idx1-ubyte";

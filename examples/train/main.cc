@@ -1,4 +1,19 @@
-// Trains a classifier for Fashion-MNIST on several ranks, data-parallel.
+// How to train a model on several processes with data parallelism, as PyTorch's
+// DistributedDataParallel does. The model is a classifier for Fashion-MNIST.
+//
+//   tools/bazel run //examples/train -- --ranks=2 --epochs=3
+//
+// Each process, or rank, does this:
+//   1. It joins the job's process group (Main).
+//   2. It builds the model, and wraps its parameters in DataParallel (Train).
+//   3. It trains on its own share of the batches. Backward averages the
+//      gradients over all ranks, so the replicas stay identical (TrainEpoch).
+//
+// The program starts its own ranks, unless a launcher such as torchrun or
+// mpiexec has started it as one. Errors are absl::Status values, which
+// TANDEM_RETURN_IF_ERROR and TANDEM_ASSIGN_OR_RETURN pass up to main().
+//
+// docs/guides/training.md is the guide.
 
 #include <algorithm>
 #include <numeric>
@@ -46,14 +61,18 @@ using tandem::c10d::ProcessGroup;
 constexpr int64_t kBatchSize = 64;  // On each rank.
 constexpr double kLearningRate = 0.1;
 
+// Returns the sum of `value` over all ranks, each of which must call this.
+// Tensor::Borrow wraps existing memory without a copy. AllReduce works in place
+// and returns a future, and Wait blocks until the result is there.
 absl::StatusOr<double> SumOverRanks(const ProcessGroup& group, double value) {
   TANDEM_RETURN_IF_ERROR(
       group.AllReduce(Tensor::Borrow(absl::MakeSpan(&value, 1))).Wait());
   return value;
 }
 
-// Returns the mean loss. All ranks shuffle alike, and each takes its own
-// batches.
+// Trains for one pass over `examples`, and returns the mean loss over all
+// ranks. Every rank's `random` has the same state, so all shuffle alike, and
+// each takes different batches of that order.
 absl::StatusOr<double> TrainEpoch(const ProcessGroup& group, const Mlp& model,
                                   const Examples& examples,
                                   const Allocator& allocator,
@@ -62,8 +81,9 @@ absl::StatusOr<double> TrainEpoch(const ProcessGroup& group, const Mlp& model,
   std::iota(order.begin(), order.end(), 0);
   std::shuffle(order.begin(), order.end(), random);
 
+  // Every rank must make the same number of steps, so the remainder is dropped.
   const int64_t steps = examples.size() / (kBatchSize * group.size());
-  ProgressBar bar("training", steps, /*wanted=*/group.rank() == 0);
+  ProgressBar bar("training", steps, /*enabled=*/group.rank() == 0);
   Sgd sgd(model.parameters, {.learning_rate = kLearningRate});
   double total_loss = 0;
   for (int64_t step = 0; step < steps; ++step) {
@@ -81,7 +101,8 @@ absl::StatusOr<double> TrainEpoch(const ProcessGroup& group, const Mlp& model,
   return SumOverRanks(group, total_loss / (steps * group.size()));
 }
 
-// Returns the share of `examples` that the model gets right.
+// Returns the fraction of `examples` that the model classifies correctly. The
+// ranks divide the examples among them, so every rank must call this.
 absl::StatusOr<double> Accuracy(const ProcessGroup& group, const Mlp& model,
                                 const Examples& examples,
                                 const Allocator& allocator) {
@@ -93,6 +114,8 @@ absl::StatusOr<double> Accuracy(const ProcessGroup& group, const Mlp& model,
     TANDEM_ASSIGN_OR_RETURN(const Batch batch,
                             examples.Gather(indices, allocator));
     const Variable logits = model(batch.images);
+    // An error in the forward pass travels in its result. With no Backward to
+    // return it, check for it here.
     TANDEM_RETURN_IF_ERROR(logits.status());
     correct += batch.CountCorrect(logits.value());
   }
@@ -100,6 +123,8 @@ absl::StatusOr<double> Accuracy(const ProcessGroup& group, const Mlp& model,
   return total / examples.size();
 }
 
+// Loads the data set from --data, and checks that it has at least one batch for
+// each of `ranks` ranks.
 absl::StatusOr<FashionMnist> LoadDataFor(int64_t ranks) {
   TANDEM_ASSIGN_OR_RETURN(FashionMnist data,
                           FashionMnist::Load(absl::GetFlag(FLAGS_data)));
@@ -109,15 +134,19 @@ absl::StatusOr<FashionMnist> LoadDataFor(int64_t ranks) {
       data.train.size(), ranks, kBatchSize);
 }
 
-// The work of one rank.
+// Runs one rank: builds the model, trains and evaluates it for --epochs, and
+// closes the group. Only rank 0 prints, and writes the report.
 absl::Status Train(const ProcessGroup& group) {
   const std::string report_path =
       group.rank() == 0 ? absl::GetFlag(FLAGS_report) : "";
   TANDEM_RETURN_IF_ERROR(Report::CheckWritable(report_path));
   TANDEM_ASSIGN_OR_RETURN(const FashionMnist data, LoadDataFor(group.size()));
-  // Products this small gain nothing from threads. Give a larger model
-  // group.cores_per_rank().
+  // Matrix products this small gain nothing from more threads. For a larger
+  // model, pass group.cores_per_rank().
   tandem::autograd::LimitMatMulThreads(1);
+  // A caching allocator reuses freed blocks, so later steps need no new memory
+  // from the system. An operation allocates its result from its input's
+  // allocator.
   TANDEM_ASSIGN_OR_RETURN(
       const auto allocator,
       tandem::allocator::CachingAllocator::Create(tandem::Device::Cpu()));
@@ -125,6 +154,8 @@ absl::Status Train(const ProcessGroup& group) {
   TANDEM_ASSIGN_OR_RETURN(
       const Mlp model,
       Mlp::Create({kPixels, 256, 128, kClasses}, random, allocator));
+  // This gives every rank the parameters of rank 0. For as long as `parallel`
+  // lives, Backward also averages their gradients over the group.
   TANDEM_ASSIGN_OR_RETURN(const DataParallel parallel,
                           DataParallel::Create(group, model.parameters));
 
@@ -154,6 +185,8 @@ absl::Status Train(const ProcessGroup& group) {
              : tandem::DataLoss("the ranks' models have drifted apart");
 }
 
+// Runs first in the process that the user started, which checks the flags and
+// launches --ranks copies of this program, and then in each copy, as a rank.
 absl::Status Main(const tandem::CommandLine& line) {
   if (absl::GetFlag(FLAGS_epochs) < 1) {
     return tandem::InvalidArgument("--epochs must be at least 1, not %d",
@@ -163,14 +196,16 @@ absl::Status Main(const tandem::CommandLine& line) {
       const auto backend,
       tandem::c10d::BackendByName(absl::GetFlag(FLAGS_backend)));
   if (!tandem::c10d::StartedByLauncher()) {
-    // Checked here first, so that a fault is reported once and not by every
-    // rank.
+    // Check the files before launching, so that a problem is reported once and
+    // not by every rank.
     TANDEM_RETURN_IF_ERROR(Report::CheckWritable(absl::GetFlag(FLAGS_report)));
     TANDEM_RETURN_IF_ERROR(LoadDataFor(absl::GetFlag(FLAGS_ranks)).status());
     return tandem::c10d::Launch({.command = line.command,
                                  .ranks = absl::GetFlag(FLAGS_ranks),
                                  .prefix_output = false});
   }
+  // InitProcessGroup reads this process's rank and the store's address from the
+  // launcher's environment variables, and returns once all ranks have joined.
   TANDEM_ASSIGN_OR_RETURN(
       const ProcessGroup group,
       tandem::c10d::InitProcessGroup(
@@ -186,6 +221,8 @@ absl::Status Main(const tandem::CommandLine& line) {
 }  // namespace example
 
 int main(int argc, char** argv) {
+  // RunProgram parses the flags, calls Main, and turns an error into a one-line
+  // message and an exit code.
   return tandem::RunProgram(
       argc, argv,
       {.usage = "Trains a classifier for Fashion-MNIST on several ranks."},

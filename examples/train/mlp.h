@@ -14,10 +14,16 @@
 namespace example {
 
 // A multilayer perceptron, with ReLU between its layers.
+//
+// Tandem has no counterpart of torch.nn.Module. A model is a list of parameters
+// and a function of them. A Variable is a tensor that records its history for
+// Backward; Variables are handles, so a copy of an Mlp shares its parameters.
 struct Mlp {
   using Variable = tandem::autograd::Variable;
 
-  // He's initialisation, with biases of zero.
+  // Creates a model whose layer i maps widths[i] features to widths[i + 1]. The
+  // weights get He initialisation, and the biases are zero. `allocator` must be
+  // on the CPU.
   static absl::StatusOr<Mlp> Create(absl::Span<const int64_t> widths,
                                     std::mt19937_64& random,
                                     const tandem::Allocator& allocator) {
@@ -40,7 +46,9 @@ struct Mlp {
     return model;
   }
 
-  // From [n, first width] to [n, last width].
+  // Runs the forward pass, from [n, first width] to [n, last width]. No step
+  // needs an error check: an operation that fails returns a Variable that
+  // carries the error on to Backward, or to status().
   Variable operator()(const tandem::Tensor& inputs) const {
     return (*this)(Variable::Constant(inputs));
   }

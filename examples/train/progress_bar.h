@@ -12,17 +12,21 @@
 
 namespace example {
 
-// Draws on standard output if that is a terminal, and erases itself at the end.
+// A one-line progress bar on standard output, which erases itself when it is
+// destroyed. It draws nothing unless it is enabled and the output is a
+// terminal.
 class ProgressBar {
  public:
-  ProgressBar(std::string label, int64_t steps, bool wanted)
+  ProgressBar(std::string label, int64_t steps, bool enabled)
       : label_(std::move(label)),
         steps_(steps),
-        visible_(wanted && isatty(STDOUT_FILENO) != 0) {}
+        visible_(enabled && isatty(STDOUT_FILENO) != 0) {}
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar() { Draw(""); }
 
+  // Shows that `done` of the steps have finished. Redraws only if the bar
+  // grows.
   void Update(int64_t done) {
     const int64_t filled = done * kWidth / steps_;
     if (std::exchange(filled_, filled) == filled) return;
@@ -31,11 +35,14 @@ class ProgressBar {
   }
 
  private:
+  // The length of the bar, in characters.
   static constexpr int kWidth = 40;
 
+  // Replaces the terminal's current line with `text`.
   void Draw(const std::string& text) const {
     if (!visible_) return;
-    // With wrapping off, a narrow terminal cuts the line short.
+    // The escape codes clear the line, and turn wrapping off while printing, so
+    // that a narrow terminal cuts the line short instead of scrolling.
     absl::PrintF("\r\033[K\033[?7l%s\033[?7h", text);
     std::fflush(stdout);
   }
@@ -43,6 +50,7 @@ class ProgressBar {
   const std::string label_;
   const int64_t steps_;
   const bool visible_;
+  // How many characters of the bar were filled when it was last drawn.
   int64_t filled_ = -1;
 };
 

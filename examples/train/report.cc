@@ -20,6 +20,7 @@ absl::Status Report::CheckWritable(const std::string& path) {
   std::error_code ignored;
   const bool existed =
       std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+  // Opening for appending does not erase an existing report.
   if (!std::ofstream(path, std::ios::app)) {
     return tandem::SystemError("cannot write the report " + path);
   }
@@ -30,13 +31,16 @@ absl::Status Report::CheckWritable(const std::string& path) {
 absl::Status Report::Inspect(
     const tandem::c10d::ProcessGroup& group,
     absl::Span<const tandem::autograd::Variable> parameters) {
+  // Each rank compares its parameters with rank 0's, and an allreduce then
+  // combines the answers.
   replicas_identical = true;
   for (const auto& parameter : parameters) {
-    TANDEM_ASSIGN_OR_RETURN(const Tensor rank_zeros, parameter.value().Clone());
-    TANDEM_RETURN_IF_ERROR(group.Broadcast(rank_zeros, 0).Wait());
+    TANDEM_ASSIGN_OR_RETURN(const Tensor from_rank_zero,
+                            parameter.value().Clone());
+    TANDEM_RETURN_IF_ERROR(group.Broadcast(from_rank_zero, 0).Wait());
     replicas_identical &=
-        std::memcmp(rank_zeros.data(), parameter.value().data(),
-                    rank_zeros.nbytes()) == 0;
+        std::memcmp(from_rank_zero.data(), parameter.value().data(),
+                    from_rank_zero.nbytes()) == 0;
   }
   TANDEM_RETURN_IF_ERROR(
       group
@@ -46,6 +50,7 @@ absl::Status Report::Inspect(
 
   rusage usage = {};
   getrusage(RUSAGE_SELF, &usage);
+  // Linux reports ru_maxrss in KiB.
   peak_rss_bytes = int64_t{usage.ru_maxrss} * 1024;
   return group
       .AllReduce(Tensor::Borrow(absl::MakeSpan(&peak_rss_bytes, 1)),

@@ -11,26 +11,36 @@
 
 namespace example {
 
-// What a training run has to say for itself.
+// The results of a training run, which --report writes as JSON for tests and
+// benchmarks to read.
 struct Report {
-  // Fails if Write could not create `path`, unless that is empty. Changes
-  // nothing.
+  // Returns an error if Write could not create `path`, so that a run can fail
+  // before it trains. An empty path is accepted. Leaves the file as it was.
   static absl::Status CheckWritable(const std::string& path);
 
-  // A collective call that fills in the last two fields.
+  // Fills in `replicas_identical` and `peak_rss_bytes`. It runs collectives, so
+  // every rank of `group` must call it.
   absl::Status Inspect(const tandem::c10d::ProcessGroup& group,
                        absl::Span<const tandem::autograd::Variable> parameters);
 
-  // As JSON. With an empty path, these do nothing.
+  // Writes the fields to `path` as JSON. Does nothing if `path` is empty.
   absl::Status Write(const std::string& path) const;
+
+  // Writes `text` and a newline to `path`. Does nothing if `path` is empty.
   static absl::Status WriteText(const std::string& path,
                                 const std::string& text);
 
+  // The training time of each epoch.
   std::vector<double> epoch_seconds;
-  size_t backing_calls = 0;  // By the allocator, in the last epoch.
+  // How often the caching allocator had to call the system in the last epoch.
+  // It is 0 once the cache is warm.
+  size_t backing_calls = 0;
+  // The fraction of the test set that was classified correctly.
   double test_accuracy = 0;
+  // Whether every rank's parameters have exactly the same bits.
   bool replicas_identical = false;
-  int64_t peak_rss_bytes = 0;  // Of the largest rank.
+  // The peak resident memory of the rank that used the most.
+  int64_t peak_rss_bytes = 0;
 };
 
 }  // namespace example
