@@ -3,7 +3,17 @@ load("//tools/build:defs.bzl", "tandem_library")
 # Backward passes through RPCs, and an optimizer for parameters on other workers.
 tandem_library(
     name = "distributed",
-    srcs = glob(["*.cc"]),
+    srcs = [
+        "context/context.cc",
+        "context/context_state.cc",
+        "context/registry.cc",
+        "context/watchdog.cc",
+        "optimizer/optimizer.cc",
+        "pass/backward.cc",
+        "pass/receive_node.cc",
+        "pass/worker_pass.cc",
+        "wire/codec.cc",
+    ],
     hdrs = [
         "context.h",
         "optimizer.h",
@@ -22,11 +32,12 @@ tandem_library(
     ],
     private_hdrs = [
         "context/context_state.h",
-        "pass/worker_pass.h",
-        "wire/protocol.h",
-        "pass/receive_node.h",
         "context/registry.h",
         "context/watchdog.h",
+        "optimizer/handlers.h",
+        "pass/receive_node.h",
+        "pass/worker_pass.h",
+        "wire/protocol.h",
     ],
     visibility = ["//visibility:public"],
     deps = [

@@ -1,5 +1,7 @@
-// One backward pass across processes. docs/distributed-autograd.md is the
-// manual.
+// Distributed autograd: a backward pass that follows RPCs across processes.
+// Each worker creates a Runtime. The worker that trains opens a ScopedContext,
+// makes its calls in it, and calls Backward on it.
+// docs/guides/distributed-autograd.md is the guide.
 
 #ifndef TANDEM_AUTOGRAD_DISTRIBUTED_CONTEXT_H_
 #define TANDEM_AUTOGRAD_DISTRIBUTED_CONTEXT_H_
@@ -21,48 +23,57 @@ namespace tandem::autograd::distributed {
 class ContextState;
 class Registry;
 
+// Settings for Context::Backward.
 struct PassOptions {
-  // Whether the graph can be run again, on every worker.
+  // Whether every worker keeps its graph, so that the pass can be run again.
   bool keep_graph = false;
 
-  // For the other workers' parts. One that stops answering is noticed sooner,
-  // after the lease.
+  // How long to wait for the other workers' shares of the pass. A worker that
+  // stops answering altogether is noticed sooner, after RuntimeOptions::lease.
   absl::Duration timeout = absl::Minutes(10);
 };
 
-// Records the Variables that calls carry between workers, and keeps the
-// gradients of the passes that go back along them.
+// A distributed autograd context. It records the Variables that calls carry
+// between workers, and holds the gradients of the backward passes that go back
+// along those calls.
 //
-// A thread's calls are in the context that it has entered. So are their
-// handlers, and the calls that those make.
+// A call is in the context that its thread has entered. So is the call's
+// handler, and so are the calls that the handler makes.
 //
-// A copyable, thread-safe handle, which does not keep the context from ending.
+// A copyable, thread-safe handle. It does not keep the context from ending: the
+// ScopedContext decides that.
 class Context {
  public:
-  // The calling thread's.
+  // Returns the context that the calling thread is in, or FailedPrecondition.
   static absl::StatusOr<Context> Current();
 
-  // Unique among the job's agents.
+  // Returns the context's id, which is the same on every worker and unique in
+  // the job.
   uint64_t id() const;
 
-  // Why it has ended on this worker, if it has.
+  // Returns OK while the context is alive on this worker, and afterwards why it
+  // ended.
   absl::Status status() const;
 
-  // Puts the calling thread in it, while the result lives. Other threads and a
-  // Future's callbacks need this.
-  using Scope = c10d::rpc::BaggageScope;
+  // A guard that keeps a thread in a context for as long as the guard lives.
+  using Scope = c10d::rpc::internal::BaggageScope;
+
+  // Puts the calling thread in this context while the result lives. Threads
+  // other than the context's creator need this, as do the callbacks of a
+  // Future.
   Scope Enter() const;
 
-  // As autograd::Backward, through every worker that the loss depends on. The
-  // gradients go to this context, and not to grad(). The first error on any
-  // worker stops them all, and names that worker.
+  // Runs a backward pass, as autograd::Backward does, through every worker that
+  // the loss depends on, and blocks until it ends. The gradients accumulate in
+  // this context, not in Variable::grad(). The first error on any worker stops
+  // the pass on all, and names that worker.
   absl::Status Backward(const Variable& loss,
                         const PassOptions& options = {}) const;
   absl::Status Backward(absl::Span<const Output> outputs,
                         const PassOptions& options = {}) const;
 
-  // The gradient of a parameter on this worker, summed over the context's
-  // passes. NotFound if it has none.
+  // Returns the gradient of a parameter on this worker, summed over the
+  // context's passes, or NotFound if it has none.
   absl::StatusOr<Tensor> grad(const Variable& parameter) const;
 
  protected:
@@ -72,28 +83,35 @@ class Context {
   std::shared_ptr<ContextState> state_;
 };
 
+// Settings for Runtime::Create.
 struct RuntimeOptions {
-  // How long a worker may fail to answer before this one frees that one's
-  // contexts, and ends the passes that need it. A busy worker still answers.
+  // How long another worker may fail to answer pings. After that, this worker
+  // frees the silent worker's contexts and fails the passes that need it. A
+  // worker that is merely busy still answers. At least 1 ms.
   absl::Duration lease = absl::Seconds(30);
 };
 
-// An agent's share of distributed autograd. It serves until that shuts down.
+// Distributed autograd on one worker. It serves the other workers' passes
+// through an agent, until that agent shuts down.
 //
 // A copyable, thread-safe handle.
 class Runtime {
  public:
-  // Each worker that takes part calls it once, before it starts `agent`.
+  // Attaches distributed autograd to `agent`. Each worker that takes part must
+  // call this once, before it starts the agent.
   static absl::StatusOr<Runtime> Create(c10d::rpc::Agent& agent,
                                         const RuntimeOptions& options = {});
 
-  // How many this worker has memory for, whoever owns them.
+  // Returns the number of live contexts on this worker, whichever worker owns
+  // them.
   size_t num_contexts() const;
 
-  // Other workers free a context shortly after its owner has. Returns whether
-  // this one has none left within `timeout`.
+  // Blocks until this worker has no live context, and returns false if
+  // `timeout` passes first. Other workers free a context shortly after its
+  // owner does.
   bool AwaitNoContexts(absl::Duration timeout) const;
 
+  // Returns a client of the agent that this runtime is attached to.
   const c10d::rpc::Client& client() const;
 
  private:
@@ -105,12 +123,12 @@ class Runtime {
   std::shared_ptr<Registry> registry_;
 };
 
-// A new context, which this worker owns and the calling thread is in. At the
-// end of the scope it is freed on every worker, and its passes are cancelled.
-// It must end on the thread that made it.
+// Creates a context that this worker owns, and puts the calling thread in it.
+// The destructor frees the context on every worker and cancels its passes. It
+// must run on the thread that ran the constructor.
 class [[nodiscard]] ScopedContext : public Context {
  public:
-  // It has an error for its status unless the agent is serving.
+  // If the agent has not been started or has shut down, status() is an error.
   explicit ScopedContext(const Runtime& runtime);
   ScopedContext(const ScopedContext&) = delete;
   ScopedContext& operator=(const ScopedContext&) = delete;
@@ -118,18 +136,18 @@ class [[nodiscard]] ScopedContext : public Context {
 
  private:
   const std::shared_ptr<Registry> registry_;
-  const c10d::rpc::BaggageScope entered_;
+  const Scope entered_;
 };
 
 }  // namespace tandem::autograd::distributed
 
 namespace tandem::c10d::rpc {
 
-// A Variable arrives on the CPU. In a context it keeps its history. Outside one
-// it is good for inference, and a pass that reaches it fails unless it was a
-// constant.
+// Lets calls carry Variables, which arrive on the CPU. A Variable that is sent
+// in a context keeps its history. One that is sent outside a context is good
+// for inference, but a pass that reaches it fails, unless it was a constant.
 template <>
-struct Codec<autograd::Variable> : internal::MadeOf<> {
+struct Codec<autograd::Variable> : internal::BuiltInCodec<> {
   static std::string Name() { return "variable"; }
   static void Write(Writer& out, const autograd::Variable& variable);
   static void Read(Reader& in, autograd::Variable& variable);

@@ -12,17 +12,21 @@
 
 namespace tandem::autograd::distributed {
 
-// Steps parameters where they live, by the gradients that a context has there.
-// It keeps an ordinary optimizer on each of their owners.
+// Updates parameters on the workers that own them, using the gradients that a
+// context holds there. It keeps an ordinary optimizer on each owner.
 //
-// A worker makes one step at a time, whoever asks. It does not hold up its
-// other handlers or passes for that, so those must not be using the parameters.
+// A worker runs one optimizer step at a time, whichever worker asks for it. Its
+// other handlers and passes keep running meanwhile, so they must not be using
+// the parameters.
 //
 // Move-only and thread-compatible.
 class DistributedOptimizer {
  public:
+  // The update rule, SGD or Adam, with its options.
   using Rule = std::variant<SgdOptions, AdamOptions>;
 
+  // Creates an optimizer on each worker that owns some of `parameters`, and
+  // blocks until all have answered.
   static absl::StatusOr<DistributedOptimizer> Create(
       const Runtime& runtime,
       absl::Span<const c10d::rpc::Remote<Variable>> parameters,
@@ -31,10 +35,11 @@ class DistributedOptimizer {
   DistributedOptimizer(DistributedOptimizer&&) = default;
   DistributedOptimizer& operator=(DistributedOptimizer&&) = default;
 
-  // Returns when every owner has answered. After an error, some may have
-  // stepped.
+  // Updates every parameter that has a gradient in `context`, and blocks until
+  // every owner has answered. After an error, some owners may have stepped.
   absl::Status Step(const Context& context) const;
 
+  // The learning rate is sent to the owners with each Step.
   double learning_rate() const { return learning_rate_; }
   void set_learning_rate(double rate) { learning_rate_ = rate; }
 
@@ -44,12 +49,10 @@ class DistributedOptimizer {
 
   c10d::rpc::Client client_;
   double learning_rate_;
+
+  // One optimizer on each owner, for the parameters there.
   std::vector<c10d::rpc::Remote<std::unique_ptr<Optimizer>>> shards_;
 };
-
-// For Tandem's own components. Runtime::Create calls it, to register what the
-// owners run.
-absl::Status ServeOptimizers(c10d::rpc::Agent& agent);
 
 }  // namespace tandem::autograd::distributed
 

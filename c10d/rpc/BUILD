@@ -1,6 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library")
 
-# Calls of C++ functions on other processes.
+# Remote procedure calls: agents that call C++ functions on other processes.
 tandem_library(
     name = "rpc",
     srcs = [
@@ -8,7 +8,7 @@ tandem_library(
         "agent/agent_impl.cc",
         "agent/calling.cc",
         "agent/handler_pool.cc",
-        "agent/references.cc",
+        "agent/reference_counter.cc",
         "agent/serving.cc",
         "agent/shutdown.cc",
         "transport/link.cc",
@@ -32,12 +32,12 @@ tandem_library(
         "@com_google_absl//absl/strings",
     ],
     private_hdrs = [
+        "agent/agent_impl.h",
         "agent/handler_pool.h",
+        "agent/reference_counter.h",
         "transport/link.h",
         "transport/mesh.h",
         "transport/network.h",
-        "agent/references.h",
-        "agent/agent_impl.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
@@ -51,7 +51,8 @@ tandem_library(
     ],
 )
 
-# All that parses a peer's bytes.
+# Serialisation and framing: all the code that parses a peer's bytes. It is a target of its own
+# so that the fuzzer needs nothing else.
 tandem_library(
     name = "wire",
     srcs = [
@@ -73,6 +74,7 @@ tandem_library(
     ],
 )
 
+# Times calls between two agents in one process.
 tandem_benchmark(
     name = "call_benchmark",
     srcs = ["benchmark/call_benchmark.cc"],

@@ -1,4 +1,5 @@
-// Calls of C++ functions on other processes. docs/rpc.md is the manual.
+// Remote procedure calls: an Agent registers C++ functions by name and calls
+// those of other processes. docs/guides/rpc.md is the guide.
 
 #ifndef TANDEM_C10D_RPC_AGENT_H_
 #define TANDEM_C10D_RPC_AGENT_H_
@@ -20,12 +21,15 @@
 
 namespace tandem::c10d::rpc {
 
+// Settings for Agent::Create.
 struct AgentOptions {
-  // Unique in the job. By default "worker" and the rank.
+  // This worker's name, which must be unique in the job. If empty, it is
+  // "worker" followed by the rank.
   std::string name;
 
-  // As in InitOptions: by default they come from the launcher's variables. The
-  // store is needed only during creation.
+  // The worker's rank, the number of workers, and the store through which they
+  // find each other. As in InitOptions, each comes from the launcher's
+  // environment variables by default. The store is needed only during creation.
   std::optional<int> rank;
   std::optional<int> size;
   std::shared_ptr<Store> store;
@@ -33,65 +37,78 @@ struct AgentOptions {
   // Tells apart sets of agents that are created at the same time on one store.
   std::string job = "default";
 
-  absl::Duration timeout = absl::Minutes(1);  // For each call.
+  // How long a call waits for its reply, unless its CallOptions say otherwise.
+  absl::Duration timeout = absl::Minutes(1);
+
+  // How long Create waits for the other workers.
   absl::Duration creation_timeout = absl::Minutes(10);
 
-  // How many handlers run at once. One that waits for a Future does not count.
+  // How many handlers may run at once. A handler that is waiting for a Future
+  // does not count.
   int threads = 16;
 
-  // For a request or a reply, with its tensors. The least of all workers'
-  // holds.
+  // The largest request or reply, including its tensors. If workers give
+  // different limits, the smallest applies to all. At least 4096.
   size_t max_message_bytes = size_t{1} << 30;
 
-  NetworkOptions network;  // For workers on other hosts.
+  // Chooses the address at which workers on other hosts connect to this one.
+  NetworkOptions network;
 
-  // For those on this one too, if any worker says so.
+  // Connects workers on the same host by TCP too, rather than by local sockets
+  // and shared memory. It applies to the whole job if any worker sets it.
   bool always_use_tcp = false;
 };
 
 namespace internal {
 
+// Answers `call` with what its handler returned. There is an overload for each
+// kind of result: a plain value, a Status, a StatusOr, and a Future, which is
+// sent once it is ready.
 template <typename T>
-void Answer(const std::shared_ptr<Incoming>& call, const T& value) {
+void SendResult(const std::shared_ptr<IncomingCall>& call, const T& value) {
   call->Reply([&](Writer& out) { out.Write(value); });
 }
-inline void Answer(const std::shared_ptr<Incoming>& call,
-                   const absl::Status& status) {
+inline void SendResult(const std::shared_ptr<IncomingCall>& call,
+                       const absl::Status& status) {
   status.ok() ? call->Reply([](Writer&) {}) : call->Fail(status);
 }
 template <typename T>
-void Answer(const std::shared_ptr<Incoming>& call,
-            const absl::StatusOr<T>& result) {
-  result.ok() ? Answer(call, *result) : call->Fail(result.status());
+void SendResult(const std::shared_ptr<IncomingCall>& call,
+                const absl::StatusOr<T>& result) {
+  result.ok() ? SendResult(call, *result) : call->Fail(result.status());
 }
 template <typename T>
-void Answer(const std::shared_ptr<Incoming>& call, const Future<T>& future) {
-  future.OnReady([call](const Result<T>& result) { Answer(call, result); });
+void SendResult(const std::shared_ptr<IncomingCall>& call,
+                const Future<T>& future) {
+  future.OnReady([call](const Result<T>& result) { SendResult(call, result); });
 }
 
+// Wraps a typed function as a type-erased Handler, which checks the caller's
+// signature, decodes the arguments, calls `function` and sends its result.
 template <typename R, typename... Args>
 Handler MakeHandler(std::function<R(const Request&, Args...)> function) {
-  return
-      [function = std::move(function)](const std::shared_ptr<Incoming>& call) {
-        using Value = typename tandem::internal::Unwrap<R>::type;
-        TANDEM_RETURN_IF_ERROR(
-            call->Expect(SignatureOf<Value, std::decay_t<Args>...>()));
-        std::tuple<std::decay_t<Args>...> arguments;
-        call->arguments().Read(arguments);
-        TANDEM_RETURN_IF_ERROR(call->arguments().Finish());
-        const auto run = [&](auto&... values) {
-          return function(call->request(), std::move(values)...);
-        };
-        if constexpr (std::is_void_v<R>) {
-          std::apply(run, arguments);
-          Answer(call, absl::OkStatus());
-        } else {
-          Answer(call, std::apply(run, arguments));
-        }
-        return absl::OkStatus();
-      };
+  return [function =
+              std::move(function)](const std::shared_ptr<IncomingCall>& call) {
+    using Value = typename tandem::internal::Unwrap<R>::type;
+    TANDEM_RETURN_IF_ERROR(
+        call->CheckSignature(SignatureOf<Value, std::decay_t<Args>...>()));
+    std::tuple<std::decay_t<Args>...> arguments;
+    call->arguments().Read(arguments);
+    TANDEM_RETURN_IF_ERROR(call->arguments().Finish());
+    const auto run = [&](auto&... values) {
+      return function(call->request(), std::move(values)...);
+    };
+    if constexpr (std::is_void_v<R>) {
+      std::apply(run, arguments);
+      SendResult(call, absl::OkStatus());
+    } else {
+      SendResult(call, std::apply(run, arguments));
+    }
+    return absl::OkStatus();
+  };
 }
 
+// Wraps a function that does not take a Request as its first parameter.
 template <typename R, typename... Args>
 Handler MakeHandler(std::function<R(Args...)> function) {
   return MakeHandler(std::function<R(const Request&, Args...)>(
@@ -102,14 +119,19 @@ Handler MakeHandler(std::function<R(Args...)> function) {
 
 }  // namespace internal
 
-// One worker of a job: it serves functions by name, and calls those of the
-// others.
+// One worker of an RPC job. It serves functions by name, and calls the
+// functions of other workers through the methods of Client.
 //
-// Thread-safe. Destroying it is ShutdownNow, and then waits for the handlers
-// and callbacks that are running, and for their threads.
+// The life of an agent is Create, Register for each function, Start, and
+// Shutdown. Handlers and the callbacks of calls run on the agent's thread
+// pools.
+//
+// Thread-safe. The destructor calls ShutdownNow, and then waits for the running
+// handlers and callbacks and for their threads.
 class Agent : public Client {
  public:
-  // Returns once it is connected to every other worker.
+  // Creates this process's agent. Blocks until it is connected to every other
+  // worker.
   static absl::StatusOr<std::unique_ptr<Agent>> Create(
       const AgentOptions& options = {});
 
@@ -118,33 +140,40 @@ class Agent : public Client {
   Agent& operator=(const Agent&) = delete;
   ~Agent();
 
-  // `handler` is a function or a lambda with arguments of the types in codec.h,
-  // and perhaps a `const Request&` before them. It returns void, a Status, or
-  // such a type, alone or in a StatusOr or a Future. It may throw, block and
-  // make calls, and may run on several threads at once.
+  // Lets any worker call `handler` by `name`. Returns AlreadyExists if the name
+  // is taken.
+  //
+  // `handler` is a function or a lambda whose parameters have types that
+  // codec.h supports, optionally after a `const Request&`. It returns void, a
+  // Status, or a supported type, alone or in a StatusOr or a Future. It may
+  // throw, block and make calls, and may run on several threads at once.
   template <typename F>
   absl::Status Register(std::string_view name, F handler,
                         const HandlerOptions& options = {}) {
-    return router().Register(
+    return impl().Register(
         name, internal::MakeHandler(std::function(std::move(handler))),
         options);
   }
 
-  // Begins to serve. Requests wait until then, so register the functions first.
-  void Start() { router().Start(); }
+  // Begins to serve requests. Those that arrive earlier are queued until this
+  // call, so register the functions first.
+  void Start() { impl().Start(); }
 
-  // Goes on serving until every worker has called it and no call is in flight
-  // anywhere, and then shuts down. It does not wait for a worker that is gone,
-  // but returns Unavailable for it. A worker that only serves spends its life
-  // here, so by default there is no timeout. ShutdownNow cancels it.
+  // Keeps serving until every worker has called Shutdown and no call is in
+  // flight anywhere, and then shuts down. Does not wait for a worker that is
+  // lost, but returns Unavailable for it.
+  //
+  // A worker that only serves spends its life in this call, so by default there
+  // is no timeout. ShutdownNow cancels the wait. A handler or callback cannot
+  // call Shutdown, which would wait for that very handler.
   absl::Status Shutdown(absl::Duration timeout = absl::InfiniteDuration()) {
-    return router().Shutdown(timeout);
+    return impl().Shutdown(timeout);
   }
 
-  // Shuts down without waiting for peers or handlers. Its own calls get
-  // Cancelled, and those made of it Unavailable. It may be called again, and
-  // from a handler.
-  void ShutdownNow() { router().ShutdownNow(); }
+  // Shuts down without waiting for peers or handlers. This worker's pending
+  // calls fail with Cancelled, and other workers' calls to it with Unavailable.
+  // May be called more than once, and from a handler.
+  void ShutdownNow() { impl().ShutdownNow(); }
 };
 
 }  // namespace tandem::c10d::rpc

@@ -1,4 +1,5 @@
-// Making calls, and referring to values on other workers.
+// Client, which makes remote calls, and Remote, a reference to a value that
+// stays on the worker that owns it (like PyTorch's RRef).
 
 #ifndef TANDEM_C10D_RPC_CLIENT_H_
 #define TANDEM_C10D_RPC_CLIENT_H_
@@ -21,6 +22,10 @@ class Remote;
 
 namespace internal {
 
+class ClientAccess;
+
+// Returns a function's signature as text, such as "(integer, string) -> real".
+// Every request carries it, and the callee compares it with its handler's.
 template <typename R, typename... Args>
 const std::string& SignatureOf() {
   static const std::string& signature =
@@ -28,11 +33,14 @@ const std::string& SignatureOf() {
   return signature;
 }
 
+// Whether values of type T can be sent.
 template <typename T>
 concept HasCodec = requires { Codec<T>::Name(); };
 
+// Returns the name of T in the signature of a Remote<T>, which need not have a
+// codec.
 template <typename T>
-std::string NameOfKept() {
+std::string ValueTypeName() {
   if constexpr (HasCodec<T>) {
     return Codec<T>::Name();
   } else {
@@ -40,6 +48,7 @@ std::string NameOfKept() {
   }
 }
 
+// Decodes the result of a call from its reply, or returns the call's error.
 template <typename R>
 Result<R> ReadResult(absl::StatusOr<Reader>& reply) {
   TANDEM_RETURN_IF_ERROR(reply.status());
@@ -55,36 +64,43 @@ Result<R> ReadResult(absl::StatusOr<Reader>& reply) {
 
 }  // namespace internal
 
-// The calling half of an Agent. After that has shut down, its calls fail.
+// The calling half of an Agent. Copy one into a handler that makes calls. It
+// may outlive its agent; calls fail once the agent has shut down.
 //
 // A copyable, thread-safe handle.
 class Client {
  public:
-  explicit Client(std::shared_ptr<internal::Router> router)
-      : router_(std::move(router)) {}
+  explicit Client(std::shared_ptr<internal::AgentInterface> impl)
+      : impl_(std::move(impl)) {}
 
-  int rank() const { return router_->rank(); }
+  // rank() and name() are this worker's, and size() is the number of workers.
+  int rank() const { return impl_->rank(); }
   int size() const { return static_cast<int>(names().size()); }
   const std::string& name() const { return names()[rank()]; }
 
-  // By rank.
-  const std::vector<std::string>& names() const { return router_->names(); }
+  // Returns the names of all workers, indexed by rank.
+  const std::vector<std::string>& names() const { return impl_->names(); }
 
-  // Runs the function of that name on a worker, which may be this one. The
-  // arguments are copied before it returns. Calls may run in any order.
+  // Runs the function registered as `function` on the worker `to`, which may be
+  // this one, and returns its result. The arguments are copied before Call
+  // returns. Calls may run in any order.
   //
+  // The future's error names the function and the worker:
   //   NotFound           there is no such worker or function
   //   InvalidArgument    the types are not the handler's
   //   ResourceExhausted  the request or the reply is too large
   //   Unavailable        the worker has died or shut down: see RanksAtFault
-  //   DeadlineExceeded, Cancelled   the handler may still run
-  // Any other error is the handler's. Each names the function and the worker.
+  //   DeadlineExceeded   no reply came in time; the handler may still run
+  //   Cancelled          the call was cancelled; the handler may still run
+  // Any other error is the handler's own.
   template <typename R = void, typename... Args>
   Future<R> Call(const Worker& to, std::string_view function,
                  const Args&... arguments) const {
     return CallWith<R>({}, to, function, arguments...);
   }
 
+  // Makes a call as Call does, with `options` such as a timeout or a stop
+  // token.
   template <typename R = void, typename... Args>
   Future<R> CallWith(const CallOptions& options, const Worker& to,
                      std::string_view function,
@@ -95,7 +111,7 @@ class Client {
         [promise = std::move(promise)](absl::StatusOr<Reader> reply) mutable {
           promise.SetWith([&] { return internal::ReadResult<R>(reply); });
         };
-    router_
+    impl_
         ->Call(options, to, function,
                internal::SignatureOf<R, std::decay_t<const Args>...>(),
                [&](Writer& out) { out.Write(arguments...); },
@@ -104,102 +120,122 @@ class Client {
     return future;
   }
 
-  // Calls a function that returns nothing, and hears no more of it.
+  // Calls a function that returns nothing, without asking for a reply. The
+  // status says only whether the request could be queued for sending; errors on
+  // the callee are not reported.
   template <typename... Args>
   absl::Status Notify(const Worker& to, std::string_view function,
                       const Args&... arguments) const {
     return NotifyWith({}, to, function, arguments...);
   }
 
+  // Sends a request as Notify does, with `options`.
   template <typename... Args>
   absl::Status NotifyWith(const CallOptions& options, const Worker& to,
                           std::string_view function,
                           const Args&... arguments) const {
-    return router_->Call(
+    return impl_->Call(
         options, to, function,
         internal::SignatureOf<void, std::decay_t<const Args>...>(),
         [&](Writer& out) { out.Write(arguments...); }, {});
   }
 
-  // Makes this worker the owner of `value`, which may have any type. A handler
-  // returns the result to leave its value here.
+  // Makes this worker the owner of `value`, which may have any type, and
+  // returns a reference to it. A handler can return the reference, so that the
+  // value itself stays on this worker.
   template <typename T>
   Remote<T> Keep(T value) const {
-    internal::Kept kept = {std::make_shared<T>(std::move(value)), &typeid(T),
-                           internal::NameOfKept<T>()};
+    internal::OwnedValue owned = {std::make_shared<T>(std::move(value)),
+                                  &typeid(T), internal::ValueTypeName<T>()};
     if constexpr (internal::HasCodec<T>) {
-      kept.write = [](Writer& out, const void* held) {
-        out.Write(*static_cast<const T*>(held));
+      owned.write = [](Writer& out, const void* erased) {
+        out.Write(*static_cast<const T*>(erased));
       };
     }
-    return Remote<T>(router_->Keep(std::move(kept)));
+    return Remote<T>(impl_->Keep(std::move(owned)));
   }
 
-  // For Tandem's own components.
-  internal::Router& router() const { return *router_; }
-
  private:
-  std::shared_ptr<internal::Router> router_;
+  friend class Agent;
+  friend class internal::ClientAccess;
+
+  internal::AgentInterface& impl() const { return *impl_; }
+
+  std::shared_ptr<internal::AgentInterface> impl_;
 };
 
-// A reference to a value that stays on its owner. Any worker may pass it to any
-// other. The value is freed once every holder has let go, died or shut down.
+namespace internal {
+
+// Reaches the agent behind a Client, for distributed autograd.
+class ClientAccess {
+ public:
+  static AgentInterface& AgentOf(const Client& client) { return client.impl(); }
+};
+
+}  // namespace internal
+
+// A reference to a value that stays on its owner, made by Client::Keep. Any
+// worker may pass it to any other as an argument or a result. The owner frees
+// the value once every worker that holds a reference has dropped it, died or
+// shut down.
 //
 // A copyable, thread-safe handle; it does not synchronise access to the value.
 template <typename T>
 class Remote {
  public:
-  // Refers to nothing.
+  // Creates a Remote that refers to nothing.
   Remote() = default;
 
-  // Its rank; -1 if there is none.
-  int owner() const { return hold_ ? hold_->owner : -1; }
+  // Returns the owner's rank, or -1 if this refers to nothing.
+  int owner() const { return reference_ ? reference_->owner : -1; }
 
-  // The value itself, which only its owner can have.
+  // Returns the value itself, without copying it. Fails on any worker but the
+  // owner.
   absl::StatusOr<std::shared_ptr<T>> Local() const {
-    if (hold_ == nullptr || hold_->kept.value == nullptr) {
+    if (reference_ == nullptr || reference_->owned.value == nullptr) {
       return FailedPrecondition(
           "this Remote's owner is rank %d, and not this worker", owner());
     }
-    if (*hold_->kept.type != typeid(T)) {
+    if (*reference_->owned.type != typeid(T)) {
       return InvalidArgument("this Remote's value is a %s, not a %s",
-                             hold_->kept.type->name(), typeid(T).name());
+                             reference_->owned.type->name(), typeid(T).name());
     }
-    return std::static_pointer_cast<T>(hold_->kept.value);
+    return std::static_pointer_cast<T>(reference_->owned.value);
   }
 
-  // A copy of it.
+  // Asks the owner for a copy of the value. T must have a codec.
   Future<T> Fetch(const CallOptions& options = {}) const {
-    const std::shared_ptr<internal::Router> router =
-        hold_ ? hold_->router.lock() : nullptr;
-    if (router == nullptr) {
+    const std::shared_ptr<internal::AgentInterface> agent =
+        reference_ ? reference_->agent.lock() : nullptr;
+    if (agent == nullptr) {
       return Future<T>(FailedPrecondition(
           "this Remote refers to nothing, or its agent is gone"));
     }
-    return Client(router).CallWith<T>(options, owner(), internal::kFetch,
-                                      *this);
+    return Client(agent).CallWith<T>(options, owner(), internal::kFetch, *this);
   }
 
  private:
   friend class Client;
   friend struct Codec<Remote>;
 
-  explicit Remote(std::shared_ptr<internal::Hold> hold)
-      : hold_(std::move(hold)) {}
+  explicit Remote(std::shared_ptr<internal::RemoteReference> reference)
+      : reference_(std::move(reference)) {}
 
-  std::shared_ptr<internal::Hold> hold_;
+  // Null if this refers to nothing.
+  std::shared_ptr<internal::RemoteReference> reference_;
 };
 
+// Sends the reference, and leaves the value on its owner.
 template <typename T>
-struct Codec<Remote<T>> : internal::MadeOf<> {
+struct Codec<Remote<T>> : internal::BuiltInCodec<> {
   static std::string Name() {
-    return "remote<" + internal::NameOfKept<T>() + ">";
+    return "remote<" + internal::ValueTypeName<T>() + ">";
   }
   static void Write(Writer& out, const Remote<T>& remote) {
-    out.WriteReference(remote.hold_);
+    out.WriteReference(remote.reference_);
   }
   static void Read(Reader& in, Remote<T>& remote) {
-    remote.hold_ = in.ReadReference();
+    remote.reference_ = in.ReadReference();
   }
 };
 

@@ -1,7 +1,8 @@
-// The types that arguments and results may have: numbers, enums, strings,
-// tensors, and vectors, maps, pairs, tuples and optionals of them.
+// Codecs, which serialise the arguments and results of calls. This file has
+// them for numbers, enums, strings and tensors, and for vectors, maps, pairs,
+// tuples and optionals of supported types.
 //
-// For a struct of your own, give it a name and list its fields:
+// To send a struct of your own, give it a name and list its fields:
 //
 //   struct Point {
 //     static constexpr char kRpcName[] = "point";
@@ -9,10 +10,10 @@
 //     double x, y;
 //   };
 //
-// For any other type that has a default constructor, specialise Codec with
+// To send any other type that has a default constructor, specialise Codec with
 //
 //   static std::string Name();  // Caller and handler must agree on it.
-//   static void Write(Writer&, const T&);  // At least one value.
+//   static void Write(Writer&, const T&);  // Must write at least one value.
 //   static void Read(Reader&, T&);
 
 #ifndef TANDEM_C10D_RPC_CODEC_H_
@@ -36,16 +37,19 @@
 namespace tandem::c10d::rpc {
 namespace internal {
 
-// Whether reading a T runs none of the user's code, so that any thread may.
+// Whether decoding a T runs only the library's code. Such a reply is decoded on
+// the I/O thread; any other is handed to a callback thread.
 template <typename T>
 concept BuiltIn = Codec<T>::kIsBuiltIn;
 
-// The base of the library's codecs, which are made of those of `Parts`.
-template <typename... Parts>
-struct MadeOf {
-  static constexpr bool kIsBuiltIn = (BuiltIn<Parts> && ...);
+// The base of the library's codecs. A container's codec lists the types of its
+// `Elements`, and counts as built in only if they all do.
+template <typename... Elements>
+struct BuiltInCodec {
+  static constexpr bool kIsBuiltIn = (BuiltIn<Elements> && ...);
 };
 
+// Returns the codec names of `Ts`, separated by commas.
 template <typename... Ts>
 std::string NamesOf() {
   std::string names;
@@ -56,12 +60,12 @@ std::string NamesOf() {
 }  // namespace internal
 
 template <>
-struct Codec<void> : internal::MadeOf<> {
+struct Codec<void> : internal::BuiltInCodec<> {
   static std::string Name() { return "void"; }
 };
 
 template <>
-struct Codec<bool> : internal::MadeOf<> {
+struct Codec<bool> : internal::BuiltInCodec<> {
   static std::string Name() { return "bool"; }
   static void Write(Writer& out, bool value) {
     out.WritePlain<uint8_t>(value ? 1 : 0);
@@ -71,9 +75,11 @@ struct Codec<bool> : internal::MadeOf<> {
   }
 };
 
-// Any two integer types agree. A value that does not fit is an error.
+// Sends an integer of any type as a sign and 64 bits, so the caller and the
+// handler may use different integer types. Reading fails with OutOfRange if the
+// value does not fit the reader's type.
 template <std::integral T>
-struct Codec<T> : internal::MadeOf<> {
+struct Codec<T> : internal::BuiltInCodec<> {
   static std::string Name() { return "integer"; }
   static void Write(Writer& out, T value) {
     out.Write(std::cmp_less(+value, 0));
@@ -94,8 +100,9 @@ struct Codec<T> : internal::MadeOf<> {
   }
 };
 
+// Sends any floating-point type as a double.
 template <std::floating_point T>
-struct Codec<T> : internal::MadeOf<> {
+struct Codec<T> : internal::BuiltInCodec<> {
   static std::string Name() { return "real"; }
   static void Write(Writer& out, T value) { out.WritePlain<double>(value); }
   static void Read(Reader& in, T& value) {
@@ -103,9 +110,10 @@ struct Codec<T> : internal::MadeOf<> {
   }
 };
 
+// Sends an enum as its underlying integer. All enum types share one name.
 template <typename T>
   requires std::is_enum_v<T>
-struct Codec<T> : internal::MadeOf<> {
+struct Codec<T> : internal::BuiltInCodec<> {
   static std::string Name() { return "enum"; }
   static void Write(Writer& out, T value) {
     out.Write(static_cast<std::underlying_type_t<T>>(value));
@@ -117,18 +125,18 @@ struct Codec<T> : internal::MadeOf<> {
   }
 };
 
-// Views and literals can be sent; what is received is a std::string.
+// Sends strings, string views and literals. The receiver gets a std::string.
 template <std::convertible_to<std::string_view> T>
-struct Codec<T> : internal::MadeOf<> {
+struct Codec<T> : internal::BuiltInCodec<> {
   static std::string Name() { return "string"; }
   static void Write(Writer& out, std::string_view text) { out.WriteText(text); }
   static void Read(Reader& in, std::string& text) { text = in.ReadText(); }
 };
 
-// It is copied during the call, after its stream has passed, and arrives
-// contiguous on the CPU.
+// Copies a tensor's elements during the call, after waiting for the work queued
+// on its stream. The tensor arrives contiguous, on the CPU.
 template <>
-struct Codec<Tensor> : internal::MadeOf<> {
+struct Codec<Tensor> : internal::BuiltInCodec<> {
   static std::string Name() { return "tensor"; }
   static void Write(Writer& out, const Tensor& tensor) {
     out.WriteTensor(tensor);
@@ -137,7 +145,7 @@ struct Codec<Tensor> : internal::MadeOf<> {
 };
 
 template <typename T>
-struct Codec<std::optional<T>> : internal::MadeOf<T> {
+struct Codec<std::optional<T>> : internal::BuiltInCodec<T> {
   static std::string Name() { return "optional<" + Codec<T>::Name() + ">"; }
   static void Write(Writer& out, const std::optional<T>& value) {
     out.Write(value.has_value());
@@ -150,7 +158,7 @@ struct Codec<std::optional<T>> : internal::MadeOf<T> {
 };
 
 template <typename T>
-struct Codec<std::vector<T>> : internal::MadeOf<T> {
+struct Codec<std::vector<T>> : internal::BuiltInCodec<T> {
   static std::string Name() { return "vector<" + Codec<T>::Name() + ">"; }
   static void Write(Writer& out, const std::vector<T>& values) {
     out.WritePlain<uint64_t>(values.size());
@@ -167,7 +175,7 @@ struct Codec<std::vector<T>> : internal::MadeOf<T> {
 };
 
 template <typename K, typename V>
-struct Codec<std::map<K, V>> : internal::MadeOf<K, V> {
+struct Codec<std::map<K, V>> : internal::BuiltInCodec<K, V> {
   static std::string Name() { return "map<" + internal::NamesOf<K, V>() + ">"; }
   static void Write(Writer& out, const std::map<K, V>& entries) {
     out.WritePlain<uint64_t>(entries.size());
@@ -183,8 +191,10 @@ struct Codec<std::map<K, V>> : internal::MadeOf<K, V> {
   }
 };
 
+// Write and Read accept anything that std::apply does, so pairs and the fields
+// of structs use them too.
 template <typename... Ts>
-struct Codec<std::tuple<Ts...>> : internal::MadeOf<Ts...> {
+struct Codec<std::tuple<Ts...>> : internal::BuiltInCodec<Ts...> {
   static std::string Name() { return "(" + internal::NamesOf<Ts...>() + ")"; }
   static void Write(Writer& out, const auto& tuple) {
     std::apply([&](const auto&... values) { out.Write(values...); }, tuple);
@@ -197,11 +207,14 @@ struct Codec<std::tuple<Ts...>> : internal::MadeOf<Ts...> {
 template <typename A, typename B>
 struct Codec<std::pair<A, B>> : Codec<std::tuple<A, B>> {};
 
+// Sends a struct that lists its fields, as at the top of this file. Its name is
+// kRpcName followed by the names of the fields' types.
 template <typename T>
   requires requires(T& value) { T::Fields(value); }
 struct Codec<T> {
   static std::string Name() {
-    static thread_local bool is_naming = false;  // It may contain itself.
+    // Stops the recursion for a struct that contains itself.
+    static thread_local bool is_naming = false;
     if (std::exchange(is_naming, true)) return T::kRpcName;
     std::string name = std::apply(
         []<typename... Fields>(const Fields&...) {

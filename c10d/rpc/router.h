@@ -1,4 +1,6 @@
-// What the templates of client.h and agent.h need of an agent, with no types.
+// The options of calls and handlers, and AgentInterface: the type-erased
+// interface through which the templates of client.h and agent.h route calls to
+// an agent's implementation.
 
 #ifndef TANDEM_C10D_RPC_ROUTER_H_
 #define TANDEM_C10D_RPC_ROUTER_H_
@@ -21,121 +23,167 @@
 
 namespace tandem::c10d::rpc {
 
-// A worker, by name or by rank.
+// Identifies a worker by its rank or by its name.
 using Worker = std::variant<int, std::string_view>;
 
+// Settings for one call, given to Client::CallWith or NotifyWith.
 struct CallOptions {
-  // By default AgentOptions::timeout.
+  // How long to wait for the reply. By default, AgentOptions::timeout.
   std::optional<absl::Duration> timeout;
 
-  // A request to stop fails the call with Cancelled, at once.
+  // A stop request on this token fails the call with Cancelled at once.
   std::stop_token stop;
 
-  // It is queued however much is waiting to be sent. For small messages that
-  // must not be lost.
+  // Queues the request however many bytes are already waiting to be sent to the
+  // worker, where another call would fail with ResourceExhausted. For small
+  // messages that must not be lost.
   bool is_urgent = false;
 };
 
-// A handler may take one of these before its arguments.
+// Describes the call that is being served. A handler receives it by taking a
+// `const Request&` as its first parameter.
 struct Request {
-  int caller;  // Its rank.
+  int caller;  // The caller's rank.
 
-  // Says when the caller has given up, by cancelling, a deadline or its death.
+  // Is stopped when the caller no longer wants the result, because it cancelled
+  // the call, timed out or died.
   std::stop_token stop;
 };
 
+// Settings for one function, given to Agent::Register.
 struct HandlerOptions {
-  // It runs at once, even if AgentOptions::threads handlers are running. For
-  // handlers that are short.
+  // Runs the handler at once, even if AgentOptions::threads handlers are
+  // already running. For short handlers.
   bool is_urgent = false;
 };
 
 namespace internal {
 
-using Fill = absl::FunctionRef<void(Writer&)>;
+// Writes the arguments of a request, or the result in a reply.
+using PayloadWriter = absl::FunctionRef<void(Writer&)>;
 
-// A request that is being served. If it is dropped unanswered, that is its
-// error.
-class Incoming {
+// A request that this worker is serving. The first call of Reply or Fail
+// answers it, from any thread, and later ones are ignored. If it is destroyed
+// unanswered, the caller gets Cancelled.
+class IncomingCall {
  public:
-  virtual ~Incoming() = default;
+  virtual ~IncomingCall() = default;
 
   virtual const Request& request() const = 0;
   virtual Reader& arguments() = 0;
 
-  // Fails unless the caller gave that signature.
-  virtual absl::Status Expect(std::string_view signature) const = 0;
+  // Fails unless the caller sent the same `signature`, which is the handler's.
+  virtual absl::Status CheckSignature(std::string_view signature) const = 0;
 
-  // Only the first of these counts.
-  virtual void Reply(Fill fill) = 0;
+  // Answers with the result that `write_payload` writes.
+  virtual void Reply(PayloadWriter write_payload) = 0;
+
+  // Answers with `error`.
   virtual void Fail(const absl::Status& error) = 0;
 };
 
-using Handler = std::function<absl::Status(const std::shared_ptr<Incoming>&)>;
+// A registered function with its types erased. It answers the call, now or
+// later, or else returns an error for the agent to send.
+using Handler =
+    std::function<absl::Status(const std::shared_ptr<IncomingCall>&)>;
 
-// Is given a call's reply or error, once. With no function, no reply is sent.
+// What the caller does when its call ends.
 struct Completion {
+  // Is called once, with the reply or the error. If it is empty, the request
+  // asks for no reply.
   absl::AnyInvocable<void(absl::StatusOr<Reader>)> function;
+
+  // Whether decoding the reply runs a user's codec, which the I/O thread must
+  // not do.
   bool runs_user_code = false;
 };
 
-// A value that stays where it is.
-struct Kept {
+// The value behind a Remote, with its type erased. Only its owner has it.
+struct OwnedValue {
   std::shared_ptr<void> value;
   const std::type_info* type = nullptr;
-  std::string name;                               // Its codec's.
-  void (*write)(Writer&, const void*) = nullptr;  // If it has a codec.
+
+  // The type's name in signatures: see ValueTypeName.
+  std::string name;
+
+  // Serialises the value for Remote::Fetch. Null if the type has no codec.
+  void (*write)(Writer&, const void*) = nullptr;
 };
 
-class Router;
+class AgentInterface;
 
-// What the copies of one Remote share.
-struct Hold {
-  ~Hold();
+// The state that the copies of one Remote share. On the owner it holds the
+// value. On any other worker it stands for one unit of the owner's reference
+// count. agent/reference_counter.h describes the protocol.
+struct RemoteReference {
+  // Drops the value on the owner. Elsewhere, tells the owner of the release.
+  ~RemoteReference();
 
-  std::weak_ptr<Router> router;
-  int owner = 0;
-  uint64_t id = 0;
-  Kept kept;  // On the owner.
+  std::weak_ptr<AgentInterface> agent;
+  int owner = 0;     // The owner's rank.
+  uint64_t id = 0;   // Unique among the values of that owner.
+  OwnedValue owned;  // Empty except on the owner.
 };
 
+// The built-in function that Remote::Fetch calls on the owner.
 inline constexpr std::string_view kFetch = "tandem/fetch";
 
-// Thread-safe. See Client and Agent for the contracts.
-class Router {
+// An agent without template parameters, implemented by AgentImpl. A method with
+// no comment here has the contract of its namesake in Client or Agent.
+//
+// Thread-safe.
+class AgentInterface {
  public:
-  virtual ~Router() = default;
+  virtual ~AgentInterface() = default;
 
   virtual int rank() const = 0;
   virtual const std::vector<std::string>& names() const = 0;
 
-  // Returns the error of a call that could not be sent, which `completion` gets
-  // too.
+  // Sends a request, whose arguments `write_payload` writes before this
+  // returns. If it cannot be sent, returns the error and also passes it to
+  // `completion`.
   virtual absl::Status Call(const CallOptions& options, const Worker& to,
                             std::string_view function,
-                            std::string_view signature, Fill fill,
+                            std::string_view signature,
+                            PayloadWriter write_payload,
                             Completion completion) = 0;
+
   virtual absl::Status Register(std::string_view name, Handler handler,
                                 const HandlerOptions& options) = 0;
-  virtual std::shared_ptr<Hold> Keep(Kept kept) = 0;
-  virtual void LetGo(const Hold& hold) = 0;
+  virtual std::shared_ptr<RemoteReference> Keep(OwnedValue owned) = 0;
+
+  // Tells the owner that this worker has dropped a borrowed reference.
+  virtual void Release(const RemoteReference& reference) = 0;
 
   virtual void Start() = 0;
+
+  // Returns whether the agent has been started and has not shut down.
   virtual bool is_serving() = 0;
+
   virtual absl::Status Shutdown(absl::Duration timeout) = 0;
   virtual void ShutdownNow() = 0;
+
+  // Waits for the running handlers and callbacks, and ends their threads. Call
+  // it after shutting down.
   virtual void JoinThreads() = 0;
 
-  // `find` is called on the I/O thread for each request that has baggage, and
-  // must not block. `on_lost` is told of each worker that has died or shut
-  // down. `for_reply` is called by the thread that makes a call, under a lock,
-  // and gives the baggage to read its reply with.
+  // The hooks through which distributed autograd attaches to an agent.
   struct Extension {
-    std::function<std::shared_ptr<Baggage>(uint64_t id)> find;
-    std::function<void(int rank, const absl::Status& how)> on_lost;
-    std::function<std::shared_ptr<Baggage>(std::shared_ptr<Baggage>)> for_reply;
+    // Returns this worker's baggage for the id in a request. Usually runs on
+    // the I/O thread, so it must not block.
+    std::function<std::shared_ptr<Baggage>(uint64_t id)> find_baggage;
+    // Is told, on a callback thread, of each worker that has died or shut down,
+    // including this one.
+    std::function<void(int rank, const absl::Status& how)> on_worker_lost;
+    // Maps the baggage of a call, which may be null, to the baggage with which
+    // its reply is read. Runs on the calling thread, under the agent's lock.
+    std::function<std::shared_ptr<Baggage>(std::shared_ptr<Baggage>)>
+        baggage_for_reply;
   };
-  virtual absl::Status Extend(Extension extension) = 0;
+
+  // Installs the hooks. Fails if the agent has been started or already has
+  // some.
+  virtual absl::Status SetExtension(Extension extension) = 0;
 };
 
 }  // namespace internal

@@ -1,4 +1,5 @@
-// What an agent reads from a peer: frames, and the values in them.
+// Fuzzes the code that parses an RPC peer's bytes: FrameParser, and the Reader
+// that decodes the values in a frame.
 
 #include "tandem/c10d/rpc/codec.h"
 #include "tandem/c10d/rpc/wire/frame.h"
@@ -9,8 +10,11 @@ namespace {
 
 namespace rpc = c10d::rpc;
 
+// The parser's limit on a frame, in bytes. Half of it is enough for a blob.
 constexpr size_t kLimit = 1 << 17;
 
+// Decodes `message` as tensors and nested containers. If that succeeds, checks
+// that every tensor fits in its storage.
 void ReadValues(rpc::internal::Message message) {
   rpc::Reader reader(std::move(message), 0, nullptr);
   std::vector<Tensor> tensors;
@@ -25,6 +29,8 @@ void ReadValues(rpc::internal::Message message) {
 
 }  // namespace
 
+// The first byte chooses what the rest is: the body of a message that has one
+// blob, or a stream of frames.
 void Fuzz(Input input) {
   if (input.Next() % 2 == 0) {
     return ReadValues({std::string(input.Take()),
@@ -32,10 +38,11 @@ void Fuzz(Input input) {
   }
   rpc::internal::FrameParser parser(kLimit, {});
   while (!input.empty()) {
-    const absl::Span<char> room = parser.room();
-    Require(!room.empty() && room.size() <= kLimit);
+    const absl::Span<char> destination = parser.destination();
+    Require(!destination.empty() && destination.size() <= kLimit);
     auto frame =
-        parser.Advance(input.Take(room.size()).copy(room.data(), room.size()));
+        parser.Advance(input.Take(destination.size())
+                           .copy(destination.data(), destination.size()));
     if (!frame.ok()) return;
     if (!*frame) continue;
     Require((*frame)->blobs.size() == (*frame)->entries.size());

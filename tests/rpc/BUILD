@@ -1,11 +1,12 @@
 load("//tools/build:defs.bzl", "tandem_test")
 
-# RPC and distributed autograd. The test is worker 0, and the others are processes.
+# Tests of RPC and distributed autograd. In most, the test's process is worker 0, and the other
+# workers are child processes.
 tandem_test(
     name = "rpc_test",
     srcs = glob([
-        "*.cc",
-        "*.h",
+        "**/*.cc",
+        "**/*.h",
     ]),
     deps = [
         "//allocator",

@@ -1,4 +1,5 @@
-// Backward passes across workers, and what happens to them and their contexts.
+// Tests distributed autograd: gradients across workers, the errors and deaths
+// that end a pass, the freeing of contexts, and DistributedOptimizer.
 
 #include <stdexcept>
 #include <string>
@@ -21,10 +22,13 @@ using distributed::DistributedOptimizer;
 using distributed::ScopedContext;
 using ::testing::DoubleNear;
 using ::testing::ElementsAre;
+
+// The ranks that a chain of nested calls visits, in order.
 using Route = std::vector<int>;
 
-// Worker r has the parameter r + 2.
-void Layers(Worker& worker) {
+// Gives worker r a scalar weight of r + 2, and registers functions that compute
+// with it and report its gradient.
+void RegisterLayers(Worker& worker) {
   const rpc::Client client = worker.agent();
   const Latches latches = worker.latches();
   const Variable weight = Scalar(static_cast<float>(client.rank() + 2));
@@ -41,27 +45,29 @@ void Layers(Worker& worker) {
                          .value()) *
            3.0;
   });
-  // Scales by this worker's weight, and then by those of `route`. The last
-  // worker's backward step does `deed` first.
+  // "scale" multiplies by this worker's weight, and then by the weight of each
+  // worker in `route` through nested calls. The last worker's backward step
+  // performs `action`: "throw" throws, and "hold" blocks until "proceed" opens.
   worker.Register(
-      "scale", [=](const Variable& x, Route route, const std::string& deed) {
+      "scale", [=](const Variable& x, Route route, const std::string& action) {
         const Variable y = x * weight;
         if (!route.empty()) {
           const int next = route.front();
           route.erase(route.begin());
-          return client.Call<Variable>(next, "scale", y, route, deed);
+          return client.Call<Variable>(next, "scale", y, route, action);
         }
         return Future<Variable>(
             Tap::On(y, [=](const auto&, const Variable& gradient) {
-              if (deed == "throw") throw std::runtime_error("boom");
-              if (deed == "hold") {
+              if (action == "throw") throw std::runtime_error("boom");
+              if (action == "hold") {
                 latches.Open("holding");
-                Worker::Require(latches.Await("let go"));
+                Worker::Require(latches.Await("proceed"));
               }
               return gradient;
             }));
       });
-  // Its backward step opens a latch when it runs, and one when its pass fails.
+  // "witness" is the identity. Its backward step opens the latch
+  // "<worker> ran", and "<worker> stopped" if its pass then fails.
   worker.Register("witness", [=](const Variable& x) {
     return Tap::On(x, [=](const auto& step, const Variable& gradient) {
       step.pass.AddFinalCallback([=](const absl::Status& status) {
@@ -72,7 +78,9 @@ void Layers(Worker& worker) {
       return gradient;
     });
   });
-  // Owns a context that reaches along `route`, and goes on when it is let go.
+  // "own" creates a context, and calls "scale" in it on `first` and along
+  // `route`. It then opens "owning", and runs the backward pass once "proceed"
+  // opens.
   worker.Register(
       "own",
       [=, runtime = worker.runtime()](int first,
@@ -82,18 +90,22 @@ void Layers(Worker& worker) {
             const Variable y,
             client.Call<Variable>(first, "scale", weight, route, "").Wait());
         latches.Open("owning");
-        TANDEM_RETURN_IF_ERROR(latches.Await("let go"));
+        TANDEM_RETURN_IF_ERROR(latches.Await("proceed"));
         return context.Backward(y);
       });
 }
 
+// Returns `x` times the weights of worker `first` and of the workers in
+// `route`. A failed call gives a failed Variable.
 Variable Scale(const Job& job, const Variable& x, int first,
-               const Route& route = {}, const std::string& deed = "") {
+               const Route& route = {}, const std::string& action = "") {
   const absl::StatusOr<Variable> y =
-      job->Call<Variable>(first, "scale", x, route, deed).Wait();
+      job->Call<Variable>(first, "scale", x, route, action).Wait();
   return y.ok() ? *y : Variable::Failed(y.status());
 }
 
+// Returns the gradient of the weight of `worker` in the current context, or an
+// empty vector if it has none.
 std::vector<double> GradOn(const Job& job, int worker) {
   const absl::StatusOr<Tensor> gradient =
       job->Call<Tensor>(worker, "grad").Wait();
@@ -101,7 +113,7 @@ std::vector<double> GradOn(const Job& job, int worker) {
 }
 
 TEST(DistributedAutogradTest, GradientsFollowNestedCallsIntoTheContext) {
-  const Job job = StartJob<Layers>({.size = 3, .threads = 1});
+  const Job job = StartJob<RegisterLayers>({.size = 3, .threads = 1});
   const Variable x = Scalar(5);
   {
     const ScopedContext context(job.runtime());
@@ -118,7 +130,7 @@ TEST(DistributedAutogradTest, GradientsFollowNestedCallsIntoTheContext) {
 }
 
 TEST(DistributedAutogradTest, AnUnusedResultIsNoSpecialCase) {
-  const Job job = StartJob<Layers>({.size = 3});
+  const Job job = StartJob<RegisterLayers>({.size = 3});
   const Variable x = Scalar(5);
   const ScopedContext context(job.runtime());
   const Variable unused = Scale(job, x, 2, {}, "throw");
@@ -128,7 +140,7 @@ TEST(DistributedAutogradTest, AnUnusedResultIsNoSpecialCase) {
               FailsWith(StatusCode::kNotFound, "no gradient in this context"));
 }
 
-// Its input gets no gradient.
+// The identity in the forward pass, but gives its input no gradient.
 class Block final : public autograd::Function {
   std::string_view name() const override { return "Block"; }
   absl::StatusOr<Variables> Forward(
@@ -142,7 +154,7 @@ class Block final : public autograd::Function {
 };
 
 TEST(DistributedAutogradTest, AResultThatGetsNoGradientHoldsUpNoOne) {
-  const Job job = StartJob<Layers>();
+  const Job job = StartJob<RegisterLayers>();
   const Variable x = Scalar(5);
   const ScopedContext context(job.runtime());
   ASSERT_OK(context.Backward(
@@ -152,7 +164,7 @@ TEST(DistributedAutogradTest, AResultThatGetsNoGradientHoldsUpNoOne) {
 }
 
 TEST(DistributedAutogradTest, FetchedValuesAndDevicesKeepTheirHistory) {
-  const Job job = StartJob<Layers>();
+  const Job job = StartJob<RegisterLayers>();
   const Allocator on_streams =
       allocator::CachingAllocator::Create(Device::HostStreams()).value();
   const Variable x = Scalar(5, on_streams);
@@ -171,7 +183,7 @@ TEST(DistributedAutogradTest, FetchedValuesAndDevicesKeepTheirHistory) {
 }
 
 TEST(DistributedAutogradTest, PassesAddUpAndNeedTheGraphKept) {
-  const Job job = StartJob<Layers>();
+  const Job job = StartJob<RegisterLayers>();
   const ScopedContext context(job.runtime());
   const Variable y = Scale(job, Scalar(5), 1);
   ASSERT_OK(context.Backward(y, {.keep_graph = true}));
@@ -182,7 +194,7 @@ TEST(DistributedAutogradTest, PassesAddUpAndNeedTheGraphKept) {
 }
 
 TEST(DistributedAutogradTest, ConcurrentContextsDoNotMix) {
-  const Job job = StartJob<Layers>({.size = 3});
+  const Job job = StartJob<RegisterLayers>({.size = 3});
   {
     std::vector<std::jthread> threads;
     for (const float value : {1.F, 10.F, 100.F, 1000.F}) {
@@ -199,7 +211,7 @@ TEST(DistributedAutogradTest, ConcurrentContextsDoNotMix) {
 }
 
 TEST(DistributedAutogradTest, NoDerivativeIsLostInSilence) {
-  const Job job = StartJob<Layers>();
+  const Job job = StartJob<RegisterLayers>();
   const Variable x = Scalar(5);
   const Variable inferred = Scale(job, x, 1, {0, 1});
   EXPECT_THAT(Values(inferred), ElementsAre(90));
@@ -229,15 +241,16 @@ TEST(DistributedAutogradTest, NoDerivativeIsLostInSilence) {
     }
   }
   {
-    // A call that outlives its context must not leave it behind.
-    const rpc::BaggageScope entered = released->Enter();
+    // A call in a released context must not leave that context alive on the
+    // callee.
+    const Context::Scope entered = released->Enter();
     job->Call<Tensor>(1, "grad").Wait().IgnoreError();
   }
   EXPECT_EQ(job.CountContexts(), 0);
 }
 
 TEST(DistributedAutogradTest, ARemoteErrorNamesItsWorker) {
-  const Job job = StartJob<Layers>({.size = 3});
+  const Job job = StartJob<RegisterLayers>({.size = 3});
   for (const auto& [route, pattern] : {std::pair(Route(), "worker1.*Tap.*boom"),
                                        {Route{2}, "worker2.*Tap.*boom"}}) {
     const ScopedContext context(job.runtime());
@@ -248,8 +261,8 @@ TEST(DistributedAutogradTest, ARemoteErrorNamesItsWorker) {
   EXPECT_EQ(job.CountContexts(), 0);
 }
 
-TEST(DistributedAutogradTest, AnErrorStopsEveryPartAndWaitsForNone) {
-  const Job job = StartJob<Layers>({.size = 4});
+TEST(DistributedAutogradTest, AnErrorStopsEveryWorkerPassAndWaitsForNone) {
+  const Job job = StartJob<RegisterLayers>({.size = 4});
   const ScopedContext context(job.runtime());
   const auto witness = [&](const Variable& x) {
     return job->Call<Variable>(2, "witness", x).Wait().value();
@@ -258,20 +271,20 @@ TEST(DistributedAutogradTest, AnErrorStopsEveryPartAndWaitsForNone) {
   // 3 is busy with a node when the pass fails.
   const Variable early =
       witness(Scalar(1)) + Scale(job, Scalar(1), 3, {}, "hold");
-  const Variable gate = Tap::On(Scale(job, witness(Scalar(1)), 1, {}, "throw"),
+  const Variable late = Tap::On(Scale(job, witness(Scalar(1)), 1, {}, "throw"),
                                 [&](const auto&, const Variable& gradient) {
                                   EXPECT_OK(job.Await("worker2 ran"));
                                   EXPECT_OK(job.Await("holding"));
                                   return gradient;
                                 });
-  EXPECT_THAT(context.Backward(gate + early),
+  EXPECT_THAT(context.Backward(late + early),
               FailsWith(StatusCode::kUnknown, "worker1.*boom"));
   EXPECT_OK(job.Await("worker2 stopped"));
-  job.Open("let go");
+  job.Open("proceed");
 }
 
 TEST(DistributedAutogradTest, AWorkerKilledDuringBackwardIsNamed) {
-  Job job = StartJob<Layers>({.size = 3});
+  Job job = StartJob<RegisterLayers>({.size = 3});
   {
     const ScopedContext context(job.runtime());
     const Variable y = Scale(job, Scalar(5), 1, {2}, "hold");
@@ -286,7 +299,7 @@ TEST(DistributedAutogradTest, AWorkerKilledDuringBackwardIsNamed) {
 }
 
 TEST(DistributedAutogradTest, AKilledOwnersContextIsFreedDownNestedCalls) {
-  Job job = StartJob<Layers>({.size = 4});
+  Job job = StartJob<RegisterLayers>({.size = 4});
   const Future<> owner = job->Call(3, "own", 1, Route{2, 0});
   ASSERT_OK(job.Await("owning"));
   EXPECT_EQ(job.runtime().num_contexts(), 1);
@@ -294,17 +307,18 @@ TEST(DistributedAutogradTest, AKilledOwnersContextIsFreedDownNestedCalls) {
   EXPECT_EQ(job.CountContexts(), 0);
 }
 
+// A lease short enough for a test to wait out.
 constexpr absl::Duration kLease = absl::Seconds(1);
 
 TEST(DistributedAutogradTest, ASilentOwnersContextIsFreedAndItIsToldSo) {
-  Job job = StartJob<Layers>({.size = 3, .lease = kLease});
+  Job job = StartJob<RegisterLayers>({.size = 3, .lease = kLease});
   const Future<> owner = job->Call(2, "own", 1, Route{0});
   ASSERT_OK(job.Await("owning"));
   job.Stop(2);
   EXPECT_THAT(job->Call<int>(0, "count contexts").Wait(), IsOkAndHolds(0));
   EXPECT_THAT(job->Call<int>(1, "count contexts").Wait(), IsOkAndHolds(0));
   job.Resume(2);
-  job.Open("let go");
+  job.Open("proceed");
   EXPECT_THAT(owner.Wait(),
               FailsWith(StatusCode::kDeadlineExceeded,
                         "freed: worker2 has not answered for its lease of 1s"));
@@ -312,7 +326,7 @@ TEST(DistributedAutogradTest, ASilentOwnersContextIsFreedAndItIsToldSo) {
 }
 
 TEST(DistributedAutogradTest, AStoppedWorkerInAPassIsNamed) {
-  Job job = StartJob<Layers>({.size = 3, .lease = kLease});
+  Job job = StartJob<RegisterLayers>({.size = 3, .lease = kLease});
   const ScopedContext context(job.runtime());
   const Variable y = Scale(job, Scalar(5), 1, {2});
   job.Stop(2);
@@ -324,28 +338,28 @@ TEST(DistributedAutogradTest, AStoppedWorkerInAPassIsNamed) {
 }
 
 TEST(DistributedAutogradTest, ASlowPassOutlivesTheLease) {
-  const Job job = StartJob<Layers>({.threads = 1, .lease = kLease});
+  const Job job = StartJob<RegisterLayers>({.threads = 1, .lease = kLease});
   const ScopedContext context(job.runtime());
   const std::jthread slow([&] {
     EXPECT_OK(job.Await("holding"));
     absl::SleepFor(2 * kLease);  // An injected delay.
-    job.Open("let go");
+    job.Open("proceed");
   });
   EXPECT_OK(context.Backward(Scale(job, Scalar(5), 1, {}, "hold")));
   EXPECT_THAT(GradOn(job, 1), ElementsAre(5));
 }
 
 TEST(DistributedAutogradTest, APassHasADeadline) {
-  const Job job = StartJob<Layers>();
+  const Job job = StartJob<RegisterLayers>();
   const ScopedContext context(job.runtime());
   EXPECT_THAT(context.Backward(Scale(job, Scalar(5), 1, {}, "hold"),
                                {.timeout = absl::Milliseconds(100)}),
               FailsWith(StatusCode::kDeadlineExceeded, "worker1"));
-  job.Open("let go");
+  job.Open("proceed");
 }
 
 TEST(DistributedAutogradTest, AnOptimizerStepsParametersWhereTheyLive) {
-  const Job job = StartJob<Layers>({.size = 3});
+  const Job job = StartJob<RegisterLayers>({.size = 3});
   const Variable x = Scalar(5);
   std::vector<rpc::Remote<Variable>> parameters = {job->Keep(x)};
   for (const int owner : {1, 2}) {
@@ -384,25 +398,27 @@ TEST(DistributedAutogradTest, AnOptimizerStepsParametersWhereTheyLive) {
       FailsWith(StatusCode::kInvalidArgument, "momentum"));
 }
 
-// Each worker has the parameter 3.
-void Triple(Worker& worker) {
+// Gives each worker a weight of 3. "triple" multiplies by it. "triple later"
+// does too, but replies only when "open" is called, from a thread under
+// NoGradScope.
+void RegisterTriple(Worker& worker) {
   const Variable weight = Scalar(3);
   worker.Register("triple", [weight](const Variable& x) { return x * weight; });
   worker.Register("grad",
                   [weight] { return Context::Current()->grad(weight); });
   worker.Register("drop", [](const Tensor&) {});
-  const auto gate = std::make_shared<Promise<>>();
-  worker.Register("triple later", [gate, weight](const Variable& x) {
-    return gate->future().Then([y = x * weight] { return y; });
+  const auto opened = std::make_shared<Promise<>>();
+  worker.Register("triple later", [opened, weight](const Variable& x) {
+    return opened->future().Then([y = x * weight] { return y; });
   });
-  worker.Register("open", [gate] {
+  worker.Register("open", [opened] {
     const autograd::NoGradScope no_grad;
-    gate->Set();
+    opened->Set();
   });
 }
 
 TEST(HistoryTest, ACallUnderNoGradScopeGivesAConstant) {
-  const Job job = StartJob<Triple>();
+  const Job job = StartJob<RegisterTriple>();
   const ScopedContext context(job.runtime());
   Future<Variable> target = [&] {
     const autograd::NoGradScope no_grad;
@@ -415,7 +431,8 @@ TEST(HistoryTest, ACallUnderNoGradScopeGivesAConstant) {
 }
 
 TEST(HistoryTest, AReplyKeepsItWhoeverCompletesTheHandlersFuture) {
-  const Job job = StartJob<Triple>({.threads = 1});  // So they run in order.
+  // With one handler thread, "triple later" runs before "open".
+  const Job job = StartJob<RegisterTriple>({.threads = 1});
   const ScopedContext context(job.runtime());
   const Variable x = Scalar(5);
   const Future<Variable> y = job->Call<Variable>(1, "triple later", x);
@@ -425,7 +442,7 @@ TEST(HistoryTest, AReplyKeepsItWhoeverCompletesTheHandlersFuture) {
 }
 
 TEST(HistoryTest, APassForSomeInputsDoesNotSkipARemotePath) {
-  const Job job = StartJob<Triple>();
+  const Job job = StartJob<RegisterTriple>();
   const ScopedContext context(job.runtime());
   const Variable x = Scalar(5);
   const Variable y = job->Call<Variable>(1, "triple", x).Wait().value();
@@ -437,8 +454,8 @@ TEST(HistoryTest, APassForSomeInputsDoesNotSkipARemotePath) {
 }
 
 TEST(HistoryTest, TwoAgentsInOneProcessDoNotShareContexts) {
-  const Job first = StartJob<Triple>();
-  const Job second = StartJob<Triple>();
+  const Job first = StartJob<RegisterTriple>();
+  const Job second = StartJob<RegisterTriple>();
   const ScopedContext in_first(first.runtime());
   const Variable before =
       first->Call<Variable>(0, "triple", Scalar(5)).Wait().value();
@@ -453,19 +470,22 @@ TEST(HistoryTest, TwoAgentsInOneProcessDoNotShareContexts) {
 }
 
 TEST(HistoryTest, AFullQueueDoesNotLoseAContextsRelease) {
-  Job job =
-      StartJob<Triple>({.always_use_tcp = true, .max_message_bytes = 1 << 20});
+  Job job = StartJob<RegisterTriple>(
+      {.always_use_tcp = true, .max_message_bytes = 1 << 20});
   {
     const ScopedContext context(job.runtime());
     ASSERT_OK(context.Backward(
         job->Call<Variable>(1, "triple", Scalar(5)).Wait().value()));
+    // Fill the send queue to the stopped worker, so that the context's release
+    // is sent when ordinary calls are being refused.
     job.Stop(1);
-    const rpc::BaggageScope outside(nullptr);
+    const rpc::internal::BaggageScope outside(nullptr);
     const Tensor large = Tensor::Zeros({200'000}, DType::kFloat32).value();
     while (job->Notify(1, "drop", large).ok()) {
     }
   }
   job.Resume(1);
+  // Wait for the queue to drain.
   while (absl::IsResourceExhausted(job->Call(1, "drop", Tensor()).Wait())) {
   }
   EXPECT_EQ(job.CountContexts(), 0);

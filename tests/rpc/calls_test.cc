@@ -1,4 +1,5 @@
-// Calls, their values and their errors.
+// Tests RPC calls over local sockets and over TCP: the values that they carry,
+// their errors, cancellation, nesting, and the loss of a worker.
 
 #include <unistd.h>
 
@@ -25,6 +26,7 @@ using ::testing::ElementsAre;
 
 enum class Colour : uint8_t { kRed, kBlue };
 
+// A user's struct that can be sent because it lists its fields.
 struct Point {
   static constexpr char kRpcName[] = "point";
   static auto Fields(auto& self) { return std::tie(self.x, self.label); }
@@ -34,24 +36,29 @@ struct Point {
   std::string label;
 };
 
+// One value that exercises the codecs of scalars, strings and containers.
 using Everything =
     std::tuple<bool, int8_t, uint64_t, float, Colour, std::string,
                std::vector<bool>, std::map<std::string, std::vector<Point>>,
                std::optional<std::pair<int, int>>>;
 
+// Returns `count` consecutive integers, starting at `first`.
 Tensor Iota(int64_t count, int64_t first = 0) {
   const Tensor tensor = Tensor::Empty({count}, DType::kInt64).value();
   std::iota(tensor.data<int64_t>(), tensor.data<int64_t>() + count, first);
   return tensor;
 }
 
+// Returns whether two contiguous CPU tensors have the same shape, dtype and
+// bytes.
 bool AreEqual(const Tensor& a, const Tensor& b) {
   return a.shape() == b.shape() && a.dtype() == b.dtype() &&
          std::equal(a.data<char>(), a.data<char>() + a.nbytes(),
                     b.data<char>());
 }
 
-void Basics(Worker& worker) {
+// Registers the functions that CallsTest calls.
+void RegisterBasics(Worker& worker) {
   const rpc::Client client = worker.agent();
   const Latches latches = worker.latches();
   worker.Register("pid", [] { return getpid(); });
@@ -63,12 +70,15 @@ void Basics(Worker& worker) {
   worker.Register("iota", [](int64_t count) { return Iota(count); });
   worker.Register("throw", []() -> int { throw std::runtime_error("boom"); });
   worker.Register("refuse", [] { return absl::OutOfRangeError("not today"); });
+  // Returns a future whose promise is destroyed without being set.
   worker.Register("drop", [] { return Promise<int>().future(); });
   worker.Register("shut down", [&worker] { return worker.agent().Shutdown(); });
+  // Occupies a handler thread until the test opens "proceed".
   worker.Register("hold", [latches] {
     latches.Open("holding");
-    return latches.Await("let go");
+    return latches.Await("proceed");
   });
+  // Opens "awaiting", and then "stopped" once the caller has given up.
   worker.Register("await stop", [latches](const rpc::Request& request) {
     Promise<> stopped;
     const Future<> future = stopped.future();
@@ -78,6 +88,9 @@ void Basics(Worker& worker) {
   });
   worker.Register("call back",
                   [client] { return client.Call(0, "await stop"); });
+  // The last three functions pass a call from each worker to the next.
+  // "descend" blocks on each nested call, "forward" returns its future, and
+  // "relay" uses Notify.
   const int next = (client.rank() + 1) % client.size();
   worker.Register("descend", [client, next](int depth) -> absl::StatusOr<int> {
     if (depth == 0) return 0;
@@ -97,12 +110,12 @@ void Basics(Worker& worker) {
   });
 }
 
-// The parameter says whether to use TCP.
+// The parameter says whether the workers use TCP rather than local sockets.
 class CallsTest : public ::testing::TestWithParam<bool> {
  protected:
   static Job Start(JobOptions options = {}) {
     options.always_use_tcp = GetParam();
-    return StartJob<Basics>(options);
+    return StartJob<RegisterBasics>(options);
   }
 };
 INSTANTIATE_TEST_SUITE_P(, CallsTest, ::testing::Bool(), [](const auto& each) {
@@ -131,10 +144,12 @@ TEST_P(CallsTest, ReachAWorkerByNameOrRank) {
   }
 }
 
-TEST_P(CallsTest, CarryTensorsOfAnyLayoutAndPlace) {
+TEST_P(CallsTest, CarryTensorsOfAnyLayoutAndDevice) {
   const Job job = Start();
   const Allocator on_streams =
       allocator::CachingAllocator::Create(Device::HostStreams()).value();
+  // The sizes lie on both sides of 32 KiB, from which a tensor travels as a
+  // blob.
   for (const int64_t rows : {0, 1, 100, 2048, 300'000}) {
     const Tensor matrix = *Iota(2 * rows).Reshape({rows, 2});
     for (const Tensor& sent :
@@ -182,6 +197,7 @@ TEST_P(CallsTest, ManyThreadsCallAtOnce) {
 
 TEST_P(CallsTest, AnErrorIsThatCallsAlone) {
   const Job job = Start({.max_message_bytes = 1 << 20});
+  // This call stays in flight through all the failures, and must still succeed.
   const Future<> bystander = job->Call(1, "hold");
   EXPECT_THAT(
       job->Call(1, "nothing").Wait(),
@@ -216,7 +232,7 @@ TEST_P(CallsTest, AnErrorIsThatCallsAlone) {
               FailsWith(StatusCode::kFailedPrecondition, "ShutdownNow"));
   EXPECT_THAT(job->Register("add", [] {}),
               FailsWith(StatusCode::kAlreadyExists, "\"add\""));
-  job.Open("let go");
+  job.Open("proceed");
   EXPECT_OK(bystander.Wait());
   EXPECT_THAT(job->Call<int>(1, "add", 1, 2).Wait(), IsOkAndHolds(3));
 }
@@ -236,7 +252,7 @@ TEST_P(CallsTest, ACancelledCallStopsItsHandler) {
 TEST_P(CallsTest, ADeadlineNamesAStoppedWorkerWhichThenGoesOn) {
   Job job = Start();
   job.Stop(1);
-  // More than the socket holds.
+  // The request is larger than the socket's buffer, so it is left half sent.
   const std::string text(8 << 20, 'x');
   EXPECT_THAT(
       job->CallWith({.timeout = absl::Milliseconds(50)}, 1, "nothing", text)
@@ -255,6 +271,7 @@ TEST_P(CallsTest, HandlersNestDeeperThanAPoolOfOne) {
 
 TEST_P(CallsTest, RepliesNeedNoHandlerThread) {
   const Job job = Start({.threads = 1});
+  // Occupy this worker's only handler thread.
   const Future<> own = job->Call(0, "hold");
   ASSERT_OK(job.Await("holding"));
   const Future<int> queued = job->Call<int>(0, "add", 1, 1);
@@ -262,7 +279,7 @@ TEST_P(CallsTest, RepliesNeedNoHandlerThread) {
       job->Call<int>(1, "add", 1, 2).Then([](int sum) { return sum; }).Wait(),
       IsOkAndHolds(3));
   EXPECT_FALSE(queued.IsReady());
-  job.Open("let go");
+  job.Open("proceed");
   EXPECT_THAT(queued.Wait(), IsOkAndHolds(2));
 }
 
@@ -282,7 +299,8 @@ TEST_P(CallsTest, AKilledWorkerIsNamedAndTheRestGoOn) {
   const Future<> pending = job->Call(2, "hold");
   ASSERT_OK(job.Await("holding"));
   job.Kill(2);
-  // The last goes through worker 1.
+  // The calls are one that was pending, a new one, and one nested through
+  // worker 1.
   for (const absl::Status& error :
        {pending.Wait(), job->Call(2, "hold").Wait(),
         job->Call<int>(1, "descend", 1).Wait().status()}) {
@@ -301,6 +319,8 @@ TEST_P(CallsTest, ACallersDeathStopsItsHandlers) {
   EXPECT_OK(job.Await("stopped"));
 }
 
+// A recursive struct whose fields have non-empty defaults, which decoding must
+// replace rather than add to.
 struct Tree {
   static constexpr char kRpcName[] = "tree";
   static auto Fields(auto& self) {
@@ -314,15 +334,16 @@ struct Tree {
   std::vector<Tree> branches;
 };
 
-void EchoTrees(Worker& worker) {
+void RegisterTreeEcho(Worker& worker) {
   worker.Register("echo", [](Tree tree) { return tree; });
 }
 
 TEST(CodecTest, AStructMayHaveDefaultsAndContainItself) {
   const Tree tree = {{3}, std::nullopt, {{"rate", 2}}, {Tree(), {{}, 1, {}}}};
-  EXPECT_TRUE(
-      StartJob<EchoTrees>()->Call<Tree>(1, "echo", tree).Wait().value() ==
-      tree);
+  EXPECT_TRUE(StartJob<RegisterTreeEcho>()
+                  ->Call<Tree>(1, "echo", tree)
+                  .Wait()
+                  .value() == tree);
 }
 
 }  // namespace

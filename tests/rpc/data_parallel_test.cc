@@ -1,4 +1,6 @@
-// Two trainers with replicas of a dense weight, and a server with a shared one.
+// Tests distributed autograd together with DataParallel. Workers 1 and 2 are
+// trainers with replicas of a dense weight, and worker 0 is a parameter server
+// with a shared weight.
 
 #include "tandem/autograd/ddp/data_parallel.h"
 
@@ -18,8 +20,12 @@ using distributed::ScopedContext;
 using ::testing::ElementsAre;
 using Numbers = std::vector<double>;
 
-// The loss is dense * shared * input, with 2 and 3 for the weights, and 10 *
-// step + trainer for the input. Returns each step's gradients of the two.
+// Runs `steps` steps on a trainer, and returns the gradients of the dense and
+// the shared weight for each step in turn. The loss is dense * shared * input,
+// where dense is 2, shared is 3 and input is 10 * step + the trainer's rank.
+//
+// Steps count from 1. The server's backward step fails in `failing_step`, so 0
+// means never.
 absl::StatusOr<Numbers> Train(const Worker& worker, int steps,
                               int failing_step) {
   const rpc::Agent& agent = worker.agent();
@@ -35,7 +41,8 @@ absl::StatusOr<Numbers> Train(const Worker& worker, int steps,
   Numbers gradients;
   for (int step = 1; step <= steps; ++step) {
     const double input = 10 * step + agent.rank();
-    // Trainer 2 is outside a context when trainer 1 is inside one, in step 2.
+    // In step 2, trainer 2 runs a local pass while trainer 1 runs a distributed
+    // one. Their dense gradients must still be averaged.
     if (step == 2 && agent.rank() == 2) {
       TANDEM_RETURN_IF_ERROR(Backward(dense * (3 * input)));
       gradients.insert(gradients.end(), {Grad(dense)[0], 0});
@@ -60,7 +67,9 @@ absl::StatusOr<Numbers> Train(const Worker& worker, int steps,
   return gradients;
 }
 
-void Trainers(Worker& worker) {
+// Registers the server's functions, "scale" and "grad", and the trainers'
+// "train".
+void RegisterTrainers(Worker& worker) {
   const Variable shared = Scalar(3);
   worker.Register("scale", [shared](const Variable& x, bool fails) {
     return Tap::On(x * shared, [fails](const auto&, const Variable& gradient) {
@@ -76,7 +85,7 @@ void Trainers(Worker& worker) {
 
 TEST(DistributedDataParallelTest,
      AveragesInsideAndOutsideAContextWithUnevenInputs) {
-  const Job job = StartJob<Trainers>({.size = 3});
+  const Job job = StartJob<RegisterTrainers>({.size = 3});
   const Future<Numbers> longer = job->Call<Numbers>(1, "train", 4, 0);
   const Future<Numbers> shorter = job->Call<Numbers>(2, "train", 3, 0);
   EXPECT_THAT(longer.Wait(),
@@ -89,7 +98,7 @@ TEST(DistributedDataParallelTest,
 }
 
 TEST(DistributedDataParallelTest, ARemoteErrorReachesTheOtherReplica) {
-  const Job job = StartJob<Trainers>({.size = 3});
+  const Job job = StartJob<RegisterTrainers>({.size = 3});
   const Future<Numbers> failing = job->Call<Numbers>(1, "train", 3, 3);
   const Future<Numbers> other = job->Call<Numbers>(2, "train", 3, 0);
   EXPECT_THAT(failing.Wait(),

@@ -1,4 +1,4 @@
-// How agents begin and end.
+// Tests the creation, start and shutdown of agents.
 
 #include <atomic>
 #include <memory>
@@ -42,6 +42,7 @@ TEST(AgentTest, NoThreadOutlivesIt) {
         rpc::Agent::Create({.rank = 0,
                             .size = 1,
                             .store = std::make_shared<c10d::MemoryStore>()}));
+    // The handler's thread holds a copy of `token` until that thread exits.
     const auto keep = [&] { thread_local const auto kept = token; };
     ASSERT_OK(agent->Register("keep", keep, {.is_urgent = is_urgent}));
     agent->Start();
@@ -53,6 +54,9 @@ TEST(AgentTest, NoThreadOutlivesIt) {
   }
 }
 
+// Has rank 0 call a function that rank 1 registers only after the request has
+// arrived. Returns the call's result, which should be 7, on rank 0, and 7 on
+// rank 1.
 absl::StatusOr<int> CallBeforeStart(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const auto agent, rpc::Agent::Create());
   if (rank.index() == 0) {
@@ -64,7 +68,8 @@ absl::StatusOr<int> CallBeforeStart(const Rank& rank) {
     TANDEM_RETURN_IF_ERROR(agent->Shutdown());
     return early.Wait();
   }
-  // The reply follows the request on one link, so that has arrived.
+  // The reply to "open" follows rank 0's request on the same link, so once the
+  // reply is here, the request is too.
   TANDEM_RETURN_IF_ERROR(rank.Await("sent"));
   TANDEM_RETURN_IF_ERROR(agent->Call(0, "open").Wait());
   TANDEM_RETURN_IF_ERROR(agent->Register("late", [] { return 7; }));
@@ -79,7 +84,9 @@ TEST(AgentTest, ARequestWaitsForStart) {
   EXPECT_THAT(RunRanks(options, CallBeforeStart), Each(IsOkAndHolds(7)));
 }
 
-absl::Status LeaveAtOnce(const Rank& rank) {
+// Has each of two ranks call a function of the other that never replies. Rank 0
+// then calls ShutdownNow, twice. Returns the status of this rank's call.
+absl::Status ShutDownDuringCalls(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const auto agent, rpc::Agent::Create());
   const auto never = std::make_shared<Promise<>>();
   TANDEM_RETURN_IF_ERROR(agent->Register("never", [&rank, never] {
@@ -99,12 +106,13 @@ absl::Status LeaveAtOnce(const Rank& rank) {
 
 TEST(AgentTest, ShutdownNowEndsCallsInBothDirections) {
   EXPECT_THAT(
-      RunRanks(2, LeaveAtOnce),
+      RunRanks(2, ShutDownDuringCalls),
       ElementsAre(
           FailsWith(StatusCode::kCancelled, "this agent has shut down"),
           FailsWith(StatusCode::kUnavailable, "worker0.* has shut down")));
 }
 
+// Has rank 0 call Shutdown with a short timeout, while rank 1 never calls it.
 absl::Status ShutDownAlone(const Rank& rank) {
   TANDEM_ASSIGN_OR_RETURN(const auto agent, rpc::Agent::Create());
   if (rank.index() == 1) return rank.Await("gave up");
@@ -119,9 +127,10 @@ TEST(AgentTest, ShutdownNamesWhoDidNotCallIt) {
       ElementsAre(FailsWith(StatusCode::kDeadlineExceeded, "worker1"), IsOk()));
 }
 
-// Rank 0 reads its own address as it goes to the store, so the strangers are
-// there before rank 1. Returns how many of them were hung up on.
-absl::StatusOr<int> MeetStrangers(const Rank& rank) {
+// Opens two connections without the job's secret to rank 0's TCP port during
+// creation, and returns how many of them rank 0 hung up on. Rank 0 opens them
+// itself, as its address is about to go to the store, so they precede rank 1's.
+absl::StatusOr<int> CountRefusedStrangers(const Rank& rank) {
   std::vector<Fd> strangers;
   const auto intrude = [&](std::string_view appended) {
     constexpr std::string_view kHost = " 127.0.0.1 ";
@@ -157,17 +166,25 @@ absl::StatusOr<int> MeetStrangers(const Rank& rank) {
 }
 
 TEST(AgentTest, AConnectionWithoutTheSecretIsDropped) {
-  EXPECT_THAT(RunRanks(2, MeetStrangers),
+  EXPECT_THAT(RunRanks(2, CountRefusedStrangers),
               ElementsAre(IsOkAndHolds(2), IsOkAndHolds(0)));
 }
 
-// In round n, rank 1 is late for its store request n, counted anew for each
-// creation, and in the later rounds for publishing too. Returns the sums.
+// Checks that a handler can use a process group as soon as its caller's
+// creation of that group has returned. In each iteration the ranks create a
+// group and then a subgroup. After each, rank 0 at once calls "reduce" on rank
+// 1, whose handler must find the group through the `publish` option and join an
+// all-reduce.
+//
+// To vary the timing, iteration n delays rank 1 before its store request number
+// n % kSteps of each creation. From iteration kSteps on, it also delays
+// publishing. Returns the sums, each of which should be 1 + 10.
 absl::StatusOr<std::vector<int>> CallRightAfterCreation(const Rank& rank,
-                                                        int rounds) {
-  constexpr int kSteps = 50;  // More than a creation has.
+                                                        int iterations) {
+  constexpr int kSteps = 50;  // More store requests than a creation makes.
   Mutex mutex;
   std::optional<ProcessGroup> published;
+  // Returns the group that was last published, and clears it.
   const auto take = [&] {
     const MutexLock lock(mutex);
     return std::exchange(published, std::nullopt);
@@ -190,17 +207,20 @@ absl::StatusOr<std::vector<int>> CallRightAfterCreation(const Rank& rank,
       }));
   agent->Start();
 
+  // How many more store requests pass before one is delayed.
   std::atomic<int> until_delay = -1;
   const auto delay = [&] {
     if (rank.index() == 1) {
-      absl::SleepFor(absl::Milliseconds(5));
-    }  // An injected delay.
+      absl::SleepFor(absl::Milliseconds(5));  // An injected delay.
+    }
   };
   const auto store =
       std::make_shared<HookedStore>(rank.store(), [&](std::string_view) {
         if (until_delay-- == 0) delay();
       });
   std::vector<int> sums;
+  // Runs one all-reduce between rank 0 and the handler on rank 1, and records
+  // its sum. Rank 1's own thread only waits for its handler.
   const auto use = [&](const ProcessGroup& group) -> absl::Status {
     const std::string latch = "reduced " + std::to_string(sums.size());
     if (rank.index() == 1) {
@@ -216,20 +236,20 @@ absl::StatusOr<std::vector<int>> CallRightAfterCreation(const Rank& rank,
     sums.push_back(value);
     return call.Wait();
   };
-  for (int round = 0; round < rounds; ++round) {
+  for (int iteration = 0; iteration < iterations; ++iteration) {
     const auto publish = [&](const ProcessGroup& group) {
-      if (round >= kSteps) delay();
+      if (iteration >= kSteps) delay();
       const MutexLock lock(mutex);
       if (rank.index() == 1) published = group;
     };
-    until_delay = round % kSteps;
+    until_delay = iteration % kSteps;
     TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
                             rank.Join({.publish = publish, .store = store}));
-    if (round == kSteps - 1 && until_delay < 0) {
+    if (iteration == kSteps - 1 && until_delay < 0) {
       return absl::InternalError("kSteps is too small");
     }
     TANDEM_RETURN_IF_ERROR(use(group));
-    until_delay = round % kSteps;
+    until_delay = iteration % kSteps;
     TANDEM_ASSIGN_OR_RETURN(const auto subgroup,
                             group.Subgroup({0, 1}, {.publish = publish}));
     TANDEM_RETURN_IF_ERROR(use(*subgroup));
@@ -243,7 +263,9 @@ TEST(AgentTest, AHandlerFindsAGroupThatItsCallerHasJustCreated) {
               Each(IsOkAndHolds(std::vector<int>(200, 11))));
 }
 
-void NeverAnswer(Worker& worker) {
+// Registers "wait", which blocks until the latch "go" opens, and "never", which
+// opens "asked" and returns a future that never becomes ready.
+void RegisterBlockingHandlers(Worker& worker) {
   worker.Register("wait",
                   [latches = worker.latches()] { return latches.Await("go"); });
   worker.Register("never", [never = std::make_shared<Promise<>>(),
@@ -253,14 +275,15 @@ void NeverAnswer(Worker& worker) {
   });
 }
 
-absl::Status AskAndWait(const Rank& rank) {
-  const Worker worker(1, {}, rank, NeverAnswer);
+// Runs worker 1, which calls "never" on worker 0 and waits until it is killed.
+absl::Status CallNeverAndWait(const Rank& rank) {
+  const Worker worker(1, {}, rank, RegisterBlockingHandlers);
   return worker.agent().Call(0, "never").Wait();
 }
 
 TEST(AgentTest, ShutdownDoesNotWaitForAnAnswerThatNoOneWants) {
-  Ranks caller(1, AskAndWait);
-  const Worker own(0, {}, caller, NeverAnswer);
+  Ranks caller(1, CallNeverAndWait);
+  const Worker own(0, {}, caller, RegisterBlockingHandlers);
   ASSERT_OK(caller.Await("asked"));
   caller.Kill(0);
   EXPECT_THAT(own.agent().Shutdown(absl::Seconds(10)),
@@ -268,7 +291,7 @@ TEST(AgentTest, ShutdownDoesNotWaitForAnAnswerThatNoOneWants) {
 }
 
 TEST(AgentTest, ACallbackCannotWaitForAShutdown) {
-  const Job job = StartJob<NeverAnswer>();
+  const Job job = StartJob<RegisterBlockingHandlers>();
   const Future<> shutdown = job->Call(1, "wait").Then(
       [&] { return job->Shutdown(absl::Seconds(10)); });
   job.Open("go");

@@ -1,4 +1,5 @@
-// Values that stay on their owner.
+// Tests Remote: fetching a value from its owner, and freeing it exactly when no
+// worker refers to it any more.
 
 #include <memory>
 #include <random>
@@ -12,39 +13,50 @@ namespace {
 
 using absl::StatusCode;
 
-// It has no codec, and opens the latch of its name when it is freed.
+// A value that shows when it is freed, by opening the latch called `name`. It
+// has no codec, so it cannot leave its owner.
 struct Witness {
   ~Witness() { latches.Open(name); }
 
   Latches latches;
   std::string name;
 };
-using Watched = rpc::Remote<std::unique_ptr<Witness>>;
+using RemoteWitness = rpc::Remote<std::unique_ptr<Witness>>;
 
-void References(Worker& worker) {
+// Registers the functions of these tests:
+//   make     creates a Witness on the callee, and returns a reference to it
+//   name     returns the name of a Witness that the callee owns
+//   store    keeps a reference on the callee
+//   take     returns the stored references, and drops the callee's
+//   pass on  passes a reference along a route, and then calls "name" with it
+//   text     keeps a string on the callee, and returns a reference to it
+//   fetch    fetches a string from its owner
+void RegisterReferenceHandlers(Worker& worker) {
   const rpc::Client client = worker.agent();
-  const auto shelf = std::make_shared<std::vector<Watched>>();
+  const auto stored = std::make_shared<std::vector<RemoteWitness>>();
   worker.Register(
       "make", [client, latches = worker.latches()](const std::string& name) {
         return client.Keep(std::make_unique<Witness>(latches, name));
       });
-  worker.Register("name",
-                  [](const Watched& watched) -> absl::StatusOr<std::string> {
-    TANDEM_ASSIGN_OR_RETURN(const auto witness, watched.Local());
-                    return (*witness)->name;
-                  });
   worker.Register(
-      "shelve", [shelf](const Watched& watched) { shelf->push_back(watched); });
-  worker.Register("take", [shelf] { return std::exchange(*shelf, {}); });
-  // Each hop lets go before the next has heard of it.
+      "name", [](const RemoteWitness& remote) -> absl::StatusOr<std::string> {
+    TANDEM_ASSIGN_OR_RETURN(const auto witness, remote.Local());
+        return (*witness)->name;
+      });
+  worker.Register("store", [stored](const RemoteWitness& remote) {
+    stored->push_back(remote);
+  });
+  worker.Register("take", [stored] { return std::exchange(*stored, {}); });
+  // Each worker on the route drops its reference without waiting for the next
+  // to receive it, which is the race that pinning must survive.
   worker.Register(
-      "pass on", [client](const Watched& watched, std::vector<int> route) {
+      "pass on", [client](const RemoteWitness& remote, std::vector<int> route) {
         if (route.empty()) {
-          return client.Call<std::string>(watched.owner(), "name", watched);
+          return client.Call<std::string>(remote.owner(), "name", remote);
         }
         const int next = route.back();
         route.pop_back();
-        return client.Call<std::string>(next, "pass on", watched, route);
+        return client.Call<std::string>(next, "pass on", remote, route);
       });
   worker.Register(
       "text", [client](const std::string& text) { return client.Keep(text); });
@@ -54,7 +66,7 @@ void References(Worker& worker) {
 }
 
 TEST(ReferencesTest, AnyHolderFetchesButOnlyTheOwnerHasTheValue) {
-  const Job job = StartJob<References>({.size = 3});
+  const Job job = StartJob<RegisterReferenceHandlers>({.size = 3});
   ASSERT_OK_AND_ASSIGN(
       const auto text,
       job->Call<rpc::Remote<std::string>>(1, "text", "abc").Wait());
@@ -74,14 +86,16 @@ TEST(ReferencesTest, AnyHolderFetchesButOnlyTheOwnerHasTheValue) {
       FailsWith(StatusCode::kInvalidArgument, "refers to nothing"));
 }
 
-TEST(ReferencesTest, AValueLivesUntilItsLastHolderLetsGo) {
-  const Job job = StartJob<References>({.size = 3});
-  ASSERT_OK(job->Call(2, "shelve",
-                      job->Call<Watched>(1, "make", "value").Wait().value())
-                .Wait());
+TEST(ReferencesTest, AValueLivesUntilItsLastHolderReleasesIt) {
+  const Job job = StartJob<RegisterReferenceHandlers>({.size = 3});
+  ASSERT_OK(
+      job->Call(2, "store",
+                job->Call<RemoteWitness>(1, "make", "value").Wait().value())
+          .Wait());
   {
-    ASSERT_OK_AND_ASSIGN(const auto taken,
-                         job->Call<std::vector<Watched>>(2, "take").Wait());
+    ASSERT_OK_AND_ASSIGN(
+        const auto taken,
+        job->Call<std::vector<RemoteWitness>>(2, "take").Wait());
     EXPECT_THAT(job->Call<std::string>(1, "name", taken[0]).Wait(),
                 IsOkAndHolds("value"));
     EXPECT_FALSE(job.IsOpen("value"));
@@ -91,18 +105,18 @@ TEST(ReferencesTest, AValueLivesUntilItsLastHolderLetsGo) {
 
 TEST(ReferencesTest, ValuesSurviveRandomRoutesAndAreThenFreed) {
   constexpr int kValues = 100;
-  const Job job = StartJob<References>({.size = 4});
+  const Job job = StartJob<RegisterReferenceHandlers>({.size = 4});
   std::mt19937 random(1);
   const auto any_worker = [&] { return static_cast<int>(random() % 4); };
   std::vector<Future<std::string>> names;
   for (int i = 0; i < kValues; ++i) {
-    const Watched watched =
-        job->Call<Watched>(any_worker(), "make", std::to_string(i))
+    const RemoteWitness remote =
+        job->Call<RemoteWitness>(any_worker(), "make", std::to_string(i))
             .Wait()
             .value();
     const std::vector<int> route = {any_worker(), any_worker(), any_worker()};
     names.push_back(
-        job->Call<std::string>(any_worker(), "pass on", watched, route));
+        job->Call<std::string>(any_worker(), "pass on", remote, route));
   }
   for (int i = 0; i < kValues; ++i) {
     EXPECT_THAT(names[i].Wait(), IsOkAndHolds(std::to_string(i)));
@@ -110,22 +124,25 @@ TEST(ReferencesTest, ValuesSurviveRandomRoutesAndAreThenFreed) {
   }
 }
 
-TEST(ReferencesTest, AFailedCallLetsGoOfItsArguments) {
-  const Job job = StartJob<References>({.size = 3});
-  EXPECT_FALSE(job->Call(2, "nothing",
-                         job->Call<Watched>(1, "make", "value").Wait().value())
-                   .Wait()
-                   .ok());
+TEST(ReferencesTest, AFailedCallReleasesItsArguments) {
+  const Job job = StartJob<RegisterReferenceHandlers>({.size = 3});
+  EXPECT_FALSE(
+      job->Call(2, "nothing",
+                job->Call<RemoteWitness>(1, "make", "value").Wait().value())
+          .Wait()
+          .ok());
   EXPECT_OK(job.Await("value"));
 }
 
-TEST(ReferencesTest, AHoldersDeathLetsGo) {
-  Job job = StartJob<References>({.size = 3});
-  const Watched shared = job->Call<Watched>(1, "make", "shared").Wait().value();
-  ASSERT_OK(job->Call(2, "shelve", shared).Wait());
-  ASSERT_OK(job->Call(2, "shelve",
-                      job->Call<Watched>(1, "make", "sole").Wait().value())
-                .Wait());
+TEST(ReferencesTest, AHoldersDeathReleasesItsReferences) {
+  Job job = StartJob<RegisterReferenceHandlers>({.size = 3});
+  const RemoteWitness shared =
+      job->Call<RemoteWitness>(1, "make", "shared").Wait().value();
+  ASSERT_OK(job->Call(2, "store", shared).Wait());
+  ASSERT_OK(
+      job->Call(2, "store",
+                job->Call<RemoteWitness>(1, "make", "sole").Wait().value())
+          .Wait());
   job.Kill(2);
   EXPECT_OK(job.Await("sole"));
   EXPECT_THAT(job->Call<std::string>(1, "name", shared).Wait(),
@@ -133,7 +150,7 @@ TEST(ReferencesTest, AHoldersDeathLetsGo) {
 }
 
 TEST(ReferencesTest, FetchingNamesAnOwnerThatDied) {
-  Job job = StartJob<References>();
+  Job job = StartJob<RegisterReferenceHandlers>();
   ASSERT_OK_AND_ASSIGN(
       const auto text,
       job->Call<rpc::Remote<std::string>>(1, "text", "abc").Wait());

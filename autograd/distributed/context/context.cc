@@ -1,14 +1,18 @@
+// Implements Context, Runtime and ScopedContext, from
+// autograd/distributed/context.h. The backward pass itself is in
+// pass/backward.cc.
+
 #include "tandem/autograd/distributed/context.h"
 
 #include "tandem/autograd/distributed/context/registry.h"
-#include "tandem/autograd/distributed/optimizer.h"
+#include "tandem/autograd/distributed/optimizer/handlers.h"
 #include "tandem/autograd/graph/variable_access.h"
 
 namespace tandem::autograd::distributed {
 
 absl::StatusOr<Context> Context::Current() {
   std::shared_ptr<ContextState> state =
-      ContextState::From(rpc::BaggageScope::Current());
+      ContextState::From(rpc::internal::BaggageScope::Current());
   if (state == nullptr) {
     return FailedPrecondition("this thread is in no context");
   }
@@ -19,7 +23,7 @@ uint64_t Context::id() const { return state_->id(); }
 
 absl::Status Context::status() const { return state_->status(); }
 
-rpc::BaggageScope Context::Enter() const { return rpc::BaggageScope(state_); }
+Context::Scope Context::Enter() const { return Scope(state_); }
 
 absl::Status Context::Backward(const Variable& loss,
                                const PassOptions& options) const {
@@ -41,7 +45,7 @@ absl::StatusOr<Runtime> Runtime::Create(rpc::Agent& agent,
     }
     TANDEM_ASSIGN_OR_RETURN(auto registry,
                             Registry::Create(agent, options.lease));
-    TANDEM_RETURN_IF_ERROR(ServeOptimizers(agent));
+    TANDEM_RETURN_IF_ERROR(RegisterOptimizerHandlers(agent));
     return registry;
   };
   absl::StatusOr<std::shared_ptr<Registry>> registry = create();

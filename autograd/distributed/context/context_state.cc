@@ -48,11 +48,11 @@ absl::StatusOr<Tensor> ContextState::GradientOf(Leaf& leaf) const {
       absl::StrFormat("%s has no gradient in this context", leaf.name()));
 }
 
-const rpc::internal::Router* ContextState::router() const {
-  return &registry_->client().router();
+const rpc::internal::AgentInterface* ContextState::agent() const {
+  return &rpc::internal::ClientAccess::AgentOf(registry_->client());
 }
 
-void ContextState::NoteAbort(Id pass, const absl::Status& why) {
+void ContextState::RecordAbort(Id pass, const absl::Status& why) {
   const MutexLock lock(mutex_);
   if (status_.ok()) contents_.aborts[pass] = why;
 }
@@ -64,8 +64,8 @@ absl::Status ContextState::AbortOf(Id pass) const {
 }
 
 void ContextState::End(const absl::Status& why) {
-  Contents
-      contents;  // Freed after the lock, since a graph has the user's objects.
+  // Destroyed after the lock is released, since a graph holds user objects.
+  Contents contents;
   const MutexLock lock(mutex_);
   status_.Update(why);
   std::swap(contents, contents_);

@@ -9,6 +9,7 @@
 namespace tandem::autograd::distributed {
 namespace {
 
+// Returns the error for the use of a context after its release.
 absl::Status Released() { return Cancelled("the context has been released"); }
 
 }  // namespace
@@ -16,18 +17,22 @@ absl::Status Released() { return Cancelled("the context has been released"); }
 absl::StatusOr<std::shared_ptr<Registry>> Registry::Create(
     rpc::Agent& agent, absl::Duration lease) {
   auto self = std::make_shared<Registry>(agent);
-  TANDEM_RETURN_IF_ERROR(agent.router().Extend(
-      {.find = [self](Id context) { return self->Meet(context); },
-       .on_lost =
-           [self](int worker, const absl::Status& how) {
-             self->OnLost(worker, how, /*is_gone=*/true);
-           },
-       .for_reply =
-           [](std::shared_ptr<rpc::Baggage> own) {
-             return internal::mode.records ? std::move(own)
-                                           : std::make_shared<NoHistory>();
-           }}));
-  TANDEM_RETURN_IF_ERROR(self->Serve(agent));
+  TANDEM_RETURN_IF_ERROR(
+      rpc::internal::ClientAccess::AgentOf(agent).SetExtension(
+          {.find_baggage =
+               [self](Id context) { return self->FindOrJoinContext(context); },
+           .on_worker_lost =
+               [self](int worker, const absl::Status& how) {
+                 self->OnLost(worker, how, /*is_gone=*/true);
+               },
+           .baggage_for_reply =
+               [](std::shared_ptr<rpc::internal::Baggage> own) {
+                 return internal::mode.records
+                            ? std::move(own)
+                            : std::make_shared<NoGradBaggage>();
+               }}));
+  TANDEM_RETURN_IF_ERROR(self->RegisterHandlers(agent));
+  // The registry owns the watchdog, whose callbacks must not keep it alive.
   const std::weak_ptr<Registry> weak = self;
   TANDEM_RETURN_IF_ERROR(self->watchdog_.Start(
       agent, lease,
@@ -45,9 +50,10 @@ absl::StatusOr<std::shared_ptr<Registry>> Registry::Create(
   return self;
 }
 
-absl::Status Registry::Serve(rpc::Agent& agent) {
+absl::Status Registry::RegisterHandlers(rpc::Agent& agent) {
   absl::Status status;
-  // None may wait behind the user's handlers, which may be waiting for a pass.
+  // All are urgent: they must not queue behind the user's handlers, which may
+  // be waiting for a pass.
   const auto add = [&](std::string_view name, auto handler) {
     status.Update(
         agent.Register(name, std::move(handler), {.is_urgent = true}));
@@ -68,16 +74,20 @@ absl::Status Registry::Serve(rpc::Agent& agent) {
   add(kAbort, [self](Id context, Id pass, const std::string& error) {
     const absl::Status why = c10d::DecodeStatus(error);
     if (const auto state = self->FindContext(context)) {
-      state->NoteAbort(pass, why);
+      state->RecordAbort(pass, why);
     }
-    self->FailParts([&](const WorkerPass& part) { return part.pass() == pass; },
-                    why);
+    self->FailWorkerPasses(
+        [&](const WorkerPass& worker_pass) {
+          return worker_pass.pass_id() == pass;
+        },
+        why);
   });
-  // A part that is missing has failed. That is its error to report, and a
-  // second one from here could overtake it.
+  // If the worker pass is missing, it has failed and reports its own error.
+  // Drop the gradient silently, since an error from here could reach the leader
+  // first.
   add(kGradient, [self](Id pass, Id send, std::optional<Tensor> gradient) {
-    if (const auto part = self->FindPart(pass)) {
-      part->OnGradient(send, std::move(gradient));
+    if (const auto worker_pass = self->FindWorkerPass(pass)) {
+      worker_pass->OnGradient(send, std::move(gradient));
     }
   });
   return status;
@@ -85,7 +95,7 @@ absl::Status Registry::Serve(rpc::Agent& agent) {
 
 std::shared_ptr<ContextState> Registry::NewContext() {
   auto state = std::make_shared<ContextState>(NewId(), shared_from_this());
-  if (!client_.router().is_serving()) {
+  if (!rpc::internal::ClientAccess::AgentOf(client_).is_serving()) {
     state->End(FailedPrecondition(
         "the context's agent has not been started, or has shut down"));
     return state;
@@ -95,8 +105,8 @@ std::shared_ptr<ContextState> Registry::NewContext() {
   return state;
 }
 
-std::shared_ptr<ContextState> Registry::Meet(Id context) {
-  const int owner = MakerOf(context);
+std::shared_ptr<ContextState> Registry::FindOrJoinContext(Id context) {
+  const int owner = CreatorRank(context);
   std::shared_ptr<ContextState> state;
   {
     const MutexLock lock(mutex_);
@@ -106,10 +116,11 @@ std::shared_ptr<ContextState> Registry::Meet(Id context) {
     state = std::make_shared<ContextState>(context, shared_from_this());
     if (owner != client_.rank()) contexts_[context].state = state;
   }
-  // After the listing, so that the owner's loss shows either here or in OnLost.
-  const absl::Status joined = owner != client_.rank()
-                                  ? Tell(client_, owner, kJoin, context)
-                                  : Released();
+  // Join only after listing the context. If the owner is lost, either this send
+  // fails or OnLost finds the context in the list.
+  const absl::Status joined =
+      owner != client_.rank() ? ControlNotify(client_, owner, kJoin, context)
+                              : Released();
   if (!joined.ok()) {
     state->End(joined);
     Release(context);
@@ -123,7 +134,7 @@ void Registry::OnJoin(Id context, int worker) {
     const auto found = contexts_.find(context);
     if (found != contexts_.end()) return found->second.joined.push_back(worker);
   }
-  Tell(client_, worker, kRelease, context).IgnoreError();
+  ControlNotify(client_, worker, kRelease, context).IgnoreError();
 }
 
 void Registry::Release(Id context) {
@@ -135,11 +146,13 @@ void Registry::Release(Id context) {
   if (!entry) return;
   const auto& [state, joined] = entry.mapped();
   state->End(Released());
-  FailParts(
-      [&](const WorkerPass& part) { return part.context()->id() == context; },
+  FailWorkerPasses(
+      [&](const WorkerPass& worker_pass) {
+        return worker_pass.context()->id() == context;
+      },
       Released());
   for (const int worker : joined) {
-    Tell(client_, worker, kRelease, context).IgnoreError();
+    ControlNotify(client_, worker, kRelease, context).IgnoreError();
   }
   freed_.NotifyAll();
 }
@@ -162,20 +175,25 @@ bool Registry::AwaitNoContexts(Deadline deadline) {
 
 void Registry::OnLost(int worker, const absl::Status& how, bool is_gone) {
   const bool is_self = worker == client_.rank();
-  FailParts(
-      [&](const WorkerPass& part) { return part.workers().contains(worker); },
+  FailWorkerPasses(
+      [&](const WorkerPass& worker_pass) {
+        return worker_pass.workers().contains(worker);
+      },
       how);
   std::vector<std::shared_ptr<ContextState>> owned;
   {
     const MutexLock lock(mutex_);
     for (const auto& [id, entry] : contexts_) {
-      if (is_self || MakerOf(id) == worker) owned.push_back(entry.state);
+      if (is_self || CreatorRank(id) == worker) owned.push_back(entry.state);
     }
   }
   for (const std::shared_ptr<ContextState>& state : owned) {
     state->End(Annotate(how, "the context has been freed"));
-    FailParts([&](const WorkerPass& part) { return part.context() == state; },
-              how);
+    FailWorkerPasses(
+        [&](const WorkerPass& worker_pass) {
+          return worker_pass.context() == state;
+        },
+        how);
     if (is_gone) Release(state->id());
   }
   freed_.NotifyAll();
@@ -185,44 +203,50 @@ std::set<int> Registry::WatchedWorkers() const {
   std::set<int> workers;
   const MutexLock lock(mutex_);
   for (const auto& [id, entry] : contexts_) {
-    if (entry.state->status().ok()) workers.insert(MakerOf(id));
+    if (entry.state->status().ok()) workers.insert(CreatorRank(id));
   }
-  for (const auto& [pass, part] : parts_) workers.merge(part->workers());
+  for (const auto& [pass, worker_pass] : worker_passes_) {
+    workers.merge(worker_pass->workers());
+  }
   return workers;
 }
 
-std::shared_ptr<WorkerPass> Registry::OpenPart(
+std::shared_ptr<WorkerPass> Registry::OpenWorkerPass(
     Id pass, const std::shared_ptr<ContextState>& context) {
   const MutexLock lock(mutex_);
-  std::shared_ptr<WorkerPass>& part = parts_[pass];
-  if (part == nullptr) part = std::make_shared<WorkerPass>(pass, context);
-  return part;
+  std::shared_ptr<WorkerPass>& worker_pass = worker_passes_[pass];
+  if (worker_pass == nullptr) {
+    worker_pass = std::make_shared<WorkerPass>(pass, context);
+  }
+  return worker_pass;
 }
 
-void Registry::ClosePart(Id pass) {
-  decltype(parts_)::node_type entry;  // Freed after the lock.
+void Registry::CloseWorkerPass(Id pass) {
+  // Destroyed after the lock is released.
+  decltype(worker_passes_)::node_type entry;
   const MutexLock lock(mutex_);
-  entry = parts_.extract(pass);
+  entry = worker_passes_.extract(pass);
 }
 
-std::shared_ptr<WorkerPass> Registry::FindPart(Id pass) const {
+std::shared_ptr<WorkerPass> Registry::FindWorkerPass(Id pass) const {
   const MutexLock lock(mutex_);
-  const auto found = parts_.find(pass);
-  return found != parts_.end() ? found->second : nullptr;
+  const auto found = worker_passes_.find(pass);
+  return found != worker_passes_.end() ? found->second : nullptr;
 }
 
-void Registry::FailParts(absl::FunctionRef<bool(const WorkerPass&)> is_affected,
-                         const absl::Status& error) {
+void Registry::FailWorkerPasses(
+    absl::FunctionRef<bool(const WorkerPass&)> is_affected,
+    const absl::Status& error) {
   std::vector<std::shared_ptr<WorkerPass>> affected;
   {
     const MutexLock lock(mutex_);
-    for (const auto& [pass, part] : parts_) {
-      if (is_affected(*part)) affected.push_back(part);
+    for (const auto& [pass, worker_pass] : worker_passes_) {
+      if (is_affected(*worker_pass)) affected.push_back(worker_pass);
     }
   }
-  for (const std::shared_ptr<WorkerPass>& part : affected) {
-    part->Fail(error);
-    ClosePart(part->pass());
+  for (const std::shared_ptr<WorkerPass>& worker_pass : affected) {
+    worker_pass->Fail(error);
+    CloseWorkerPass(worker_pass->pass_id());
   }
 }
 
@@ -235,28 +259,29 @@ std::shared_ptr<ContextState> Registry::FindContext(Id context) const {
 absl::StatusOr<Ids> Registry::OnMark(Id context, Id pass, const Ids& sends) {
   const std::shared_ptr<ContextState> state = FindContext(context);
   if (state == nullptr) return Released();
-  // Opened first, so that an abort or the context's end shows either here or in
-  // FailParts.
-  const std::shared_ptr<WorkerPass> part = OpenPart(pass, state);
-  absl::StatusOr<Ids> reached = part->Mark(sends);
+  // Open the worker pass before checking for an abort or the context's end.
+  // Either the checks below see that event, or its FailWorkerPasses finds the
+  // pass.
+  const std::shared_ptr<WorkerPass> worker_pass = OpenWorkerPass(pass, state);
+  absl::StatusOr<Ids> reached = worker_pass->Mark(sends);
   if (absl::Status aborted = state->AbortOf(pass); !aborted.ok()) {
     reached = std::move(aborted);
   }
   if (!reached.ok()) {
-    part->Fail(reached.status());
-    ClosePart(pass);
+    worker_pass->Fail(reached.status());
+    CloseWorkerPass(pass);
   }
   return reached;
 }
 
 absl::Status Registry::OnRun(Id pass, engine::Options options) {
-  const std::shared_ptr<WorkerPass> part = FindPart(pass);
-  if (part == nullptr) {
+  const std::shared_ptr<WorkerPass> worker_pass = FindWorkerPass(pass);
+  if (worker_pass == nullptr) {
     return Cancelled("the pass or its context has ended here");
   }
-  part->Run(std::move(options));
-  ClosePart(pass);
-  return part->status();
+  worker_pass->Run(std::move(options));
+  CloseWorkerPass(pass);
+  return worker_pass->status();
 }
 
 }  // namespace tandem::autograd::distributed

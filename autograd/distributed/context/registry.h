@@ -17,64 +17,123 @@
 
 namespace tandem::autograd::distributed {
 
-// The contexts and passes that one worker has a share in, and when they end.
+// The contexts and worker passes on one worker. It serves the control messages
+// of wire/protocol.h, and decides when each context and pass ends.
 //
-// A worker that meets a context joins it at its owner. The owner releases it at
-// all who have joined, and at once at one who joins too late. So no chain of
-// nested calls has to be followed, or to be intact.
+// A context is freed on every worker as follows:
 //
-// Thread-safe. What it lists refers back to it, until the agent shuts down.
+//   1. Its owner creates it with NewContext.
+//   2. Any other worker first learns of it from a request that is in it. That
+//      worker creates its own ContextState, and sends kJoin to the owner.
+//   3. When the ScopedContext ends, the owner sends kRelease to every worker
+//      that has joined. It answers a later kJoin with kRelease at once.
+//
+// So every worker hears directly from the owner, however deeply the calls were
+// nested and even if a worker in between has died. If the owner dies, shuts
+// down or is silent for a whole lease, each worker ends the context by itself.
+// Ending a context fails its worker passes.
+//
+// Thread-safe. It is called by users' threads, the agent's I/O and callback
+// threads, and the watchdog. `mutex_` guards the two maps, and is not held
+// while sending or while ending a context or a pass. The listed contexts refer
+// back to the registry; the agent's shutdown breaks that cycle by releasing
+// them all.
 class Registry : public std::enable_shared_from_this<Registry> {
  public:
+  // Creates a registry, attaches it to `agent`, which must not have been
+  // started, and starts the watchdog.
   static absl::StatusOr<std::shared_ptr<Registry>> Create(rpc::Agent& agent,
                                                           absl::Duration lease);
 
   explicit Registry(rpc::Client client) : client_(std::move(client)) {}
 
   const rpc::Client& client() const { return client_; }
+
+  // Returns a fresh id for a context, a pass or a send.
   Id NewId() { return MakeId(client_.rank(), ++last_serial_); }
 
+  // Creates a context that this worker owns. If the agent is not serving, the
+  // context has already ended with an error.
   std::shared_ptr<ContextState> NewContext();
+
+  // Ends and forgets `context` on this worker, and cancels its passes. On the
+  // owner, also sends kRelease to the workers that joined. Does nothing if the
+  // context is not listed.
   void Release(Id context);
+
+  // Returns the number of listed contexts that have not ended.
   size_t num_contexts() const;
+
+  // Blocks until num_contexts() is zero. Returns false if `deadline` passes
+  // first.
   bool AwaitNoContexts(Deadline deadline);
 
-  // Finds or makes it. It is failed when its context ends.
-  std::shared_ptr<WorkerPass> OpenPart(
+  // Returns this worker's share of `pass`, creating and listing it if need be.
+  // While listed, it is failed if its context ends or a worker it needs is
+  // lost.
+  std::shared_ptr<WorkerPass> OpenWorkerPass(
       Id pass, const std::shared_ptr<ContextState>& context);
-  void ClosePart(Id pass);
+
+  // Removes the worker pass from the list. Later gradients for it are dropped.
+  void CloseWorkerPass(Id pass);
 
  private:
   struct Entry {
-    // One whose lease has expired stays listed, empty, until it is released.
-    // Its owner must not find a new one in its place, with the gradients
-    // missing.
+    // If the owner's lease expires, the state is ended but stays listed until
+    // it is released. An owner that resumes then gets an error, rather than a
+    // new context that silently lacks the gradients.
     std::shared_ptr<ContextState> state;
-    std::vector<int> joined;  // On the owner.
+    // The ranks that have sent kJoin. Empty except on the owner.
+    std::vector<int> joined;
   };
 
-  absl::Status Serve(rpc::Agent& agent);
-  std::shared_ptr<ContextState> Meet(Id context);
+  // Registers a handler for each control message.
+  absl::Status RegisterHandlers(rpc::Agent& agent);
+
+  // Returns the state for a request that is in `context`. If the context is new
+  // to this worker, creates the state and sends kJoin. The state has already
+  // ended if the owner is lost, or is this worker and has released the context.
+  // Usually runs on the I/O thread, so it must not block.
+  std::shared_ptr<ContextState> FindOrJoinContext(Id context);
+
+  // Handles kJoin on the owner: records `worker`, or sends it kRelease if the
+  // context has been released already.
   void OnJoin(Id context, int worker);
+
+  // Handles kMark: opens the worker pass and marks from `sends`. Fails and
+  // closes it on an error, or if the pass has been aborted.
   absl::StatusOr<Ids> OnMark(Id context, Id pass, const Ids& sends);
+
+  // Handles kRun: runs the worker pass to its end, closes it and returns its
+  // status.
   absl::Status OnRun(Id pass, engine::Options options);
 
-  // A worker that is gone will not release its contexts; a silent one may.
+  // Fails the passes that depend on `worker` with `how`, and ends the contexts
+  // that it owns, or all contexts if it is this worker. `is_gone` means that it
+  // has died or shut down, so the contexts are also released. A worker that is
+  // only silent may resume and release them itself.
   void OnLost(int worker, const absl::Status& how, bool is_gone);
+
+  // Returns the workers for the watchdog to ping: the owners of live contexts,
+  // and the workers that open passes depend on.
   std::set<int> WatchedWorkers() const;
 
+  // FindContext and FindWorkerPass return null if the id is not listed.
   std::shared_ptr<ContextState> FindContext(Id context) const;
-  std::shared_ptr<WorkerPass> FindPart(Id pass) const;
-  void FailParts(absl::FunctionRef<bool(const WorkerPass&)> is_affected,
-                 const absl::Status& error);
+  std::shared_ptr<WorkerPass> FindWorkerPass(Id pass) const;
+
+  // Fails and closes every worker pass that `is_affected`, which is called
+  // under `mutex_`.
+  void FailWorkerPasses(absl::FunctionRef<bool(const WorkerPass&)> is_affected,
+                        const absl::Status& error);
 
   const rpc::Client client_;
   std::atomic<uint64_t> last_serial_ = 0;
-  c10d::EventCount freed_;
+  c10d::EventCount freed_;  // Notified when a context ends.
 
   mutable Mutex mutex_;
   absl::flat_hash_map<Id, Entry> contexts_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_map<Id, std::shared_ptr<WorkerPass>> parts_
+  absl::flat_hash_map<Id, std::shared_ptr<WorkerPass>> worker_passes_
       ABSL_GUARDED_BY(mutex_);
 
   Watchdog watchdog_;

@@ -9,23 +9,27 @@
 namespace tandem::autograd::distributed {
 namespace {
 
-constexpr int kTicksInALease = 4;
+constexpr int kTicksPerLease = 4;
 
+// The latest ping to one worker.
 struct Ping {
-  Future<> answer;
-  int ticks = 0;  // For which it has been awaited.
+  Future<> answer;  // Ready if no ping is outstanding.
+  int ticks = 0;    // How many ticks the answer has been awaited.
 };
 
-void KeepWatch(const rpc::Client& client, absl::Duration lease,
-               const Watchdog::Callbacks& callbacks, const Future<>& stop) {
+// Runs the watchdog's thread until `stop` is ready. It uses nothing of the
+// Watchdog object, which a callback may destroy.
+void PingUntilStopped(const rpc::Client& client, absl::Duration lease,
+                      const Watchdog::Callbacks& callbacks,
+                      const Future<>& stop) {
   std::vector<Ping> pings(client.size());
-  while (!stop.WaitFor(lease / kTicksInALease)) {
+  while (!stop.WaitFor(lease / kTicksPerLease)) {
     for (const int worker : callbacks.watched()) {
       if (worker == client.rank()) continue;
       Ping& ping = pings[worker];
       if (ping.answer.IsReady()) {
-        ping = {Ask(client, {absl::InfiniteDuration()}, worker, kPing)};
-      } else if (++ping.ticks % kTicksInALease == 0) {
+        ping = {ControlCall(client, {absl::InfiniteDuration()}, worker, kPing)};
+      } else if (++ping.ticks % kTicksPerLease == 0) {
         callbacks.on_silent(
             worker, c10d::Blame(DeadlineExceeded(
                                     "%s has not answered for its lease of %s",
@@ -46,13 +50,13 @@ Watchdog::~Watchdog() {
 
 absl::Status Watchdog::Start(const rpc::Client& client, absl::Duration lease,
                              Callbacks callbacks) {
-  TANDEM_ASSIGN_OR_RETURN(thread_,
-                          StartThread(
-                              "tandem-lease",
-                              [client, lease, callbacks = std::move(callbacks),
-                               stop = stop_.future()] {
-                                KeepWatch(client, lease, callbacks, stop);
-                              }));
+  TANDEM_ASSIGN_OR_RETURN(
+      thread_, StartThread(
+                   "tandem-lease",
+                   [client, lease, callbacks = std::move(callbacks),
+                    stop = stop_.future()] {
+                     PingUntilStopped(client, lease, callbacks, stop);
+                   }));
   return absl::OkStatus();
 }
 

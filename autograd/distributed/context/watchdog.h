@@ -11,21 +11,30 @@
 
 namespace tandem::autograd::distributed {
 
-// Notices workers that are connected but do not answer. It pings those that are
-// being watched, and an answer renews their lease. It counts its own ticks and
-// not the time, so a job that is suspended as a whole loses nothing.
+// Detects workers that are still connected but do not answer, such as a stopped
+// process.
+//
+// Its thread wakes four times per lease and pings each watched worker that has
+// answered its previous ping. A ping that stays unanswered for four ticks is
+// reported, and again after each further four. Counting ticks rather than
+// elapsed time means that no lease expires when the whole job is suspended.
 //
 // Thread-compatible.
 class Watchdog {
  public:
-  // Both run on the watchdog's thread, and may destroy it.
+  // Both callbacks run on the watchdog's thread, and may destroy the watchdog.
   struct Callbacks {
+    // Returns the ranks to ping. Called on every tick.
     std::function<std::set<int>()> watched;
+    // Is told of a worker whose lease has expired, with an error that blames
+    // it.
     std::function<void(int worker, const absl::Status& silence)> on_silent;
   };
 
+  // Stops the thread, and joins it unless called on it.
   ~Watchdog();
 
+  // Starts the thread, which pings through `client`. Call it once.
   absl::Status Start(const rpc::Client& client, absl::Duration lease,
                      Callbacks callbacks);
 

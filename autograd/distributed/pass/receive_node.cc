@@ -8,22 +8,23 @@
 namespace tandem::autograd::distributed {
 namespace {
 
-WorkerPass* PartOf(const engine::Pass& pass) {
+// Returns the worker pass that is running `pass`, or null if it is a local
+// pass.
+WorkerPass* WorkerPassOf(const engine::Pass& pass) {
   return dynamic_cast<WorkerPass*>(pass.options().attachment);
 }
 
 }  // namespace
 
 absl::Status ReceiveNode::Expect(engine::Pass& pass) {
-  return PartOf(pass) != nullptr ? absl::OkStatus() : CheckPrunable();
+  return WorkerPassOf(pass) != nullptr ? absl::OkStatus() : CheckPrunable();
 }
 
-// The path to an input may go on through the other worker.
 absl::Status ReceiveNode::CheckPrunable() const {
   return FailedPrecondition(
       "this pass reaches a value that came by RPC from rank %d; make the call "
       "in a context and use Context::Backward, or Detach it",
-      MakerOf(send_));
+      CreatorRank(send_));
 }
 
 absl::Status ReceiveNode::Apply(engine::Step& step) {
@@ -31,7 +32,8 @@ absl::Status ReceiveNode::Apply(engine::Step& step) {
   if (step.results()[0]) {
     gradient = Variable::FromGradient(std::move(step.results()[0])).value();
   }
-  const Future<> delivered = PartOf(step.pass())->Return(send_, gradient);
+  const Future<> delivered =
+      WorkerPassOf(step.pass())->SendGradient(send_, gradient);
   step.FinishLater(delivered.Then([] { return engine::Gradients(); }));
   return absl::OkStatus();
 }

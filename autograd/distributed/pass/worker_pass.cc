@@ -23,6 +23,7 @@ absl::StatusOr<Ids> WorkerPass::AddRoots(std::vector<engine::Root> roots) {
     for (const engine::Edge& edge : node->edges()) {
       unvisited.push_back(edge.node.get());
     }
+    // A ReceiveNode has no edges, which spares most nodes the dynamic_cast.
     const auto* const received = node->edges().empty()
                                      ? dynamic_cast<const ReceiveNode*>(node)
                                      : nullptr;
@@ -31,7 +32,7 @@ absl::StatusOr<Ids> WorkerPass::AddRoots(std::vector<engine::Root> roots) {
       return FailedPrecondition(
           "the loss depends on a value that rank %d sent outside this context; "
           "enter the context first, or Detach it",
-          MakerOf(received->send()));
+          CreatorRank(received->send()));
     }
     sends.push_back(received->send());
   }
@@ -44,7 +45,7 @@ absl::StatusOr<Ids> WorkerPass::Mark(const Ids& sends) {
     TANDEM_ASSIGN_OR_RETURN(engine::Edge edge, context_->FindSend(send));
     const MutexLock lock(mutex_);
     roots.push_back(
-        {.edge = std::move(edge), .later = awaited_[send].future()});
+        {.edge = std::move(edge), .later = awaited_gradients_[send].future()});
   }
   return AddRoots(std::move(roots));
 }
@@ -65,25 +66,26 @@ void WorkerPass::RunUnlessBegun(engine::Options options) {
   options.attachment = this;
   const auto pass = engine::Pass::Create(std::move(roots), std::move(options));
   if (!pass.ok()) return Fail(pass.status());
-  const std::stop_callback on_failure(failed(),
+  // If this worker pass has failed already, the callback runs here at once.
+  const std::stop_callback on_failure(failure_token(),
                                       [&] { (*pass)->Fail(status()); });
-  const rpc::BaggageScope entered(context_);
+  const rpc::internal::BaggageScope entered(context_);
   if (const absl::Status outcome = (*pass)->Run().status(); !outcome.ok()) {
     Fail(outcome);
   }
 }
 
-Future<> WorkerPass::Return(Id send,
-                            const std::optional<Tensor>& gradient) const {
-  return Ask(context_->registry().client(), {}, MakerOf(send), kGradient, pass_,
-             send, gradient);
+Future<> WorkerPass::SendGradient(Id send,
+                                  const std::optional<Tensor>& gradient) const {
+  return ControlCall(context_->registry().client(), {}, CreatorRank(send),
+                     kGradient, pass_id_, send, gradient);
 }
 
 void WorkerPass::OnGradient(Id send, std::optional<Tensor> gradient) {
-  decltype(awaited_)::node_type entry;
+  decltype(awaited_gradients_)::node_type entry;
   {
     const MutexLock lock(mutex_);
-    entry = awaited_.extract(send);
+    entry = awaited_gradients_.extract(send);
   }
   if (!entry) return;
   entry.mapped().Set(gradient
@@ -97,8 +99,9 @@ void WorkerPass::Fail(const absl::Status& error) {
     status_.Update(error);
   }
   failure_.request_stop();
-  // Even one that fails before it starts tells its leaves, or data-parallel
-  // peers would wait for their gradients.
+  // Start the engine pass even though it fails at once, so that its leaves hear
+  // of the failure. Otherwise data-parallel peers would wait for their
+  // gradients.
   RunUnlessBegun({});
 }
 

@@ -14,58 +14,95 @@
 
 namespace tandem::autograd::distributed {
 
-// One worker's part of one pass.
+// One worker's share of one distributed backward pass. backward.cc describes
+// the protocol. A worker pass goes through three states:
 //
-// It first collects its roots: the sends that the loss reaches. Then it is an
-// ordinary pass of the engine, which gets those roots' gradients from outside.
+//   marking  AddRoots and Mark collect its roots: the sends that the loss
+//            depends on and, on the leader, the outputs.
+//   running  Run executes an ordinary engine pass from those roots. The
+//            gradient of each send comes later, through OnGradient.
+//   ended    status() is the outcome.
 //
-// Thread-safe.
+// Fail may come in any state. The engine pass is started exactly once, by Run
+// or by an earlier Fail. As that pass's GradientSink, this object diverts the
+// gradients of parameters into the context.
+//
+// Thread-safe. `mutex_` is not held while the engine runs.
 class WorkerPass final : public GradientSink {
  public:
   WorkerPass(Id pass, std::shared_ptr<ContextState> context)
-      : pass_(pass), context_(std::move(context)) {}
+      : pass_id_(pass), context_(std::move(context)) {}
 
-  Id pass() const { return pass_; }
+  Id pass_id() const { return pass_id_; }
   const std::shared_ptr<ContextState>& context() const { return context_; }
 
-  // Each returns the sends of the received values that it newly reaches.
+  // Adds `roots`, and walks the local graph from them. Returns the send ids of
+  // the ReceiveNodes that no earlier walk reached. Fails if one of those was
+  // received outside this context.
   absl::StatusOr<Ids> AddRoots(std::vector<engine::Root> roots);
+
+  // Adds a root for each of this worker's `sends`, whose gradient OnGradient
+  // will supply. Returns the newly reached send ids, as AddRoots does.
   absl::StatusOr<Ids> Mark(const Ids& sends);
 
-  // Runs it on the calling thread, or waits for the one that has failed it.
+  // Runs the engine pass on the calling thread. If Fail has started it on
+  // another thread, waits for it to end instead.
   void Run(engine::Options options);
 
-  // Hands the gradient of a received value to the part that made the send.
-  Future<> Return(Id send, const std::optional<Tensor>& gradient) const;
+  // Sends the gradient of a received Variable, or nullopt for none, to the
+  // worker that created `send`. The future is ready when that worker has it.
+  Future<> SendGradient(Id send, const std::optional<Tensor>& gradient) const;
+
+  // Handles kGradient: feeds `gradient` to the root of `send`. Ignores a send
+  // that is not awaited.
   void OnGradient(Id send, std::optional<Tensor> gradient);
 
-  // The first error counts. It stops the pass, and then what has the token.
+  // Records `error` unless there is an earlier one, and stops failure_token().
+  // If the engine pass has not begun, runs it here so that its leaves are told.
   void Fail(const absl::Status& error);
-  absl::Status status() const;
-  std::stop_token failed() const { return failure_.get_token(); }
 
-  // The workers without which it cannot end.
+  // Returns the first error so far, or OK.
+  absl::Status status() const;
+
+  // Returns a token that Fail stops. It ends the engine pass, and cancels the
+  // leader's calls.
+  std::stop_token failure_token() const { return failure_.get_token(); }
+
+  // Records that this worker pass cannot end without `worker`.
   void DependOn(int worker);
+
+  // Returns the workers whose loss must fail this worker pass: the leader, and
+  // those given to DependOn.
   std::set<int> workers() const;
 
+  // Adds a parameter's gradient to its sum in the context.
   absl::Status Add(Leaf& leaf, const Tensor& gradient, bool can_take) override;
 
  private:
+  // Creates the engine pass and runs it inside the context, unless another call
+  // has begun to.
   void RunUnlessBegun(engine::Options options);
 
-  const Id pass_;
+  const Id pass_id_;
   const std::shared_ptr<ContextState> context_;
   std::stop_source failure_;
+
+  // Set when the engine pass has ended.
   Promise<> ended_;
   const Future<> has_ended_ = ended_.future();
 
   mutable Mutex mutex_;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
   bool has_begun_ ABSL_GUARDED_BY(mutex_) = false;
-  std::set<int> workers_ ABSL_GUARDED_BY(mutex_) = {MakerOf(pass_)};
+  std::set<int> workers_ ABSL_GUARDED_BY(mutex_) = {CreatorRank(pass_id_)};
   std::vector<engine::Root> roots_ ABSL_GUARDED_BY(mutex_);
+
+  // The nodes that marking has visited.
   absl::flat_hash_set<const engine::Node*> reached_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_map<Id, Promise<Ref<engine::Gradient>>> awaited_
+
+  // For each marked send whose gradient has not come, the promise that feeds
+  // its root.
+  absl::flat_hash_map<Id, Promise<Ref<engine::Gradient>>> awaited_gradients_
       ABSL_GUARDED_BY(mutex_);
 };
 

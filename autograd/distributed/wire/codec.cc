@@ -1,4 +1,8 @@
-// How a Variable travels: its elements, and the id of its send.
+// Implements Codec<Variable>, from autograd/distributed/context.h.
+//
+// A Variable is sent as its tensor and a send id. The sender's context keeps
+// the Variable's history under that id, and the receiver gives its copy a
+// ReceiveNode with the same id. That pair links the two workers' graphs.
 
 #include "tandem/autograd/distributed/context.h"
 #include "tandem/autograd/distributed/context/context_state.h"
@@ -17,14 +21,18 @@ using autograd::distributed::MakeId;
 using autograd::distributed::ReceiveNode;
 namespace engine = autograd::engine;
 
-// In place of a send.
+// Written in place of a send id for a Variable that needs no gradient.
 constexpr Id kConstant = 0;
+// Written for a Variable that needs a gradient but is sent outside any context.
+// A backward pass that reaches the receiver's copy fails.
 constexpr Id kUnrecorded = UINT64_MAX;
 
+// Writes the tensor and the send id of `variable`, and records the send in the
+// call's context if its gradient will be needed.
 absl::Status WriteVariable(Writer& out, const Variable& variable) {
-  TANDEM_RETURN_IF_ERROR(VariableAccess::CheckIntact(variable));
-  // A reply may be written by any thread, whose scopes have nothing to do with
-  // it.
+  TANDEM_RETURN_IF_ERROR(autograd::VariableAccess::CheckIntact(variable));
+  // A request obeys the caller's NoGradScope. A reply does not, since it is
+  // written by whichever thread completes the handler's future.
   const bool is_tracked = variable.requires_grad() &&
                           (out.is_reply() || autograd::internal::mode.records);
   const std::shared_ptr<ContextState> context =
@@ -34,7 +42,8 @@ absl::Status WriteVariable(Writer& out, const Variable& variable) {
     return absl::OkStatus();
   }
   const autograd::GradScope records;
-  // Its gradient will arrive on the CPU too.
+  // The gradient will arrive on the CPU, so record the copy from the device in
+  // the history, which then copies the gradient back.
   const Variable sent = variable.value().storage().is_cpu()
                             ? variable
                             : CopyTo(variable, Allocator());
@@ -54,7 +63,8 @@ void Codec<Variable>::Read(Reader& in, Variable& variable) {
   Tensor value;
   Id send = 0;
   in.Read(value, send);
-  if (dynamic_cast<const autograd::distributed::NoHistory*>(
+  // The reply to a call made under NoGradScope holds only constants.
+  if (dynamic_cast<const autograd::distributed::NoGradBaggage*>(
           in.baggage().get()) != nullptr) {
     send = kConstant;
   }

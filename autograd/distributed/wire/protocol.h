@@ -1,4 +1,11 @@
-// What the workers of distributed autograd say to each other.
+// The ids and the control messages of distributed autograd. Registry serves the
+// messages. registry.h describes those about contexts, and pass/backward.cc
+// those about passes.
+//
+//   owner   the worker that created a context
+//   leader  the worker that called Backward, and so created the pass
+//   send    the history of a Variable that was sent to another worker, which
+//           the sender keeps in the context so that a pass can go on from it
 
 #ifndef TANDEM_AUTOGRAD_DISTRIBUTED_WIRE_PROTOCOL_H_
 #define TANDEM_AUTOGRAD_DISTRIBUTED_WIRE_PROTOCOL_H_
@@ -14,7 +21,9 @@ namespace tandem::autograd::distributed {
 
 namespace rpc = c10d::rpc;
 
-// Contexts, passes and sends have ids that hold their maker's rank.
+// Identifies a context, a pass or a send throughout the job. The high bits are
+// the rank that created it, and the low kSerialBits a serial number on that
+// rank.
 using Id = uint64_t;
 using Ids = std::vector<Id>;
 
@@ -22,36 +31,54 @@ inline constexpr int kSerialBits = 44;
 inline Id MakeId(int rank, uint64_t serial) {
   return static_cast<Id>(rank) << kSerialBits | serial;
 }
-inline int MakerOf(Id id) { return static_cast<int>(id >> kSerialBits); }
 
-// To a context's owner: (context). The caller has memory for it.
+// Returns the rank that created `id`: a context's owner, a pass's leader or a
+// send's sender.
+inline int CreatorRank(Id id) { return static_cast<int>(id >> kSerialBits); }
+
+// To the owner: (context). The caller holds state for the context, and must be
+// told when it is released.
 inline constexpr std::string_view kJoin = "autograd/join";
-// From the owner: (context).
+
+// From the owner: (context). Frees the context on the callee.
 inline constexpr std::string_view kRelease = "autograd/release";
-// From a pass's maker: (context, pass, sends) -> the sends that those lead to.
+
+// From the leader: (context, pass, sends). Makes the callee's `sends` roots of
+// the pass, and returns the further sends that their histories reach.
 inline constexpr std::string_view kMark = "autograd/mark";
-// From the same: (pass, keep_graph, check_nan). It returns when the part ends.
+
+// From the leader: (pass, keep_graph, check_nan). Runs the callee's worker
+// pass, and returns when that has ended.
 inline constexpr std::string_view kRun = "autograd/backward";
-// From the same: (context, pass, encoded error).
+
+// From the leader: (context, pass, encoded error). Fails the callee's worker
+// pass.
 inline constexpr std::string_view kAbort = "autograd/abort";
-// To a send's maker: (pass, send, its gradient or none).
+
+// To a send's sender: (pass, send, the gradient or nullopt).
 inline constexpr std::string_view kGradient = "autograd/gradient";
+
+// From a Watchdog: (). The reply renews the callee's lease.
 inline constexpr std::string_view kPing = "autograd/ping";
 
-// These messages name their context, and are not in it: that would bring it
-// back to a worker that has freed it.
+// Calls one of the functions above on rank `to`. The call is urgent, so a full
+// send queue cannot refuse it. It is made outside any context, since a call in
+// a context would recreate that context on a worker that has freed it.
 template <typename R = void, typename... Args>
-Future<R> Ask(const rpc::Client& client, rpc::CallOptions options, int to,
-              std::string_view function, const Args&... arguments) {
-  const rpc::BaggageScope outside(nullptr);
+Future<R> ControlCall(const rpc::Client& client, rpc::CallOptions options,
+                      int to, std::string_view function,
+                      const Args&... arguments) {
+  const rpc::internal::BaggageScope outside(nullptr);
   options.is_urgent = true;
   return client.CallWith<R>(options, to, function, arguments...);
 }
 
+// Sends a control message as ControlCall does, but asks for no reply.
 template <typename... Args>
-absl::Status Tell(const rpc::Client& client, int to, std::string_view function,
-                  const Args&... arguments) {
-  const rpc::BaggageScope outside(nullptr);
+absl::Status ControlNotify(const rpc::Client& client, int to,
+                           std::string_view function,
+                           const Args&... arguments) {
+  const rpc::internal::BaggageScope outside(nullptr);
   return client.NotifyWith({.is_urgent = true}, to, function, arguments...);
 }
 

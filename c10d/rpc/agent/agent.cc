@@ -1,3 +1,5 @@
+// Implements the creation and destruction of Agent, from c10d/rpc/agent.h.
+
 #include "tandem/c10d/rpc/agent.h"
 
 #include "tandem/c10d/rpc/agent/agent_impl.h"
@@ -6,6 +8,7 @@
 namespace tandem::c10d::rpc {
 namespace {
 
+// Validates `options`, connects to the other workers and starts the I/O thread.
 absl::StatusOr<std::unique_ptr<Agent>> TryCreate(const AgentOptions& options) {
   constexpr size_t kMinMessageBytes = 4096;
   if (options.threads < 1 || options.max_message_bytes < kMinMessageBytes ||
@@ -18,8 +21,8 @@ absl::StatusOr<std::unique_ptr<Agent>> TryCreate(const AgentOptions& options) {
   }
   TANDEM_ASSIGN_OR_RETURN(internal::Mesh mesh, internal::ConnectMesh(options));
   TANDEM_ASSIGN_OR_RETURN(
-      const auto router, internal::AgentImpl::Create(std::move(mesh), options));
-  return std::make_unique<Agent>(router);
+      const auto impl, internal::AgentImpl::Create(std::move(mesh), options));
+  return std::make_unique<Agent>(impl);
 }
 
 }  // namespace
@@ -34,7 +37,7 @@ absl::StatusOr<std::unique_ptr<Agent>> Agent::Create(
 
 Agent::~Agent() {
   ShutdownNow();
-  router().JoinThreads();
+  impl().JoinThreads();
 }
 
 }  // namespace tandem::c10d::rpc

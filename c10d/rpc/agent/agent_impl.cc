@@ -1,4 +1,4 @@
-// How messages come and go.
+// AgentImpl's creation, and the sending and receiving of its messages.
 
 #include "tandem/c10d/rpc/agent/agent_impl.h"
 
@@ -7,6 +7,7 @@
 namespace tandem::c10d::rpc::internal {
 namespace {
 
+// Whether this thread is running a task of a CallbackExecutor.
 thread_local bool is_in_task = false;
 
 }  // namespace
@@ -15,11 +16,12 @@ absl::StatusOr<std::shared_ptr<AgentImpl>> AgentImpl::Create(
     Mesh mesh, const AgentOptions& options) {
   TANDEM_ASSIGN_OR_RETURN(const Allocator heap,
                           allocator::CachingAllocator::Create(Device::Cpu()));
-  auto board = std::make_shared<AgentImpl>(mesh, options, heap);
-  TANDEM_RETURN_IF_ERROR(board->Register(kFetch, Fetch, {.is_urgent = true}));
+  auto agent = std::make_shared<AgentImpl>(mesh, options, heap);
   TANDEM_RETURN_IF_ERROR(
-      board->network_.Start(mesh, heap, *board, board->callbacks_));
-  return board;
+      agent->Register(kFetch, ServeFetch, {.is_urgent = true}));
+  TANDEM_RETURN_IF_ERROR(
+      agent->network_.Start(mesh, heap, *agent, agent->callbacks_));
+  return agent;
 }
 
 AgentImpl::AgentImpl(const Mesh& mesh, const AgentOptions& options,
@@ -30,28 +32,28 @@ AgentImpl::AgentImpl(const Mesh& mesh, const AgentOptions& options,
       max_message_bytes_(mesh.max_message_bytes),
       call_timeout_(options.timeout),
       heap_(std::move(heap)),
-      references_(rank_, static_cast<int>(names_.size()), network_),
+      reference_counter_(rank_, static_cast<int>(names_.size()), network_),
       peers_(names_.size()),
       handler_pool_(options.threads) {}
 
-void AgentImpl::Callbacks::Execute(Task task) {
+void AgentImpl::CallbackExecutor::Execute(Task task) {
   {
-    const MutexLock lock(board_.mutex_);
-    ++board_.completing_;
+    const MutexLock lock(agent_.mutex_);
+    ++agent_.num_completing_;
   }
   threads_.Execute(
-      [board = board_.shared_from_this(), task = std::move(task)]() mutable {
+      [agent = agent_.shared_from_this(), task = std::move(task)]() mutable {
         is_in_task = true;
         tandem::internal::RunIgnoringExceptions(std::move(task));
         is_in_task = false;
-        const MutexLock lock(board->mutex_);
-        if (--board->completing_ == 0) board->changed_.NotifyAll();
+        const MutexLock lock(agent->mutex_);
+        if (--agent->num_completing_ == 0) agent->changed_.NotifyAll();
       });
 }
 
-bool AgentImpl::Callbacks::IsInTask() { return is_in_task; }
+bool AgentImpl::CallbackExecutor::IsInTask() { return is_in_task; }
 
-absl::Status AgentImpl::Extend(Extension extension) {
+absl::Status AgentImpl::SetExtension(Extension extension) {
   const MutexLock lock(mutex_);
   if (extension_ != nullptr || is_started_) {
     return FailedPrecondition(
@@ -61,53 +63,57 @@ absl::Status AgentImpl::Extend(Extension extension) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Message> AgentImpl::Compose(int to, bool is_reply,
-                                           std::shared_ptr<Baggage> baggage,
-                                           Fill fill) {
-  BlobAllocator* const outlet =
+absl::StatusOr<Message> AgentImpl::BuildMessage(
+    int to, bool is_reply, std::shared_ptr<Baggage> baggage,
+    PayloadWriter write_payload) {
+  BlobAllocator* const blob_allocator =
       to == rank_ ? static_cast<BlobAllocator*>(this) : network_.link(to);
-  Writer writer(outlet, to, max_message_bytes_, is_reply, std::move(baggage));
+  Writer writer(blob_allocator, to, max_message_bytes_, is_reply,
+                std::move(baggage));
   writer.Fail(CatchExceptions([&] {
-    fill(writer);
+    write_payload(writer);
     return absl::OkStatus();
   }));
   TANDEM_ASSIGN_OR_RETURN(Message message, std::move(writer).Finish());
-  for (const std::shared_ptr<Hold>& hold : message.references) {
-    if (hold->router.lock().get() != this) {
+  for (const std::shared_ptr<RemoteReference>& reference : message.references) {
+    if (reference->agent.lock().get() != this) {
       return InvalidArgument("a Remote belongs to another agent");
     }
   }
   return message;
 }
 
-void AgentImpl::Post(int to, Kind kind, uint64_t id, uint64_t detail,
-                     Message message) {
+void AgentImpl::SendMessage(int to, Kind kind, uint64_t id, uint64_t detail,
+                            Message message) {
   if (to == rank_) return Deliver(to, kind, id, detail, std::move(message));
   Frame frame = {kind, id, detail, std::move(message.body)};
   frame.blobs = std::move(message.blobs);
-  for (const std::shared_ptr<Hold>& hold : message.references) {
-    frame.references.push_back(references_.Export(hold, to));
+  for (const std::shared_ptr<RemoteReference>& reference : message.references) {
+    frame.references.push_back(reference_counter_.Export(reference, to));
   }
   network_.link(to)->Send(std::move(frame));
 }
 
 absl::Status AgentImpl::OnFrame(int from, Frame frame) {
-  if (frame.kind >= Kind::kAcquire && frame.kind <= Kind::kGone) {
-    return references_.OnFrame(from, frame);
+  if (frame.kind >= Kind::kAcquire && frame.kind <= Kind::kPeerLost) {
+    return reference_counter_.OnFrame(from, frame);
   }
-  if (frame.kind == Kind::kGoodbye) {
+  if (frame.kind == Kind::kShutdown) {
     {
       const MutexLock lock(mutex_);
-      peers_[from].left_in_order = frame.detail != 0;
+      peers_[from].had_orderly_shutdown = frame.detail != 0;
     }
-    return absl::CancelledError("goodbye");
+    // The error closes the link, and OnClosed takes Cancelled to mean a
+    // shutdown.
+    return absl::CancelledError("the peer has shut down");
   }
-  // Whatever becomes of the message, its references are now held, and so let go
-  // of.
+  // Import the references before anything can discard the message. Its sender
+  // has accounted for them, and only an imported reference is ever released.
   Message message = {std::move(frame.body), std::move(frame.blobs)};
   for (const ReferenceEntry& entry : frame.references) {
-    TANDEM_ASSIGN_OR_RETURN(message.references.emplace_back(),
-                            references_.Import(entry, from, weak_from_this()));
+    TANDEM_ASSIGN_OR_RETURN(
+        message.references.emplace_back(),
+        reference_counter_.Import(entry, from, weak_from_this()));
   }
   Deliver(from, frame.kind, frame.id, frame.detail, std::move(message));
   return absl::OkStatus();
@@ -116,20 +122,24 @@ absl::Status AgentImpl::OnFrame(int from, Frame frame) {
 void AgentImpl::Deliver(int from, Kind kind, uint64_t id, uint64_t detail,
                         Message message) {
   if (kind == Kind::kRequest) {
-    return Admit(from, id, detail, std::move(message));
+    return AcceptRequest(from, id, detail, std::move(message));
   }
   if (kind == Kind::kReply) return Complete(id, std::move(message));
   if (kind == Kind::kCancel) return StopRequests(from, id);
   if (kind == Kind::kError) {
     const absl::Status error = DecodeStatus(message.body);
-    return Complete(id, error.ok() ? DataLoss("its error is damaged") : error);
+    return Complete(
+        id, error.ok() ? DataLoss("the error in the reply is damaged") : error);
   }
+  // The only kind left is kIdleReport.
   const MutexLock lock(mutex_);
-  peers_[from].waves.push_back(detail != 0);
+  peers_[from].idle_reports.push_back(detail != 0);
   changed_.NotifyAll();
 }
 
 void AgentImpl::OnClosed(int peer, const absl::Status& why) {
+  // `why` is Cancelled after a kShutdown frame, Unavailable after a hang-up,
+  // and anything else if this worker closed the link, as for a damaged frame.
   const std::string what =
       absl::IsCancelled(why) ? "has shut down"
       : absl::IsUnavailable(why)
@@ -141,16 +151,17 @@ void AgentImpl::OnClosed(int peer, const absl::Status& why) {
   std::shared_ptr<const Extension> extension;
   {
     const MutexLock lock(mutex_);
-    // It hangs up in answer to a goodbye, which is no fault of its own.
+    // A peer hangs up in answer to this worker's kShutdown, and is not to
+    // blame.
     if (has_ended_) loss = Cancelled("this agent has shut down");
     peers_[peer].loss = loss;
     extension = extension_;
   }
-  references_.OnLost(peer);
+  reference_counter_.OnLost(peer);
   FailCalls([peer](int to) { return to == peer; }, loss);
   StopRequests(peer, std::nullopt);
   if (extension != nullptr) {
-    callbacks_.Execute([=] { extension->on_lost(peer, loss); });
+    callbacks_.Execute([=] { extension->on_worker_lost(peer, loss); });
   }
   changed_.NotifyAll();
 }

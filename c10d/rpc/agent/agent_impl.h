@@ -15,22 +15,46 @@
 #include "absl/container/flat_hash_map.h"
 #include "tandem/c10d/event_count.h"
 #include "tandem/c10d/rpc/agent/handler_pool.h"
-#include "tandem/c10d/rpc/agent/references.h"
+#include "tandem/c10d/rpc/agent/reference_counter.h"
 #include "tandem/c10d/rpc/router.h"
 #include "tandem/c10d/rpc/transport/network.h"
 
 namespace tandem::c10d::rpc::internal {
 
-// The implementation of Router: it matches calls with replies, and requests
-// with handlers. A call to this worker itself takes the same path, less the
-// link.
+// The implementation of an agent. It matches replies with pending calls, and
+// requests with handlers. A call to this worker itself takes the same path as
+// any other, except that its messages skip the link.
 //
-// calling.cc, serving.cc and shutdown.cc each have their part of it.
-class AgentImpl final : public Router,
+//   caller                              callee
+//   Call: adds to pending_
+//              --- kRequest --->        AcceptRequest, Dispatch
+//                                       the handler runs on a pool
+//              <-- kReply or kError --  IncomingCall::Reply or Fail
+//   Complete: removes from pending_
+//
+// A call also completes by timing out, by being cancelled, or by the loss of
+// either worker. Whichever comes first removes it from `pending_`, so it
+// completes exactly once and a late reply is dropped.
+//
+// Threads:
+//   - Any thread may make a call, and serialises and sends the request itself.
+//   - The I/O thread of `network_` receives frames and expires calls. It never
+//     runs user code, so a reply never waits for a handler.
+//   - `handler_pool_` runs ordinary handlers, a limited number at once.
+//   - `callbacks_` runs urgent handlers and all other user code: the callbacks
+//     of futures, users' codecs for replies, and deleters.
+//
+// Thread-safe. `mutex_` guards the calls, the requests and the state of the
+// peers, and is never held while user code runs.
+//
+// The methods are defined in agent_impl.cc (sending and receiving), calling.cc,
+// serving.cc and shutdown.cc.
+class AgentImpl final : public AgentInterface,
                         public std::enable_shared_from_this<AgentImpl>,
                         private Network::Listener,
                         private BlobAllocator {
  public:
+  // Creates an agent over the connections of `mesh`, and starts its I/O thread.
   static absl::StatusOr<std::shared_ptr<AgentImpl>> Create(
       Mesh mesh, const AgentOptions& options);
 
@@ -41,129 +65,207 @@ class AgentImpl final : public Router,
 
   absl::Status Call(const CallOptions& options, const Worker& to,
                     std::string_view function, std::string_view signature,
-                    Fill fill, Completion completion) override;
+                    PayloadWriter write_payload,
+                    Completion completion) override;
   absl::Status Register(std::string_view name, Handler handler,
                         const HandlerOptions& options) override;
-  std::shared_ptr<Hold> Keep(Kept kept) override {
-    return references_.Keep(std::move(kept), weak_from_this());
+  std::shared_ptr<RemoteReference> Keep(OwnedValue owned) override {
+    return reference_counter_.Keep(std::move(owned), weak_from_this());
   }
-  void LetGo(const Hold& hold) override { references_.LetGo(hold); }
+  void Release(const RemoteReference& reference) override {
+    reference_counter_.Release(reference);
+  }
   void Start() override;
   bool is_serving() override;
   absl::Status Shutdown(absl::Duration timeout) override;
   void ShutdownNow() override { End(/*is_orderly=*/false); }
   void JoinThreads() override;
-  absl::Status Extend(Extension extension) override;
+  absl::Status SetExtension(Extension extension) override;
 
  private:
-  class Served;
+  class IncomingCallImpl;
 
-  struct Pending {
-    int to;
+  // A call that this worker has made, and whose reply has not come.
+  struct PendingCall {
+    int to;  // The callee's rank, or -1 if there is no such worker.
     std::string function;
-    absl::Duration timeout;
+    absl::Duration timeout;  // For the error message.
     Deadline deadline;
     Completion completion;
     std::shared_ptr<Baggage> baggage;
+    // Cancels the call when CallOptions::stop is stopped.
     std::unique_ptr<std::stop_callback<std::function<void()>>> on_stop;
   };
 
-  struct Registered {
+  struct RegisteredHandler {
     Handler handler;
     HandlerOptions options;
   };
 
+  // What this worker knows of one worker, which may be itself.
   struct Peer {
-    absl::Status loss;  // Why it is gone, if it is.
-    bool left_in_order = false;
-    std::vector<bool> waves;  // For each, whether it had been busy.
+    // OK while the link is open. Afterwards, the error for calls to this peer.
+    absl::Status loss;
+    // Whether the peer closed the link at the end of a successful wait in
+    // Shutdown, so that its loss is no error.
+    bool had_orderly_shutdown = false;
+    // For each round of termination detection that the peer has reported in,
+    // whether it had been busy. See shutdown.cc.
+    std::vector<bool> idle_reports;
   };
 
+  // Network::Listener.
   absl::Status OnFrame(int from, Frame frame) override;
   void OnClosed(int peer, const absl::Status& why) override;
-  Deadline OnTime() override;
+  Deadline OnTimer() override;
+
+  // Allocates the blobs of messages from this worker to itself.
   absl::StatusOr<Storage> NewBlob(size_t bytes) override {
     return heap_.Allocate(bytes);
   }
 
-  absl::StatusOr<Message> Compose(int to, bool is_reply,
-                                  std::shared_ptr<Baggage> baggage, Fill fill);
-  void Post(int to, Kind kind, uint64_t id, uint64_t detail = 0,
-            Message message = {});
+  // Runs `write_payload` to serialise a message for rank `to`. Fails if it
+  // throws, exceeds the size limit or writes a Remote of another agent.
+  absl::StatusOr<Message> BuildMessage(int to, bool is_reply,
+                                       std::shared_ptr<Baggage> baggage,
+                                       PayloadWriter write_payload);
+
+  // Sends `message` to rank `to` as a frame, after accounting for its
+  // references. If `to` is this worker, delivers it at once. Never blocks.
+  void SendMessage(int to, Kind kind, uint64_t id, uint64_t detail = 0,
+                   Message message = {});
+
+  // Acts on a request, reply, error, cancellation or idle report from rank
+  // `from`.
   void Deliver(int from, Kind kind, uint64_t id, uint64_t detail,
                Message message);
 
-  absl::StatusOr<int> Find(const Worker& worker) const;
+  // Returns the rank of `worker`, or NotFound.
+  absl::StatusOr<int> RankOf(const Worker& worker) const;
+
+  // Serialises and sends a request, and moves `call` into `pending_` if it
+  // expects a reply. On failure, leaves `call` for the caller to complete.
   absl::Status TryCall(const CallOptions& options, std::string_view signature,
-                       Fill fill, Pending& call);
+                       PayloadWriter write_payload, PendingCall& call);
+
+  // Ends the pending call `id` with `reply`, unless it has ended already. If
+  // `tells_callee`, also sends kCancel so that the handler can stop.
   void Complete(uint64_t id, absl::StatusOr<Message> reply,
                 bool tells_callee = false);
-  absl::Status Explain(const Pending& call, const absl::Status& error) const;
+
+  // Returns `error` prefixed with the call's function and worker.
+  absl::Status AnnotateWithCall(const PendingCall& call,
+                                const absl::Status& error) const;
+
+  // Completes with `error` every pending call whose callee `is_affected`.
   void FailCalls(absl::FunctionRef<bool(int to)> is_affected,
                  const absl::Status& error);
 
-  void Admit(int from, uint64_t id, uint64_t baggage_id, Message message);
-  void Dispatch(std::shared_ptr<Served> request);
+  // Counts a request that has just arrived as being served, and dispatches it.
+  void AcceptRequest(int from, uint64_t id, uint64_t baggage_id,
+                     Message message);
+
+  // Hands `request` to the pool that runs its handler, or fails it if there is
+  // no such function. Before Start, queues it instead.
+  void Dispatch(std::shared_ptr<IncomingCallImpl> request);
+
+  // Stops the Request::stop token of call `id` from rank `from`, or of all that
+  // rank's calls if there is no `id`.
   void StopRequests(int from, std::optional<uint64_t> id);
-  static absl::Status Fetch(const std::shared_ptr<Incoming>& call);
+
+  // Handles kFetch: replies with a copy of the value behind a Remote.
+  static absl::Status ServeFetch(const std::shared_ptr<IncomingCall>& call);
+
+  // Returns whether this thread is running a handler of any agent.
   static bool IsInHandler();
 
+  // Blocks until `condition`, which is evaluated under `mutex_`, holds. Returns
+  // false if `deadline` passes first.
   bool WaitUntil(Deadline deadline, absl::FunctionRef<bool()> condition)
       ABSL_LOCKS_EXCLUDED(mutex_);
-  absl::Status AwaitQuiet(absl::Duration timeout);
+
+  // Blocks until every worker that is not lost is in Shutdown and no call is in
+  // flight anywhere.
+  absl::Status AwaitQuiescence(absl::Duration timeout);
+
+  // Tells the peers that this agent has shut down, stops the network, and
+  // cancels all calls and requests. Only the first call does so. `is_orderly`
+  // means that AwaitQuiescence succeeded.
   void End(bool is_orderly);
 
   const int rank_;
-  const std::vector<std::string> names_;
-  const std::vector<Member> members_;
+  const std::vector<std::string> names_;  // By rank.
+  const std::vector<Member> members_;     // By rank; for error messages.
   const size_t max_message_bytes_;
   const absl::Duration call_timeout_;
+
+  // Allocates the blobs that are not in a pool shared with a peer.
   const Allocator heap_;
   Network network_;
-  References references_;
-  EventCount changed_;  // Rings for whatever a shutdown may be waiting for.
+  ReferenceCounter reference_counter_;
+
+  // Notified on every change that WaitUntil may be waiting for.
+  EventCount changed_;
   std::once_flag end_once_;
 
   Mutex mutex_;
   bool is_started_ ABSL_GUARDED_BY(mutex_) = false;
-  bool is_shutting_down_ ABSL_GUARDED_BY(mutex_) = false;
-  bool has_ended_ ABSL_GUARDED_BY(mutex_) = false;
-  bool has_been_busy_ ABSL_GUARDED_BY(mutex_) = true;  // Since the last wave.
-  std::vector<Peer> peers_ ABSL_GUARDED_BY(mutex_);
+  bool is_shutting_down_ ABSL_GUARDED_BY(mutex_) = false;  // In Shutdown.
+  bool has_ended_ ABSL_GUARDED_BY(mutex_) = false;         // End has begun.
+
+  // Whether this worker has made a call or received a request since its last
+  // idle report. It starts true, so the first round never ends a shutdown.
+  bool has_been_busy_ ABSL_GUARDED_BY(mutex_) = true;
+  std::vector<Peer> peers_ ABSL_GUARDED_BY(mutex_);  // By rank.
   std::shared_ptr<const Extension> extension_ ABSL_GUARDED_BY(mutex_);
 
-  uint64_t last_call_ ABSL_GUARDED_BY(mutex_) = 0;
-  absl::flat_hash_map<uint64_t, Pending> pending_ ABSL_GUARDED_BY(mutex_);
+  // The calling side. Call ids start at 1, since 0 asks for no reply.
+  uint64_t last_call_id_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::flat_hash_map<uint64_t, PendingCall> pending_ ABSL_GUARDED_BY(mutex_);
+
+  // The deadline and id of each call in `pending_`, earliest first.
   std::set<std::pair<Deadline, uint64_t>> deadlines_ ABSL_GUARDED_BY(mutex_);
-  // Of the I/O thread.
-  Deadline next_look_ ABSL_GUARDED_BY(mutex_) = Deadline::Never();
-  // Replies whose callbacks, which may make more calls, have yet to run.
-  int completing_ ABSL_GUARDED_BY(mutex_) = 0;
 
-  std::map<std::string, std::shared_ptr<const Registered>, std::less<>>
+  // When the I/O thread will next call OnTimer. A call with an earlier deadline
+  // must wake it.
+  Deadline timer_deadline_ ABSL_GUARDED_BY(mutex_) = Deadline::Never();
+
+  // The number of calls being completed, plus the tasks queued or running on
+  // `callbacks_`. Either may make more calls, so a shutdown waits for them.
+  int num_completing_ ABSL_GUARDED_BY(mutex_) = 0;
+
+  // The serving side. These are the registered functions, by name.
+  std::map<std::string, std::shared_ptr<const RegisteredHandler>, std::less<>>
       handlers_ ABSL_GUARDED_BY(mutex_);
-  std::vector<std::shared_ptr<Served>> early_
-      ABSL_GUARDED_BY(mutex_);  // Before Start.
-  std::map<std::pair<int, uint64_t>, std::stop_source> stops_
-      ABSL_GUARDED_BY(mutex_);
-  // Requests that are not finished with.
-  int serving_ ABSL_GUARDED_BY(mutex_) = 0;
 
-  // Runs tasks, and counts them as work that a shutdown waits for.
-  class Callbacks final : public Executor {
+  // Requests that arrived before Start.
+  std::vector<std::shared_ptr<IncomingCallImpl>> early_requests_
+      ABSL_GUARDED_BY(mutex_);
+
+  // The source of each unfinished request's stop token, by caller and call id.
+  std::map<std::pair<int, uint64_t>, std::stop_source> stop_sources_
+      ABSL_GUARDED_BY(mutex_);
+
+  // The number of requests that have arrived and are not finished.
+  int num_serving_ ABSL_GUARDED_BY(mutex_) = 0;
+
+  // A thread pool that counts its tasks in `num_completing_`, so that a
+  // shutdown waits for them.
+  class CallbackExecutor final : public Executor {
    public:
-    explicit Callbacks(AgentImpl& board) : board_(board) {}
+    explicit CallbackExecutor(AgentImpl& agent) : agent_(agent) {}
     void Execute(Task task) override;
     void Join() { threads_.Join(); }
+    // Returns whether this thread is running a task of any agent's executor.
     static bool IsInTask();
 
    private:
-    AgentImpl& board_;
+    AgentImpl& agent_;
     ThreadPool threads_{HandlerPool::kMaxThreads};
   };
 
   HandlerPool handler_pool_;
-  Callbacks callbacks_{*this};
+  CallbackExecutor callbacks_{*this};
 };
 
 }  // namespace tandem::c10d::rpc::internal

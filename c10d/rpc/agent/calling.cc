@@ -1,4 +1,6 @@
-// A call, from its making to its one completion.
+// The calling side of AgentImpl (agent_impl.h): sending a request, and
+// completing the call exactly once, by a reply, an error, a timeout or a
+// cancellation.
 
 #include <algorithm>
 
@@ -6,7 +8,7 @@
 
 namespace tandem::c10d::rpc::internal {
 
-absl::StatusOr<int> AgentImpl::Find(const Worker& worker) const {
+absl::StatusOr<int> AgentImpl::RankOf(const Worker& worker) const {
   if (const int* const rank = std::get_if<int>(&worker)) {
     if (*rank >= 0 && *rank < std::ssize(names_)) return *rank;
     return absl::NotFoundError(absl::StrFormat(
@@ -19,8 +21,8 @@ absl::StatusOr<int> AgentImpl::Find(const Worker& worker) const {
       absl::StrFormat("no worker is named \"%s\"", name));
 }
 
-absl::Status AgentImpl::Explain(const Pending& call,
-                                const absl::Status& error) const {
+absl::Status AgentImpl::AnnotateWithCall(const PendingCall& call,
+                                         const absl::Status& error) const {
   return Annotate(error, call.to < 0
                              ? call.function
                              : call.function + " on " + names_[call.to]);
@@ -28,42 +30,44 @@ absl::Status AgentImpl::Explain(const Pending& call,
 
 absl::Status AgentImpl::Call(const CallOptions& options, const Worker& to,
                              std::string_view function,
-                             std::string_view signature, Fill fill,
+                             std::string_view signature,
+                             PayloadWriter write_payload,
                              Completion completion) {
-  const absl::StatusOr<int> rank = Find(to);
+  const absl::StatusOr<int> rank = RankOf(to);
   const absl::Duration timeout = options.timeout.value_or(call_timeout_);
-  Pending call = {
+  PendingCall call = {
       rank.value_or(-1),        std::string(function), timeout,
       Deadline::After(timeout), std::move(completion), BaggageScope::Current()};
-  if (call.baggage && call.baggage->router() != this) call.baggage = nullptr;
-  absl::Status status =
-      rank.ok() ? TryCall(options, signature, fill, call) : rank.status();
+  if (call.baggage && call.baggage->agent() != this) call.baggage = nullptr;
+  absl::Status status = rank.ok()
+                            ? TryCall(options, signature, write_payload, call)
+                            : rank.status();
   if (status.ok()) return status;
-  absl::Status error = Explain(call, status);
+  absl::Status error = AnnotateWithCall(call, status);
   if (call.completion.function) call.completion.function(error);
   return error;
 }
 
-// It takes `call` only if it succeeds.
 absl::Status AgentImpl::TryCall(const CallOptions& options,
-                                std::string_view signature, Fill fill,
-                                Pending& call) {
+                                std::string_view signature,
+                                PayloadWriter write_payload,
+                                PendingCall& call) {
   const int to = call.to;
   if (options.stop.stop_requested()) return Cancelled("the call was cancelled");
-  // A peer that is stopped reads nothing, and calls that time out stay in its
-  // queue.
+  // Bound the send queue. A stopped peer reads nothing, and requests stay
+  // queued even after their calls have timed out.
   if (to != rank_ && !options.is_urgent &&
       network_.link(to)->backlog() / 4 > max_message_bytes_) {
     return ResourceExhausted(
         "more than 4 times max_message_bytes are waiting to be sent to it");
   }
   TANDEM_ASSIGN_OR_RETURN(Message message,
-                          Compose(
+                          BuildMessage(
                               to, /*is_reply=*/false, call.baggage,
                               [&](Writer& out) {
                                 out.WriteText(call.function);
                                 out.WriteText(signature);
-                                fill(out);
+                                write_payload(out);
                               }));
   const uint64_t baggage_id = call.baggage ? call.baggage->id() : 0;
   uint64_t id = 0;
@@ -73,21 +77,24 @@ absl::Status AgentImpl::TryCall(const CallOptions& options,
     TANDEM_RETURN_IF_ERROR(peers_[to].loss);
     has_been_busy_ = true;
     if (call.completion.function) {
-      id = ++last_call_;
+      id = ++last_call_id_;
       if (extension_ != nullptr) {
-        call.baggage = extension_->for_reply(call.baggage);
+        call.baggage = extension_->baggage_for_reply(call.baggage);
       }
       deadlines_.emplace(call.deadline, id);
-      if (call.deadline < next_look_) {
-        next_look_ = call.deadline;
+      if (call.deadline < timer_deadline_) {
+        timer_deadline_ = call.deadline;
         network_.Wake();
       }
       pending_.emplace(id, std::move(call));
     }
   }
-  Post(to, Kind::kRequest, id, baggage_id, std::move(message));
+  SendMessage(to, Kind::kRequest, id, baggage_id, std::move(message));
   if (!options.stop.stop_possible()) return absl::OkStatus();
 
+  // Register for cancellation only after sending, so that kCancel cannot
+  // overtake the request, and outside the lock, since the callback may run at
+  // once.
   auto on_stop = std::make_unique<std::stop_callback<std::function<void()>>>(
       options.stop, [weak = weak_from_this(), id] {
         if (const auto self = weak.lock()) {
@@ -111,12 +118,12 @@ void AgentImpl::Complete(uint64_t id, absl::StatusOr<Message> reply,
     entry = pending_.extract(id);
     if (!entry) return;
     deadlines_.erase({entry.mapped().deadline, id});
-    ++completing_;
+    ++num_completing_;
   }
-  Pending& call = entry.mapped();
-  if (tells_callee) Post(call.to, Kind::kCancel, id);
+  PendingCall& call = entry.mapped();
+  if (tells_callee) SendMessage(call.to, Kind::kCancel, id);
   if (!reply.ok()) {
-    call.completion.function(Explain(call, reply.status()));
+    call.completion.function(AnnotateWithCall(call, reply.status()));
   } else {
     Reader reader(*std::move(reply), call.to, std::move(call.baggage));
     if (call.completion.runs_user_code) {
@@ -129,21 +136,23 @@ void AgentImpl::Complete(uint64_t id, absl::StatusOr<Message> reply,
     }
   }
   const MutexLock lock(mutex_);
-  if (--completing_ == 0) changed_.NotifyAll();
+  if (--num_completing_ == 0) changed_.NotifyAll();
 }
 
-Deadline AgentImpl::OnTime() {
+Deadline AgentImpl::OnTimer() {
   while (true) {
     uint64_t id = 0;
     absl::Duration timeout;
     {
       const MutexLock lock(mutex_);
-      next_look_ =
+      timer_deadline_ =
           deadlines_.empty() ? Deadline::Never() : deadlines_.begin()->first;
-      // With none pending it would have to be woken for each call.
-      if (!next_look_.Expired()) {
-        return next_look_ =
-                   std::min(next_look_, Deadline::After(call_timeout_));
+      // Ask for a timer within the default timeout even if no call is pending.
+      // New calls with that timeout then expire later, and need not wake the
+      // I/O thread.
+      if (!timer_deadline_.Expired()) {
+        return timer_deadline_ =
+                   std::min(timer_deadline_, Deadline::After(call_timeout_));
       }
       id = deadlines_.begin()->second;
       timeout = pending_.at(id).timeout;

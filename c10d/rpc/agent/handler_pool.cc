@@ -9,10 +9,10 @@ void HandlerPool::Execute(Task task) {
     const MutexLock lock(mutex_);
     queue_.push_back(std::move(task));
   }
-  Count(0);
+  AdjustRunning(0);
 }
 
-void HandlerPool::Count(int change) {
+void HandlerPool::AdjustRunning(int change) {
   for (int pending = change; true; pending = 0) {
     Task task;
     {
@@ -25,10 +25,11 @@ void HandlerPool::Count(int change) {
     }
     threads_.Execute([this, task = std::move(task)]() mutable {
       {
+        // Has the task's waits for futures reported to this pool.
         const Scope observed(this);
         task();
       }
-      Count(-1);
+      AdjustRunning(-1);
     });
   }
 }

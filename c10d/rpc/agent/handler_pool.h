@@ -9,32 +9,40 @@
 
 namespace tandem::c10d::rpc::internal {
 
-// Starts tasks in order, and runs a limited number at once. A task that waits
-// for a Future makes room for another, since that may be the one that it waits
-// for.
+// The thread pool for handlers. It starts tasks in order, and runs at most
+// `limit` at once.
+//
+// A task that is waiting for a Future does not count towards the limit, since
+// it may be waiting for a queued task, as in a nested call back to this worker.
+// It keeps its thread and resumes without queueing, so the limit can be
+// exceeded for a while.
 //
 // Thread-safe. A task must keep the pool alive, or be the one that destroys it.
 class HandlerPool final : public Executor,
                           private tandem::internal::WaitObserver {
  public:
-  // With those that wait.
+  // The most threads, including those of waiting tasks.
   static constexpr int kMaxThreads = 4096;
 
   explicit HandlerPool(int limit) : limit_(limit) {}
 
   void Execute(Task task) override;
+
+  // Waits for the tasks that have started, and ends their threads.
   void Join() { threads_.Join(); }
 
  private:
-  void OnWaitBegun() override { Count(-1); }
-  void OnWaitEnded() override { Count(1); }
+  void OnWaitBegun() override { AdjustRunning(-1); }
+  void OnWaitEnded() override { AdjustRunning(1); }
 
-  // Changes the number of tasks that are running, and starts what then can.
-  void Count(int change);
+  // Adds `change` to `running_`, and then starts queued tasks up to the limit.
+  void AdjustRunning(int change);
 
   const int limit_;
   Mutex mutex_;
   std::deque<Task> queue_ ABSL_GUARDED_BY(mutex_);
+
+  // The number of tasks that have started and are not waiting for a Future.
   int running_ ABSL_GUARDED_BY(mutex_) = 0;
   ThreadPool threads_{kMaxThreads};
 };

@@ -1,4 +1,5 @@
-// A request, from its arrival to its one answer.
+// The serving side of AgentImpl (agent_impl.h): registering handlers, and
+// taking each request from its arrival to its one answer.
 
 #include <atomic>
 
@@ -7,15 +8,22 @@
 namespace tandem::c10d::rpc::internal {
 namespace {
 
+// Whether this thread is running a handler.
 thread_local bool is_in_handler = false;
 
 }  // namespace
 
-class AgentImpl::Served final : public Incoming {
+// One request that is being served. It is shared by the task that runs its
+// handler and, if the handler returns a Future, by that future's callback.
+//
+// It counts in the agent's `num_serving_` until it is destroyed, or until its
+// handler has returned without an answer and its caller has given up. A request
+// whose id is 0 came from Notify, and is never answered.
+class AgentImpl::IncomingCallImpl final : public IncomingCall {
  public:
-  Served(std::shared_ptr<AgentImpl> board, uint64_t id, Request request,
-         uint64_t baggage_id, Message message)
-      : board_(std::move(board)),
+  IncomingCallImpl(std::shared_ptr<AgentImpl> agent, uint64_t id,
+                   Request request, uint64_t baggage_id, Message message)
+      : agent_(std::move(agent)),
         id_(id),
         request_(std::move(request)),
         baggage_id_(baggage_id),
@@ -23,7 +31,7 @@ class AgentImpl::Served final : public Incoming {
         function_(reader_.ReadText()),
         signature_(reader_.ReadText()) {}
 
-  ~Served() override {
+  ~IncomingCallImpl() override {
     if (!is_answered_) Fail(Cancelled("the request was dropped"));
     on_stop_.reset();
     CountAsFinished();
@@ -33,22 +41,24 @@ class AgentImpl::Served final : public Incoming {
   Reader& arguments() override { return reader_; }
   std::string_view function() const { return function_; }
 
+  // Looks up the baggage that the request names, for its arguments, its handler
+  // and its reply to use.
   void FindBaggage(const Extension* extension) {
     if (baggage_id_ != 0 && extension != nullptr) {
-      reader_.set_baggage(extension->find(baggage_id_));
+      reader_.set_baggage(extension->find_baggage(baggage_id_));
     }
   }
 
-  absl::Status Expect(std::string_view signature) const override {
+  absl::Status CheckSignature(std::string_view signature) const override {
     if (signature == signature_) return absl::OkStatus();
     return InvalidArgument("it is %s, and was called as %s", signature,
                            signature_);
   }
 
-  void Reply(Fill fill) override {
+  void Reply(PayloadWriter write_payload) override {
     if (id_ == 0 || is_answered_.exchange(true)) return;
-    absl::StatusOr<Message> reply = board_->Compose(
-        request_.caller, /*is_reply=*/true, reader_.baggage(), fill);
+    absl::StatusOr<Message> reply = agent_->BuildMessage(
+        request_.caller, /*is_reply=*/true, reader_.baggage(), write_payload);
     if (!reply.ok()) return SendError(reply.status());
     Send(Kind::kReply, *std::move(reply));
   }
@@ -57,10 +67,12 @@ class AgentImpl::Served final : public Incoming {
     if (id_ != 0 && !is_answered_.exchange(true)) SendError(error);
   }
 
-  void Run(const Handler& handler, const std::shared_ptr<Incoming>& self) {
+  // Runs `handler` with the request's baggage in scope, unless the caller has
+  // given up or the agent has shut down. `self` owns this object.
+  void Run(const Handler& handler, const std::shared_ptr<IncomingCall>& self) {
     {
-      const MutexLock lock(board_->mutex_);
-      if (board_->has_ended_ || request_.stop.stop_requested()) return;
+      const MutexLock lock(agent_->mutex_);
+      if (agent_->has_ended_ || request_.stop.stop_requested()) return;
     }
     {
       const BaggageScope scope(reader_.baggage());
@@ -70,42 +82,48 @@ class AgentImpl::Served final : public Incoming {
       is_in_handler = false;
       if (!status.ok()) Fail(status);
     }
-    // Its future may never end, and a shutdown must not wait for an answer that
-    // no one wants.
+    // The handler may have returned a future that never becomes ready. A
+    // shutdown must not wait for it once the caller has given up.
     if (!is_answered_) {
       on_stop_.emplace(request_.stop, [this] { CountAsFinished(); });
     }
   }
 
  private:
+  // Stops counting this request as being served. Only the first call counts.
   void CountAsFinished() {
-    const MutexLock lock(board_->mutex_);
+    const MutexLock lock(agent_->mutex_);
     if (std::exchange(is_finished_, true)) return;
-    board_->stops_.erase({request_.caller, id_});
-    if (--board_->serving_ == 0) board_->changed_.NotifyAll();
+    agent_->stop_sources_.erase({request_.caller, id_});
+    if (--agent_->num_serving_ == 0) agent_->changed_.NotifyAll();
   }
 
   void SendError(const absl::Status& error) {
-    // The goodbye says why the call has failed.
-    if (const MutexLock lock(board_->mutex_); board_->has_ended_) return;
-    Send(Kind::kError, {EncodeStatus(error, board_->max_message_bytes_)});
+    // After a shutdown, the caller learns the real cause from kShutdown.
+    if (const MutexLock lock(agent_->mutex_); agent_->has_ended_) return;
+    Send(Kind::kError, {EncodeStatus(error, agent_->max_message_bytes_)});
   }
 
-  // A caller on this worker has its callbacks run as any other's are.
+  // Sends the answer. If the caller is this worker, that completes its future
+  // here, so the future's callbacks are sent to the pool as for a remote
+  // caller.
   void Send(Kind kind, Message message) {
-    const tandem::internal::DeferUserCode defer(board_->callbacks_);
-    board_->Post(request_.caller, kind, id_, 0, std::move(message));
+    const tandem::internal::DeferUserCode defer(agent_->callbacks_);
+    agent_->SendMessage(request_.caller, kind, id_, 0, std::move(message));
   }
 
-  const std::shared_ptr<AgentImpl> board_;
+  const std::shared_ptr<AgentImpl> agent_;
+  // The caller's id for the call.
   const uint64_t id_;
   const Request request_;
   const uint64_t baggage_id_;
   Reader reader_;
-  const std::string_view function_;  // In the reader, as is the next.
+  // These two point into the message that `reader_` owns.
+  const std::string_view function_;
   const std::string_view signature_;
   std::atomic<bool> is_answered_ = false;
-  bool is_finished_ = false;  // Under the board's lock.
+  bool is_finished_ = false;  // Guarded by the agent's mutex.
+  // Calls CountAsFinished if the caller gives up while the answer is pending.
   std::optional<std::stop_callback<std::function<void()>>> on_stop_;
 };
 
@@ -114,7 +132,7 @@ bool AgentImpl::IsInHandler() { return is_in_handler; }
 absl::Status AgentImpl::Register(std::string_view name, Handler handler,
                                  const HandlerOptions& options) {
   auto registered =
-      std::make_shared<const Registered>(std::move(handler), options);
+      std::make_shared<const RegisteredHandler>(std::move(handler), options);
   const MutexLock lock(mutex_);
   if (has_ended_) return FailedPrecondition("this agent has shut down");
   if (handlers_.try_emplace(std::string(name), registered).second) {
@@ -125,13 +143,15 @@ absl::Status AgentImpl::Register(std::string_view name, Handler handler,
 }
 
 void AgentImpl::Start() {
-  std::vector<std::shared_ptr<Served>> early;
+  std::vector<std::shared_ptr<IncomingCallImpl>> early;
   {
     const MutexLock lock(mutex_);
     is_started_ = true;
-    early.swap(early_);
+    early.swap(early_requests_);
   }
-  for (std::shared_ptr<Served>& request : early) Dispatch(std::move(request));
+  for (std::shared_ptr<IncomingCallImpl>& request : early) {
+    Dispatch(std::move(request));
+  }
 }
 
 bool AgentImpl::is_serving() {
@@ -139,26 +159,27 @@ bool AgentImpl::is_serving() {
   return is_started_ && !has_ended_;
 }
 
-void AgentImpl::Admit(int from, uint64_t id, uint64_t baggage_id,
-                      Message message) {
+void AgentImpl::AcceptRequest(int from, uint64_t id, uint64_t baggage_id,
+                              Message message) {
   Request request = {from};
   {
     const MutexLock lock(mutex_);
     has_been_busy_ = true;
-    ++serving_;
-    if (id != 0) request.stop = stops_[{from, id}].get_token();
+    ++num_serving_;
+    if (id != 0) request.stop = stop_sources_[{from, id}].get_token();
   }
-  Dispatch(std::make_shared<Served>(shared_from_this(), id, std::move(request),
-                                    baggage_id, std::move(message)));
+  Dispatch(std::make_shared<IncomingCallImpl>(shared_from_this(), id,
+                                              std::move(request), baggage_id,
+                                              std::move(message)));
 }
 
-void AgentImpl::Dispatch(std::shared_ptr<Served> request) {
-  std::shared_ptr<const Registered> registered;
+void AgentImpl::Dispatch(std::shared_ptr<IncomingCallImpl> request) {
+  std::shared_ptr<const RegisteredHandler> registered;
   std::shared_ptr<const Extension> extension;
   {
     const MutexLock lock(mutex_);
     if (!is_started_ && !has_ended_) {
-      return early_.push_back(std::move(request));
+      return early_requests_.push_back(std::move(request));
     }
     const auto found = handlers_.find(request->function());
     if (found != handlers_.end()) registered = found->second;
@@ -174,8 +195,10 @@ void AgentImpl::Dispatch(std::shared_ptr<Served> request) {
   executor.Execute([self = shared_from_this(),
                     registered = std::move(registered),
                     request = std::move(request)]() mutable {
-    const std::shared_ptr<Served> held = std::move(request);
-    held->Run(registered->handler, held);
+    // Take the request out of the task, so that it is released as this body
+    // returns rather than when the pool destroys the task.
+    const std::shared_ptr<IncomingCallImpl> call = std::move(request);
+    call->Run(registered->handler, call);
   });
 }
 
@@ -183,27 +206,30 @@ void AgentImpl::StopRequests(int from, std::optional<uint64_t> id) {
   std::vector<std::stop_source> sources;
   {
     const MutexLock lock(mutex_);
-    const auto end = stops_.upper_bound({from, id.value_or(UINT64_MAX)});
-    for (auto each = stops_.lower_bound({from, id.value_or(0)}); each != end;
-         ++each) {
+    const auto end = stop_sources_.upper_bound({from, id.value_or(UINT64_MAX)});
+    for (auto each = stop_sources_.lower_bound({from, id.value_or(0)});
+         each != end; ++each) {
       sources.push_back(each->second);
     }
   }
-  // The user's callbacks may hang on them.
+  // Stopping runs the handlers' stop callbacks, which are user code.
   for (std::stop_source& source : sources) {
     callbacks_.Execute(
         [source = std::move(source)]() mutable { source.request_stop(); });
   }
 }
 
-absl::Status AgentImpl::Fetch(const std::shared_ptr<Incoming>& call) {
-  const std::shared_ptr<Hold> hold = call->arguments().ReadReference();
+absl::Status AgentImpl::ServeFetch(const std::shared_ptr<IncomingCall>& call) {
+  const std::shared_ptr<RemoteReference> reference =
+      call->arguments().ReadReference();
   TANDEM_RETURN_IF_ERROR(call->arguments().Finish());
-  const Kept& kept = hold->kept;
-  if (kept.write == nullptr) return InvalidArgument("its value has no codec");
-  TANDEM_RETURN_IF_ERROR(call->Expect(
-      absl::StrFormat("(remote<%s>) -> %s", kept.name, kept.name)));
-  call->Reply([&](Writer& out) { kept.write(out, kept.value.get()); });
+  const OwnedValue& owned = reference->owned;
+  if (owned.write == nullptr) {
+    return InvalidArgument("the Remote's value has no codec");
+  }
+  TANDEM_RETURN_IF_ERROR(call->CheckSignature(
+      absl::StrFormat("(remote<%s>) -> %s", owned.name, owned.name)));
+  call->Reply([&](Writer& out) { owned.write(out, owned.value.get()); });
   return absl::OkStatus();
 }
 

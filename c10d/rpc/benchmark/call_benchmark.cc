@@ -1,5 +1,5 @@
-// Calls between two agents in one process. //tools/rpc_bench has them between
-// processes.
+// Times calls between two agents in one process. //tools/rpc_bench times them
+// between processes.
 
 #include <memory>
 #include <thread>
@@ -11,13 +11,15 @@
 namespace tandem::c10d::rpc {
 namespace {
 
-// The argument is the tensor's bytes.
+// Times the round trip of a call that sends one tensor and returns an integer.
+// The benchmark's argument is the tensor's size in bytes.
 void CallWithTensor(benchmark::State& state) {
   const auto store = std::make_shared<MemoryStore>();
   const auto join = [&](int rank) {
     return Agent::Create({.rank = rank, .size = 2, .store = store}).value();
   };
   std::unique_ptr<Agent> server;
+  // Each Create blocks until the other agent has connected.
   std::thread other([&] { server = join(1); });
   const std::unique_ptr<Agent> client = join(0);
   other.join();

@@ -15,8 +15,9 @@
 namespace tandem::c10d::rpc::internal {
 namespace {
 
-// An idle link to a host that has vanished then breaks within a minute. A local
-// socket refuses these options, and does not need them.
+// Turns on TCP keepalive, so that an idle link to a host that has vanished
+// breaks within a minute: 30 s, and then 6 probes 5 s apart. A local socket
+// refuses the TCP options, and does not need them.
 void KeepAlive(const Fd& socket) {
   const auto set = [&](int level, int option, int value) {
     setsockopt(socket.get(), level, option, &value, sizeof(value));
@@ -29,8 +30,11 @@ void KeepAlive(const Fd& socket) {
 
 }  // namespace
 
-// Once the link has closed, the peer may hold blobs that it can no longer give
-// back. So from then on no page is reused or returned; they end with the file.
+// The shared memory file in which a link allocates the blobs that it sends.
+//
+// Once the link has closed, the peer may still be using blobs that it can no
+// longer free. So Close abandons the pool: no page is reused or returned to the
+// system after that, and the memory is freed along with the file.
 class Link::Pool final : public PagedBacking {
  public:
   explicit Pool(std::shared_ptr<allocator::SharedBacking> file)
@@ -59,7 +63,7 @@ absl::StatusOr<std::shared_ptr<Link>> Link::Create(Connection connection,
       new Link(std::move(connection), limit, heap, epoll, tag));
   if (file != nullptr) {
     link->pool_ = std::make_shared<Pool>(file);
-    TANDEM_ASSIGN_OR_RETURN(link->pooled_,
+    TANDEM_ASSIGN_OR_RETURN(link->pool_allocator_,
                             allocator::CachingAllocator::Create(
                                 Device::Cpu(), {.backing = link->pool_}));
   }
@@ -81,9 +85,10 @@ Link::Link(Connection connection, size_t limit, const Allocator& heap,
       socket_(std::move(connection.socket)) {}
 
 absl::StatusOr<Storage> Link::NewBlob(size_t bytes) {
-  if (pooled_) {
-    absl::StatusOr<Storage> blob = pooled_->Allocate(bytes);
-    // Asked afterwards, since closing frees what was lent.
+  if (pool_allocator_) {
+    absl::StatusOr<Storage> blob = pool_allocator_->Allocate(bytes);
+    // Check after allocating: Close frees the blobs that the peer holds, and
+    // this allocation may have reused one of them.
     if (blob.ok() && !pool_->is_abandoned) return blob;
   }
   return heap_.Allocate(bytes);
@@ -91,27 +96,28 @@ absl::StatusOr<Storage> Link::NewBlob(size_t bytes) {
 
 void Link::Send(Frame frame) {
   for (const Storage& blob : frame.blobs) {
-    const bool is_pooled = pooled_ && blob.allocator() == *pooled_;
+    const bool is_pooled =
+        pool_allocator_ && blob.allocator() == *pool_allocator_;
     frame.entries.push_back(
         {blob.size(), is_pooled ? static_cast<uint64_t>(
                                       static_cast<std::byte*>(blob.data()) -
                                       pool_->layout().base)
-                                : BlobEntry::kFollows});
+                                : BlobEntry::kInline});
   }
   std::string text = frame.Encode();
   const MutexLock lock(mutex_);
   if (!socket_.is_open()) return;
   backlog_ += text.size();
-  pieces_.push_back({std::move(text)});
+  send_queue_.push_back({std::move(text)});
   for (size_t i = 0; i < frame.blobs.size(); ++i) {
-    if (frame.entries[i].offset != BlobEntry::kFollows) {
-      lent_[frame.entries[i].offset] = std::move(frame.blobs[i]);
+    if (frame.entries[i].offset != BlobEntry::kInline) {
+      blobs_held_by_peer_[frame.entries[i].offset] = std::move(frame.blobs[i]);
     } else {
       backlog_ += frame.blobs[i].size();
-      pieces_.push_back({.blob = std::move(frame.blobs[i])});
+      send_queue_.push_back({.blob = std::move(frame.blobs[i])});
     }
   }
-  if (!awaits_room_) WriteSome();
+  if (!awaits_writable_) WriteSome();
 }
 
 size_t Link::backlog() const {
@@ -125,8 +131,8 @@ void Link::Flush() {
 }
 
 void Link::WriteSome() {
-  while (!pieces_.empty()) {
-    const auto& [text, blob] = pieces_.front();
+  while (!send_queue_.empty()) {
+    const auto& [text, blob] = send_queue_.front();
     const std::string_view rest =
         (text.empty() ? std::string_view(static_cast<const char*>(blob.data()),
                                          blob.size())
@@ -136,78 +142,89 @@ void Link::WriteSome() {
         send(socket_.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
     const bool is_broken = sent < 0 && errno != EAGAIN && errno != EINTR;
     const size_t done = is_broken ? rest.size() : std::max<ssize_t>(sent, 0);
-    // Nothing may follow a gap.
+    // The rest of this chunk is discarded, so no later bytes may reach the
+    // peer.
     if (is_broken) shutdown(socket_.get(), SHUT_WR);
     backlog_ -= done;
     written_ += done;
     if (done < rest.size()) break;
-    pieces_.pop_front();
+    send_queue_.pop_front();
     written_ = 0;
   }
-  if (std::exchange(awaits_room_, !pieces_.empty()) == !pieces_.empty()) return;
-  epoll_event event = {awaits_room_ ? EPOLLIN | EPOLLOUT : EPOLLIN,
+  // Update the epoll registration only if the queue has become empty or
+  // non-empty.
+  if (std::exchange(awaits_writable_, !send_queue_.empty()) ==
+      !send_queue_.empty())
+    return;
+  epoll_event event = {awaits_writable_ ? EPOLLIN | EPOLLOUT : EPOLLIN,
                        {.u64 = tag_}};
   epoll_ctl(epoll_, EPOLL_CTL_MOD, socket_.get(), &event);
 }
 
 absl::Status Link::Receive(absl::Span<char> scratch,
-                           absl::FunctionRef<absl::Status(Frame)> take) {
-  // Small frames come several to a call, and a large part goes straight to its
-  // place.
-  const bool is_direct = parser_.room().size() >= scratch.size();
-  const absl::Span<char> target = is_direct ? parser_.room() : scratch;
+                           absl::FunctionRef<absl::Status(Frame)> on_frame) {
+  // Read a large section straight into its destination. Otherwise read into
+  // `scratch`, so that one system call can fetch several small frames.
+  const bool is_direct = parser_.destination().size() >= scratch.size();
+  const absl::Span<char> target = is_direct ? parser_.destination() : scratch;
   const ssize_t received = recv(socket_.get(), target.data(), target.size(), 0);
   if (received < 0 && (errno == EAGAIN || errno == EINTR)) {
     return absl::OkStatus();
   }
   if (received <= 0) return absl::UnavailableError("it hung up");
   for (std::string_view rest(target.data(), received); !rest.empty();) {
-    const size_t count =
-        is_direct ? rest.size()
-                  : rest.copy(parser_.room().data(), parser_.room().size());
+    const size_t count = is_direct ? rest.size()
+                                   : rest.copy(parser_.destination().data(),
+                                               parser_.destination().size());
     rest.remove_prefix(count);
     TANDEM_ASSIGN_OR_RETURN(std::optional<Frame> frame, parser_.Advance(count));
-    if (frame) TANDEM_RETURN_IF_ERROR(Admit(*std::move(frame), take));
+    if (frame) {
+      TANDEM_RETURN_IF_ERROR(DeliverFrame(*std::move(frame), on_frame));
+    }
   }
   return absl::OkStatus();
 }
 
-absl::Status Link::Admit(Frame frame,
-                         absl::FunctionRef<absl::Status(Frame)> take) {
+absl::Status Link::DeliverFrame(
+    Frame frame, absl::FunctionRef<absl::Status(Frame)> on_frame) {
   if (frame.kind == Kind::kFreeBlob) {
     const MutexLock lock(mutex_);
-    lent_.erase(frame.id);
+    blobs_held_by_peer_.erase(frame.id);
     return absl::OkStatus();
   }
   for (size_t i = 0; i < frame.blobs.size(); ++i) {
     const BlobEntry entry = frame.entries[i];
-    if (entry.offset == BlobEntry::kFollows) continue;
+    if (entry.offset == BlobEntry::kInline) continue;
     if (peers_pool_ == nullptr || entry.offset > peers_pool_->size() ||
         entry.bytes > peers_pool_->size() - entry.offset) {
       return DataLoss("a blob lies outside its pool");
     }
-    auto give_back = [link = weak_from_this(), mapping = peers_pool_, entry] {
+    // Runs when the blob's last user drops it. It holds the mapping, so that a
+    // received tensor can outlive the link.
+    auto send_free_blob = [link = weak_from_this(), mapping = peers_pool_,
+                           entry] {
       if (const auto self = link.lock()) {
         self->Send({Kind::kFreeBlob, entry.offset});
       }
     };
     frame.blobs[i] = Storage::Wrap(peers_pool_->data() + entry.offset,
-                                   entry.bytes, std::move(give_back));
+                                   entry.bytes, std::move(send_free_blob));
   }
-  return take(std::move(frame));
+  return on_frame(std::move(frame));
 }
 
 void Link::Close() {
   if (pool_ != nullptr) pool_->is_abandoned = true;
   const MutexLock lock(mutex_);
   if (!socket_.is_open()) return;
-  // Closing alone would do neither, if a child has inherited the socket.
+  // If a child process has inherited the socket, closing it here would neither
+  // remove it from epoll nor hang up on the peer.
   epoll_ctl(epoll_, EPOLL_CTL_DEL, socket_.get(), nullptr);
   shutdown(socket_.get(), SHUT_RDWR);
   socket_ = Fd();
-  pieces_.clear();
+  send_queue_.clear();
   backlog_ = 0;
-  lent_.clear();
+  blobs_held_by_peer_.clear();
 }
 
 }  // namespace tandem::c10d::rpc::internal

@@ -13,20 +13,23 @@
 namespace tandem::c10d::rpc::internal {
 namespace {
 
-// Fills in the names and the limit. Returns whether any worker insists on TCP.
-absl::StatusOr<bool> Introduce(Rendezvous& meeting, const AgentOptions& options,
-                               Mesh& mesh) {
+// Exchanges every worker's name and options through the store, and fills in the
+// names and the message limit of `mesh`. Returns whether any worker insists on
+// TCP. Fails if two workers have the same name.
+absl::StatusOr<bool> ExchangeWorkerInfo(Rendezvous& rendezvous,
+                                        const AgentOptions& options,
+                                        Mesh& mesh) {
   const std::string name = options.name.empty()
                                ? absl::StrFormat("worker%d", mesh.rank)
                                : options.name;
   TANDEM_ASSIGN_OR_RETURN(
-      const std::vector<std::string> cards,
-      meeting.Exchange(absl::StrFormat("%d %d %s", options.always_use_tcp,
-                                       options.max_message_bytes, name)));
+      const std::vector<std::string> records,
+      rendezvous.Exchange(absl::StrFormat("%d %d %s", options.always_use_tcp,
+                                          options.max_message_bytes, name)));
   bool wants_tcp = false;
-  for (const std::string& card : cards) {
+  for (const std::string& record : records) {
     const std::vector<std::string> fields =
-        absl::StrSplit(card, absl::MaxSplits(' ', 2));
+        absl::StrSplit(record, absl::MaxSplits(' ', 2));
     size_t limit = 0;
     if (fields.size() != 3 || !absl::SimpleAtoi(fields[1], &limit)) {
       return DataLoss("the store holds a damaged record of rank %d",
@@ -45,8 +48,12 @@ absl::StatusOr<bool> Introduce(Rendezvous& meeting, const AgentOptions& options,
   return wants_tcp;
 }
 
-// A pool takes addresses, and memory only as it is used.
-absl::Status SwapPools(Mesh& mesh, Deadline deadline) {
+// Creates a pool for each open connection, all of which must be local, and
+// exchanges the pools' file descriptors with the peers.
+//
+// A pool takes memory only as it is used, but address space at once. So each is
+// as large as the limits allow, given two pools mapped for each worker.
+absl::Status ExchangePools(Mesh& mesh, Deadline deadline) {
   const size_t affordable =
       std::min({PhysicalMemoryBytes(), MaxFileBytes(),
                 AddressBudget() / (2 * mesh.members.size())});
@@ -71,35 +78,38 @@ absl::Status SwapPools(Mesh& mesh, Deadline deadline) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Mesh> Connect(Rendezvous& meeting, const AgentOptions& options) {
+// Builds the mesh: the local sockets and their pools, then the TCP sockets, and
+// last a barrier with all workers.
+absl::StatusOr<Mesh> Connect(Rendezvous& rendezvous,
+                             const AgentOptions& options) {
   TANDEM_ASSIGN_OR_RETURN(const absl::Span<const Member> members,
-                          meeting.members());
-  Mesh mesh = {meeting.rank(),
+                          rendezvous.members());
+  Mesh mesh = {rendezvous.rank(),
                options.max_message_bytes,
                {members.begin(), members.end()}};
   TANDEM_ASSIGN_OR_RETURN(const bool wants_tcp,
-                          Introduce(meeting, options, mesh));
-  const auto is_near = [&](int peer) {
+                          ExchangeWorkerInfo(rendezvous, options, mesh));
+  const auto uses_local_socket = [&](int peer) {
     return !wants_tcp && members[peer].IsLocalTo(members[mesh.rank]);
   };
-  const auto is_far = [&](int peer) { return !is_near(peer); };
+  const auto uses_tcp = [&](int peer) { return !uses_local_socket(peer); };
 
   TANDEM_ASSIGN_OR_RETURN(std::vector<Fd> sockets,
-                          ConnectPeersLocally(meeting, is_near));
+                          ConnectPeersLocally(rendezvous, uses_local_socket));
   for (Fd& socket : sockets) mesh.connections.push_back({std::move(socket)});
-  TANDEM_RETURN_IF_ERROR(SwapPools(mesh, meeting.deadline()));
+  TANDEM_RETURN_IF_ERROR(ExchangePools(mesh, rendezvous.deadline()));
   if (wants_tcp || !AreOnOneHost(members)) {
     TANDEM_ASSIGN_OR_RETURN(const std::string address,
-                            ChooseAddress(meeting, options.network));
+                            ChooseAddress(rendezvous, options.network));
     TANDEM_ASSIGN_OR_RETURN(sockets,
-                            ConnectPeersOverTcp(meeting, address, is_far));
+                            ConnectPeersOverTcp(rendezvous, address, uses_tcp));
     for (size_t peer = 0; peer < sockets.size(); ++peer) {
       if (sockets[peer].is_open()) {
         mesh.connections[peer].socket = std::move(sockets[peer]);
       }
     }
   }
-  TANDEM_RETURN_IF_ERROR(meeting.Complete());
+  TANDEM_RETURN_IF_ERROR(rendezvous.Complete());
   return mesh;
 }
 
@@ -109,10 +119,12 @@ absl::StatusOr<Mesh> ConnectMesh(const AgentOptions& options) {
   TANDEM_ASSIGN_OR_RETURN(const Placement placement,
                           ChoosePlacement(options.rank, options.size));
   TANDEM_ASSIGN_OR_RETURN(
-      const std::shared_ptr<Rendezvous> meeting,
+      const std::shared_ptr<Rendezvous> rendezvous,
       Rendezvous::Join({placement, options.creation_timeout, options.store,
                         "rpc/" + options.job}));
-  absl::StatusOr<Mesh> mesh = Connect(*meeting, options);
+  absl::StatusOr<Mesh> mesh = Connect(*rendezvous, options);
+  // If this process hosts the store, Leave waits for the other workers to
+  // finish with it. This check ends that wait if one of them has gone.
   const auto check_peers = [&] {
     const auto is_gone = [](const Connection& each) {
       return each.socket.is_open() && HasHungUp(each.socket);
@@ -121,7 +133,7 @@ absl::StatusOr<Mesh> ConnectMesh(const AgentOptions& options) {
                ? absl::OkStatus()
                : absl::UnavailableError("");
   };
-  meeting->Leave(mesh.status(), check_peers).IgnoreError();
+  rendezvous->Leave(mesh.status(), check_peers).IgnoreError();
   return mesh;
 }
 

@@ -1,4 +1,4 @@
-// How agents find each other and connect.
+// How agents find each other, and open a connection between every pair.
 
 #ifndef TANDEM_C10D_RPC_TRANSPORT_MESH_H_
 #define TANDEM_C10D_RPC_TRANSPORT_MESH_H_
@@ -17,25 +17,34 @@
 
 namespace tandem::c10d::rpc::internal {
 
+// An established connection to one peer, from which a Link is made.
 struct Connection {
   Fd socket;
-  // To a worker on this host: the memory that this one lends it, and the memory
-  // that it lends this one.
+
+  // The shared memory in which this worker allocates blobs for the peer. Null
+  // over TCP.
   std::shared_ptr<allocator::SharedBacking> own_pool;
+
+  // This worker's mapping of the peer's `own_pool`. Null over TCP.
   std::shared_ptr<Mapping> peers_pool;
 };
 
+// One worker's connections to all the others, and what it has learnt of them.
 struct Mesh {
   int rank = 0;
-  size_t max_message_bytes = 0;
-  // By rank.
+  size_t max_message_bytes = 0;  // The smallest of all workers' limits.
+
+  // The three vectors are indexed by rank. This worker's own connection is not
+  // open.
   std::vector<Member> members;
   std::vector<std::string> names;
   std::vector<Connection> connections;
 };
 
-// Every connection has shown a secret from the store. When it returns, nothing
-// listens any more, and the store is no longer needed.
+// Meets the other workers through the store, and blocks until connected to
+// each: by a local socket on this host, and otherwise by TCP. Every connection
+// must present a secret from the store. On return, no socket is listening and
+// the store is no longer needed.
 absl::StatusOr<Mesh> ConnectMesh(const AgentOptions& options);
 
 }  // namespace tandem::c10d::rpc::internal

@@ -13,9 +13,12 @@
 namespace tandem::c10d::rpc::internal {
 namespace {
 
+// The epoll tag of the eventfd. A link's tag is its peer's rank.
 constexpr uint64_t kWakeTag = UINT64_MAX;
 
-// One frame mostly brings another.
+// How long the I/O thread keeps polling after an event before it sleeps. One
+// frame is usually soon followed by another, and waking an idle core takes
+// longer than a call on one host.
 constexpr absl::Duration kBusyPollTime = absl::Microseconds(100);
 
 }  // namespace
@@ -62,20 +65,20 @@ void Network::Stop() {
 void Network::Run(Listener& listener) {
   std::vector<char> scratch(size_t{64} << 10);
   std::array<epoll_event, 64> events;
-  Deadline next_look = Deadline::Never();
+  Deadline timer_deadline = Deadline::Never();
   BusyPoller busy_poller(kBusyPollTime);
   while (!is_stopping_) {
-    const bool keeps_looking = busy_poller.Continue();
-    if (next_look.Expired()) next_look = listener.OnTime();
+    const bool is_busy_polling = busy_poller.Continue();
+    if (timer_deadline.Expired()) timer_deadline = listener.OnTimer();
     const int count =
         epoll_wait(epoll_.get(), events.data(), events.size(),
-                   keeps_looking ? 0 : next_look.RemainingPollMillis());
+                   is_busy_polling ? 0 : timer_deadline.RemainingPollMillis());
     for (const epoll_event& event :
          absl::MakeSpan(events).first(std::max(count, 0))) {
       if (event.data.u64 == kWakeTag) {
         eventfd_t ignored = 0;
         eventfd_read(wake_.get(), &ignored);
-        next_look = listener.OnTime();
+        timer_deadline = listener.OnTimer();
         continue;
       }
       const auto peer = static_cast<int>(event.data.u64);

@@ -12,44 +12,51 @@
 
 namespace tandem::c10d::rpc::internal {
 
-// An agent's links, and the one thread that reads them.
+// An agent's links, and the I/O thread that waits for them with epoll. That
+// thread reads every link, flushes those with queued output, and runs one
+// timer.
 //
 // Thread-safe, but Start and Stop are each called once.
 class Network {
  public:
-  // It is called on that thread, and must not block.
+  // Receives the network's events. Its methods run on the I/O thread, and must
+  // not block.
   class Listener {
    public:
-    // An error ends the link.
+    // Handles a frame from rank `from`. Returning an error closes that link.
     virtual absl::Status OnFrame(int from, Frame frame) = 0;
-    // It comes once, after the link's last frame.
+    // Is called once when the link to `peer` has closed, after its last frame.
     virtual void OnClosed(int peer, const absl::Status& why) = 0;
-    // Returns when to call it again at the latest.
-    virtual Deadline OnTime() = 0;
+    // Handles whatever has timed out, and returns when to be called next at the
+    // latest.
+    virtual Deadline OnTimer() = 0;
 
    protected:
     ~Listener() = default;
   };
 
-  // Whatever would run the user's code on that thread goes to `callbacks`.
+  // Makes links of the connections in `mesh`, and starts the I/O thread. User
+  // code that would run on that thread is sent to `callbacks` instead.
   absl::Status Start(Mesh& mesh, const Allocator& heap, Listener& listener,
                      Executor& callbacks);
 
-  // Null for this worker itself.
+  // Returns the link to `rank`, or null if that is this worker.
   Link* link(int rank) const { return links_[rank].get(); }
 
-  // Has OnTime called soon.
+  // Makes the I/O thread call Listener::OnTimer soon.
   void Wake();
 
-  // Ends the thread and the links. The listener hears nothing of that.
+  // Joins the I/O thread and closes the links, without calling
+  // Listener::OnClosed.
   void Stop();
 
  private:
+  // Runs the I/O thread's event loop until Stop.
   void Run(Listener& listener);
 
   Fd epoll_;
-  Fd wake_;
-  std::vector<std::shared_ptr<Link>> links_;
+  Fd wake_;  // The eventfd that Wake writes to.
+  std::vector<std::shared_ptr<Link>> links_;  // By rank; fixed after Start.
   std::atomic<bool> is_stopping_ = false;
   std::thread thread_;
 };

@@ -5,6 +5,7 @@
 namespace tandem::c10d::rpc::internal {
 namespace {
 
+// Appends the raw bytes of `count` values.
 template <typename T>
 void Append(std::string& bytes, const T* values, size_t count) {
   if (count > 0) {
@@ -32,26 +33,29 @@ std::string Frame::Encode() const {
 }
 
 absl::StatusOr<std::optional<Frame>> FrameParser::Advance(size_t count) {
-  for (room_.remove_prefix(count); room_.empty();) {
-    switch (std::exchange(part_, Part::kBlob)) {
-      case Part::kHeader:
+  // Each turn of the loop leaves a complete section for the next, which may be
+  // empty. Blobs follow the body and each other, so kBlob is the default.
+  for (destination_.remove_prefix(count); destination_.empty();) {
+    switch (std::exchange(section_, Section::kBlob)) {
+      case Section::kHeader:
         TANDEM_RETURN_IF_ERROR(BeginFrame());
-        part_ = Part::kBlobEntries;
-        room_ = BytesOf(frame_.entries.data(), frame_.entries.size());
+        section_ = Section::kBlobEntries;
+        destination_ = BytesOf(frame_.entries.data(), frame_.entries.size());
         break;
-      case Part::kBlobEntries:
-        part_ = Part::kReferences;
-        room_ = BytesOf(frame_.references.data(), frame_.references.size());
+      case Section::kBlobEntries:
+        section_ = Section::kReferences;
+        destination_ =
+            BytesOf(frame_.references.data(), frame_.references.size());
         break;
-      case Part::kReferences:
-        part_ = Part::kBody;
-        room_ = absl::MakeSpan(frame_.body);
+      case Section::kReferences:
+        section_ = Section::kBody;
+        destination_ = absl::MakeSpan(frame_.body);
         break;
-      case Part::kBody:
-      case Part::kBlob:
+      case Section::kBody:
+      case Section::kBlob:
         if (frame_.blobs.size() == frame_.entries.size()) {
-          part_ = Part::kHeader;
-          room_ = BytesOf(&header_, 1);
+          section_ = Section::kHeader;
+          destination_ = BytesOf(&header_, 1);
           return std::exchange(frame_, {});
         }
         TANDEM_RETURN_IF_ERROR(BeginBlob());
@@ -60,23 +64,24 @@ absl::StatusOr<std::optional<Frame>> FrameParser::Advance(size_t count) {
   return std::nullopt;
 }
 
-absl::Status FrameParser::Spend(uint64_t count, size_t bytes_each) {
-  if (count > left_ / bytes_each) {
+absl::Status FrameParser::Charge(uint64_t count, size_t bytes_each) {
+  if (count > remaining_bytes_ / bytes_each) {
     return DataLoss("a frame exceeds %d bytes", limit_);
   }
-  left_ -= count * bytes_each;
+  remaining_bytes_ -= count * bytes_each;
   return absl::OkStatus();
 }
 
 absl::Status FrameParser::BeginFrame() {
-  if (header_.kind > Kind::kGoodbye) {
+  if (header_.kind > Kind::kShutdown) {
     return DataLoss("%d is no kind of frame",
                     static_cast<uint32_t>(header_.kind));
   }
-  left_ = limit_;
-  TANDEM_RETURN_IF_ERROR(Spend(header_.num_blobs, sizeof(BlobEntry)));
-  TANDEM_RETURN_IF_ERROR(Spend(header_.num_references, sizeof(ReferenceEntry)));
-  TANDEM_RETURN_IF_ERROR(Spend(header_.body_bytes, 1));
+  remaining_bytes_ = limit_;
+  TANDEM_RETURN_IF_ERROR(Charge(header_.num_blobs, sizeof(BlobEntry)));
+  TANDEM_RETURN_IF_ERROR(
+      Charge(header_.num_references, sizeof(ReferenceEntry)));
+  TANDEM_RETURN_IF_ERROR(Charge(header_.body_bytes, 1));
   frame_ = {header_.kind, header_.id, header_.detail};
   frame_.entries.resize(header_.num_blobs);
   frame_.references.resize(header_.num_references);
@@ -86,11 +91,11 @@ absl::Status FrameParser::BeginFrame() {
 
 absl::Status FrameParser::BeginBlob() {
   const BlobEntry& entry = frame_.entries[frame_.blobs.size()];
-  TANDEM_RETURN_IF_ERROR(Spend(entry.bytes, 1));
+  TANDEM_RETURN_IF_ERROR(Charge(entry.bytes, 1));
   Storage& blob = frame_.blobs.emplace_back();
-  if (entry.offset != BlobEntry::kFollows) return absl::OkStatus();
+  if (entry.offset != BlobEntry::kInline) return absl::OkStatus();
   TANDEM_ASSIGN_OR_RETURN(blob, allocator_.Allocate(entry.bytes));
-  room_ = {static_cast<char*>(blob.data()), blob.size()};
+  destination_ = {static_cast<char*>(blob.data()), blob.size()};
   return absl::OkStatus();
 }
 

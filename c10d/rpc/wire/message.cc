@@ -1,3 +1,6 @@
+// Implements c10d/rpc/message.h: BaggageScope, and how Writer and Reader encode
+// text, tensors and references.
+
 #include "tandem/c10d/rpc/message.h"
 
 #include "tandem/core/status.h"
@@ -5,19 +8,26 @@
 namespace tandem::c10d::rpc {
 namespace {
 
-// A smaller tensor costs less to copy twice than to lend and take back.
+// A tensor of at least this size travels as a blob. A smaller one goes in the
+// body, since copying it twice costs less than sharing a blob and getting it
+// back. The reader applies the same threshold, so it is part of the wire
+// format.
 constexpr size_t kMinBlobBytes = size_t{32} << 10;
 
-// Covers a blob's or a reference's entry in the frame.
+// What a blob or a reference counts towards the size limit for its entry in the
+// frame: the larger of BlobEntry and ReferenceEntry.
 constexpr size_t kEntryBytes = 24;
 
-thread_local const BaggageScope* innermost_scope = nullptr;
+thread_local const internal::BaggageScope* innermost_scope = nullptr;
 
+// Returns the error for a message that does not hold what its reader expects.
 absl::Status Damaged() {
   return DataLoss(
       "the message is damaged, or a codec reads what it did not write");
 }
 
+// Returns a contiguous copy of `tensor` in `storage`. Blocks until the copy,
+// which is ordered on the tensor's stream, is complete.
 absl::StatusOr<Tensor> CopyInto(absl::StatusOr<Storage> storage,
                                 const Tensor& tensor) {
   TANDEM_RETURN_IF_ERROR(storage.status());
@@ -31,6 +41,8 @@ absl::StatusOr<Tensor> CopyInto(absl::StatusOr<Storage> storage,
 
 }  // namespace
 
+namespace internal {
+
 BaggageScope::BaggageScope(std::shared_ptr<Baggage> baggage)
     : baggage_(std::move(baggage)),
       outer_(std::exchange(innermost_scope, this)) {}
@@ -41,7 +53,9 @@ std::shared_ptr<Baggage> BaggageScope::Current() {
   return innermost_scope != nullptr ? innermost_scope->baggage_ : nullptr;
 }
 
-bool Writer::Take(size_t bytes) {
+}  // namespace internal
+
+bool Writer::Reserve(size_t bytes) {
   if (!status().ok()) return false;
   if (bytes <= limit_ - used_) {
     used_ += bytes;
@@ -55,7 +69,7 @@ bool Writer::Take(size_t bytes) {
 
 void Writer::WriteText(std::string_view text) {
   WritePlain<uint64_t>(text.size());
-  if (Take(text.size())) message_.body += text;
+  if (Reserve(text.size())) message_.body += text;
 }
 
 void Writer::WriteTensor(const Tensor& tensor) {
@@ -64,10 +78,11 @@ void Writer::WriteTensor(const Tensor& tensor) {
   for (const int64_t extent : tensor.shape()) WritePlain(extent);
   const size_t bytes = tensor.nbytes();
   const bool is_blob = bytes >= kMinBlobBytes;
-  if (bytes == 0 || !Take(bytes + (is_blob ? kEntryBytes : 0))) return;
+  if (bytes == 0 || !Reserve(bytes + (is_blob ? kEntryBytes : 0))) return;
 
+  // A small tensor needs a temporary copy only if it is strided or on a device.
   const absl::StatusOr<Tensor> dense =
-      is_blob ? CopyInto(outlet_->NewBlob(bytes), tensor)
+      is_blob ? CopyInto(blob_allocator_->NewBlob(bytes), tensor)
       : tensor.is_contiguous() && tensor.storage().is_cpu()
           ? tensor
           : CopyInto(Allocator().Allocate(bytes), tensor);
@@ -76,12 +91,15 @@ void Writer::WriteTensor(const Tensor& tensor) {
   message_.body.append(dense->data<char>(), bytes);
 }
 
-void Writer::WriteReference(const std::shared_ptr<internal::Hold>& hold) {
-  if (hold == nullptr) {
+void Writer::WriteReference(
+    const std::shared_ptr<internal::RemoteReference>& reference) {
+  if (reference == nullptr) {
     return Fail(InvalidArgument("a Remote refers to nothing"));
   }
+  // A placeholder, since ReadCount expects every item to take a byte of the
+  // body.
   WritePlain<uint8_t>(0);
-  if (Take(kEntryBytes)) message_.references.push_back(hold);
+  if (Reserve(kEntryBytes)) message_.references.push_back(reference);
 }
 
 absl::StatusOr<internal::Message> Writer::Finish() && {
@@ -126,16 +144,16 @@ absl::StatusOr<Tensor> Reader::TryReadTensor() {
   return tensor;
 }
 
-std::shared_ptr<internal::Hold> Reader::ReadReference() {
-  ReadPlain<uint8_t>();
+std::shared_ptr<internal::RemoteReference> Reader::ReadReference() {
+  ReadPlain<uint8_t>();  // Skips the placeholder.
   if (next_reference_ == message_.references.size()) Fail(Damaged());
   if (!status().ok()) return nullptr;
-  std::shared_ptr<internal::Hold> hold =
+  std::shared_ptr<internal::RemoteReference> reference =
       std::move(message_.references[next_reference_++]);
-  if (hold == nullptr) {
+  if (reference == nullptr) {
     Fail(absl::NotFoundError("a Remote's value has been freed"));
   }
-  return hold;
+  return reference;
 }
 
 absl::Status Reader::Finish() const {

@@ -12,7 +12,9 @@
 
 namespace tandem::test {
 
-// Calls a hook before each request, with the value if that is an Append.
+// A Store that calls a hook before forwarding each request to another store.
+// The hook is given the value if the request is an Append, and otherwise an
+// empty string. Tests use it to delay or observe the steps of a rendezvous.
 class HookedStore final : public c10d::Store {
  public:
   using Hook = std::function<void(std::string_view appended)>;
@@ -70,6 +72,7 @@ class HookedStore final : public c10d::Store {
   }
 
  private:
+  // Calls the hook, and returns the store to forward to.
   Store& Base(std::string_view appended = {}) {
     hook_(appended);
     return *base_;

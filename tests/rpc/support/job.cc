@@ -6,6 +6,7 @@
 namespace tandem::test {
 namespace {
 
+// Returns the value of `result`, or aborts the process.
 template <typename T>
 T Required(absl::StatusOr<T> result) {
   Worker::Require(result.status());

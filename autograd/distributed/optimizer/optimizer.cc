@@ -1,3 +1,6 @@
+// Implements DistributedOptimizer (autograd/distributed/optimizer.h), and the
+// handlers that it calls on the parameters' owners (handlers.h).
+
 #include "tandem/autograd/distributed/optimizer.h"
 
 #include <map>
@@ -6,6 +9,7 @@
 #include <string_view>
 #include <tuple>
 
+#include "tandem/autograd/distributed/optimizer/handlers.h"
 #include "tandem/core/threading/mutex.h"
 
 namespace tandem::autograd::distributed {
@@ -13,13 +17,18 @@ namespace {
 
 namespace rpc = c10d::rpc;
 using Parameters = std::vector<rpc::Remote<Variable>>;
+// The local optimizer on one owner, for the parameters that live there.
 using Shard = rpc::Remote<std::unique_ptr<Optimizer>>;
 
+// The names of the handlers. The first two create a shard, and the last steps
+// one.
 constexpr std::string_view kSgd = "autograd/sgd";
 constexpr std::string_view kAdam = "autograd/adam";
 constexpr std::string_view kStep = "autograd/step";
 
-// Structured bindings fail to compile when a field is added.
+// Asks `owner` to create a shard for `parameters`; there is an overload for
+// each rule. The options are sent field by field, through a structured binding
+// so that adding a field breaks the build here.
 Future<Shard> NewShard(const rpc::Client& client, int owner,
                        const Parameters& parameters,
                        const SgdOptions& options) {
@@ -36,8 +45,10 @@ Future<Shard> NewShard(const rpc::Client& client, int owner,
                             epsilon, decay, decouple);
 }
 
+// Returns the handler that NewShard calls. It rebuilds `Options` from `Fields`,
+// creates an optimizer of type `Kind`, and keeps it on this worker.
 template <typename Kind, typename Options, typename... Fields>
-auto ShardMaker(const rpc::Client& client) {
+auto ShardCreationHandler(const rpc::Client& client) {
   return [client](const Parameters& parameters,
                   Fields... fields) -> absl::StatusOr<Shard> {
     Variables local;
@@ -48,12 +59,14 @@ auto ShardMaker(const rpc::Client& client) {
     }
     std::unique_ptr<Optimizer> optimizer =
         std::make_unique<Kind>(std::move(local), Options{fields...});
-    TANDEM_RETURN_IF_ERROR(
-        optimizer->state().status());  // It checks the options.
+    // Asking for the state makes the optimizer validate its options.
+    TANDEM_RETURN_IF_ERROR(optimizer->state().status());
     return client.Keep(std::move(optimizer));
   };
 }
 
+// Steps a shard on its owner, with the gradients in the call's context. A
+// parameter that has no gradient there is skipped.
 absl::Status StepShard(const Shard& shard, double learning_rate) {
   TANDEM_ASSIGN_OR_RETURN(const Context context, Context::Current());
   TANDEM_ASSIGN_OR_RETURN(const auto optimizer, shard.Local());
@@ -72,15 +85,17 @@ absl::Status StepShard(const Shard& shard, double learning_rate) {
 
 }  // namespace
 
-absl::Status ServeOptimizers(rpc::Agent& agent) {
+absl::Status RegisterOptimizerHandlers(rpc::Agent& agent) {
   TANDEM_RETURN_IF_ERROR(agent.Register(
-      kSgd, ShardMaker<Sgd, SgdOptions, double, double, double, bool>(agent)));
-  TANDEM_RETURN_IF_ERROR(
-      agent.Register(kAdam, ShardMaker<Adam, AdamOptions, double, double,
-                                       double, double, double, bool>(agent)));
-  return agent.Register(kStep, [turn = std::make_shared<Mutex>()](
+      kSgd, ShardCreationHandler<Sgd, SgdOptions, double, double, double, bool>(
+                agent)));
+  TANDEM_RETURN_IF_ERROR(agent.Register(
+      kAdam, ShardCreationHandler<Adam, AdamOptions, double, double, double,
+                                  double, double, bool>(agent)));
+  // One mutex covers all of this worker's shards, which may share parameters.
+  return agent.Register(kStep, [step_mutex = std::make_shared<Mutex>()](
                                    const Shard& shard, double learning_rate) {
-    const MutexLock lock(*turn);
+    const MutexLock lock(*step_mutex);
     return StepShard(shard, learning_rate);
   });
 }
@@ -113,7 +128,7 @@ absl::StatusOr<DistributedOptimizer> DistributedOptimizer::Create(
 
 absl::Status DistributedOptimizer::Step(const Context& context) const {
   TANDEM_RETURN_IF_ERROR(context.status());
-  const rpc::BaggageScope entered = context.Enter();
+  const Context::Scope entered = context.Enter();
   std::vector<Future<>> steps;
   steps.reserve(shards_.size());
   for (const Shard& shard : shards_) {
