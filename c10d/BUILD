@@ -1,6 +1,7 @@
 load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library")
 
-# Everything: the store, the front end, the backends and the launcher.
+# The umbrella target: the store, the front end, the launcher and every backend
+# that needs no GPU.
 tandem_library(
     name = "c10d",
     srcs = ["group/default_backend.cc"],
@@ -18,7 +19,7 @@ tandem_library(
     ],
 )
 
-# The front end, with no backend.
+# The front end: ProcessGroup, with no backend.
 tandem_library(
     name = "process_group",
     srcs = [
@@ -49,7 +50,7 @@ tandem_library(
     ],
 )
 
-# What a backend implements.
+# The interface that a backend implements, and the types that it works with.
 tandem_library(
     name = "backend",
     srcs = [
@@ -87,7 +88,7 @@ tandem_library(
     ],
 )
 
-# Sends and receives for a backend that has a stream of bytes to each peer.
+# Tagged sends and receives, for a backend that has a byte stream to each peer.
 tandem_library(
     name = "message_matcher",
     srcs = ["matching/message_matcher.cc"],
@@ -104,7 +105,7 @@ tandem_library(
     ],
 )
 
-# Sockets between a group's ranks, and the failure monitor on them.
+# Sockets between a group's ranks, and the failure detector that uses them.
 tandem_library(
     name = "peers",
     srcs = [
@@ -156,6 +157,8 @@ tandem_library(
     ],
 )
 
+# Reads and builds the environment variables that give a process its rank and
+# the store's address.
 tandem_library(
     name = "launcher_environment",
     srcs = ["launch/placement.cc"],
@@ -169,6 +172,7 @@ tandem_library(
     deps = ["@com_google_absl//absl/status:statusor"],
 )
 
+# Merges the ranks' output for the launcher, a whole line at a time.
 tandem_library(
     name = "line_relay",
     srcs = ["launch/line_relay.cc"],
@@ -176,6 +180,7 @@ tandem_library(
     deps = ["//core/os"],
 )
 
+# How ranks find each other through the store, for process groups and for RPC.
 tandem_library(
     name = "rendezvous",
     srcs = [
@@ -207,6 +212,7 @@ tandem_library(
     ],
 )
 
+# Validates and stages a group's operations, and runs them on its backend.
 tandem_library(
     name = "scheduler",
     srcs = [
@@ -239,6 +245,7 @@ tandem_library(
     ],
 )
 
+# Measures a barrier's latency, and the CPU load of an idle or waiting group.
 tandem_benchmark(
     name = "group_benchmark",
     srcs = ["benchmark/group_benchmark.cc"],

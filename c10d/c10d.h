@@ -1,4 +1,5 @@
-// Process groups, with the store and every backend that needs no GPU.
+// The umbrella header for process groups. It includes ProcessGroup, the stores,
+// the launcher and every backend that needs no GPU.
 
 #ifndef TANDEM_C10D_C10D_H_
 #define TANDEM_C10D_C10D_H_
@@ -19,14 +20,16 @@
 
 namespace tandem::c10d {
 
-// Joins this job's group, and returns once it is usable on every rank.
+// Joins this job's group, and returns once the group is usable on every rank.
 //
-// What `options` leave out comes from the environment: see docs/c10d.md. The
-// backend is the one that TANDEM_BACKEND names. Otherwise it is shm on one
-// host, gloo if every rank has a host to itself, and hybrid in between.
+// Whatever `options` leave out comes from the environment: see
+// docs/guides/process-groups.md. The default backend is the one that
+// TANDEM_BACKEND names. If that is not set, it is shm when all ranks are on one
+// host, gloo when every rank has a host to itself, and otherwise hybrid.
 absl::StatusOr<ProcessGroup> InitProcessGroup(const InitOptions& options = {});
 
-// The backend called `name`. An empty name chooses as InitProcessGroup does.
+// Returns the factory of the backend called `name`: "shm", "gloo" or "hybrid".
+// An empty name gives the default backend of InitProcessGroup.
 absl::StatusOr<BackendFactory> BackendByName(std::string_view name);
 
 }  // namespace tandem::c10d

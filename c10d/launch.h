@@ -1,3 +1,6 @@
+// Starts the ranks of a job as processes on this host, as torchrun does.
+// //tools/launch is the command line for it.
+
 #ifndef TANDEM_C10D_LAUNCH_H_
 #define TANDEM_C10D_LAUNCH_H_
 
@@ -14,19 +17,22 @@ struct LaunchOptions {
   // The program, looked up on PATH if it has no slash, and its arguments.
   std::vector<std::string> command;
 
-  int ranks = 2;  // At most 1024.
+  // How many processes to start, from 1 to 1024.
+  int ranks = 2;
 
-  // The store's port on the loopback address. With 0 the kernel chooses.
+  // The store's port on the loopback address. With 0 the kernel chooses one.
   int port = 0;
 
-  // Whether to put "[rank N] " before each line. Otherwise the ranks write
-  // straight to this process's output, and can tell if that is a terminal.
+  // Whether to put "[rank N] " before each line of output. Otherwise the ranks
+  // write straight to this process's output, and can tell if that is a
+  // terminal.
   bool prefix_output = true;
 
-  // Whether the other ranks go on when one fails.
+  // Whether the other ranks keep running when one fails.
   bool keep_going = false;
 
-  // With keep_going, the job succeeds although this many ranks die by a signal.
+  // With keep_going, the job still succeeds if at most this many ranks are
+  // killed by a signal and no other rank fails.
   int max_killed = 0;
 
   // How long ranks have between being told to stop and being killed.
@@ -35,13 +41,15 @@ struct LaunchOptions {
 
 // Hosts a store, runs the ranks of a job on this host, and waits for them all.
 //
-// When one fails, the rest are stopped, and the error says which failed and
-// how. RunProgram exits with that rank's code. SIGINT, SIGTERM, SIGHUP,
-// SIGQUIT and SIGPIPE are forwarded and end the job; SIGUSR1 and SIGUSR2 are
-// only forwarded; SIGTSTP suspends it. The ranks die with this process, after
-// `kill -9` too.
+// When a rank fails, the others are stopped, unless `keep_going` is set. The
+// error says which rank failed and how. It also carries that rank's exit code,
+// with which RunProgram (core/program.h) exits.
 //
-// Call it before starting any thread that does not block those signals.
+// SIGINT, SIGTERM, SIGHUP, SIGQUIT and SIGPIPE are forwarded to the ranks and
+// end the job; SIGUSR1 and SIGUSR2 are only forwarded; SIGTSTP suspends the
+// job. The ranks die with this process, even after `kill -9`.
+//
+// Call Launch before starting any thread that does not block those signals.
 absl::Status Launch(const LaunchOptions& options);
 
 }  // namespace tandem::c10d

@@ -1,11 +1,12 @@
-// The variables through which a launcher tells each process what it is.
+// Lets a program find out whether it runs under a launcher.
 
 #ifndef TANDEM_C10D_LAUNCHER_ENVIRONMENT_H_
 #define TANDEM_C10D_LAUNCHER_ENVIRONMENT_H_
 
 namespace tandem::c10d {
 
-// Whether a launcher started this process as one rank of a job.
+// Returns whether a launcher started this process as one rank of a job, judging
+// by the environment variables of Launch, torchrun, Open MPI, MPICH and Slurm.
 bool StartedByLauncher();
 
 }  // namespace tandem::c10d

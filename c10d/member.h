@@ -1,3 +1,6 @@
+// Member, which identifies the process behind a rank, and functions that tell
+// how the members of a group share hosts and cores.
+
 #ifndef TANDEM_C10D_MEMBER_H_
 #define TANDEM_C10D_MEMBER_H_
 
@@ -12,15 +15,20 @@
 
 namespace tandem::c10d {
 
-// Who one rank of a group is, and where it really runs.
+// The process behind one rank of a group, and where it really runs. The kernel
+// and namespace ids tell that reliably; host names, in containers, do not.
 struct Member {
+  // Returns the Member for the calling process, with the given `rank`.
   static Member ThisProcess(int rank);
 
-  // The inverse of Serialize; nothing if `text` is malformed.
+  // Parses the result of Serialize. Returns nullopt if `text` is malformed.
   static std::optional<Member> Parse(std::string_view text);
+
+  // Returns all fields as one line of text, for another process to Parse.
   std::string Serialize() const;
 
-  // Whether the two can reach each other's local sockets, and so share memory.
+  // Returns whether the two members can reach each other's Unix sockets, and so
+  // can share memory. This is what "on one host" means in Tandem.
   bool IsLocalTo(const Member& other) const {
     return kernel_id == other.kernel_id && network_id == other.network_id;
   }
@@ -29,34 +37,47 @@ struct Member {
     return IsLocalTo(other) && pid == other.pid;
   }
 
-  // Whether `other` is known to have ended. Only a process of the same kernel
-  // and pid namespace can be.
+  // Returns whether this member, which must be the calling process, can see
+  // that `other` has ended. It can see only processes of the same kernel and
+  // pid namespace, and returns false for the rest.
   bool SeesDead(const Member& other) const;
 
-  // Likewise, whether it is known to be stopped, as by SIGSTOP or a debugger.
+  // Returns whether this member can see that `other` is stopped, as by SIGSTOP
+  // or a debugger. It has the same limits as SeesDead.
   bool SeesStopped(const Member& other) const;
 
-  // As "rank 2 (pid 4711 on node7)".
+  // Returns text such as "rank 2 (pid 4711 on node7)".
   std::string Describe() const;
 
-  // What every backend says of a peer that it misses. Each blames this rank.
+  // Returns the Unavailable error that every backend reports when this member
+  // has died. Like the next two errors, it blames this member's rank.
   absl::Status Died() const;
+
+  // Returns the Unavailable error for when this member has closed the group
+  // although an operation needs it.
   absl::Status ClosedTooSoon() const;
+
+  // Returns the DeadlineExceeded error for when this member holds up an
+  // operation. `how` is a phrase such as "did not arrive", and `last_seen` the
+  // last collective that the member is known to have reached.
   absl::Status Absent(std::string_view how,
                       const std::optional<Signature>& last_seen) const;
 
   int rank = 0;
   int pid = 0;
-  std::string host;
-  std::string kernel_id;     // Changes with every boot.
-  std::string network_id;    // Of the network namespace.
-  std::string pid_space_id;  // Of the pid namespace.
-  std::string core_mask;     // The cores it may use, one bit each.
+  std::string host;          // The host's name, for messages.
+  std::string kernel_id;     // The kernel's boot id, new with every boot.
+  std::string network_id;    // Identifies the network namespace.
+  std::string pid_space_id;  // Identifies the pid namespace.
+  std::string core_mask;     // The cores that it may use, one bit each.
 };
 
+// Returns whether all of `members` are local to each other.
 bool AreOnOneHost(absl::Span<const Member> members);
 
-// The cores that `rank` may use, divided by the members that compete for them.
+// Returns the number of cores that `rank` may use, divided by the number of
+// members that may use any of those cores, itself included. A result below 1
+// means that the rank is oversubscribed.
 double CoreShare(absl::Span<const Member> members, int rank);
 
 }  // namespace tandem::c10d

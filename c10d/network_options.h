@@ -5,13 +5,14 @@
 
 namespace tandem::c10d {
 
-// Where a rank listens for its peers. Give at most one.
+// The address on which a rank listens for its peers. Set at most one field.
 //
-// By default that is loopback if all ranks are on one host. Otherwise it is the
-// address from which this host reaches MASTER_ADDR, or that of its own name.
+// The default is the loopback address if all ranks are on one host. Otherwise
+// it is the address from which this host reaches MASTER_ADDR or, if the store
+// was not named by that variable, the address of this host's own name.
 struct NetworkOptions {
-  std::string interface;  // As "eth0".
-  std::string address;    // IPv4, IPv6 or a host name.
+  std::string interface;  // A network interface, such as "eth0".
+  std::string address;    // An IPv4 or IPv6 address, or a host name.
 };
 
 }  // namespace tandem::c10d

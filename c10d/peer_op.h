@@ -7,7 +7,7 @@
 
 namespace tandem::c10d {
 
-// One send or receive of ProcessGroup::Batch.
+// One send or receive of ProcessGroup::Batch, like PyTorch's P2POp.
 struct PeerOp {
   static PeerOp Send(Tensor tensor, int to, int tag = 0) {
     return {std::move(tensor), /*sends=*/true, to, tag};
@@ -17,8 +17,8 @@ struct PeerOp {
   }
 
   Tensor tensor;
-  bool sends;
-  int peer;
+  bool sends;  // True for a send, false for a receive.
+  int peer;    // The rank to send to or receive from.
   int tag;
 };
 

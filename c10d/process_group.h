@@ -1,3 +1,7 @@
+// ProcessGroup, through which the processes of a job communicate, and the
+// options for creating one. Most programs include c10d.h instead, which adds
+// InitProcessGroup and the backends.
+
 #ifndef TANDEM_C10D_PROCESS_GROUP_H_
 #define TANDEM_C10D_PROCESS_GROUP_H_
 
@@ -23,146 +27,184 @@ namespace tandem::c10d {
 
 class ProcessGroup;
 
+// Options for InitProcessGroup and ProcessGroup::Create.
 struct InitOptions {
-  // For rendezvous, and for each operation from the time its turn comes.
+  // The time limit for creating the group, and for each operation. An
+  // operation's time starts when its turn comes, not when it is issued.
   absl::Duration timeout = absl::Minutes(10);
 
-  // Given the group before any rank's creation returns, so that code which a
-  // peer can trigger finds it in place.
+  // Called with the new group, on the creating thread, before the creation
+  // returns on any rank. Use it to store the group where code that a peer can
+  // trigger, such as an RPC handler, will look for it.
   std::function<void(ProcessGroup)> publish;
 
-  // Give both or neither. By default they come from the launcher's variables.
+  // This process's rank, and the number of ranks. Give both or neither. By
+  // default they come from the launcher's variables, such as RANK and
+  // WORLD_SIZE.
   std::optional<int> rank;
   std::optional<int> size;
 
-  // Where the ranks meet. By default that is MASTER_ADDR and MASTER_PORT, which
-  // rank 0 hosts unless the launcher does.
+  // The store through which the ranks find each other. By default it is the TCP
+  // store at MASTER_ADDR and MASTER_PORT, which rank 0 hosts unless the
+  // launcher does.
   std::shared_ptr<Store> store;
 
-  // Tells apart groups that are created at the same time on one store.
+  // Distinguishes groups that are created at the same time on one store.
   std::string name = "default";
 
+  // Creates the backend. ProcessGroup::Create requires it; InitProcessGroup has
+  // a default.
   BackendFactory backend;
 
-  // For rendezvous alone, in place of `timeout`.
+  // If set, replaces `timeout` for the creation of the group and its subgroups.
   std::optional<absl::Duration> creation_timeout;
 
   // If the group fails, each rank that learns of it adds its flight record to
-  // one trace in this folder, which is created. By default
-  // TANDEM_FLIGHT_RECORD_DIR.
+  // one trace file in this folder, which is created if it is missing. The
+  // default is TANDEM_FLIGHT_RECORD_DIR. With neither, nothing is written.
   std::string flight_record_folder;
 };
 
-// As in InitOptions. What they leave out is the parent's.
+// Options for ProcessGroup::Subgroup and Split. A subgroup inherits the
+// parent's timeout and backend unless they are given here.
 struct SubgroupOptions {
-  std::optional<absl::Duration> timeout;  // For its operations.
+  // The time limit for each of the subgroup's operations.
+  std::optional<absl::Duration> timeout;
+
+  // See InitOptions::publish.
   std::function<void(ProcessGroup)> publish;
-  // Needed only to create two of the same ranks at the same time.
+
+  // Needed only to create two subgroups of the same ranks at the same time.
   std::string name;
+
   BackendFactory backend;
 };
 
+// Options for ProcessGroup::Regroup.
 struct RegroupOptions {
-  // How long to wait for a rank that is not known to be lost, and then for the
-  // new group to form. It must cover the time that a rank may take to notice.
+  // The timeout of Regroup: how long to wait for a rank that is not known to be
+  // lost, and then again for the new group to form. It must cover the time that
+  // a rank may take to notice the failure, such as the computation between two
+  // of its calls.
   absl::Duration patience = absl::Seconds(30);
 
-  // Fewer survivors than this do not go on.
+  // Regroup fails with FailedPrecondition if fewer ranks than this survive.
   int min_size = 1;
 
-  // As in InitOptions. If a rank is lost meanwhile, it is called again.
+  // See InitOptions::publish. If a rank is lost while the new group forms, it
+  // is called again with the group of the next attempt.
   std::function<void(ProcessGroup)> publish;
 };
 
-// Processes that run collectives together, and send to each other.
+// A set of processes, called ranks, that run collectives together and send
+// tensors to each other. Operations are asynchronous: each returns a Future,
+// which is final once the operation has succeeded or failed.
 //
-// Every rank issues the same collectives in the same order. Ranks are checked
-// against each other on every call, and one that differs fails the group. An
-// operation holds its tensors until its future is final; until then, only later
-// collectives of this group may use the elements. Tensors may be strided or
-// empty. Their shapes do not matter: elements go in row-major order.
+// Order. Every rank must issue the same collectives in the same order. The
+// ranks' calls are compared every time, and a difference fails the group.
 //
-// An operation starts after the work queued so far on `stream`, which is by
-// default that of its first tensor on a device. Later work is not ordered after
-// it until you call WaitOn.
+// Tensors. An operation keeps its tensors alive until its future is final.
+// Until then, only later collectives of this group may use their elements.
+// Tensors may be strided or empty. Their shapes do not matter: elements are
+// taken in row-major order.
 //
-// A failure ends all pending work on all ranks, and the group for good:
+// Streams. An operation starts after the work queued so far on `stream`, which
+// is by default the stream of its first tensor that is on a device. Later work
+// is not ordered after the operation until you call WaitOn on its future.
+//
+// Failures. A failure ends all pending work on all ranks, and leaves the group
+// permanently failed:
+//
 //   FailedPrecondition  the ranks disagree
 //   Unavailable         a peer died, or closed too soon
 //   DeadlineExceeded    a peer did not arrive
 //   Cancelled           a rank aborted
-// RanksAtFault, in fault.h, reads from the error whose fault it was.
-// A call with a wrong argument gets InvalidArgument at once, and one that the
-// backend cannot do Unimplemented. If it is a collective, the group survives
-// that only if every rank refused it.
 //
-// A copyable, thread-safe handle. Dropping the last one closes the group, and
-// waits up to five seconds for that; pending work goes on beyond them. A
-// callback that drops it does not wait: the process's exit does instead.
+// RanksAtFault, in fault.h, returns the ranks that such an error blames. A call
+// with a wrong argument fails at once with InvalidArgument, and a call that the
+// backend cannot do with Unimplemented. If the refused call is a collective,
+// the group survives only if every rank refused it.
+//
+// A ProcessGroup is a copyable, thread-safe handle. Dropping the last handle
+// closes the group, and waits up to five seconds for that; work that is still
+// pending then continues in the background. If a callback on one of Tandem's
+// threads drops the last handle, it does not wait: the process's exit does.
 class ProcessGroup {
  public:
-  using Counts = absl::Span<const int64_t>;  // Of elements, by rank.
+  // Numbers of elements, indexed by rank.
+  using Counts = absl::Span<const int64_t>;
+
   using MaybeStream = std::optional<Stream>;
 
-  // As InitProcessGroup in c10d.h, for programs that link only the backend they
-  // name in `options`.
+  // Joins a group, and returns once it is usable on every rank. Unlike
+  // InitProcessGroup in c10d.h it has no default backend, so a program links
+  // only the backend that it names in `options`.
   static absl::StatusOr<ProcessGroup> Create(const InitOptions& options);
 
   int rank() const;
   int size() const;
   std::string_view backend_name() const;
 
-  // By rank. Unless the backend did, the first call reads them from the store.
+  // Returns the group's members, indexed by rank. The first call reads them
+  // from the store, unless the backend has already done so.
   absl::StatusOr<absl::Span<const Member>> members() const;
 
-  // How many threads this rank can keep busy without taking cores from the
-  // other ranks on its host. At least 1.
+  // Returns how many threads this rank can keep busy without taking cores from
+  // the other ranks on its host. The result is at least 1.
   int cores_per_rank() const;
 
-  // Memory on which this group's collectives are fastest.
+  // Returns an allocator of the memory on which this group's collectives are
+  // fastest.
   Allocator allocator() const;
 
-  // Replaces `tensor` with the reduction over all ranks: the same bits on each.
+  // Replaces `tensor` with its reduction over all ranks. Every rank gets the
+  // same bits.
   Future<> AllReduce(const Tensor& tensor, ReduceOp op = ReduceOp::kSum,
                      const MaybeStream& stream = {}) const;
 
-  // The same for tensors of one type, packed into one operation.
+  // Reduces each of `tensors` over all ranks, packed into one operation. They
+  // must have the same element type.
   Future<> AllReduce(absl::Span<const Tensor> tensors,
                      ReduceOp op = ReduceOp::kSum,
                      const MaybeStream& stream = {}) const;
 
-  // As AllReduce, but only the tensor of `root` changes.
+  // Replaces `tensor` on rank `root` with its reduction over all ranks. The
+  // other ranks' tensors do not change.
   Future<> Reduce(const Tensor& tensor, int root, ReduceOp op = ReduceOp::kSum,
                   const MaybeStream& stream = {}) const;
 
-  // Replaces `tensor` with that of rank `root`.
+  // Replaces `tensor` on every rank with the tensor of rank `root`.
   Future<> Broadcast(const Tensor& tensor, int root,
                      const MaybeStream& stream = {}) const;
 
-  // In the next four, one tensor is a rank's part and the other is all the
-  // parts in order of rank. The parts are equal, or as `counts` says, which
-  // every rank gives. The two tensors are apart, or the part lies in its place
-  // in the whole.
+  // In AllGather, Gather, Scatter and ReduceScatter, one tensor is this rank's
+  // part, and the other is the whole: all ranks' parts, in order of rank. The
+  // parts have equal sizes, or those in `counts`, which every rank must give.
+  // The two tensors must not overlap, unless the part is exactly this rank's
+  // slice of the whole.
 
-  // Gives every rank all the inputs.
+  // Concatenates the ranks' inputs into `output` on every rank.
   Future<> AllGather(const Tensor& input, const Tensor& output,
                      const MaybeStream& stream = {}) const;
   Future<> AllGather(const Tensor& input, const Tensor& output, Counts counts,
                      const MaybeStream& stream = {}) const;
 
-  // Gives `root` all the inputs. The other ranks' `output` is ignored.
+  // Concatenates the ranks' inputs into `output` on rank `root`. The other
+  // ranks' `output` is ignored.
   Future<> Gather(const Tensor& input, const Tensor& output, int root,
                   const MaybeStream& stream = {}) const;
   Future<> Gather(const Tensor& input, const Tensor& output, int root,
                   Counts counts, const MaybeStream& stream = {}) const;
 
-  // Gives each rank its part of the input of `root`. The others' is ignored.
+  // Copies part i of the `input` of rank `root` into the `output` of rank i.
+  // The other ranks' `input` is ignored.
   Future<> Scatter(const Tensor& input, const Tensor& output, int root,
                    const MaybeStream& stream = {}) const;
   Future<> Scatter(const Tensor& input, const Tensor& output, int root,
                    Counts counts, const MaybeStream& stream = {}) const;
 
-  // Gives each rank its part of the reduction of the inputs.
+  // Reduces `input` over all ranks, and puts part i of the result in the
+  // `output` of rank i.
   Future<> ReduceScatter(const Tensor& input, const Tensor& output,
                          ReduceOp op = ReduceOp::kSum,
                          const MaybeStream& stream = {}) const;
@@ -170,74 +212,83 @@ class ProcessGroup {
                          Counts counts, ReduceOp op = ReduceOp::kSum,
                          const MaybeStream& stream = {}) const;
 
-  // Part j of rank i's input becomes part i of rank j's output. The two tensors
-  // are apart.
+  // Copies part j of rank i's `input` into part i of rank j's `output`. The
+  // parts have equal sizes, or those in the counts. The two tensors must not
+  // overlap.
   Future<> AllToAll(const Tensor& input, const Tensor& output,
                     const MaybeStream& stream = {}) const;
   Future<> AllToAll(const Tensor& input, const Tensor& output,
                     Counts input_counts, Counts output_counts,
                     const MaybeStream& stream = {}) const;
 
-  // Succeeds once every rank has issued it and finished its earlier
-  // collectives.
+  // Returns a future that succeeds once every rank has issued the barrier and
+  // finished its earlier collectives.
   Future<> Barrier(const MaybeStream& stream = {}) const;
 
-  // A receive takes the oldest message from its peer that has its tag, which is
-  // not negative. The two must have the same type and number of elements. A
-  // send may not end until its receive is issued. They start in the order of
-  // their issue, and do not wait for collectives.
+  // Send and Recv move one tensor between two ranks. A receive takes the oldest
+  // message from its peer that has its tag, and both must have the same element
+  // type and count. A tag must not be negative. A send might not finish until
+  // its receive is issued. Sends and receives start in the order of their
+  // issue, and on a host backend they do not wait for collectives.
   Future<> Send(const Tensor& tensor, int to, int tag = 0,
                 const MaybeStream& stream = {}) const;
   Future<> Recv(const Tensor& tensor, int from, int tag = 0,
                 const MaybeStream& stream = {}) const;
 
-  // Receives from whichever rank sends first. Unless `sender` is null, it gets
-  // that rank, and must last until the future is final.
+  // Receives from whichever rank sends with `tag` first. If `sender` is not
+  // null, that rank is stored there, so it must stay valid until the future is
+  // final.
   Future<> RecvFromAny(const Tensor& tensor, int* sender, int tag = 0,
                        const MaybeStream& stream = {}) const;
 
-  // Sends and receives that progress together, in whatever order they are
-  // listed.
+  // Issues several sends and receives as one operation. They progress together,
+  // so the order in which they are listed cannot cause a deadlock.
   Future<> Batch(absl::Span<const PeerOp> operations,
                  const MaybeStream& stream = {}) const;
 
-  // A new, independent group of these ranks, numbered in the order given. Each
-  // of them calls this with the same list. Another rank need not, and gets
-  // nothing.
+  // Creates a new, independent group of `ranks`, numbered in the order given.
+  // Each listed rank must call it with the same list, and blocks until all
+  // have. A rank that is not listed need not call it, and gets nullopt if it
+  // does.
   absl::StatusOr<std::optional<ProcessGroup>> Subgroup(
       absl::Span<const int> ranks, const SubgroupOptions& options = {}) const;
 
-  // A collective that makes a subgroup of each color, numbered by `key` and
-  // then by rank. A rank with no color gets nothing.
+  // Creates a subgroup for each `color`, and returns this rank's. It is a
+  // collective, so every rank must call it. A subgroup's ranks are numbered by
+  // `key`, and then by their rank here. A rank with no colour gets nullopt.
   absl::StatusOr<std::optional<ProcessGroup>> Split(
       std::optional<int> color, int key = 0,
       const SubgroupOptions& options = {}) const;
 
-  // Gives the survivors of this group's failure a new group, in their old order
-  // and with its settings. It fails this one if nothing has yet. Each survivor
-  // calls it once, before it closes this group. It needs a live store.
+  // Creates a new group from the survivors of this group's failure, in their
+  // old order and with the old settings. If this group has not failed, Regroup
+  // fails it. Each survivor calls it once, before it closes this group. The
+  // store must still be running.
   //
-  // At most one new group goes on, whatever else is lost meanwhile. A rank that
-  // comes too late for it gets Aborted.
+  // At most one new group results, even if more ranks are lost meanwhile. A
+  // rank that comes too late to be in it gets Aborted.
   absl::StatusOr<ProcessGroup> Regroup(
       const RegroupOptions& options = {}) const;
 
-  // For a group from one of those three: each member's rank in the parent.
+  // Returns each member's rank in the parent group, for a group that came from
+  // Subgroup, Split or Regroup. It is empty for any other group.
   absl::Span<const int> parent_ranks() const;
 
-  // How many collectives this rank has issued, and so the next one's number.
+  // Returns how many collectives this rank has issued, which is also the next
+  // one's sequence number.
   uint64_t num_collectives() const;
 
-  // This rank's last operations, and those pending.
+  // Returns this rank's most recent operations, and those that are pending.
   FlightRecord flight_record() const;
 
-  // Fails the group with Cancelled, here at once and on the peers promptly. It
-  // takes at most half a second, and may be called again and from any thread.
+  // Fails the group with Cancelled: on this rank at once, and on the peers
+  // promptly. It takes at most half a second, and may be called repeatedly and
+  // from any thread.
   void Abort(std::string_view reason) const;
 
-  // Finishes pending work, refuses more, and returns the group's failure, if it
-  // had one. The last group of a process that hosts the store also waits for
-  // the other ranks to close theirs.
+  // Refuses new work, waits for pending work, and returns the group's failure
+  // if it had one. In the process that hosts the store, closing the last group
+  // also waits for the other ranks to close theirs.
   absl::Status Close() const;
 
  private:

@@ -1,3 +1,8 @@
+// Implements c10d/fault.h.
+//
+// The ranks that an error blames are a payload of its Status, as a rank list
+// such as "0,3-7". An encoded Status is "<code> <rank list> <message>".
+
 #include "tandem/c10d/fault.h"
 
 #include <algorithm>
@@ -10,16 +15,17 @@
 #include "absl/strings/str_split.h"
 #include "tandem/core/status.h"
 
-// The payload is a list like "0,3-7". An encoded Status is "<code> <list>
-// <message>".
-
 namespace tandem::c10d {
 namespace {
 
 constexpr char kPayload[] = "tandem/ranks_at_fault";
+
+// Ranks in a parsed list must be below this, which is more than any group has.
+// It keeps a damaged list such as "0-2000000000" from exhausting memory.
 constexpr int kRankLimit = 1 << 16;
 
-std::string ToList(absl::Span<const int> ranks, const char* separator) {
+// Formats ascending `ranks` as a list, with consecutive ranks joined as "3-7".
+std::string FormatRankList(absl::Span<const int> ranks, const char* separator) {
   std::vector<std::string> runs;
   for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
     while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) {
@@ -32,7 +38,8 @@ std::string ToList(absl::Span<const int> ranks, const char* separator) {
   return absl::StrJoin(runs, separator);
 }
 
-std::optional<std::vector<int>> FromList(const std::string& list) {
+// Parses a rank list separated by commas. Returns nullopt if it is malformed.
+std::optional<std::vector<int>> ParseRankList(const std::string& list) {
   std::vector<int> ranks;
   for (const auto run : absl::StrSplit(list, ',', absl::SkipEmpty())) {
     const std::pair<std::string, std::string> ends =
@@ -50,14 +57,15 @@ std::optional<std::vector<int>> FromList(const std::string& list) {
   return ranks;
 }
 
-std::string ListIn(const absl::Status& error) {
+// Returns the rank list in the payload of `error`, or "" if there is none.
+std::string RankListOf(const absl::Status& error) {
   return std::string(error.GetPayload(kPayload).value_or(absl::Cord()));
 }
 
 }  // namespace
 
 std::vector<int> RanksAtFault(const absl::Status& error) {
-  return FromList(ListIn(error)).value_or(std::vector<int>());
+  return ParseRankList(RankListOf(error)).value_or(std::vector<int>());
 }
 
 absl::Status Blame(absl::Status error, std::vector<int> ranks) {
@@ -65,8 +73,9 @@ absl::Status Blame(absl::Status error, std::vector<int> ranks) {
   ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
   error.ErasePayload(kPayload);
   if (!ranks.empty()) {
-    // From a view: Clang 18 and g++ give Cord(std::string&&) different symbols.
-    const std::string list = ToList(ranks, ",");
+    // The Cord is made from a view, because Clang 18 and g++ give
+    // Cord(std::string&&) different symbols.
+    const std::string list = FormatRankList(ranks, ",");
     error.SetPayload(kPayload, absl::Cord(absl::string_view(list)));
   }
   return error;
@@ -88,7 +97,9 @@ absl::Status JoinFaults(absl::Span<const absl::Status> errors) {
 }
 
 std::string EncodeStatus(const absl::Status& status, size_t max_bytes) {
-  std::string list = ListIn(status);
+  std::string list = RankListOf(status);
+  // Cut a long list at a comma, so that it still parses and leaves half of the
+  // room for the message.
   if (list.size() > max_bytes / 2) list.resize(list.rfind(',', max_bytes / 2));
   return absl::StrFormat("%d %s %s", static_cast<int>(status.code()), list,
                          status.message())
@@ -101,7 +112,7 @@ absl::Status DecodeStatus(std::string_view text) {
   int code = 0;
   std::optional<std::vector<int>> ranks;
   if (fields.size() == 3 && absl::SimpleAtoi(fields[0], &code)) {
-    ranks = FromList(fields[1]);
+    ranks = ParseRankList(fields[1]);
   }
   if (!ranks || code < 0 ||
       code > static_cast<int>(absl::StatusCode::kUnauthenticated)) {
@@ -113,7 +124,7 @@ absl::Status DecodeStatus(std::string_view text) {
 
 std::string DescribeRanks(absl::Span<const int> ranks) {
   return absl::StrFormat("%s %s", ranks.size() == 1 ? "rank" : "ranks",
-                         ToList(ranks, ", "));
+                         FormatRankList(ranks, ", "));
 }
 
 }  // namespace tandem::c10d

@@ -1,3 +1,5 @@
+// Implements c10d/member.h.
+
 #include "tandem/c10d/member.h"
 
 #include <sys/stat.h>
@@ -21,12 +23,15 @@
 namespace tandem::c10d {
 namespace {
 
+// Returns the inode number of a file in /proc/self/ns, which identifies that
+// namespace within one kernel. Returns "0" if the file cannot be examined.
 std::string NamespaceId(const char* path) {
-  struct stat facts = {};
-  stat(path, &facts);
-  return std::to_string(facts.st_ino);
+  struct stat info = {};
+  stat(path, &info);
+  return std::to_string(info.st_ino);
 }
 
+// Returns whether some core may be used by both members.
 bool ShareACore(const Member& a, const Member& b) {
   if (a.kernel_id != b.kernel_id) return false;
   for (size_t i = 0; i < std::min(a.core_mask.size(), b.core_mask.size());
@@ -44,6 +49,8 @@ Member Member::ThisProcess(int rank) {
   gethostname(host.data(), host.size() - 1);
   member.host = host.data();
 
+  // Without a boot id, the host's name stands in, in hex so that it has no
+  // spaces.
   if (!(std::ifstream("/proc/sys/kernel/random/boot_id") >> member.kernel_id)) {
     member.kernel_id = absl::BytesToHexString(member.host);
   }
@@ -75,6 +82,8 @@ std::optional<Member> Member::Parse(std::string_view text) {
   return member;
 }
 
+// The host's name comes last, because it is the only field that may hold
+// spaces.
 std::string Member::Serialize() const {
   return absl::StrFormat("%d %d %s %s %s %s %s", rank, pid, kernel_id,
                          network_id, pid_space_id,
@@ -87,15 +96,16 @@ bool Member::SeesDead(const Member& other) const {
 }
 
 bool Member::SeesStopped(const Member& other) const {
-  std::string facts;
+  std::string stat_line;
   if (kernel_id == other.kernel_id && pid_space_id == other.pid_space_id) {
     std::getline(std::ifstream(absl::StrFormat("/proc/%d/stat", other.pid)),
-                 facts);
+                 stat_line);
   }
-  // The state follows the program's name, which is in brackets and may hold
-  // any.
-  const size_t state = facts.rfind(')') + 2;
-  return state < facts.size() && (facts[state] == 'T' || facts[state] == 't');
+  // The state follows the program's name, which is in parentheses and may
+  // itself contain them. 'T' means stopped by a signal, and 't' by a debugger.
+  const size_t state = stat_line.rfind(')') + 2;
+  return state < stat_line.size() &&
+         (stat_line[state] == 'T' || stat_line[state] == 't');
 }
 
 std::string Member::Describe() const {
@@ -133,11 +143,11 @@ double CoreShare(absl::Span<const Member> members, int rank) {
   for (const char bits : self.core_mask) {
     cores += std::popcount(static_cast<unsigned char>(bits));
   }
-  const auto rivals = std::count_if(
+  const auto competitors = std::count_if(
       members.begin(), members.end(),
       [&](const Member& other) { return ShareACore(self, other); });
   return static_cast<double>(cores) /
-         static_cast<double>(std::max<int64_t>(rivals, 1));
+         static_cast<double>(std::max<int64_t>(competitors, 1));
 }
 
 }  // namespace tandem::c10d

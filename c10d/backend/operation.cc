@@ -1,3 +1,5 @@
+// Implements c10d/operation.h.
+
 #include "tandem/c10d/operation.h"
 
 #include <utility>
@@ -8,6 +10,8 @@
 namespace tandem::c10d {
 namespace {
 
+// Returns the part of `whole` that belongs to `rank`. `ends` has the offset at
+// which each part ends, or is empty if the parts are equal.
 Bytes PartOf(Bytes whole, absl::Span<const size_t> ends, int rank, int ranks) {
   if (whole.empty()) return {};
   if (ends.empty()) {
@@ -18,6 +22,8 @@ Bytes PartOf(Bytes whole, absl::Span<const size_t> ends, int rank, int ranks) {
   return whole.subspan(begin, ends[rank] - begin);
 }
 
+// Returns the element counts of the parts that end at `ends`, as in "[3, 0,
+// 5]". A long list is cut short.
 std::string DescribeCounts(absl::Span<const size_t> ends, DType dtype) {
   constexpr size_t kShown = 32;
   std::vector<size_t> counts;

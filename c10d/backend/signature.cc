@@ -1,3 +1,5 @@
+// Implements c10d/signature.h.
+
 #include "tandem/c10d/signature.h"
 
 #include <algorithm>
@@ -13,12 +15,14 @@
 namespace tandem::c10d {
 namespace {
 
+// One field of a Signature, as an error message names it and prints its value.
 struct Field {
   const char* name;
   std::string (*value)(const Signature&);
 };
 
-// A difference in an earlier field explains those in later ones.
+// The fields in the order in which CheckAgreement looks for a difference. It
+// reports only the first, which usually explains those in later fields.
 constexpr std::array<Field, 6> kFields = {{
     {"sequence number",
      [](const Signature& s) { return std::to_string(s.sequence); }},
@@ -67,39 +71,51 @@ std::string Signature::Describe() const {
 }
 
 absl::Status CheckAgreement(absl::Span<const Signature> by_rank) {
-  uint64_t balance = 0;
-  bool alike = true;
+  // The fast path: all signatures are equal, except that the digests of an
+  // uneven all-to-all differ and must add up to zero.
+  uint64_t digest_sum = 0;
+  bool all_equal = true;
   for (Signature signature : by_rank) {
     if (!signature.is_shared()) {
-      balance += std::exchange(signature.count, by_rank[0].count);
+      digest_sum += std::exchange(signature.count, by_rank[0].count);
     }
-    alike &= signature == by_rank[0];
+    all_equal &= signature == by_rank[0];
   }
-  if (alike && balance == 0) return absl::OkStatus();
+  if (all_equal && digest_sum == 0) return absl::OkStatus();
+
+  // Find the first field that has more than one value, and blame the ranks
+  // whose value has no majority.
   for (const Field& field : kFields) {
-    std::vector<std::pair<std::string, std::vector<int>>> camps;
+    std::vector<std::pair<std::string, std::vector<int>>> ranks_by_value;
     for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
       const std::string value = field.value(by_rank[rank]);
-      auto camp = std::find_if(camps.begin(), camps.end(),
-                               [&](const auto& c) { return c.first == value; });
-      if (camp == camps.end()) camp = camps.insert(camp, {value, {}});
-      camp->second.push_back(rank);
+      auto entry =
+          std::find_if(ranks_by_value.begin(), ranks_by_value.end(),
+                       [&](const auto& other) { return other.first == value; });
+      if (entry == ranks_by_value.end()) {
+        entry = ranks_by_value.insert(entry, {value, {}});
+      }
+      entry->second.push_back(rank);
     }
-    if (camps.size() <= 1) continue;
-    const auto describe = [](std::string* out, const auto& camp) {
-      absl::StrAppendFormat(out, "%s on %s", camp.first,
-                            DescribeRanks(camp.second));
+    if (ranks_by_value.size() <= 1) continue;
+    const auto describe = [](std::string* out, const auto& entry) {
+      absl::StrAppendFormat(out, "%s on %s", entry.first,
+                            DescribeRanks(entry.second));
     };
     std::vector<int> minority;
-    for (const auto& [value, ranks] : camps) {
+    for (const auto& [value, ranks] : ranks_by_value) {
       if (2 * ranks.size() <= by_rank.size()) {
         minority.insert(minority.end(), ranks.begin(), ranks.end());
       }
     }
-    return Blame(FailedPrecondition("ranks disagree on the %s: %s", field.name,
-                                    absl::StrJoin(camps, "; ", describe)),
-                 std::move(minority));
+    return Blame(
+        FailedPrecondition("ranks disagree on the %s: %s", field.name,
+                           absl::StrJoin(ranks_by_value, "; ", describe)),
+        std::move(minority));
   }
+
+  // No field differs, so the digests of an all-to-all do not add up. They
+  // cannot tell which rank is wrong.
   std::vector<int> everyone(by_rank.size());
   std::iota(everyone.begin(), everyone.end(), 0);
   return Blame(

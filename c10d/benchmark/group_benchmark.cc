@@ -1,5 +1,7 @@
-// A group of two, with threads as its ranks. The argument is 0 for shm and 1
-// for gloo. //tools/collective_bench has every operation, between processes.
+// Measures the latency of a barrier, and the CPU load of a group that is idle
+// or waiting. The group has two ranks, which are threads of this process. Each
+// benchmark's argument picks the backend: 0 for shm and 1 for gloo.
+// //tools/collective_bench measures every operation, between processes.
 
 #include <ctime>
 #include <memory>
@@ -14,6 +16,8 @@
 namespace tandem::c10d {
 namespace {
 
+// Creates a group of two on the backend that the benchmark's argument picks,
+// and returns the handles of ranks 0 and 1.
 std::pair<ProcessGroup, ProcessGroup> NewPair(const benchmark::State& state) {
   const auto store = std::make_shared<MemoryStore>();
   const auto join = [&](int rank) {
@@ -31,6 +35,7 @@ std::pair<ProcessGroup, ProcessGroup> NewPair(const benchmark::State& state) {
   return {std::move(first), *std::move(second)};
 }
 
+// Measures the time to issue a barrier and wait for it.
 void Barrier(benchmark::State& state) {
   const auto groups = NewPair(state);
   const std::jthread other([&] {
@@ -40,14 +45,14 @@ void Barrier(benchmark::State& state) {
   });
   for (auto iteration : state) {
     if (!groups.first.Barrier().Wait().ok()) {
-      return state.SkipWithError("it failed");
+      return state.SkipWithError("the barrier failed");
     }
   }
 }
 BENCHMARK(Barrier)->Arg(0)->Arg(1)->UseRealTime();
 
-// Reports the share of a core that the whole process takes, from a few
-// milliseconds on.
+// Sleeps, and reports the percentage of a core that the whole process uses
+// meanwhile. It skips the first few milliseconds, in which threads still spin.
 void MeasureLoad(benchmark::State& state) {
   const absl::Duration span = absl::Milliseconds(500);
   absl::SleepFor(absl::Milliseconds(5));
@@ -60,21 +65,25 @@ void MeasureLoad(benchmark::State& state) {
   }
 }
 
+// Measures the load of a group that has been used and has nothing pending.
 void IdleGroup(benchmark::State& state) {
   const auto [first, second] = NewPair(state);
   if (!JoinAll({first.Barrier(), second.Barrier()}).Wait().ok()) {
-    return state.SkipWithError("it failed");
+    return state.SkipWithError("the barrier failed");
   }
   MeasureLoad(state);
 }
 BENCHMARK(IdleGroup)->Arg(0)->Arg(1)->Iterations(1)->UseRealTime();
 
+// Measures the load of a rank that waits in a barrier for a late peer.
 void WaitingRank(benchmark::State& state) {
   const auto groups = NewPair(state);
   const std::jthread waiter(
       [&] { groups.second.Barrier().Wait().IgnoreError(); });
   MeasureLoad(state);
-  if (!groups.first.Barrier().Wait().ok()) state.SkipWithError("it failed");
+  if (!groups.first.Barrier().Wait().ok()) {
+    state.SkipWithError("the barrier failed");
+  }
 }
 BENCHMARK(WaitingRank)->Arg(0)->Arg(1)->Iterations(1)->UseRealTime();
 

@@ -12,28 +12,30 @@
 
 namespace tandem::c10d {
 
-// Keeps a group's last operations in a ring, with no allocation.
+// Keeps the records of a group's most recently finished operations in a
+// circular buffer, so that recording one allocates nothing.
 //
-// Thread-compatible.
+// Thread-compatible: the scheduler uses it under its lock.
 class FlightRecorder {
  public:
-  // Where the next final operation is to be described.
-  OperationRecord& Next() { return ring_[count_++ % ring_.size()]; }
+  // Returns the record for the caller to fill in with the operation that has
+  // just finished. Once the buffer is full, it replaces the oldest.
+  OperationRecord& Next() { return records_[count_++ % records_.size()]; }
 
-  // Oldest first.
+  // Returns a copy of the records, oldest first.
   std::vector<OperationRecord> Read() const {
     std::vector<OperationRecord> records;
-    records.reserve(ring_.size());
-    for (uint64_t i = count_ - std::min(count_, ring_.size()); i < count_;
+    records.reserve(records_.size());
+    for (uint64_t i = count_ - std::min(count_, records_.size()); i < count_;
          ++i) {
-      records.push_back(ring_[i % ring_.size()]);
+      records.push_back(records_[i % records_.size()]);
     }
     return records;
   }
 
  private:
-  std::array<OperationRecord, FlightRecord::kLength> ring_;
-  uint64_t count_ = 0;
+  std::array<OperationRecord, FlightRecord::kLength> records_;
+  uint64_t count_ = 0;  // How many times Next has been called.
 };
 
 }  // namespace tandem::c10d

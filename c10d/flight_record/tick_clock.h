@@ -11,13 +11,15 @@
 namespace tandem::c10d {
 
 // The clock of the flight record. Asking the system for the time twice would
-// take a quarter of a small allreduce, since it waits for all earlier loads. So
-// operations note the processor's counter, which is converted when they are
-// read.
+// take a quarter of a small allreduce, since each reading waits for all earlier
+// loads. So operations note the processor's time-stamp counter ("ticks"), and
+// the ticks are converted to times only when the record is read.
 //
 // Thread-safe.
 class TickClock {
  public:
+  // Returns the current tick count. On processors other than x86-64, a tick is
+  // a nanosecond of the system clock.
   static int64_t Now() {
 #ifdef __x86_64__
     return static_cast<int64_t>(__builtin_ia32_rdtsc());
@@ -26,22 +28,26 @@ class TickClock {
 #endif
   }
 
-  // Replaces the ticks in `records`, all noted since this object was made, by
-  // nanoseconds since 1970.
+  // Replaces the ticks in `records` with nanoseconds since 1970. All of them
+  // must have been noted since this object was constructed.
   void Convert(absl::Span<OperationRecord> records) const;
 
  private:
-  // One moment, by three clocks.
-  struct Moment {
+  // Readings of three clocks, taken at the same moment.
+  struct Sample {
     int64_t ticks;
-    absl::Duration elapsed;  // Gives the rate, since no one can set it.
-    int64_t nanos;           // Since 1970.
+    // Since construction. This clock gives the rate of the ticks, because
+    // unlike the system clock it cannot be set.
+    absl::Duration elapsed;
+    int64_t nanos;  // The system clock, since 1970.
   };
 
-  Moment Observe() const;
+  // Reads the three clocks. It keeps the quickest of a few tries, since the
+  // thread may be preempted between two readings.
+  Sample TakeSample() const;
 
   const Stopwatch stopwatch_;
-  const Moment start_ = Observe();
+  const Sample start_ = TakeSample();
 };
 
 }  // namespace tandem::c10d

@@ -1,3 +1,5 @@
+// Implements c10d/c10d.h: InitProcessGroup, and the choice of a backend.
+
 #include <cstdlib>
 #include <set>
 #include <string>
@@ -9,6 +11,9 @@
 namespace tandem::c10d {
 namespace {
 
+// The default BackendFactory. It creates shm if all ranks are on one host, gloo
+// if each has a host to itself, and otherwise hybrid. Hosts are told apart as
+// in Member::IsLocalTo.
 absl::StatusOr<std::unique_ptr<Backend>> ChooseByPlacement(
     BackendContext& context) {
   TANDEM_ASSIGN_OR_RETURN(const absl::Span<const Member> members,

@@ -17,10 +17,14 @@
 namespace tandem::c10d {
 namespace {
 
+// How long dropping a group's last handle, or the process's exit, waits for
+// groups to close.
 constexpr absl::Duration kMaxCloseWait = absl::Seconds(5);
 
-// Shared by the closing threads that no caller waits for. An exiting process
-// takes it for good, so that peers see those groups close and not die.
+// Returns the lock that delays the process's exit while groups are closing.
+// Each closing thread that no caller waits for holds it shared. An exit handler
+// takes it exclusively and never releases it, so that the peers see those
+// groups close and not die.
 std::shared_timed_mutex& ExitLock() {
   static std::shared_timed_mutex& lock = []() -> std::shared_timed_mutex& {
     std::atexit([] {
@@ -32,7 +36,9 @@ std::shared_timed_mutex& ExitLock() {
   return lock;
 }
 
-// The folder is checked now, when an error still costs nothing.
+// Returns the path of the trace file for a group's flight records, or "" if
+// `folder` is empty. It creates the folder and checks that it is writable, so
+// that a mistake shows at the group's creation and not when the group fails.
 absl::StatusOr<std::string> TracePath(const std::string& folder,
                                       const std::string& group_id) {
   if (folder.empty()) return "";
@@ -49,17 +55,18 @@ absl::StatusOr<std::string> TracePath(const std::string& folder,
 }  // namespace
 
 absl::StatusOr<ProcessGroup> ProcessGroup::State::Form(
-    Rendezvous::Options meeting, const Settings& settings,
+    Rendezvous::Options rendezvous_options, const Settings& settings,
     const std::function<void(ProcessGroup)>& publish) {
   if (!settings.backend) return InvalidArgument("the options name no backend");
   const absl::Duration shortest = std::min(
-      meeting.timeout, meeting.creation_timeout.value_or(meeting.timeout));
+      rendezvous_options.timeout,
+      rendezvous_options.creation_timeout.value_or(rendezvous_options.timeout));
   if (shortest <= absl::ZeroDuration()) {
     return InvalidArgument("the timeout must be positive, not %s",
                            absl::FormatDuration(shortest));
   }
   TANDEM_ASSIGN_OR_RETURN(const std::shared_ptr<Rendezvous> rendezvous,
-                          Rendezvous::Join(std::move(meeting)));
+                          Rendezvous::Join(std::move(rendezvous_options)));
   const auto state = Create(rendezvous, settings);
   absl::Status status = state.status();
   if (status.ok() && publish) {
@@ -68,7 +75,7 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::Form(
       return absl::OkStatus();
     });
   }
-  // Through the store, so that it needs nothing from the backend.
+  // This barrier goes through the store, so it needs nothing from the backend.
   if (status.ok()) status = rendezvous->Complete();
   if (status.ok()) return ProcessGroup(*state);
   if (state.ok()) (*state)->scheduler().Abort(status);
@@ -89,7 +96,7 @@ ProcessGroup::State::Create(std::shared_ptr<Rendezvous> rendezvous,
     return InvalidArgument("the backend's factory returned null");
   }
   const absl::Span<const Member> known = rendezvous->known_members();
-  const bool crowded =
+  const bool oversubscribed =
       !known.empty() && CoreShare(known, rendezvous->rank()) < 1;
   std::unique_ptr<State> state(
       new State(std::move(rendezvous), settings, *backend));
@@ -98,10 +105,12 @@ ProcessGroup::State::Create(std::shared_ptr<Rendezvous> rendezvous,
       Scheduler::Start(std::move(backend),
                        {.self = state->rendezvous_->self(),
                         .timeout = state->rendezvous_->timeout(),
-                        .crowded = crowded,
+                        .oversubscribed = oversubscribed,
                         .callbacks = &state->callbacks_,
                         .trace_path = std::move(trace_path)}));
-  ExitLock();  // Its handler must be in place before an exit can begin.
+  // Registers the exit handler, which must be in place before an exit can
+  // begin.
+  ExitLock();
   return std::shared_ptr<State>(state.release(), CloseAndDelete);
 }
 
@@ -115,14 +124,14 @@ ProcessGroup::State::State(std::shared_ptr<Rendezvous> rendezvous,
 
 Future<> ProcessGroup::State::Issue(const Request& request) {
   Ref<Work> work = scheduler_->NewWork();
-  Job& job = work->job();
-  job.operation.rank = rank_;
-  job.operation.ranks = size_;
+  PreparedCall& call = work->call();
+  call.operation.rank = rank_;
+  call.operation.ranks = size_;
   absl::Status status =
       internal::HostFunctionScope::active()
           ? FailedPrecondition("a host function on a GPU may not call it")
-          : Prepare(request, staging_, job);
-  if (status.ok()) status = scheduler_->backend().Supports(job.operation);
+          : Prepare(request, staging_, call);
+  if (status.ok()) status = scheduler_->backend().Supports(call.operation);
   if (status.ok()) return scheduler_->Submit(std::move(work));
   return Refuse(request.kind, status, std::move(work));
 }
@@ -131,7 +140,7 @@ Future<> ProcessGroup::State::Refuse(OpKind kind, const absl::Status& error,
                                      Ref<Work> work) {
   work->Release();
   if (IsCollective(kind)) {
-    Prepare({.kind = OpKind::kRefused}, staging_, work->job()).IgnoreError();
+    Prepare({.kind = OpKind::kRefused}, staging_, work->call()).IgnoreError();
     scheduler_->Submit(std::move(work));
   }
   std::string context(NameOf(kind));
@@ -152,8 +161,6 @@ absl::Status ProcessGroup::State::Close() {
   return close_status_;
 }
 
-// Closing may wait for peers and for callbacks, one of which may be the caller.
-// So it gets a thread of its own, which can be left to finish.
 void ProcessGroup::State::CloseAndDelete(State* state) {
   const bool waits = !OnLibraryThread();
   Promise<> promise;
@@ -167,6 +174,8 @@ void ProcessGroup::State::CloseAndDelete(State* state) {
         promise.Set();
       });
   if (!closer.ok()) {
+    // With no thread to be had, close here. The abort keeps that from waiting
+    // for pending work or for the peers.
     state->scheduler_->Abort(closer.status());
     state->Close().IgnoreError();
     delete state;

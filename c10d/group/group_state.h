@@ -18,27 +18,39 @@
 
 namespace tandem::c10d {
 
-// What the handles of one ProcessGroup share, from its creation to its end.
+// The state that all handles to one ProcessGroup share. It ties together the
+// Rendezvous, which deals with the store, and the Scheduler, which owns the
+// backend and runs the operations.
+//
+// Form creates it, Issue is the path of every operation, and Close ends it.
+// When the last handle is dropped, CloseAndDelete closes it if the user has
+// not. FormSubgroup is defined in subgroup.cc, and Regroup in regroup.cc.
 //
 // Thread-safe.
 class ProcessGroup::State {
  public:
+  // What a group keeps from its creation. Its subgroups inherit the first two.
   struct Settings {
     BackendFactory backend;
     std::string flight_record_folder;
-    std::vector<int> parent_ranks;
+    std::vector<int> parent_ranks;  // See ProcessGroup::parent_ranks.
   };
 
-  // Meets the other ranks, and returns once the group is usable on all.
+  // Creates a group: waits for all ranks to arrive, creates the backend, calls
+  // `publish` if it is set, and passes a last barrier. Returns once the group
+  // is usable on every rank. An error on any rank is passed on to the others.
   static absl::StatusOr<ProcessGroup> Form(
-      Rendezvous::Options meeting, const Settings& settings,
+      Rendezvous::Options rendezvous_options, const Settings& settings,
       const std::function<void(ProcessGroup)>& publish);
 
-  // `ranks` are valid, and this is among them.
+  // Creates a group of `ranks`, which must be valid and include this rank. Only
+  // Regroup gives the last two arguments: see Rendezvous::Options.
   absl::StatusOr<ProcessGroup> FormSubgroup(
       absl::Span<const int> ranks, const SubgroupOptions& options,
-      std::optional<absl::Duration> patience = {},
+      std::optional<absl::Duration> regroup_timeout = {},
       std::function<bool(int)> has_left = {});
+
+  // Implements ProcessGroup::Regroup.
   absl::StatusOr<ProcessGroup> Regroup(const RegroupOptions& options);
 
   int rank() const { return rank_; }
@@ -47,21 +59,35 @@ class ProcessGroup::State {
   Scheduler& scheduler() const { return *scheduler_; }
   const Settings& settings() const { return settings_; }
 
+  // Validates `request`, asks the backend whether it supports it, and submits
+  // it to the scheduler. Returns the operation's future, which has already
+  // failed if the request was refused.
   Future<> Issue(const Request& request);
 
+  // Waits for pending work, closes the backend, and leaves the rendezvous.
+  // Every call returns the same status.
   absl::Status Close();
 
  private:
   State(std::shared_ptr<Rendezvous> rendezvous, Settings settings,
         const Backend& backend);
 
+  // Runs the backend's factory and starts the scheduler, for a `rendezvous` at
+  // which all ranks have arrived.
   static absl::StatusOr<std::shared_ptr<State>> Create(
       std::shared_ptr<Rendezvous> rendezvous, const Settings& settings);
+
+  // The deleter that runs when the last handle is dropped. Closing may wait for
+  // peers and for callbacks, one of which may be the caller, so it runs on a
+  // new thread. The caller waits for that thread for at most kMaxCloseWait, and
+  // not at all if it is one of the library's own threads.
   static void CloseAndDelete(State* state);
 
+  // Returns a future that has failed with `error`. If the refused call is a
+  // collective, it also submits `work` as an OpKind::kRefused in its place.
   Future<> Refuse(OpKind kind, const absl::Status& error, Ref<Work> work);
 
-  // As many callbacks as this may block at once without holding up others.
+  // How many of the user's callbacks may block at once before others must wait.
   static constexpr int kMaxCallbackThreads = 64;
 
   const std::shared_ptr<Rendezvous> rendezvous_;
@@ -69,9 +95,10 @@ class ProcessGroup::State {
   const int rank_;
   const int size_;
   Staging staging_;
+  // Runs the callbacks and deleters that become due under the scheduler's lock.
   ThreadPool callbacks_{kMaxCallbackThreads};
   std::shared_ptr<Scheduler> scheduler_;
-  std::atomic_flag regrouping_;
+  std::atomic_flag regrouping_;  // Set by the one Regroup that is allowed.
   std::once_flag close_once_;
   absl::Status close_status_;
 };

@@ -1,3 +1,7 @@
+// Implements c10d/process_group.h, except for Subgroup and Split, which are in
+// subgroup.cc. Each operation only packs its arguments into a Request:
+// State::Issue, in group_state.cc, validates and submits it.
+
 #include "tandem/c10d/process_group.h"
 
 #include <algorithm>
@@ -12,12 +16,13 @@
 namespace tandem::c10d {
 namespace {
 
-// A list of that tensor, or an empty one if this rank does not use it.
-absl::Span<const Tensor> Just(const Tensor& tensor, bool used = true) {
+// Returns a span of just `tensor`, or an empty span if this rank does not use
+// the tensor.
+absl::Span<const Tensor> AsSpan(const Tensor& tensor, bool used = true) {
   return {&tensor, used ? size_t{1} : 0};
 }
 
-const Stream* Given(const ProcessGroup::MaybeStream& stream) {
+const Stream* StreamOrNull(const ProcessGroup::MaybeStream& stream) {
   return stream ? &*stream : nullptr;
 }
 
@@ -64,7 +69,7 @@ Allocator ProcessGroup::allocator() const {
 
 Future<> ProcessGroup::AllReduce(const Tensor& tensor, ReduceOp op,
                                  const MaybeStream& stream) const {
-  return AllReduce(Just(tensor), op, stream);
+  return AllReduce(AsSpan(tensor), op, stream);
 }
 
 Future<> ProcessGroup::AllReduce(absl::Span<const Tensor> tensors, ReduceOp op,
@@ -73,7 +78,7 @@ Future<> ProcessGroup::AllReduce(absl::Span<const Tensor> tensors, ReduceOp op,
                         .op = op,
                         .input = tensors,
                         .output = tensors,
-                        .stream = Given(stream)});
+                        .stream = StreamOrNull(stream)});
 }
 
 Future<> ProcessGroup::Reduce(const Tensor& tensor, int root, ReduceOp op,
@@ -81,45 +86,45 @@ Future<> ProcessGroup::Reduce(const Tensor& tensor, int root, ReduceOp op,
   return state_->Issue({.kind = OpKind::kReduce,
                         .root = root,
                         .op = op,
-                        .input = Just(tensor),
-                        .output = Just(tensor, rank() == root),
-                        .stream = Given(stream)});
+                        .input = AsSpan(tensor),
+                        .output = AsSpan(tensor, rank() == root),
+                        .stream = StreamOrNull(stream)});
 }
 
 Future<> ProcessGroup::Broadcast(const Tensor& tensor, int root,
                                  const MaybeStream& stream) const {
   return state_->Issue({.kind = OpKind::kBroadcast,
                         .root = root,
-                        .input = Just(tensor, rank() == root),
-                        .output = Just(tensor, rank() != root),
-                        .stream = Given(stream)});
+                        .input = AsSpan(tensor, rank() == root),
+                        .output = AsSpan(tensor, rank() != root),
+                        .stream = StreamOrNull(stream)});
 }
 
 Future<> ProcessGroup::AllGather(const Tensor& input, const Tensor& output,
                                  const MaybeStream& stream) const {
   return state_->Issue({.kind = OpKind::kAllGather,
-                        .input = Just(input),
-                        .output = Just(output),
-                        .stream = Given(stream)});
+                        .input = AsSpan(input),
+                        .output = AsSpan(output),
+                        .stream = StreamOrNull(stream)});
 }
 
 Future<> ProcessGroup::AllGather(const Tensor& input, const Tensor& output,
                                  Counts counts,
                                  const MaybeStream& stream) const {
   return state_->Issue({.kind = OpKind::kAllGather,
-                        .input = Just(input),
-                        .output = Just(output),
+                        .input = AsSpan(input),
+                        .output = AsSpan(output),
                         .counts = &counts,
-                        .stream = Given(stream)});
+                        .stream = StreamOrNull(stream)});
 }
 
 Future<> ProcessGroup::Gather(const Tensor& input, const Tensor& output,
                               int root, const MaybeStream& stream) const {
   return state_->Issue({.kind = OpKind::kGather,
                         .root = root,
-                        .input = Just(input),
-                        .output = Just(output, rank() == root),
-                        .stream = Given(stream)});
+                        .input = AsSpan(input),
+                        .output = AsSpan(output, rank() == root),
+                        .stream = StreamOrNull(stream)});
 }
 
 Future<> ProcessGroup::Gather(const Tensor& input, const Tensor& output,
@@ -127,19 +132,19 @@ Future<> ProcessGroup::Gather(const Tensor& input, const Tensor& output,
                               const MaybeStream& stream) const {
   return state_->Issue({.kind = OpKind::kGather,
                         .root = root,
-                        .input = Just(input),
-                        .output = Just(output, rank() == root),
+                        .input = AsSpan(input),
+                        .output = AsSpan(output, rank() == root),
                         .counts = &counts,
-                        .stream = Given(stream)});
+                        .stream = StreamOrNull(stream)});
 }
 
 Future<> ProcessGroup::Scatter(const Tensor& input, const Tensor& output,
                                int root, const MaybeStream& stream) const {
   return state_->Issue({.kind = OpKind::kScatter,
                         .root = root,
-                        .input = Just(input, rank() == root),
-                        .output = Just(output),
-                        .stream = Given(stream)});
+                        .input = AsSpan(input, rank() == root),
+                        .output = AsSpan(output),
+                        .stream = StreamOrNull(stream)});
 }
 
 Future<> ProcessGroup::Scatter(const Tensor& input, const Tensor& output,
@@ -147,10 +152,10 @@ Future<> ProcessGroup::Scatter(const Tensor& input, const Tensor& output,
                                const MaybeStream& stream) const {
   return state_->Issue({.kind = OpKind::kScatter,
                         .root = root,
-                        .input = Just(input, rank() == root),
-                        .output = Just(output),
+                        .input = AsSpan(input, rank() == root),
+                        .output = AsSpan(output),
                         .counts = &counts,
-                        .stream = Given(stream)});
+                        .stream = StreamOrNull(stream)});
 }
 
 Future<> ProcessGroup::ReduceScatter(const Tensor& input, const Tensor& output,
@@ -158,9 +163,9 @@ Future<> ProcessGroup::ReduceScatter(const Tensor& input, const Tensor& output,
                                      const MaybeStream& stream) const {
   return state_->Issue({.kind = OpKind::kReduceScatter,
                         .op = op,
-                        .input = Just(input),
-                        .output = Just(output),
-                        .stream = Given(stream)});
+                        .input = AsSpan(input),
+                        .output = AsSpan(output),
+                        .stream = StreamOrNull(stream)});
 }
 
 Future<> ProcessGroup::ReduceScatter(const Tensor& input, const Tensor& output,
@@ -168,33 +173,34 @@ Future<> ProcessGroup::ReduceScatter(const Tensor& input, const Tensor& output,
                                      const MaybeStream& stream) const {
   return state_->Issue({.kind = OpKind::kReduceScatter,
                         .op = op,
-                        .input = Just(input),
-                        .output = Just(output),
+                        .input = AsSpan(input),
+                        .output = AsSpan(output),
                         .counts = &counts,
-                        .stream = Given(stream)});
+                        .stream = StreamOrNull(stream)});
 }
 
 Future<> ProcessGroup::AllToAll(const Tensor& input, const Tensor& output,
                                 const MaybeStream& stream) const {
   return state_->Issue({.kind = OpKind::kAllToAll,
-                        .input = Just(input),
-                        .output = Just(output),
-                        .stream = Given(stream)});
+                        .input = AsSpan(input),
+                        .output = AsSpan(output),
+                        .stream = StreamOrNull(stream)});
 }
 
 Future<> ProcessGroup::AllToAll(const Tensor& input, const Tensor& output,
                                 Counts input_counts, Counts output_counts,
                                 const MaybeStream& stream) const {
   return state_->Issue({.kind = OpKind::kAllToAll,
-                        .input = Just(input),
-                        .output = Just(output),
+                        .input = AsSpan(input),
+                        .output = AsSpan(output),
                         .counts = &input_counts,
                         .output_counts = &output_counts,
-                        .stream = Given(stream)});
+                        .stream = StreamOrNull(stream)});
 }
 
 Future<> ProcessGroup::Barrier(const MaybeStream& stream) const {
-  return state_->Issue({.kind = OpKind::kBarrier, .stream = Given(stream)});
+  return state_->Issue(
+      {.kind = OpKind::kBarrier, .stream = StreamOrNull(stream)});
 }
 
 Future<> ProcessGroup::Send(const Tensor& tensor, int to, int tag,
@@ -202,7 +208,7 @@ Future<> ProcessGroup::Send(const Tensor& tensor, int to, int tag,
   const TransferRequest send = {&tensor, /*sends=*/true, to, tag};
   return state_->Issue({.kind = OpKind::kSend,
                         .transfers = {&send, 1},
-                        .stream = Given(stream)});
+                        .stream = StreamOrNull(stream)});
 }
 
 Future<> ProcessGroup::Recv(const Tensor& tensor, int from, int tag,
@@ -210,7 +216,7 @@ Future<> ProcessGroup::Recv(const Tensor& tensor, int from, int tag,
   const TransferRequest receive = {&tensor, /*sends=*/false, from, tag};
   return state_->Issue({.kind = OpKind::kRecv,
                         .transfers = {&receive, 1},
-                        .stream = Given(stream)});
+                        .stream = StreamOrNull(stream)});
 }
 
 Future<> ProcessGroup::RecvFromAny(const Tensor& tensor, int* sender, int tag,
@@ -219,7 +225,7 @@ Future<> ProcessGroup::RecvFromAny(const Tensor& tensor, int* sender, int tag,
   return state_->Issue({.kind = OpKind::kRecv,
                         .transfers = {&receive, 1},
                         .sender = sender,
-                        .stream = Given(stream)});
+                        .stream = StreamOrNull(stream)});
 }
 
 Future<> ProcessGroup::Batch(absl::Span<const PeerOp> operations,
@@ -232,7 +238,7 @@ Future<> ProcessGroup::Batch(absl::Span<const PeerOp> operations,
   }
   return state_->Issue({.kind = OpKind::kBatch,
                         .transfers = transfers,
-                        .stream = Given(stream)});
+                        .stream = StreamOrNull(stream)});
 }
 
 absl::StatusOr<ProcessGroup> ProcessGroup::Regroup(

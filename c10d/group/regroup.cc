@@ -1,12 +1,24 @@
-// ProcessGroup::Regroup: how the survivors of a failure agree on a new group.
+// Implements ProcessGroup::Regroup, from c10d/process_group.h: how the
+// survivors of a failure agree on a new group.
 //
-// They make numbered attempts, under keys that belong to the failed group. In
-// each, a rank says that it is present, and waits for the others that may still
-// come. One CompareSet then fixes the members, and a second, after they have
-// tried to form the group, whether they did. If not, the next attempt is among
-// those members. Every rank follows the same two decisions, so at most one
-// group goes on. The keys are never deleted: a rank that was stopped may ask at
-// any time.
+// The survivors make numbered attempts, each with three keys of its own in the
+// failed group's part of the store. An attempt has these steps:
+//
+//   1. Each rank appends itself to "present", and waits for the candidates that
+//      may still come. In the first attempt, all the old ranks are candidates.
+//   2. A rank that has waited long enough proposes the ranks that are present,
+//      with a CompareSet on "members". The first proposal stands, and a rank
+//      that is not in it returns Aborted. Steps 1 and 2 are the MembershipVote.
+//   3. The members try to form a group, as a subgroup of the failed one.
+//   4. Each proposes whether that worked, with a CompareSet on "outcome". If
+//      "formed" comes first, Regroup is done. If "failed" does, any rank that
+//      has the new group aborts it, and the members are the next attempt's
+//      candidates.
+//
+// Each decision is made once, in the store, and every rank follows it. So
+// at most one new group survives, however slow any rank is. The keys are never
+// deleted, because a rank that was stopped may resume and read them at any
+// time.
 
 #include <algorithm>
 #include <numeric>
@@ -26,42 +38,52 @@
 namespace tandem::c10d {
 namespace {
 
+// The values of an attempt's "outcome" key.
 constexpr std::string_view kFormed = "formed";
 constexpr std::string_view kFailed = "failed";
 
-// A rank that missed a deadline, or could not be reached, may only be slow.
-constexpr absl::Duration kPatienceWithStragglers = absl::Seconds(1);
+// How long to wait for a straggler: a rank that the failure blames for missing
+// a deadline or being unreachable. It is probably lost, but may only be slow.
+constexpr absl::Duration kStragglerTimeout = absl::Seconds(1);
 
-// One rank's part in the first decision of an attempt.
-class RollCall {
+// One rank's part in deciding the members of one attempt.
+class MembershipVote {
  public:
-  // `cause` is why the last group or attempt failed, with its ranks as in
-  // the group.
-  RollCall(Store& store, int size, int rank, const absl::Status& cause,
-           absl::FunctionRef<bool(int)> has_left)
+  // `store` holds the attempt's keys. `cause` is why the old group or the
+  // previous attempt failed, and `has_left` tells whether a rank is known to
+  // have died or closed. All ranks here are numbered as in the old group, which
+  // had `size` of them.
+  MembershipVote(Store& store, int size, int rank, const absl::Status& cause,
+                 absl::FunctionRef<bool(int)> has_left)
       : store_(store), size_(size), rank_(rank), has_left_(has_left) {
     if (absl::IsUnavailable(cause) || absl::IsDeadlineExceeded(cause)) {
       stragglers_ = RanksAtFault(cause);
     }
   }
 
-  // Returns the members that were fixed, ascending.
-  absl::StatusOr<std::vector<int>> Hold(absl::Span<const int> candidates,
-                                        const RegroupOptions& options) {
+  // Marks this rank as present, and blocks until the members are decided.
+  // Returns them in ascending order; they might not include this rank. Fails if
+  // fewer than `options.min_size` ranks can go on.
+  absl::StatusOr<std::vector<int>> Run(absl::Span<const int> candidates,
+                                       const RegroupOptions& options) {
     TANDEM_RETURN_IF_ERROR(
         store_.Append("present", absl::StrFormat("%d ", rank_)));
     const Stopwatch waited;
     for (absl::Duration pause; true;
          pause = std::clamp(waited.Elapsed() / 8, absl::Milliseconds(1),
                             absl::Milliseconds(100))) {
-      const absl::StatusOr<std::string> fixed = store_.Get("members", pause);
-      if (!absl::IsDeadlineExceeded(fixed.status())) return Parse(fixed);
+      // Waiting for another rank's decision doubles as the pause between polls.
+      const absl::StatusOr<std::string> decided = store_.Get("members", pause);
+      if (!absl::IsDeadlineExceeded(decided.status())) {
+        return ParseRanks(decided);
+      }
 
-      TANDEM_ASSIGN_OR_RETURN(std::vector<int> present,
-                              Parse(store_.Get("present", options.patience)));
+      TANDEM_ASSIGN_OR_RETURN(
+          std::vector<int> present,
+          ParseRanks(store_.Get("present", options.patience)));
       const auto may_still_come = [&](int rank) {
         return !std::ranges::binary_search(present, rank) &&
-               waited.Elapsed() < PatienceWith(rank, options);
+               waited.Elapsed() < TimeoutFor(rank, options);
       };
       std::vector<int> remaining(candidates.begin(), candidates.end());
       std::erase_if(remaining, has_left_);
@@ -71,10 +93,11 @@ class RollCall {
       }
       std::erase_if(present, has_left_);
       if (std::ssize(present) >= options.min_size) {
-        return Parse(
+        return ParseRanks(
             store_.CompareSet("members", "", absl::StrJoin(present, " ")));
       }
-      // Ranks also leave once they have a new group.
+      // Before giving up, check for a decision once more: ranks also leave the
+      // old group because they have formed a new one.
       if ((!may_be_enough || waited.Elapsed() >= options.patience) &&
           !store_.Check({"members"}).value_or(false)) {
         return FailedPrecondition(
@@ -86,13 +109,16 @@ class RollCall {
   }
 
  private:
-  absl::Duration PatienceWith(int rank, const RegroupOptions& options) const {
+  // Returns how long to wait for `rank` to become present.
+  absl::Duration TimeoutFor(int rank, const RegroupOptions& options) const {
     return std::ranges::binary_search(stragglers_, rank)
-               ? std::min(kPatienceWithStragglers, options.patience)
+               ? std::min(kStragglerTimeout, options.patience)
                : options.patience;
   }
 
-  absl::StatusOr<std::vector<int>> Parse(
+  // Parses a store's reply that lists ranks separated by spaces, and returns
+  // them in ascending order. An error in `list` is passed on.
+  absl::StatusOr<std::vector<int>> ParseRanks(
       const absl::StatusOr<std::string>& list) const {
     TANDEM_RETURN_IF_ERROR(list.status());
     std::set<int> ranks;
@@ -110,7 +136,7 @@ class RollCall {
   const int size_;
   const int rank_;
   const absl::FunctionRef<bool(int)> has_left_;
-  std::vector<int> stragglers_;
+  std::vector<int> stragglers_;  // Ascending.
 };
 
 }  // namespace
@@ -123,7 +149,7 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::Regroup(
         absl::FormatDuration(options.patience), options.min_size);
   }
   TANDEM_ASSIGN_OR_RETURN(const std::shared_ptr<Store> store,
-                          rendezvous_->KeysFor("regroup"));
+                          rendezvous_->PrefixStoreFor("regroup"));
   absl::Status cause = scheduler_->EnsureFailed(
       Blame(Cancelled("%s began to regroup", rendezvous_->self().Describe()),
             {rank_}));
@@ -134,7 +160,8 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::Regroup(
   if (regrouping_.test_and_set()) {
     return FailedPrecondition("it was called on this group before");
   }
-  // The new group keeps a copy, but calls it only while it forms.
+  // The new group keeps a copy of this function, which may outlive `this`. That
+  // is safe because the group calls it only while it forms.
   const auto has_left = [this, members](int rank) {
     return rank != rank_ && (members[rank_].SeesDead(members[rank]) ||
                              scheduler_->backend().HasLeft(rank));
@@ -142,15 +169,17 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::Regroup(
 
   std::vector<int> ranks(size_);
   std::iota(ranks.begin(), ranks.end(), 0);
-  // An attempt may fail with no rank lost, as when descriptors have run out.
+  // An attempt may fail although no rank was lost, as when file descriptors
+  // have run out. Such attempts would repeat for ever, so their number in a row
+  // is limited.
   constexpr int kMaxAttemptsWithNoLoss = 3;
   for (int attempt = 0, with_no_loss = 0; with_no_loss < kMaxAttemptsWithNoLoss;
        ++attempt) {
     PrefixStore keys(std::to_string(attempt), store);
     const size_t candidates = ranks.size();
-    TANDEM_ASSIGN_OR_RETURN(
-        ranks,
-        RollCall(keys, size_, rank_, cause, has_left).Hold(ranks, options));
+    TANDEM_ASSIGN_OR_RETURN(ranks,
+                            MembershipVote(keys, size_, rank_, cause, has_left)
+                                .Run(ranks, options));
     if (!std::ranges::binary_search(ranks, rank_)) {
       return absl::AbortedError(
           absl::StrFormat("rank %d was left out: %s went on without it", rank_,
@@ -172,6 +201,8 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::Regroup(
       group->Abort("the ranks did not all learn that it had formed");
     }
     TANDEM_RETURN_IF_ERROR(outcome.status());
+    // The attempt failed. Translate the ranks that its error blames back to the
+    // old group's numbers, for the next vote.
     std::vector<int> blamed;
     for (const int index : RanksAtFault(group.status())) {
       if (index < std::ssize(ranks)) blamed.push_back(ranks[index]);

@@ -1,4 +1,5 @@
-// ProcessGroup's ways to make a group of some of its ranks.
+// Implements ProcessGroup::Subgroup and Split, from c10d/process_group.h, and
+// State::FormSubgroup, which Regroup uses too.
 
 #include <algorithm>
 #include <array>
@@ -12,8 +13,9 @@
 namespace tandem::c10d {
 namespace {
 
-// A name for the list that is the same in every process, and fits a key.
-std::string NameOfList(absl::Span<const int> ranks) {
+// Returns a hash of the list `ranks`, to name its subgroup in the store. It is
+// the same in every process, and short enough for a key.
+std::string DigestOfRanks(absl::Span<const int> ranks) {
   uint64_t digest = 0;
   for (const int rank : ranks) {
     digest = (digest + rank + 1) * 0x9E3779B97F4A7C15;
@@ -22,8 +24,10 @@ std::string NameOfList(absl::Span<const int> ranks) {
   return absl::StrFormat("%016x", digest);
 }
 
-// Gathers a few numbers from each rank, wherever the group's memory is.
-absl::StatusOr<std::vector<int64_t>> GatherNumbers(
+// Gathers `own` from every rank, and returns all the values in order of rank.
+// They go through a tensor from the group's allocator, because a device backend
+// accepts no CPU tensor.
+absl::StatusOr<std::vector<int64_t>> AllGatherIntegers(
     const ProcessGroup& group, absl::Span<const int64_t> own) {
   const auto count = static_cast<int64_t>(own.size());
   std::vector<int64_t> numbers(count * group.size());
@@ -46,14 +50,16 @@ absl::StatusOr<std::vector<int64_t>> GatherNumbers(
 
 absl::StatusOr<ProcessGroup> ProcessGroup::State::FormSubgroup(
     absl::Span<const int> ranks, const SubgroupOptions& options,
-    std::optional<absl::Duration> patience, std::function<bool(int)> has_left) {
+    std::optional<absl::Duration> regroup_timeout,
+    std::function<bool(int)> has_left) {
   TANDEM_ASSIGN_OR_RETURN(
-      Rendezvous::Options meeting,
-      rendezvous_->ForSubgroup(ranks, NameOfList(ranks) + options.name));
-  meeting.timeout = options.timeout.value_or(meeting.timeout);
-  meeting.patience = patience;
-  meeting.has_left = std::move(has_left);
-  return Form(std::move(meeting),
+      Rendezvous::Options rendezvous_options,
+      rendezvous_->ForSubgroup(ranks, DigestOfRanks(ranks) + options.name));
+  rendezvous_options.timeout =
+      options.timeout.value_or(rendezvous_options.timeout);
+  rendezvous_options.regroup_timeout = regroup_timeout;
+  rendezvous_options.has_left = std::move(has_left);
+  return Form(std::move(rendezvous_options),
               {options.backend ? options.backend : settings_.backend,
                settings_.flight_record_folder,
                {ranks.begin(), ranks.end()}},
@@ -77,7 +83,7 @@ absl::StatusOr<std::optional<ProcessGroup>> ProcessGroup::Subgroup(
 
   absl::StatusOr<ProcessGroup> group = state_->FormSubgroup(ranks, options);
   if (group.ok()) return *std::move(group);
-  // The cause names ranks as the subgroup numbers them.
+  // List the members, since the error names ranks as the subgroup numbers them.
   return Annotate(group.status(),
                   "cannot create the subgroup of " +
                       DescribeRanks(std::vector(seen.begin(), seen.end())));
@@ -86,7 +92,9 @@ absl::StatusOr<std::optional<ProcessGroup>> ProcessGroup::Subgroup(
 absl::StatusOr<std::optional<ProcessGroup>> ProcessGroup::Split(
     std::optional<int> color, int key, const SubgroupOptions& options) const {
   constexpr int64_t kNoColor = INT64_MAX;
-  const auto choices = GatherNumbers(*this, {color ? *color : kNoColor, key});
+  // Rank r's colour is at index 2r, and its key at 2r + 1.
+  const auto choices =
+      AllGatherIntegers(*this, {color ? *color : kNoColor, key});
   TANDEM_RETURN_IF_ERROR(Annotate(choices.status(), "Split"));
   if (!color) return std::nullopt;
   std::vector<int> ranks;

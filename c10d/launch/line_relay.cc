@@ -12,19 +12,22 @@ namespace {
 
 constexpr size_t kMaxLineBytes = 65536;
 
-// Enough to empty the largest pipe. The bound is for a writer that outlives its
-// rank and never stops.
+// How many reads Finish makes at most, which is enough to empty the largest
+// pipe. The bound is for a rank's child that outlives it and never stops
+// writing.
 constexpr int kMaxFinalReads = 32;
 
 }  // namespace
 
 // The descriptor is shared with other processes, so it cannot be made
-// nonblocking. But a pipe that polls as writable takes PIPE_BUF bytes at once.
-void Outlet::Flush() {
+// nonblocking. But a pipe that polls as writable takes PIPE_BUF bytes without
+// blocking, so each write is at most that long.
+void OutputBuffer::Flush() {
   std::string_view rest = queued_;
   pollfd writable = {fd_, POLLOUT};
   while (!rest.empty() && poll(&writable, 1, 0) > 0) {
-    // Whole lines if possible, since another outlet may lead to the same place.
+    // Write whole lines if possible, since stdout and stderr may lead to the
+    // same place.
     std::string_view piece = rest.substr(0, PIPE_BUF);
     if (const size_t end = piece.rfind('\n'); end != std::string_view::npos) {
       piece = piece.substr(0, end + 1);
@@ -41,11 +44,10 @@ void LineRelay::Finish() {
   for (int reads = 0; reads < kMaxFinalReads && source_.is_open() && Read();
        ++reads) {
   }
-  PassLines(/*unfinished_too=*/true);
+  ForwardLines(/*unfinished_too=*/true);
   source_ = Fd();
 }
 
-// Returns whether anything had arrived.
 bool LineRelay::Read() {
   std::array<char, kMaxLineBytes> buffer;
   const ssize_t count =
@@ -55,20 +57,20 @@ bool LineRelay::Read() {
   } else if (count == 0 || errno != EAGAIN) {
     source_ = Fd();
   }
-  PassLines(/*unfinished_too=*/false);
-  if (pending_.size() >= kMaxLineBytes) PassLines(/*unfinished_too=*/true);
+  ForwardLines(/*unfinished_too=*/false);
+  if (pending_.size() >= kMaxLineBytes) ForwardLines(/*unfinished_too=*/true);
   return count > 0;
 }
 
-void LineRelay::PassLines(bool unfinished_too) {
+void LineRelay::ForwardLines(bool unfinished_too) {
   if (unfinished_too && !pending_.empty() && pending_.back() != '\n') {
     pending_ += '\n';
   }
   size_t begin = 0;
   for (size_t end = pending_.find('\n'); end != std::string::npos;
        end = pending_.find('\n', begin)) {
-    outlet_->Append(prefix_);
-    outlet_->Append(std::string_view(pending_).substr(begin, end + 1 - begin));
+    output_->Append(prefix_);
+    output_->Append(std::string_view(pending_).substr(begin, end + 1 - begin));
     begin = end + 1;
   }
   pending_.erase(0, begin);

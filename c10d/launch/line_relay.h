@@ -1,5 +1,7 @@
-// Carries the output of several processes to one place without mixing their
-// lines, and without ever blocking. Both classes are thread-compatible.
+// Merges the output of several processes without mixing their lines, and
+// without ever blocking. Each process's pipe has a LineRelay, and the relays
+// share an OutputBuffer for each destination. The caller polls their
+// descriptors. Both classes are thread-compatible.
 
 #ifndef TANDEM_C10D_LAUNCH_LINE_RELAY_H_
 #define TANDEM_C10D_LAUNCH_LINE_RELAY_H_
@@ -12,20 +14,23 @@
 
 namespace tandem::c10d {
 
-// Text on its way to a descriptor whose reader may be slow.
-class Outlet {
+// Queues text for a descriptor whose reader may be slow. It does not own the
+// descriptor.
+class OutputBuffer {
  public:
-  explicit Outlet(int fd) : fd_(fd) {}
+  explicit OutputBuffer(int fd) : fd_(fd) {}
 
-  // What to poll for writing. Negative while there is nothing to write.
+  // Returns the descriptor to poll for writing, or -1 if nothing is queued.
   int blocked_fd() const { return queued_.empty() ? -1 : fd_; }
 
-  // Whether its sources should be left to wait.
+  // Returns whether so much is queued that the relays should stop reading. The
+  // processes then block on their pipes.
   bool is_full() const { return queued_.size() >= kMaxQueuedBytes; }
 
   void Append(std::string_view text) { queued_.append(text); }
 
-  // Writes what the descriptor takes at once. Drops the text if it is broken.
+  // Writes as much as the descriptor takes without blocking. If a write fails,
+  // it drops all queued text.
   void Flush();
 
  private:
@@ -35,35 +40,44 @@ class Outlet {
   std::string queued_;
 };
 
-// Copies a pipe to an Outlet in whole lines, each with a prefix. A line of more
-// than 64 KiB is split.
+// Copies a pipe to an OutputBuffer in whole lines, each with a prefix. A line
+// of more than 64 KiB is split.
 class LineRelay {
  public:
-  // `source` is nonblocking.
-  LineRelay(Fd source, Outlet& outlet, std::string prefix)
+  // `source` must be nonblocking, and `output` must outlive the relay.
+  LineRelay(Fd source, OutputBuffer& output, std::string prefix)
       : source_(std::move(source)),
-        outlet_(&outlet),
+        output_(&output),
         prefix_(std::move(prefix)) {}
 
-  // What to poll for reading. Negative while Pump would do nothing.
-  int source_fd() const { return outlet_->is_full() ? -1 : source_.get(); }
+  // Returns the descriptor to poll for reading, or -1 if the pipe is closed or
+  // the output is full.
+  int source_fd() const { return output_->is_full() ? -1 : source_.get(); }
 
-  // Copies some of what has arrived.
+  // Reads from the pipe once, unless the output is full, and forwards the
+  // complete lines.
   void Pump() {
     if (source_fd() >= 0) Read();
   }
 
-  // Copies the rest, an unfinished last line too, and closes the pipe.
+  // Forwards all that is left in the pipe, including an unfinished last line,
+  // and closes the pipe. Call it when the process has exited.
   void Finish();
 
  private:
+  // Reads from the pipe once and forwards the complete lines. Closes the pipe
+  // at its end or on an error. Returns whether anything was read.
   bool Read();
-  void PassLines(bool unfinished_too);
+
+  // Moves the complete lines of `pending_` to the output, each after the
+  // prefix. With `unfinished_too`, it first ends an unfinished line with a
+  // newline.
+  void ForwardLines(bool unfinished_too);
 
   Fd source_;
-  Outlet* outlet_;
+  OutputBuffer* output_;
   std::string prefix_;
-  std::string pending_;
+  std::string pending_;  // Text that has been read but not forwarded.
 };
 
 }  // namespace tandem::c10d

@@ -1,3 +1,6 @@
+// Implements placement.h, and StartedByLauncher from
+// c10d/launcher_environment.h.
+
 #include "tandem/c10d/launch/placement.h"
 
 #include <array>
@@ -12,15 +15,21 @@
 namespace tandem::c10d {
 namespace {
 
+// The variable through which torchrun says that it hosts the store itself.
 constexpr char kAgentStore[] = "TORCHELASTIC_USE_AGENT_STORE";
 
+// The names of the variables in which one launcher gives the rank and the size.
 struct Launcher {
   const char* rank;
   const char* size;
-  // Slurm gives a rank to a plain batch script too, which is one process.
+  // Whether the rank variable alone shows that this launcher started the
+  // process. Slurm also sets its own in a plain batch script, which is a single
+  // process.
   bool rank_proves_launch = true;
 };
 
+// torchrun (and Tandem's own launcher), Open MPI, MPICH and Slurm, in order of
+// precedence.
 constexpr std::array<Launcher, 4> kLaunchers = {{
     {"RANK", "WORLD_SIZE"},
     {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
@@ -28,6 +37,7 @@ constexpr std::array<Launcher, 4> kLaunchers = {{
     {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", false},
 }};
 
+// Returns the first launcher whose variables are set, or null if there is none.
 const Launcher* FindLauncher() {
   for (const Launcher& launcher : kLaunchers) {
     if (std::getenv(launcher.size) != nullptr ||
@@ -39,6 +49,7 @@ const Launcher* FindLauncher() {
   return nullptr;
 }
 
+// Returns the environment variable `name`, or an error if it is unset or empty.
 absl::StatusOr<std::string> ReadText(const char* name) {
   const char* value = std::getenv(name);
   if (value == nullptr || *value == '\0') {
@@ -48,6 +59,7 @@ absl::StatusOr<std::string> ReadText(const char* name) {
   return value;
 }
 
+// Returns the environment variable `name` as an integer from `min` to `max`.
 absl::StatusOr<int> ReadNumber(const char* name, int min, int max) {
   TANDEM_ASSIGN_OR_RETURN(const std::string text, ReadText(name));
   int number = 0;

@@ -1,4 +1,5 @@
-// The variables through which a launcher tells each process what it is.
+// Reads and builds the environment variables through which a launcher tells
+// each process its rank, the size of the job and the address of the store.
 
 #ifndef TANDEM_C10D_LAUNCH_PLACEMENT_H_
 #define TANDEM_C10D_LAUNCH_PLACEMENT_H_
@@ -14,29 +15,35 @@ namespace tandem::c10d {
 // A group has at most this many ranks.
 inline constexpr int kMaxRanks = 32768;
 
+// A process's rank, and the number of ranks in its group.
 struct Placement {
   int rank;
   int size;
 };
 
+// Where a job's TCP store listens, and who runs its server.
 struct StoreAddress {
   std::string host;
   int port;
   bool hosted_by_launcher;  // Otherwise rank 0 hosts it.
 };
 
-// Reads the variables of torchrun, Open MPI, MPICH or Slurm: the first of these
-// that set any, since launchers nest in that order.
+// Reads the rank and size from the variables of torchrun, Open MPI, MPICH or
+// Slurm. It uses the first of those launchers that has set any, because one
+// that is earlier in the list may have been started by a later one.
 absl::StatusOr<Placement> PlacementFromEnvironment();
 
-// That, unless both are given.
+// Validates and returns `rank` and `size` if both are given, and returns
+// PlacementFromEnvironment() if neither is. Giving only one is an error.
 absl::StatusOr<Placement> ChoosePlacement(std::optional<int> rank,
                                           std::optional<int> size);
 
+// Reads the store's address from MASTER_ADDR and MASTER_PORT. The launcher
+// hosts the store if TORCHELASTIC_USE_AGENT_STORE is "True".
 absl::StatusOr<StoreAddress> StoreAddressFromEnvironment();
 
-// What a launcher sets for one of the ranks that it starts on a single host.
-// They are torchrun's variables, so PyTorch programs understand them too.
+// Returns the variables that a launcher sets for one rank of a job on a single
+// host. They are torchrun's variables, so PyTorch programs understand them too.
 std::map<std::string, std::string> EnvironmentFor(Placement placement,
                                                   const StoreAddress& store);
 

@@ -21,13 +21,14 @@ namespace tandem::c10d {
 // a death from a close, pass on a cause, or say whom it waits for.
 //
 // It has a TCP connection of its own to each peer, so it does not depend on the
-// store, and nothing queues behind a large transfer. Its thread rings the
-// doorbell at any news, and answers the peers while this rank is busy.
+// store, and nothing queues behind a large transfer. Its thread notifies the
+// event count at any news, and answers the peers while this rank is busy.
 //
 // Thread-safe.
 class FailureDetector {
  public:
-  // It rings `event_count`, if one is given, instead of its own.
+  // Connects to every peer. If `event_count` is given, the failure detector
+  // notifies it instead of its own.
   static absl::StatusOr<std::unique_ptr<FailureDetector>> Connect(
       BackendContext& context, const std::string& address,
       EventCount* event_count = nullptr);
@@ -40,8 +41,8 @@ class FailureDetector {
   // The failure that a peer reported, or else the death of one.
   absl::Status failure() const;
   bool HasClosed(int rank) const;
-  bool HasLeft(
-      int rank) const;  // It has closed or hung up. Ask only of a peer.
+  // Returns whether `rank`, which must be a peer, has closed or hung up.
+  bool HasLeft(int rank) const;
   std::vector<Signature> TakeNotesFrom(int rank);
 
   void ReportFailure(const absl::Status& cause);

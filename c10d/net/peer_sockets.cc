@@ -24,8 +24,8 @@ std::string Greeting(const std::string& secret, int rank) {
 }
 
 struct Medium {
-  std::string place;  // Where this rank listens.
-  absl::FunctionRef<absl::StatusOr<Fd>(const std::string& place)> connect;
+  std::string endpoint;  // Where this rank listens.
+  absl::FunctionRef<absl::StatusOr<Fd>(const std::string& endpoint)> connect;
   absl::FunctionRef<absl::StatusOr<Fd>()> accept;
   absl::Duration max_delay;  // Of a greeting that has been sent.
 };
@@ -37,15 +37,15 @@ absl::StatusOr<std::vector<Fd>> ConnectPeers(BackendContext& context,
                           context.members());
   const std::string secret = UniqueId();
   TANDEM_ASSIGN_OR_RETURN(const std::vector<std::string> invitations,
-                          context.Exchange(secret + " " + medium.place));
+                          context.Exchange(secret + " " + medium.endpoint));
   std::vector<Fd> sockets(context.size());
   const auto is_wanted = [&](int peer) { return !filter || filter(peer); };
 
   // Calls to the lower ranks wait in their backlogs.
   for (int peer = 0; peer < context.rank(); ++peer) {
     if (!is_wanted(peer)) continue;
-    const auto [peers_secret, place] = SplitAtSpace(invitations[peer]);
-    absl::StatusOr<Fd> socket = medium.connect(place);
+    const auto [peers_secret, endpoint] = SplitAtSpace(invitations[peer]);
+    absl::StatusOr<Fd> socket = medium.connect(endpoint);
     const absl::Status status =
         socket.ok() ? Send(*socket, Greeting(peers_secret, context.rank()),
                            context.deadline())
@@ -149,7 +149,7 @@ absl::StatusOr<std::vector<Fd>> ConnectPeersLocally(BackendContext& context,
   TANDEM_ASSIGN_OR_RETURN(const Fd listener, ListenLocal(name));
   return ConnectPeers(
       context, filter,
-      {name, [](const std::string& place) { return ConnectLocal(place); },
+      {name, [](const std::string& endpoint) { return ConnectLocal(endpoint); },
        [&] { return AcceptLocal(listener, context.deadline()); },
        absl::ZeroDuration()});
 }
@@ -158,8 +158,8 @@ absl::StatusOr<std::vector<Fd>> ConnectPeersOverTcp(BackendContext& context,
                                                     const std::string& address,
                                                     const PeerFilter& filter) {
   TANDEM_ASSIGN_OR_RETURN(const TcpListener listener, ListenTcp(address));
-  const auto connect = [&](const std::string& place) -> absl::StatusOr<Fd> {
-    const auto [peers_address, port_text] = SplitAtSpace(place);
+  const auto connect = [&](const std::string& endpoint) -> absl::StatusOr<Fd> {
+    const auto [peers_address, port_text] = SplitAtSpace(endpoint);
     int port = 0;
     if (!absl::SimpleAtoi(port_text, &port)) {
       return DataLoss("its address is damaged");
@@ -171,10 +171,10 @@ absl::StatusOr<std::vector<Fd>> ConnectPeersOverTcp(BackendContext& context,
     }
     // It listens already, so a long silence means that packets do not get
     // there.
-    constexpr absl::Duration kPatience = absl::Seconds(30);
-    absl::StatusOr<Fd> socket =
-        ConnectTcp(peers_address, port,
-                   std::min(context.deadline(), Deadline::After(kPatience)));
+    constexpr absl::Duration kConnectTimeout = absl::Seconds(30);
+    absl::StatusOr<Fd> socket = ConnectTcp(
+        peers_address, port,
+        std::min(context.deadline(), Deadline::After(kConnectTimeout)));
     TANDEM_RETURN_IF_ERROR(
         Annotate(socket.status(), HostPort(peers_address, port)));
     return socket;

@@ -10,104 +10,118 @@
 #include "tandem/c10d/fault.h"
 #include "tandem/core/status.h"
 
-// A gate's log has a line "<rank> <escaped value>" for each arrival. Its values
-// are a copy of the log from when it opened, which latecomers cannot spoil.
+// The keys of an attempt, under its prefix. Their spelling is part of the
+// protocol between ranks.
+//
+//   rank/<r>          The first claim to rank r.
+//   gate/<n>/log      A line "<rank> <escaped value>" for each arrival at
+//                     barrier n.
+//   gate/<n>/count    The number of arrivals.
+//   gate/<n>/values   A copy of the log from when the last rank arrived, which
+//                     a process that arrives later cannot spoil.
+//   gate/<n>/verdict  The barrier's result, as an encoded Status.
 
 namespace tandem::c10d {
 namespace {
 
-absl::Status Damaged() {
+absl::Status DamagedRecord() {
   return DataLoss("the store holds a damaged rendezvous record");
 }
 
-absl::StatusOr<Contributions> ParseLog(const std::string& log) {
-  Contributions contributions;
+// Parses a barrier's log. If a rank has several lines, the last one counts.
+absl::StatusOr<ValuesByRank> ParseLog(const std::string& log) {
+  ValuesByRank by_rank;
   for (const auto line : absl::StrSplit(log, '\n', absl::SkipEmpty())) {
     const std::pair<std::string, std::string> fields =
         absl::StrSplit(line, absl::MaxSplits(' ', 1));
     int rank = 0;
     if (!absl::SimpleAtoi(fields.first, &rank) ||
-        !absl::CUnescape(fields.second, &contributions[rank])) {
-      return Damaged();
+        !absl::CUnescape(fields.second, &by_rank[rank])) {
+      return DamagedRecord();
     }
   }
-  return contributions;
+  return by_rank;
 }
 
 }  // namespace
 
-absl::StatusOr<std::string> RendezvousAttempt::Claim(std::string_view ticket) {
-  return store_->CompareSet(ClaimKey(), "", ticket);
+absl::StatusOr<std::string> RendezvousAttempt::ClaimRank(
+    std::string_view claim) {
+  return store_->CompareSet(ClaimKey(), "", claim);
 }
 
-absl::Status RendezvousAttempt::Arrive(int gate, std::string_view value) {
+absl::Status RendezvousAttempt::Arrive(int barrier, std::string_view value) {
   const std::string line = absl::StrFormat("%d %s\n", placement_.rank,
                                            absl::CEscape(std::string(value)));
-  TANDEM_RETURN_IF_ERROR(store_->Append(GateKey(gate, "log"), line));
+  TANDEM_RETURN_IF_ERROR(store_->Append(BarrierKey(barrier, "log"), line));
   TANDEM_ASSIGN_OR_RETURN(const int64_t arrivals,
-                          store_->Add(GateKey(gate, "count"), 1));
+                          store_->Add(BarrierKey(barrier, "count"), 1));
   if (arrivals != placement_.size) return absl::OkStatus();
   TANDEM_ASSIGN_OR_RETURN(const std::string log,
-                          store_->Get(GateKey(gate, "log")));
+                          store_->Get(BarrierKey(barrier, "log")));
   TANDEM_RETURN_IF_ERROR(
-      store_->CompareSet(GateKey(gate, "values"), "", log).status());
+      store_->CompareSet(BarrierKey(barrier, "values"), "", log).status());
   return store_
-      ->CompareSet(GateKey(gate, "verdict"), "", EncodeStatus(absl::OkStatus()))
+      ->CompareSet(BarrierKey(barrier, "verdict"), "",
+                   EncodeStatus(absl::OkStatus()))
       .status();
 }
 
 absl::StatusOr<std::string> RendezvousAttempt::Await(
-    int gate, Deadline deadline, absl::FunctionRef<absl::Status()> check) {
-  // Longer in a large group, so that the store's load does not grow with it.
+    int barrier, Deadline deadline, absl::FunctionRef<absl::Status()> check) {
+  // Ranks other than 0 poll less often in a large group, so that the store's
+  // load does not grow with the group.
   const absl::Duration interval = absl::Milliseconds(
       placement_.rank == 0 ? 500 : std::max(500, placement_.size));
   do {
-    absl::StatusOr<std::string> verdict = store_->Get(
-        GateKey(gate, "verdict"), std::min(deadline.Remaining(), interval));
-    if (!absl::IsDeadlineExceeded(verdict.status())) return verdict;
+    absl::StatusOr<std::string> result =
+        store_->Get(BarrierKey(barrier, "verdict"),
+                    std::min(deadline.Remaining(), interval));
+    if (!absl::IsDeadlineExceeded(result.status())) return result;
     if (const absl::Status error = check(); !error.ok()) {
-      return Shut(gate, error);
+      return FailBarrier(barrier, error);
     }
   } while (!deadline.Expired());
 
-  TANDEM_ASSIGN_OR_RETURN(const Contributions arrived, ReadArrivals(gate));
+  TANDEM_ASSIGN_OR_RETURN(const ValuesByRank arrived, ReadArrivals(barrier));
   std::vector<int> missing;
   for (int rank = 0; rank < placement_.size; ++rank) {
     if (!arrived.contains(rank)) missing.push_back(rank);
   }
-  return Shut(
-      gate,
+  return FailBarrier(
+      barrier,
       Blame(DeadlineExceeded(
                 "rank %d gave up waiting: %s did not %s", placement_.rank,
                 missing.empty() ? "the last rank" : DescribeRanks(missing),
-                gate == 0 ? "arrive" : "finish starting"),
+                barrier == 0 ? "arrive" : "finish starting"),
             missing));
 }
 
-absl::StatusOr<std::string> RendezvousAttempt::Shut(int gate,
-                                                    const absl::Status& error) {
-  return store_->CompareSet(GateKey(gate, "verdict"), "", EncodeStatus(error));
+absl::StatusOr<std::string> RendezvousAttempt::FailBarrier(
+    int barrier, const absl::Status& error) {
+  return store_->CompareSet(BarrierKey(barrier, "verdict"), "",
+                            EncodeStatus(error));
 }
 
-absl::StatusOr<int64_t> RendezvousAttempt::CountArrivals(int gate) {
-  return store_->Add(GateKey(gate, "count"), 0);
+absl::StatusOr<int64_t> RendezvousAttempt::CountArrivals(int barrier) {
+  return store_->Add(BarrierKey(barrier, "count"), 0);
 }
 
-absl::StatusOr<Contributions> RendezvousAttempt::ReadArrivals(int gate) {
+absl::StatusOr<ValuesByRank> RendezvousAttempt::ReadArrivals(int barrier) {
   TANDEM_ASSIGN_OR_RETURN(
       const std::string log,
-      store_->Get(GateKey(gate, "log"), absl::ZeroDuration()));
+      store_->Get(BarrierKey(barrier, "log"), absl::ZeroDuration()));
   return ParseLog(log);
 }
 
 absl::StatusOr<std::vector<std::string>> RendezvousAttempt::ReadValues(
-    int gate) {
+    int barrier) {
   TANDEM_ASSIGN_OR_RETURN(const std::string log,
-                          store_->Get(GateKey(gate, "values")));
-  TANDEM_ASSIGN_OR_RETURN(Contributions contributions, ParseLog(log));
+                          store_->Get(BarrierKey(barrier, "values")));
+  TANDEM_ASSIGN_OR_RETURN(ValuesByRank by_rank, ParseLog(log));
   std::vector<std::string> values(placement_.size);
   for (int rank = 0; rank < placement_.size; ++rank) {
-    values[rank] = std::move(contributions[rank]);
+    values[rank] = std::move(by_rank[rank]);
   }
   return values;
 }
@@ -116,16 +130,17 @@ void RendezvousAttempt::DeleteClaim() {
   store_->Delete(ClaimKey()).IgnoreError();
 }
 
-void RendezvousAttempt::DeleteGates(int gates) {
-  for (int gate = 0; gate < gates; ++gate) {
+void RendezvousAttempt::DeleteBarriers(int barriers) {
+  for (int barrier = 0; barrier < barriers; ++barrier) {
     for (const char* part : {"log", "count", "values", "verdict"}) {
-      store_->Delete(GateKey(gate, part)).IgnoreError();
+      store_->Delete(BarrierKey(barrier, part)).IgnoreError();
     }
   }
 }
 
-std::string RendezvousAttempt::GateKey(int gate, std::string_view part) const {
-  return Key(absl::StrFormat("gate/%d/%s", gate, part));
+std::string RendezvousAttempt::BarrierKey(int barrier,
+                                          std::string_view part) const {
+  return Key(absl::StrFormat("gate/%d/%s", barrier, part));
 }
 
 }  // namespace tandem::c10d

@@ -17,17 +17,25 @@
 
 namespace tandem::c10d {
 
-// What the ranks brought to a gate, by rank.
-using Contributions = std::map<int, std::string>;
+// The values that ranks have brought to a barrier, keyed by rank.
+using ValuesByRank = std::map<int, std::string>;
 
-// One attempt to form a group, as keys under a prefix that no other attempt
-// has.
+// One rank's view of one attempt to form a group. All of the attempt's state is
+// in the store, under a prefix that no other attempt has.
 //
-// A round is a series of numbered gates. Each rank brings a value to a gate,
-// and the last to arrive opens it. Any rank may instead
-// shut it with an error. The first verdict stands, so all ranks see the same. A
-// gate costs each rank a constant number of requests, and of bytes unless it
-// reads the values.
+// An attempt is a series of barriers, numbered from 0. Each rank arrives at a
+// barrier with a value, and then awaits the barrier's result, which is a
+// Status:
+//
+//   pending --(the last rank arrives)-------> OK
+//           --(any rank calls FailBarrier)--> that error
+//
+// The result is written with CompareSet, so the first one stands and all ranks
+// see the same. The ranks' values are stored before an OK result is.
+//
+// A barrier costs each rank a constant number of requests to the store. It
+// costs a constant number of bytes too, except for the last rank to arrive and
+// for those that read the values.
 //
 // Thread-compatible.
 class RendezvousAttempt {
@@ -38,36 +46,55 @@ class RendezvousAttempt {
         prefix_(std::move(prefix)),
         placement_(placement) {}
 
+  // Returns the full key for `name` within this attempt.
   std::string Key(std::string_view name) const {
     return prefix_ + std::string(name);
   }
 
-  // Claims this rank with a unique `ticket`. Returns the first ticket to do so.
-  absl::StatusOr<std::string> Claim(std::string_view ticket);
+  // Claims this rank with `claim`, which must be unique to the caller. Returns
+  // the first claim that was made, which differs if another process got there
+  // first.
+  absl::StatusOr<std::string> ClaimRank(std::string_view claim);
 
-  absl::Status Arrive(int gate, std::string_view value);
+  // Adds this rank and its `value` to `barrier`, without waiting for the
+  // others. The last rank to arrive sets the result to OK, unless it already
+  // has one.
+  absl::Status Arrive(int barrier, std::string_view value);
 
-  // These return the verdict that stands, as an encoded Status. At the
-  // deadline, Await shuts the gate and names the ranks that did not come. Until
-  // then it calls `check` every half second, or less often in a large group,
-  // and shuts the gate with any error from that.
-  absl::StatusOr<std::string> Await(int gate, Deadline deadline,
+  // Blocks until `barrier` has a result, and returns it as an encoded Status.
+  // Meanwhile it calls `check` every half second, or less often in a large
+  // group, and fails the barrier with any error from that. At the deadline it
+  // fails the barrier with an error that names the ranks which did not arrive.
+  absl::StatusOr<std::string> Await(int barrier, Deadline deadline,
                                     absl::FunctionRef<absl::Status()> check);
-  absl::StatusOr<std::string> Shut(int gate, const absl::Status& error);
 
-  absl::StatusOr<int64_t> CountArrivals(int gate);
+  // Sets the result of `barrier` to `error`, unless it already has one. Returns
+  // the result that stands, as an encoded Status.
+  absl::StatusOr<std::string> FailBarrier(int barrier,
+                                          const absl::Status& error);
 
-  // What has been brought to a gate so far, and what had when it opened.
-  absl::StatusOr<Contributions> ReadArrivals(int gate);
-  absl::StatusOr<std::vector<std::string>> ReadValues(int gate);
+  // Returns how many processes have arrived at `barrier` so far.
+  absl::StatusOr<int64_t> CountArrivals(int barrier);
 
-  // Deletes this rank's claim, and the keys of the first `gates` gates.
+  // Returns the values of the ranks that have arrived at `barrier` so far.
+  // Fails if none has.
+  absl::StatusOr<ValuesByRank> ReadArrivals(int barrier);
+
+  // Returns every rank's value, indexed by rank, as it was when the last rank
+  // arrived. `barrier` must have succeeded.
+  absl::StatusOr<std::vector<std::string>> ReadValues(int barrier);
+
+  // Returns whether the store holds a claim to this rank.
   absl::StatusOr<bool> HasClaim() { return store_->Check({ClaimKey()}); }
+
+  // Deletes the claim to this rank, ignoring errors.
   void DeleteClaim();
-  void DeleteGates(int gates);
+
+  // Deletes the keys of the first `barriers` barriers, ignoring errors.
+  void DeleteBarriers(int barriers);
 
  private:
-  std::string GateKey(int gate, std::string_view part) const;
+  std::string BarrierKey(int barrier, std::string_view part) const;
   std::string ClaimKey() const {
     return Key("rank/" + std::to_string(placement_.rank));
   }

@@ -10,12 +10,13 @@
 
 namespace tandem::c10d {
 
-// Guarded by the registry's lock.
+// A running server, and the groups that use it. The registry's lock guards it.
 struct HostedStore::Server {
-  std::string address;
+  std::string address;  // Its key in the registry.
   std::unique_ptr<TcpStoreServer> listener;
-  int holds = 0;
-  int open_groups = 0;
+  int handles = 0;      // How many HostedStores refer to it.
+  int open_groups = 0;  // How many of those have not called MarkClosing.
+  // One for each closed group whose other ranks may still need the store.
   std::vector<std::string> awaited_keys;
 };
 
@@ -24,15 +25,16 @@ struct HostedStore::Registry {
   std::map<std::string, Server> servers ABSL_GUARDED_BY(mutex);
 };
 
-HostedStore::Registry& HostedStore::TheRegistry() {
-  static Registry& registry = *new Registry;  // Groups may close after main.
+HostedStore::Registry& HostedStore::GetRegistry() {
+  // Never destroyed, since groups may close after main has returned.
+  static Registry& registry = *new Registry;
   return registry;
 }
 
 absl::StatusOr<std::unique_ptr<HostedStore>> HostedStore::Open(
     const std::string& host, int port) {
   const std::string address = HostPort(host, port);
-  Registry& registry = TheRegistry();
+  Registry& registry = GetRegistry();
   const MutexLock lock(registry.mutex);
   if (!registry.servers.contains(address)) {
     TANDEM_ASSIGN_OR_RETURN(auto listener, TcpStoreServer::Start(host, port));
@@ -42,31 +44,30 @@ absl::StatusOr<std::unique_ptr<HostedStore>> HostedStore::Open(
       new HostedStore(registry.servers[address]));
 }
 
-// The caller has the registry's lock.
 HostedStore::HostedStore(Server& server) : server_(server) {
-  ++server_.holds;
+  ++server_.handles;
   ++server_.open_groups;
 }
 
 HostedStore::~HostedStore() {
-  Registry& registry = TheRegistry();
+  Registry& registry = GetRegistry();
   const MutexLock lock(registry.mutex);
-  if (!departed_) --server_.open_groups;
-  if (--server_.holds == 0) {
+  if (!closing_) --server_.open_groups;
+  if (--server_.handles == 0) {
     registry.servers.erase(std::string(server_.address));
   }
 }
 
 std::unique_ptr<HostedStore> HostedStore::Share() const {
-  const MutexLock lock(TheRegistry().mutex);
+  const MutexLock lock(GetRegistry().mutex);
   return std::unique_ptr<HostedStore>(new HostedStore(server_));
 }
 
-std::optional<std::vector<std::string>> HostedStore::Depart(
+std::optional<std::vector<std::string>> HostedStore::MarkClosing(
     std::optional<std::string> key,
     absl::FunctionRef<bool(const std::string&)> is_deleted) {
-  const MutexLock lock(TheRegistry().mutex);
-  departed_ = true;
+  const MutexLock lock(GetRegistry().mutex);
+  closing_ = true;
   std::erase_if(server_.awaited_keys, is_deleted);
   if (key) server_.awaited_keys.push_back(*std::move(key));
   if (--server_.open_groups > 0) return std::nullopt;

@@ -11,13 +11,19 @@
 
 namespace tandem::c10d {
 
-// One group's hold on a store that this process serves. A process can listen on
-// a port only once, so all its groups that meet there share the server, which
-// ends with the last hold.
+// One group's handle to a store server that runs in this process. A process can
+// listen on a port only once, so all its groups that meet at one address share
+// a server, which stops when the last handle is destroyed.
 //
-// Thread-compatible, and different holds may be used at once.
+// The server must outlast the other ranks' use of it. So each group that closes
+// leaves a key to be waited for, and the last one to close waits for them all:
+// see MarkClosing.
+//
+// Thread-compatible. Different handles may be used at the same time.
 class HostedStore {
  public:
+  // Returns a handle to this process's server at `host` and `port`, starting
+  // the server if there is none.
   static absl::StatusOr<std::unique_ptr<HostedStore>> Open(
       const std::string& host, int port);
 
@@ -25,13 +31,17 @@ class HostedStore {
   HostedStore& operator=(const HostedStore&) = delete;
   ~HostedStore();
 
+  // Returns a new handle to the same server, for a subgroup.
   std::unique_ptr<HostedStore> Share() const;
 
-  // Says that this group is closing, and that its other ranks need the store
-  // until `key` is deleted, if there is one. The process's last open group is
-  // to wait for all, and gets the keys that are still there; any other gets
-  // nothing.
-  std::optional<std::vector<std::string>> Depart(
+  // Records that this handle's group is closing and, if `key` is given, that
+  // its other ranks need the store until that key is deleted. Call it at most
+  // once.
+  //
+  // Returns nullopt if another group on this server is still open. Otherwise it
+  // returns the keys that the caller must wait for: `key`, and those of earlier
+  // groups for which `is_deleted` is false.
+  std::optional<std::vector<std::string>> MarkClosing(
       std::optional<std::string> key,
       absl::FunctionRef<bool(const std::string&)> is_deleted);
 
@@ -39,12 +49,14 @@ class HostedStore {
   struct Server;
   struct Registry;
 
-  static Registry& TheRegistry();
+  // Returns the process's table of servers.
+  static Registry& GetRegistry();
 
+  // The caller must hold the registry's lock.
   explicit HostedStore(Server& server);
 
   Server& server_;
-  bool departed_ = false;
+  bool closing_ = false;  // Whether MarkClosing has been called.
 };
 
 }  // namespace tandem::c10d

@@ -19,18 +19,36 @@
 
 namespace tandem::c10d {
 
-// One rank's dealings with the store: finding the others, and leaving.
+// One rank's use of the store over a group's life: finding the other ranks,
+// exchanging values while the backend is created, and leaving at the end.
 //
-// Rank 0 opens a RendezvousAttempt with a fresh id and announces it under the
-// group's name. The others join whichever round is announced, and believe only
-// the outcome that rank 0 then writes. A round that a killed job left behind
-// thus admits no one, and the next rank 0 sends its joiners on to the new one.
+// The ranks meet in a RendezvousAttempt, and pass its barriers in order:
 //
-// Thread-safe once Join has returned, but for Exchange and store, which are for
-// the thread that creates the group.
+//   Join      barrier 0: all ranks have arrived, and no two claim one rank
+//   Exchange  one more barrier for each call
+//   Complete  the last barrier: the group is usable on every rank
+//   Leave     no barrier; after Complete, the last rank deletes the keys
+//
+// Join goes as follows. Rank 0 starts an attempt with a fresh id, and announces
+// the id under the group's name. Every other rank joins whichever attempt is
+// announced. Each rank, rank 0 too, brings its claim to barrier 0: a unique id
+// and its Member. When the barrier has a result, rank 0 deletes the
+// announcement and copies the result to the attempt's outcome key.
+//
+// The other ranks accept success only from that outcome, never from barrier 0
+// itself, so Join succeeds only if rank 0 was alive after all had arrived. An
+// attempt that a killed job left in the store thus admits no one. The next rank
+// 0 marks it as superseded, which sends its ranks on to the new attempt.
+//
+// A rank that fails or gives up during creation fails the barrier at which the
+// others wait, so that they all get its error without waiting for their
+// deadline.
+//
+// Thread-safe once Join has returned, except for Exchange and store(), which
+// only the thread that creates the group may call.
 class Rendezvous final : public BackendContext {
  public:
-  // See InitOptions.
+  // The first five fields mean the same as in InitOptions.
   struct Options {
     Placement placement;
     absl::Duration timeout;
@@ -38,20 +56,28 @@ class Rendezvous final : public BackendContext {
     std::string name;
     std::optional<absl::Duration> creation_timeout;
 
-    // What a subgroup inherits.
+    // A subgroup inherits the next three fields from its parent: see
+    // ForSubgroup. This one is the result of BackendContext::store_host().
     std::optional<std::string> store_host;
+    // Keeps the store's server running, if this process hosts it.
     std::unique_ptr<HostedStore> hosted;
-    // If they are known, a death need not be waited out.
+    // The members that should arrive, by rank, or empty if they are not known.
+    // With them, a death is noticed without waiting for the deadline.
     std::vector<Member> expected;
 
-    // For Regroup. Neither passes on to subgroups.
-    std::optional<absl::Duration> patience;  // In place of creation_timeout.
+    // Only Regroup sets the last two fields, and subgroups inherit neither.
+    // This one replaces `creation_timeout` for this group alone.
+    std::optional<absl::Duration> regroup_timeout;
+    // Returns whether a rank of the new group is known to have died or closed
+    // the old one.
     std::function<bool(int rank)> has_left;
   };
 
-  // Returns when all ranks have arrived.
+  // Connects to the store unless `options` give one, and blocks until all ranks
+  // have arrived. After a success, the caller must eventually call Leave.
   static absl::StatusOr<std::shared_ptr<Rendezvous>> Join(Options options);
 
+  // These implement BackendContext.
   int rank() const override { return placement_.rank; }
   int size() const override { return placement_.size; }
   absl::StatusOr<absl::Span<const Member>> members() override;
@@ -61,57 +87,106 @@ class Rendezvous final : public BackendContext {
   std::shared_ptr<Store> store() const override;
   std::optional<std::string> store_host() const override { return store_host_; }
 
+  // Returns Options::timeout, the time limit for the group's operations.
   absl::Duration timeout() const { return timeout_; }
-  const std::string& id() const { return round_id_; }
+
+  // Returns the attempt's id, which is unique and the same on every rank.
+  const std::string& id() const { return attempt_id_; }
+
   const Member& self() const { return self_; }
 
-  // Empty unless members() has been called. Reading them all on every rank
-  // would cost the store the square of their number.
+  // Returns the members if members() has already read them, and otherwise an
+  // empty list. They are read only on demand, because reading all of them on
+  // every rank costs the store the square of their number.
   absl::Span<const Member> known_members();
 
-  // For a group whose `name` no other subgroup of this one is being created
-  // with.
+  // Returns the options with which to Join a subgroup of `ranks`, which must
+  // include this rank. No other subgroup of this group may be in creation with
+  // the same `name`.
   absl::StatusOr<Options> ForSubgroup(absl::Span<const int> ranks,
                                       std::string_view name);
 
-  // Keys that belong to this group, for one `purpose`.
-  absl::StatusOr<std::shared_ptr<Store>> KeysFor(std::string_view purpose);
+  // Returns a view of the store whose keys belong to this group and to
+  // `purpose`. Leave does not delete them.
+  absl::StatusOr<std::shared_ptr<Store>> PrefixStoreFor(
+      std::string_view purpose);
 
-  // Fails unless the store answers in time, and is the one that the group met
-  // at.
+  // Fails unless the store answers within `timeout` and still has this rank's
+  // claim, which a restarted store would not.
   absl::Status CheckStore(absl::Duration timeout);
 
-  // The barrier that ends creation.
+  // Ends the group's creation. Blocks until every rank has called it.
   absl::Status Complete();
 
-  // Ends this rank's part; only the first call counts. `cause` is why, or OK
-  // for an orderly end. Ranks that are still creating the group are told of it.
+  // Ends this rank's use of the store. Only the first call has any effect.
+  // `cause` is the error that ends it, or OK for an orderly end. Ranks that are
+  // still creating the group fail with that cause.
   //
-  // The last rank to leave deletes the group's keys. The last group of a
-  // process that hosts the store then waits for the others, until `check_peers`
-  // fails; after an error, briefly.
+  // The last rank to leave a completed group deletes its keys. If this process
+  // hosts the store and has no other open group, Leave then waits for the other
+  // ranks to leave: after an error only briefly, and otherwise until
+  // `check_peers` fails or the timeout passes. Running out of time is the only
+  // error that it returns.
   absl::Status Leave(absl::Status cause,
                      absl::FunctionRef<absl::Status()> check_peers);
 
  private:
   explicit Rendezvous(Options options);
 
-  absl::Status Meet();
-  absl::Status Connect();
-  absl::StatusOr<std::string> Lead();
-  absl::StatusOr<std::string> Follow();
+  // Does the work of Join once there is a store: takes this rank through
+  // barrier 0, in as many attempts as it takes.
+  absl::Status AwaitAllRanks();
+
+  // Connects to the store at `address_`, after starting its server if this rank
+  // is to host it.
+  absl::Status ConnectToStore();
+
+  // Starts and announces a new attempt, waits at barrier 0, and publishes the
+  // outcome. Returns the outcome as an encoded Status.
+  absl::StatusOr<std::string> RunAttemptAsRankZero();
+
+  // Enters the attempt that rank 0 announces, and returns its outcome as an
+  // encoded Status.
+  absl::StatusOr<std::string> JoinAnnouncedAttempt();
+
+  // Blocks until rank 0 has announced an attempt, and returns the announcement.
   absl::StatusOr<std::string> AwaitAnnouncement();
-  absl::Status Enter(const std::string& id, int leaders_size);
+
+  // Makes attempt `id` the current one, claims this rank in it, and arrives at
+  // barrier 0 without waiting. If another process has claimed the rank, or
+  // `announced_size` is not this rank's world size, it sets `conflict_` and
+  // fails the barrier.
+  absl::Status EnterAttempt(const std::string& id, int announced_size);
+
+  // Fails if the store's host has already formed a group of this name without
+  // this process, which means that the store belongs to another job.
   absl::Status CheckOwners() const;
-  absl::Status PassGate(std::string_view value);
+
+  // Arrives at the next barrier with `value`, and blocks until it has a result.
+  absl::Status PassBarrier(std::string_view value);
+
+  // Returns Unavailable for the first of `members` that is known to be gone.
   absl::Status CheckAlive(absl::Span<const Member> members) const;
+
+  // Blocks until rank 0 has written the current attempt's outcome, and returns
+  // it. Meanwhile it watches for the death of rank 0, if `expected_` says which
+  // process that is. Rank 0 in turn watches the other ranks.
   absl::StatusOr<std::string> AwaitOutcome();
-  void LeaveRound(const absl::Status& cause);
-  absl::Status AwaitOthers(const absl::Status& cause,
-                           absl::FunctionRef<absl::Status()> check_peers);
-  RendezvousAttempt RoundFor(std::string_view id) const;
+
+  // Counts this rank as having left, and deletes the keys that are no longer
+  // needed. If creation is not complete, it fails the barriers with `cause`.
+  void LeaveAttempt(const absl::Status& cause);
+
+  // The wait at the end of Leave, in the process that hosts the store.
+  absl::Status AwaitOthersLeaving(
+      const absl::Status& cause, absl::FunctionRef<absl::Status()> check_peers);
+
+  RendezvousAttempt AttemptWithId(std::string_view id) const;
   std::string AnnouncementKey() const { return prefix_ + "round"; }
   std::string OwnersKey() const { return prefix_ + "owners"; }
+
+  // Returns whether the store's server runs in the process of this group's rank
+  // 0. That is false if the options gave a store, or if the launcher hosts it.
   bool RankZeroHosts() const {
     return address_ && !address_->hosted_by_launcher;
   }
@@ -120,28 +195,32 @@ class Rendezvous final : public BackendContext {
   const absl::Duration timeout_;
   const absl::Duration creation_timeout_of_subgroups_;
   const absl::Duration creation_timeout_;
-  const Deadline deadline_;
+  const Deadline deadline_;  // For the whole of the group's creation.
   const std::vector<Member> expected_;
   const std::function<bool(int rank)> has_left_;
-  const std::string prefix_;
+  const std::string prefix_;  // Of all the group's keys.
   const Member self_;
-  const std::string ticket_;  // A unique id, a space, and self_.
+  const std::string claim_;  // A unique id, a space, and self_ serialised.
 
-  // A published group may be closed while its creation is still at the barrier.
-  Mutex leaving_;
-  bool complete_ = false;
+  // Keeps Leave from overlapping Complete or CheckStore. Another thread may
+  // close a group that has been published while its creation is still in
+  // Complete.
+  Mutex leave_mutex_;
+  bool complete_ = false;  // Whether Complete has succeeded.
 
-  // Once Join has returned, only Leave changes these, under both locks.
-  Mutex mutex_ ABSL_ACQUIRED_AFTER(leaving_);
-  std::unique_ptr<HostedStore> hosted_;  // In the process that hosts the store.
-  std::shared_ptr<Store> store_;         // Null once this rank has left.
-  std::optional<RendezvousAttempt> round_;
+  // Once Join has returned, only Leave changes the three members after this
+  // mutex. It holds both locks to do so, so either is enough to read them.
+  Mutex mutex_ ABSL_ACQUIRED_AFTER(leave_mutex_);
+  std::unique_ptr<HostedStore> hosted_;       // Null unless this process hosts.
+  std::shared_ptr<Store> store_;              // Null once this rank has left.
+  std::optional<RendezvousAttempt> attempt_;  // Empty once this rank has left.
 
-  std::optional<StoreAddress> address_;  // Unless the options gave a store.
+  std::optional<StoreAddress> address_;  // Empty if the options gave a store.
   std::optional<std::string> store_host_;
-  std::string round_id_;
-  absl::Status conflict_;  // Why this process does not belong in that round.
-  int gates_passed_ = 0;
+  std::string attempt_id_;
+  // Why this process does not belong in the current attempt, or OK if it does.
+  absl::Status conflict_;
+  int barriers_passed_ = 0;  // Also the number of the next barrier.
   std::vector<Member> members_ ABSL_GUARDED_BY(mutex_);  // Set once.
 };
 

@@ -9,8 +9,9 @@
 namespace tandem::c10d {
 namespace {
 
-// Ranks compare digests, so this may not depend on the process as absl::Hash
-// does.
+// Returns a hash of the fact that rank `from` sends `count` elements to rank
+// `to`. Ranks compare sums of these, so it must be the same in every process,
+// which absl::Hash is not.
 uint64_t Digest(uint64_t from, uint64_t to, uint64_t count) {
   uint64_t digest = 0;
   for (const uint64_t value : {from, to, count}) {
@@ -21,6 +22,9 @@ uint64_t Digest(uint64_t from, uint64_t to, uint64_t count) {
   return digest;
 }
 
+// Checks that a collective's tensors have one element type, for which the
+// reduction is defined, and that its outputs are writable. Marks the outputs as
+// changed, and puts the type and the reduction in `signature`.
 absl::Status CheckTypes(const Request& request, Signature& signature) {
   const Tensor* first = nullptr;
   for (const absl::Span<const Tensor> tensors :
@@ -47,6 +51,7 @@ absl::Status CheckTypes(const Request& request, Signature& signature) {
   return absl::OkStatus();
 }
 
+// Checks that there is one count for each rank, and that none is negative.
 absl::Status CheckCounts(absl::Span<const int64_t> counts, int ranks) {
   if (std::ssize(counts) != ranks) {
     return InvalidArgument("there are %d counts for %d ranks", counts.size(),
@@ -60,10 +65,12 @@ absl::Status CheckCounts(absl::Span<const int64_t> counts, int ranks) {
   return absl::OkStatus();
 }
 
-// Returns where each part ends, in bytes.
-absl::StatusOr<std::vector<size_t>> Divide(const char* role,
-                                           const Tensor& whole,
-                                           absl::Span<const int64_t> counts) {
+// Divides `whole` into parts of `counts` elements, and returns the offset in
+// bytes at which each ends. Fails unless the parts cover it exactly. `role` is
+// "input" or "output", for the error message.
+absl::StatusOr<std::vector<size_t>> PartEnds(const char* role,
+                                             const Tensor& whole,
+                                             absl::Span<const int64_t> counts) {
   std::vector<size_t> ends;
   ends.reserve(counts.size());
   int64_t total = 0;
@@ -78,7 +85,8 @@ absl::StatusOr<std::vector<size_t>> Divide(const char* role,
                          role, whole.Describe());
 }
 
-absl::Status DivideAllToAll(const Request& request, Operation& operation) {
+// CheckSizes for an all-to-all.
+absl::Status CheckAllToAllSizes(const Request& request, Operation& operation) {
   const Tensor& input = request.input[0];
   const Tensor& output = request.output[0];
   Signature& signature = operation.signature;
@@ -95,10 +103,12 @@ absl::Status DivideAllToAll(const Request& request, Operation& operation) {
   TANDEM_RETURN_IF_ERROR(CheckCounts(*request.counts, operation.ranks));
   TANDEM_RETURN_IF_ERROR(CheckCounts(*request.output_counts, operation.ranks));
   TANDEM_ASSIGN_OR_RETURN(operation.input_ends,
-                          Divide("input", input, *request.counts));
+                          PartEnds("input", input, *request.counts));
   TANDEM_ASSIGN_OR_RETURN(operation.output_ends,
-                          Divide("output", output, *request.output_counts));
+                          PartEnds("output", output, *request.output_counts));
   signature.uneven = 1;
+  // Each pair's digest is added by its sender and subtracted by its receiver,
+  // so the ranks' totals add up to zero if they agree on all counts.
   for (int peer = 0; peer < operation.ranks; ++peer) {
     signature.count +=
         Digest(operation.rank, peer, (*request.counts)[peer]) -
@@ -112,9 +122,11 @@ absl::Status DivideAllToAll(const Request& request, Operation& operation) {
                          (*request.counts)[own], (*request.output_counts)[own]);
 }
 
-// For a collective in which each rank has a part, and some have the whole.
-absl::Status DivideWhole(const Request& request, bool gathers,
-                         Operation& operation) {
+// CheckSizes for a collective in which every rank has a part, and some or all
+// have the whole. If it `gathers`, the part is the input and the whole the
+// output; otherwise they are the other way round.
+absl::Status CheckGatherOrScatterSizes(const Request& request, bool gathers,
+                                       Operation& operation) {
   const Tensor& part = gathers ? request.input[0] : request.output[0];
   const absl::Span<const Tensor> whole =
       gathers ? request.output : request.input;
@@ -141,8 +153,9 @@ absl::Status DivideWhole(const Request& request, bool gathers,
   if (!whole.empty()) {
     std::vector<size_t>& ends =
         gathers ? operation.output_ends : operation.input_ends;
-    TANDEM_ASSIGN_OR_RETURN(ends, Divide(role, whole[0], counts));
+    TANDEM_ASSIGN_OR_RETURN(ends, PartEnds(role, whole[0], counts));
   }
+  // Counts that are all equal give the same signature as no counts.
   if (std::ranges::adjacent_find(counts, std::not_equal_to()) != counts.end()) {
     signature.uneven = 1;
     signature.count = 0;
@@ -153,16 +166,18 @@ absl::Status DivideWhole(const Request& request, bool gathers,
   return absl::OkStatus();
 }
 
+// Checks that the sizes of a collective's tensors fit each other and its
+// counts. Sets the signature's `count` and `uneven`, and the ends of the parts.
 absl::Status CheckSizes(const Request& request, Operation& operation) {
   switch (request.kind) {
     case OpKind::kAllGather:
     case OpKind::kGather:
-      return DivideWhole(request, /*gathers=*/true, operation);
+      return CheckGatherOrScatterSizes(request, /*gathers=*/true, operation);
     case OpKind::kScatter:
     case OpKind::kReduceScatter:
-      return DivideWhole(request, /*gathers=*/false, operation);
+      return CheckGatherOrScatterSizes(request, /*gathers=*/false, operation);
     case OpKind::kAllToAll:
-      return DivideAllToAll(request, operation);
+      return CheckAllToAllSizes(request, operation);
     default:
       for (const Tensor& tensor :
            request.input.empty() ? request.output : request.input) {
@@ -172,8 +187,9 @@ absl::Status CheckSizes(const Request& request, Operation& operation) {
   }
 }
 
-// Packed bytes are apart from everything, so only those that are used in place
-// can overlap.
+// Fails if the input and the output overlap, unless one is exactly this rank's
+// part of the other, which an all-to-all does not allow either. Packed bytes
+// are a fresh allocation, so only tensors that are used in place can fail this.
 absl::Status CheckOverlap(const Operation& operation) {
   const Bytes input = operation.input;
   const Bytes output = operation.output;
@@ -194,9 +210,10 @@ absl::Status CheckOverlap(const Operation& operation) {
       "the other");
 }
 
+// Validates a collective, and fills in its signature, input and output.
 absl::Status PrepareCollective(const Request& request, Staging& staging,
-                               Job& job) {
-  Operation& operation = job.operation;
+                               PreparedCall& call) {
+  Operation& operation = call.operation;
   if (request.root < 0 || request.root >= operation.ranks) {
     return InvalidArgument("root %d is not a rank of this group of %d",
                            request.root, operation.ranks);
@@ -205,13 +222,15 @@ absl::Status PrepareCollective(const Request& request, Staging& staging,
   TANDEM_RETURN_IF_ERROR(CheckTypes(request, operation.signature));
   TANDEM_RETURN_IF_ERROR(CheckSizes(request, operation));
 
-  // A call with two tensors may be given one twice, which is no call in place.
+  // Only the kinds up to kReduce take a single tensor that may be both read and
+  // written. The later kinds take two, and are not in place even if the caller
+  // passes the same tensor twice.
   const bool in_place = request.kind <= OpKind::kReduce &&
                         request.input.size() == request.output.size();
   if (!request.input.empty()) {
     TANDEM_ASSIGN_OR_RETURN(operation.input,
-                            job.buffers.Add(request.input, /*reads=*/true,
-                                            /*writes=*/in_place, staging));
+                            call.buffers.Add(request.input, /*reads=*/true,
+                                             /*writes=*/in_place, staging));
   }
   if (in_place) {
     operation.output = operation.input;
@@ -219,15 +238,16 @@ absl::Status PrepareCollective(const Request& request, Staging& staging,
   }
   if (!request.output.empty()) {
     TANDEM_ASSIGN_OR_RETURN(operation.output,
-                            job.buffers.Add(request.output, /*reads=*/false,
-                                            /*writes=*/true, staging));
+                            call.buffers.Add(request.output, /*reads=*/false,
+                                             /*writes=*/true, staging));
   }
   return CheckOverlap(operation);
 }
 
+// Validates one send or receive, and appends it to the operation's transfers.
 absl::Status PrepareTransfer(const TransferRequest& request, Staging& staging,
-                             Job& job) {
-  Operation& operation = job.operation;
+                             PreparedCall& call) {
+  Operation& operation = call.operation;
   const bool from_any = request.peer == kAnyRank && !request.sends;
   if (!from_any && (request.peer < 0 || request.peer >= operation.ranks)) {
     return InvalidArgument("%d is not a rank of this group of %d", request.peer,
@@ -248,14 +268,15 @@ absl::Status PrepareTransfer(const TransferRequest& request, Staging& staging,
     request.tensor->MarkChanged();
   }
   TANDEM_ASSIGN_OR_RETURN(const Bytes bytes,
-                          job.buffers.Add({request.tensor, 1}, request.sends,
-                                          !request.sends, staging));
+                          call.buffers.Add({request.tensor, 1}, request.sends,
+                                           !request.sends, staging));
   operation.transfers.push_back({request.sends, request.peer, request.tag,
                                  request.tensor->dtype(), bytes});
   return absl::OkStatus();
 }
 
-// The storage of the first tensor that is on a device, or null.
+// Returns the storage of the request's first tensor that is on a device, or
+// null if there is none.
 const Storage* FirstOnDevice(const Request& request) {
   for (const absl::Span<const Tensor> tensors :
        {request.input, request.output}) {
@@ -271,19 +292,21 @@ const Storage* FirstOnDevice(const Request& request) {
   return nullptr;
 }
 
-absl::Status Follow(const Stream& stream, Job& job) {
+// Makes `call` wait for the work that is queued on `stream` so far.
+absl::Status OrderAfter(const Stream& stream, PreparedCall& call) {
   if (stream.IsCapturing()) {
     return Unimplemented("it cannot be captured in a CUDA graph");
   }
-  job.ready = stream.Record();
+  call.ready = stream.Record();
   return absl::OkStatus();
 }
 
-// The fast path: a call on one tensor that needs no packing and no stream, and
-// has nothing wrong. It makes none of the loops and Statuses of the full
-// checks, which would take a third of a small allreduce's time. Returns whether
-// it applied.
-bool PreparePlain(const Request& request, const Staging& staging, Job& job) {
+// The fast path of Prepare, for a valid broadcast, allreduce or reduce of one
+// CPU tensor that needs no packing and no stream. It avoids the loops and
+// Statuses of the full checks, which would take a third of a small allreduce's
+// time. Returns false, having changed nothing, for any other request.
+bool TryPrepareFast(const Request& request, const Staging& staging,
+                    PreparedCall& call) {
   const absl::Span<const Tensor> tensors =
       request.input.empty() ? request.output : request.input;
   if (request.kind > OpKind::kReduce || tensors.size() != 1 ||
@@ -292,7 +315,7 @@ bool PreparePlain(const Request& request, const Staging& staging, Job& job) {
   }
   const Tensor& tensor = tensors[0];
   const Storage& storage = tensor.storage();
-  Operation& operation = job.operation;
+  Operation& operation = call.operation;
   if (!tensor.is_contiguous() || !storage.is_cpu() || storage.is_read_only() ||
       !staging.backend_stream().is_cpu() ||
       !IsDefinedFor(request.op, tensor.dtype()) || request.root < 0 ||
@@ -308,36 +331,41 @@ bool PreparePlain(const Request& request, const Staging& staging, Job& job) {
   auto* const data = tensor.data<std::byte>();
   operation.input = {data, request.input.size() * tensor.nbytes()};
   operation.output = {data, request.output.size() * tensor.nbytes()};
-  job.buffers.Hold(storage);
+  call.buffers.KeepAlive(storage);
   return true;
 }
 
+// The general path of Prepare, for any request. It is kept out of line so that
+// it does not weigh on the fast path.
 [[gnu::noinline]] absl::Status PrepareFully(const Request& request,
-                                            Staging& staging, Job& job) {
-  job.operation.signature = {.kind = request.kind};
-  job.operation.input = job.operation.output = {};
+                                            Staging& staging,
+                                            PreparedCall& call) {
+  call.operation.signature = {.kind = request.kind};
+  call.operation.input = call.operation.output = {};
   if (IsCollective(request.kind)) {
-    TANDEM_RETURN_IF_ERROR(PrepareCollective(request, staging, job));
+    TANDEM_RETURN_IF_ERROR(PrepareCollective(request, staging, call));
   }
   for (const TransferRequest& transfer : request.transfers) {
-    TANDEM_RETURN_IF_ERROR(PrepareTransfer(transfer, staging, job));
+    TANDEM_RETURN_IF_ERROR(PrepareTransfer(transfer, staging, call));
   }
-  if (request.stream != nullptr) return Follow(*request.stream, job);
+  if (request.stream != nullptr) return OrderAfter(*request.stream, call);
   const Storage* first = FirstOnDevice(request);
-  return first == nullptr ? absl::OkStatus() : Follow(first->stream(), job);
+  return first == nullptr ? absl::OkStatus()
+                          : OrderAfter(first->stream(), call);
 }
 
 }  // namespace
 
-absl::Status Prepare(const Request& request, Staging& staging, Job& job) {
-  Operation& operation = job.operation;
+absl::Status Prepare(const Request& request, Staging& staging,
+                     PreparedCall& call) {
+  Operation& operation = call.operation;
   operation.input_ends.clear();
   operation.output_ends.clear();
   operation.transfers.clear();
-  job.sender = request.sender;
-  return PreparePlain(request, staging, job)
+  call.sender = request.sender;
+  return TryPrepareFast(request, staging, call)
              ? absl::OkStatus()
-             : PrepareFully(request, staging, job);
+             : PrepareFully(request, staging, call);
 }
 
 }  // namespace tandem::c10d

@@ -1,4 +1,5 @@
-// The checks that every call passes, whatever the backend.
+// Validates a call on a ProcessGroup and turns it into an Operation. These
+// checks are the same for every backend.
 
 #ifndef TANDEM_C10D_SCHEDULE_REQUEST_H_
 #define TANDEM_C10D_SCHEDULE_REQUEST_H_
@@ -14,7 +15,7 @@
 
 namespace tandem::c10d {
 
-// A send or receive as the caller gave it.
+// The arguments of a send or receive, not yet validated.
 struct TransferRequest {
   const Tensor* tensor;
   bool sends;
@@ -22,7 +23,8 @@ struct TransferRequest {
   int tag;
 };
 
-// A call as the caller gave it.
+// The arguments of a call on a ProcessGroup, not yet validated. It only points
+// to them, so it is valid only during that call.
 struct Request {
   using Counts = absl::Span<const int64_t>;
 
@@ -30,31 +32,39 @@ struct Request {
   int root = 0;
   ReduceOp op = ReduceOp::kSum;
 
-  // What this rank reads and writes: nothing, one tensor, or a list. If a call
-  // works in place, both are the very same span.
+  // What this rank reads and writes in a collective: nothing, one tensor, or a
+  // list. If the call works in place, both are the very same span.
   absl::Span<const Tensor> input;
   absl::Span<const Tensor> output;
 
-  // Each rank's elements, if they are uneven. Only an all-to-all has both.
+  // The number of elements in each rank's part, or null if the parts are equal.
+  // Only an all-to-all has both, and there `counts` is for the input.
   const Counts* counts = nullptr;
   const Counts* output_counts = nullptr;
 
   absl::Span<const TransferRequest> transfers;
-  int* sender = nullptr;           // Where a receive reports its peer, or null.
-  const Stream* stream = nullptr;  // Null if none was given.
+  int* sender = nullptr;           // Where RecvFromAny reports the sender.
+  const Stream* stream = nullptr;  // Null if the caller gave none.
 };
 
-// A call that is ready for its turn.
-struct Job {
-  Operation operation;  // Without its sequence number.
-  Buffers buffers;
-  Event ready;  // When the caller's stream has reached it.
-  int* sender = nullptr;
+// A call that has been validated, with all that it needs to run when its turn
+// comes.
+struct PreparedCall {
+  Operation operation;  // Scheduler::Submit adds the sequence number.
+  Buffers buffers;      // Keeps the operation's bytes alive.
+
+  // Becomes ready when the caller's stream has reached the call. Work reuses it
+  // for the event that each later stage waits for.
+  Event ready;
+
+  int* sender = nullptr;  // Request::sender, which may be null.
 };
 
-// Overwrites `job`, which holds no buffers. Its operation has its rank and
-// ranks.
-absl::Status Prepare(const Request& request, Staging& staging, Job& job);
+// Validates `request` and overwrites `call` with it. `call` must hold no
+// buffers, and the `rank` and `ranks` of its operation must be set. After an
+// error it may hold buffers, which the caller must release.
+absl::Status Prepare(const Request& request, Staging& staging,
+                     PreparedCall& call);
 
 }  // namespace tandem::c10d
 

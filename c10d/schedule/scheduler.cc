@@ -12,35 +12,42 @@
 namespace tandem::c10d {
 namespace {
 
-// How long each yields before it sleeps. A waiter has nothing else to do, and
-// covers the usual skew between ranks; the helper may share its rank's core.
-constexpr absl::Duration kWaiterPatience = absl::Milliseconds(1);
-constexpr absl::Duration kHelperPatience = absl::Microseconds(50);
+// How long a waiter and the helper yield before they sleep. A waiter has
+// nothing else to do, so it yields for long enough to cover the usual skew
+// between ranks. The helper stops sooner, as it may share its rank's core.
+constexpr absl::Duration kWaiterYieldTime = absl::Milliseconds(1);
+constexpr absl::Duration kHelperYieldTime = absl::Microseconds(50);
 
-// A process that is killed rings no bell, so sleepers look this often.
+// The longest sleep while work is pending. A peer that is killed notifies no
+// one, so sleepers must wake to check for that.
 constexpr absl::Duration kPeerCheckInterval = absl::Milliseconds(50);
 
-// Nothing rings when a backend gets on with a stream's work.
+// The longest sleep while work waits for a device backend, whose library gives
+// no notification when it makes progress.
 constexpr absl::Duration kStreamPollInterval = absl::Milliseconds(1);
 
-// How long WaitOn gives a backend to put the work on its stream.
-constexpr absl::Duration kLaunchPatience = absl::Milliseconds(2);
+// How long Future::WaitOn gives a device backend to put the work on its stream.
+constexpr absl::Duration kLaunchTimeout = absl::Milliseconds(2);
 
-// Work that later operations keep overtaking is inspected this often, since a
-// rank that is busy with those never sleeps.
-constexpr uint64_t kIssuesBetweenInspections = 64;
+// Submit checks peers and deadlines this often if the oldest pending work is at
+// least this many operations old. A rank that is kept busy by later operations
+// never sleeps, and so would never notice that the old one is stuck.
+constexpr uint64_t kIssuesBetweenChecks = 64;
 
-// A longer gap between two looks means that this process was suspended, as by
+// A longer gap between two checks means that this process was suspended, as by
 // Ctrl-Z. Its peers most likely were too, so the timeout starts again.
 constexpr absl::Duration kSuspensionGap = absl::Seconds(1);
 
-constexpr absl::Duration kHelperInterval = absl::Milliseconds(1);
-constexpr int kIdleLooksBeforeParking = 4;
+// The helper polls this often, and tries to park once this many polls in a row
+// have found that nothing new was issued.
+constexpr absl::Duration kHelperPollInterval = absl::Milliseconds(1);
+constexpr int kIdlePollsBeforeParking = 4;
 
 }  // namespace
 
-// Takes the lock ahead of threads that advance a long operation, which would
-// otherwise retake it between steps before a sleeper could wake.
+// Locks the scheduler's mutex ahead of the threads in Advance. A thread that
+// advances a long operation would otherwise retake the mutex between steps,
+// before a thread that is blocked on it could wake.
 class ABSL_SCOPED_LOCKABLE Scheduler::PriorityLock {
  public:
   explicit PriorityLock(Scheduler& scheduler)
@@ -72,14 +79,15 @@ Scheduler::Scheduler(std::unique_ptr<Backend> backend, Options options)
     : backend_(std::move(backend)),
       stream_(backend_->stream()),
       options_(std::move(options)),
-      lanes_{{{stream_.is_cpu() ? Work::Stage::kDone : Work::Stage::kStoring},
-              {Work::Stage::kRunning}}} {}
+      queues_{
+          {{stream_.is_cpu() ? Work::Stage::kDone : Work::Stage::kFinishing},
+           {Work::Stage::kRunning}}} {}
 
 Scheduler::~Scheduler() = default;
 
 Future<> Scheduler::Submit(Ref<Work> work) {
   const PriorityLock lock(*this);
-  Signature& signature = work->job().operation.signature;
+  Signature& signature = work->call().operation.signature;
   if (closed_ || !failure_.ok()) {
     const internal::DeferUserCode defer(*options_.callbacks);
     work->Release();
@@ -97,33 +105,35 @@ Future<> Scheduler::Submit(Ref<Work> work) {
   issued_.store(issued + 1, std::memory_order_relaxed);
 
   work->Start(issued);
-  if (!stream_.is_cpu()) backend_->Expect(work->job().operation);
-  Lane& lane = lanes_[is_collective || !stream_.is_cpu() ? 0 : 1];
-  ++lane.not_running;
-  work->previous = std::exchange(lane.newest, work.get());
-  (work->previous != nullptr ? work->previous->next : lane.oldest) = work;
-  // Only the new one is touched if it can start, so that issuing many takes
-  // linear time.
-  const bool can_start =
-      work->previous == nullptr || work->previous->stage() >= lane.handover;
-  AdvanceFrom(lane, can_start ? work.get() : lane.oldest.get());
-  // Only now, so that the clock is read while the first message is on its way.
+  if (!stream_.is_cpu()) backend_->Expect(work->call().operation);
+  Queue& queue = queues_[is_collective || !stream_.is_cpu() ? 0 : 1];
+  ++queue.not_running;
+  work->previous = std::exchange(queue.newest, work.get());
+  (work->previous != nullptr ? work->previous->next : queue.oldest) = work;
+  // If the new work can start, step it alone and not the whole queue, so that
+  // issuing many operations takes linear time.
+  const bool can_start = work->previous == nullptr ||
+                         work->previous->stage() >= queue.next_starts_at;
+  AdvanceFrom(queue, can_start ? work.get() : queue.oldest.get());
+  // Read the clock only after the first step, while the operation's first
+  // message is already on its way.
   if (work->stage() != Work::Stage::kDone) {
     work->set_issued_ticks(TickClock::Now());
   }
-  if (issued % kIssuesBetweenInspections == 0 &&
-      settled_.load(std::memory_order_relaxed) + kIssuesBetweenInspections <=
+  if (issued % kIssuesBetweenChecks == 0 &&
+      first_pending_.load(std::memory_order_relaxed) + kIssuesBetweenChecks <=
           issued) {
-    Inspect();
+    CheckPeersAndDeadlines();
   }
   WakeSleepers();
-  if (helper_parked_.load(std::memory_order_relaxed)) SummonHelper();
+  if (helper_parked_.load(std::memory_order_relaxed)) WakeHelper();
   return Future<>::FromState(std::move(work));
 }
 
 void Scheduler::Abort(const absl::Status& cause) {
   aborted_.store(true);
-  // Nothing is pending then, and the backend may be taking its time to close.
+  // Close has begun, so nothing is pending. Do not wait for the lock, which
+  // Close holds for as long as the backend takes to close.
   if (helper_stopping_.load()) return;
   const PriorityLock lock(*this);
   if (HasPending() || !closed_) Fail(cause);
@@ -140,13 +150,11 @@ absl::Status Scheduler::EnsureFailed(const absl::Status& cause) {
 
 FlightRecord Scheduler::flight_record() {
   const PriorityLock lock(*this);
-  NoticeReportedFailure();
+  AdoptPeerFailure();
   return ReadFlightRecord();
 }
 
-// A peer that is merely gone may have done all its part, so only an operation
-// that stalls can tell whether that is a failure.
-void Scheduler::NoticeReportedFailure() {
+void Scheduler::AdoptPeerFailure() {
   if (closed_ || !failure_.ok() || HasPending()) return;
   const absl::Status peers = backend_->CheckPeers();
   if (!peers.ok() && !absl::IsUnavailable(peers)) Fail(peers);
@@ -155,8 +163,8 @@ void Scheduler::NoticeReportedFailure() {
 FlightRecord Scheduler::ReadFlightRecord() const {
   FlightRecord record = {options_.self, recorder_.Read(), failure_};
   const int64_t now = TickClock::Now();
-  for (const Lane& lane : lanes_) {
-    for (const Work* work = lane.oldest.get(); work != nullptr;
+  for (const Queue& queue : queues_) {
+    for (const Work* work = queue.oldest.get(); work != nullptr;
          work = work->next.get()) {
       using State = OperationRecord::State;
       work->Describe(!failure_.ok()                          ? State::kFailed
@@ -172,23 +180,26 @@ FlightRecord Scheduler::ReadFlightRecord() const {
 void Scheduler::Drain() {
   {
     const MutexLock lock(mutex_);
-    NoticeReportedFailure();
+    AdoptPeerFailure();
     closed_ = true;
   }
+  // If the caller is a callback, pending work may depend on one queued behind
+  // it.
   internal::RunQueuedUserCode();
   DriveAsWaiter(Deadline::Never(), [this] { return !HasPending(); });
 }
 
 absl::Status Scheduler::Close() {
   helper_stopping_.store(true);
-  SummonHelper();
+  WakeHelper();
   helper_.join();
-  while (recycling_.test_and_set()) std::this_thread::yield();
-  recent_ = {};  // They refer back to this object.
+  while (work_pool_in_use_.test_and_set()) std::this_thread::yield();
+  // Each pooled Work owns a reference to this scheduler, so break that cycle.
+  work_pool_ = {};
   const MutexLock lock(mutex_);
   backend_->Close();
   const internal::DeferUserCode defer(*options_.callbacks);
-  stranded_.clear();
+  buffers_held_until_close_.clear();
   return failure_;
 }
 
@@ -199,19 +210,20 @@ absl::Status Scheduler::CheckPeers() {
 }
 
 Ref<Work> Scheduler::NewWork() {
-  if (recycling_.test_and_set(std::memory_order_acquire)) {
+  if (work_pool_in_use_.test_and_set(std::memory_order_acquire)) {
     return MakeRef<Work>(shared_from_this());
   }
-  auto spare = std::ranges::find_if(
-      recent_, [](const Ref<Work>& work) { return !work || work->IsUnique(); });
-  // Replacing one keeps futures that the user holds for ever from clogging
-  // this.
-  if (spare == recent_.end()) {
-    *(spare = &recent_[issued_.load() % recent_.size()]) = nullptr;
+  auto spare = std::ranges::find_if(work_pool_, [](const Ref<Work>& work) {
+    return !work || work->IsUnique();
+  });
+  // If all are in use, replace one, so that futures which the user keeps for
+  // ever cannot fill the pool.
+  if (spare == work_pool_.end()) {
+    *(spare = &work_pool_[issued_.load() % work_pool_.size()]) = nullptr;
   }
   if (!*spare) *spare = MakeRef<Work>(shared_from_this());
   Ref<Work> work = *spare;
-  recycling_.clear(std::memory_order_release);
+  work_pool_in_use_.clear(std::memory_order_release);
   return work;
 }
 
@@ -225,68 +237,74 @@ bool Scheduler::Advance() {
 
 bool Scheduler::AdvanceLocked() {
   bool moved = false;
-  for (Lane& lane : lanes_) {
-    if (lane.oldest) moved |= AdvanceFrom(lane, lane.oldest.get());
+  for (Queue& queue : queues_) {
+    if (queue.oldest) moved |= AdvanceFrom(queue, queue.oldest.get());
   }
-  // What they wait for may have ended, or may now be able to move.
+  // The work that a sleeper waits for may have ended, or may be able to move.
   if (moved) WakeSleepers();
   return moved;
 }
 
-bool Scheduler::AdvanceFrom(Lane& lane, Work* work) {
+bool Scheduler::AdvanceFrom(Queue& queue, Work* work) {
+  // A GPU's host function may not call the driver, which a step might do.
   if (internal::HostFunctionScope::active()) return false;
   const internal::DeferUserCode defer(*options_.callbacks);
   bool moved = false;
   while (work != nullptr) {
     const bool was_running = work->stage() == Work::Stage::kRunning;
     const absl::StatusOr<bool> step = work->Step(*backend_, stream_);
-    lane.not_running +=
+    queue.not_running +=
         int{was_running} - int{work->stage() == Work::Stage::kRunning};
     if (!step.ok()) {
       Fail(step.status());
       return true;
     }
     moved |= *step;
-    if (work->stage() < lane.handover ||
-        (lane.not_running == 0 && backend_->AreTransfersQuiet())) {
+    // Stop if the next work may not start yet, or if all the rest are running
+    // transfers that the backend has just advanced along with this one.
+    if (work->stage() < queue.next_starts_at ||
+        (queue.not_running == 0 && backend_->AreTransfersQuiet())) {
       break;
     }
     Work* const next = work->next.get();
     if (work->stage() == Work::Stage::kDone) {
-      Finish(lane, *work, absl::OkStatus());
+      Finish(queue, *work, absl::OkStatus());
     }
     work = next;
   }
   return moved;
 }
 
-// Looks for lost peers and overdue work.
-bool Scheduler::Inspect() {
-  // In this order: a peer that left after doing its part has failed no one.
+bool Scheduler::CheckPeersAndDeadlines() {
+  // Check the peers first and advance afterwards. A peer may have done its part
+  // just before it left, and then the work moves and nothing has failed.
   const absl::Status peers = backend_->CheckPeers();
   const bool moved = AdvanceLocked();
   if (!moved && !peers.ok() && HasPending()) Fail(peers);
 
-  const bool was_suspended = suspension_.Expired();
-  suspension_ = Deadline::After(kSuspensionGap);
-  for (Lane& lane : lanes_) {
-    if (!lane.oldest) continue;
-    if (!lane.deadline || was_suspended) {
-      lane.deadline = Deadline::After(options_.timeout);
+  const bool was_suspended = suspension_deadline_.Expired();
+  suspension_deadline_ = Deadline::After(kSuspensionGap);
+  for (Queue& queue : queues_) {
+    if (!queue.oldest) continue;
+    if (!queue.deadline || was_suspended) {
+      queue.deadline = Deadline::After(options_.timeout);
     }
-    if (lane.deadline->Expired()) Fail(GiveUpOn(*lane.oldest));
+    if (queue.deadline->Expired()) Fail(ExplainTimeout(*queue.oldest));
   }
   return moved || !failure_.ok();
 }
 
-absl::Status Scheduler::GiveUpOn(const Work& late) {
+absl::Status Scheduler::ExplainTimeout(const Work& late) {
+  // On a host backend, work that is not running waits for this rank's own
+  // stream or copies, so no peer is to blame.
   const bool has_begun =
       late.stage() == Work::Stage::kRunning || !stream_.is_cpu();
   const absl::Status stragglers =
       has_begun ? backend_->BlameStragglers(late.operation())
                 : Blame(DeadlineExceeded("its own stream has not got this far"),
                         {options_.self.rank});
-  // Asking takes time, in which a peer may have found the cause.
+  // BlameStragglers takes time, in which a peer may have reported the real
+  // cause.
   TANDEM_RETURN_IF_ERROR(backend_->CheckPeers());
   return Annotate(
       stragglers,
@@ -294,11 +312,11 @@ absl::Status Scheduler::GiveUpOn(const Work& late) {
                       absl::FormatDuration(options_.timeout)));
 }
 
-void Scheduler::Drive(absl::Duration patience, Deadline deadline,
+void Scheduler::Drive(absl::Duration yield_time, Deadline deadline,
                       absl::FunctionRef<bool()> is_over) {
-  Spinner spinner(options_.crowded, patience);
+  Spinner spinner(options_.oversubscribed, yield_time);
   do {
-    if (Advance() || (!spinner.Pause() && SleepOrGiveUp(deadline, is_over))) {
+    if (Advance() || (!spinner.Pause() && CheckAndSleep(deadline, is_over))) {
       spinner.Reset();
     }
   } while (!is_over() &&
@@ -308,23 +326,23 @@ void Scheduler::Drive(absl::Duration patience, Deadline deadline,
 void Scheduler::DriveAsWaiter(Deadline deadline,
                               absl::FunctionRef<bool()> is_over) {
   waiters_.fetch_add(1);
-  Drive(kWaiterPatience, deadline, is_over);
+  Drive(kWaiterYieldTime, deadline, is_over);
   // A loop of short waits never gets as far as sleeping, and keeps the helper
-  // away, so it must look for failures here. The deadline has passed.
-  if (!is_over()) SleepOrGiveUp(deadline, is_over);
+  // away, so peers and deadlines must be checked here. `deadline` has passed,
+  // so this does not sleep.
+  if (!is_over()) CheckAndSleep(deadline, is_over);
   waiters_.fetch_sub(1);
-  if (helper_parked_.load() && HasPending()) SummonHelper();
+  if (helper_parked_.load() && HasPending()) WakeHelper();
 }
 
-// The slow path of a stalled operation. Returns whether it moved after all.
-bool Scheduler::SleepOrGiveUp(Deadline deadline,
+bool Scheduler::CheckAndSleep(Deadline deadline,
                               absl::FunctionRef<bool()> is_over) {
   EventCount& event_count = backend_->doorbell();
   const EventCount::Ticket ticket = event_count.PrepareWait();
   {
     const MutexLock lock(mutex_);
-    if (!HasPending() || is_over() || Inspect()) return true;
-    deadline = std::min(deadline, NextLook());
+    if (!HasPending() || is_over() || CheckPeersAndDeadlines()) return true;
+    deadline = std::min(deadline, NextPollTime());
     sleepers_.fetch_add(1, std::memory_order_relaxed);
   }
   event_count.Wait(ticket, deadline);
@@ -332,19 +350,19 @@ bool Scheduler::SleepOrGiveUp(Deadline deadline,
   return false;
 }
 
-Deadline Scheduler::NextLook() const {
-  Deadline look = Deadline::After(kPeerCheckInterval);
-  for (const Lane& lane : lanes_) {
-    look = std::min(look, lane.deadline.value_or(look));
+Deadline Scheduler::NextPollTime() const {
+  Deadline poll_time = Deadline::After(kPeerCheckInterval);
+  for (const Queue& queue : queues_) {
+    poll_time = std::min(poll_time, queue.deadline.value_or(poll_time));
   }
-  if (stream_.is_cpu()) return look;
-  for (const Work* work = lanes_[0].oldest.get(); work != nullptr;
+  if (stream_.is_cpu()) return poll_time;
+  for (const Work* work = queues_[0].oldest.get(); work != nullptr;
        work = work->next.get()) {
     if (work->awaits_backend()) {
-      return std::min(look, Deadline::After(kStreamPollInterval));
+      return std::min(poll_time, Deadline::After(kStreamPollInterval));
     }
   }
-  return look;
+  return poll_time;
 }
 
 void Scheduler::WakeSleepers() {
@@ -355,43 +373,46 @@ void Scheduler::WakeSleepers() {
 
 bool Scheduler::OrderOnDevice(const Work& work, const Stream& stream) {
   if (stream_.is_cpu() || stream.device() != stream_.device()) return false;
+  // From kFinishing on, the work's awaited event marks its end on the backend's
+  // stream.
   std::optional<Event> end;
-  for (const Deadline deadline = Deadline::After(kLaunchPatience); !end;
+  for (const Deadline deadline = Deadline::After(kLaunchTimeout); !end;
        std::this_thread::yield()) {
     if (deadline.Expired()) return false;
     const MutexLock lock(mutex_);
-    if (work.stage() < Work::Stage::kStoring) AdvanceLocked();
-    if (work.stage() >= Work::Stage::kStoring) end = work.gate();
+    if (work.stage() < Work::Stage::kFinishing) AdvanceLocked();
+    if (work.stage() >= Work::Stage::kFinishing) end = work.awaited_event();
   }
   end->WaitOn(stream);
   return true;
 }
 
-void Scheduler::Finish(Lane& lane, Work& work, absl::Status status) {
+void Scheduler::Finish(Queue& queue, Work& work, absl::Status status) {
   Ref<Work>& link =
-      work.previous != nullptr ? work.previous->next : lane.oldest;
+      work.previous != nullptr ? work.previous->next : queue.oldest;
   const Ref<Work> held = std::exchange(link, std::move(work.next));
-  (link ? link->previous : lane.newest) = work.previous;
-  if (work.previous == nullptr) lane.deadline.reset();
-  if (work.stage() != Work::Stage::kRunning) --lane.not_running;
-  uint64_t settled = issued_.load(std::memory_order_relaxed);
-  for (const Lane& each : lanes_) {
-    if (each.oldest) settled = std::min(settled, each.oldest->number());
+  (link ? link->previous : queue.newest) = work.previous;
+  if (work.previous == nullptr) queue.deadline.reset();
+  if (work.stage() != Work::Stage::kRunning) --queue.not_running;
+  uint64_t first_pending = issued_.load(std::memory_order_relaxed);
+  for (const Queue& each : queues_) {
+    if (each.oldest) {
+      first_pending = std::min(first_pending, each.oldest->number());
+    }
   }
-  settled_.store(settled, std::memory_order_relaxed);
+  first_pending_.store(first_pending, std::memory_order_relaxed);
   work.Describe(status.ok() ? OperationRecord::State::kSucceeded
                             : OperationRecord::State::kFailed,
                 TickClock::Now(), recorder_.Next());
   work.Finish(std::move(status));
 }
 
-// The one routine for every failure: record it, stop the transport, and only
-// then give the buffers back.
 void Scheduler::Fail(absl::Status cause) {
   if (!failure_.ok()) return;
   failure_ = Annotate(cause, "the group has failed");
   backend_->Fail(cause);
-  // Before any future says so, after which the program may well exit.
+  // Write the trace before any future fails, since the program may exit as soon
+  // as one does.
   const absl::Status written =
       options_.trace_path.empty()
           ? absl::OkStatus()
@@ -402,56 +423,58 @@ void Scheduler::Fail(absl::Status cause) {
                   RanksAtFault(cause));
   }
   const internal::DeferUserCode defer(*options_.callbacks);
-  for (Lane& lane : lanes_) {
-    while (Work* work = lane.oldest.get()) {
+  for (Queue& queue : queues_) {
+    while (Work* work = queue.oldest.get()) {
       if (!stream_.is_cpu() && work->stage() == Work::Stage::kRunning) {
-        stranded_.push_back(work->TakeBuffers());
+        buffers_held_until_close_.push_back(work->TakeBuffers());
       }
-      Finish(lane, *work, Annotate(cause, work->operation().Describe()));
+      Finish(queue, *work, Annotate(cause, work->operation().Describe()));
     }
   }
   backend_->doorbell().NotifyAll();
 }
 
 void Scheduler::RunHelper() {
-  uint64_t issued_at_last_look = 0;
-  int idle_looks = 0;
+  uint64_t issued_at_last_poll = 0;
+  int idle_polls = 0;
   while (true) {
-    const bool summoned = helper_summoned_.exchange(0) != 0;
+    const bool was_woken = helper_wake_requested_.exchange(0) != 0;
     if (helper_stopping_.load()) return;
-    // What was issued since the last look will most likely get a waiter.
+    // Leave alone what was issued since the last poll, which will most likely
+    // get a waiter, unless the helper was woken to take it over.
     const uint64_t issued = issued_.load();
-    const bool neglected =
-        settled_.load() < (summoned ? issued : issued_at_last_look);
-    if (neglected && waiters_.load() == 0) {
-      Drive(kHelperPatience, Deadline::Never(),
+    const bool has_stale_work =
+        first_pending_.load() < (was_woken ? issued : issued_at_last_poll);
+    if (has_stale_work && waiters_.load() == 0) {
+      Drive(kHelperYieldTime, Deadline::Never(),
             [&] { return !HasPending() || waiters_.load() > 0; });
     }
-    idle_looks = issued == issued_at_last_look
-                     ? std::min(idle_looks + 1, kIdleLooksBeforeParking)
+    idle_polls = issued == issued_at_last_poll
+                     ? std::min(idle_polls + 1, kIdlePollsBeforeParking)
                      : 0;
-    issued_at_last_look = issued;
-    const bool parked = idle_looks == kIdleLooksBeforeParking && ParkHelper();
+    issued_at_last_poll = issued;
+    const bool parked = idle_polls == kIdlePollsBeforeParking && ParkHelper();
     tandem::internal::FutexWait(
-        helper_summoned_, 0,
-        parked ? Deadline::Never() : Deadline::After(kHelperInterval));
+        helper_wake_requested_, 0,
+        parked ? Deadline::Never() : Deadline::After(kHelperPollInterval));
     helper_parked_.store(false);
   }
 }
 
-// Whoever then issues work, or stops waiting while some is pending, sees the
-// flag and summons the helper.
 bool Scheduler::ParkHelper() {
   const MutexLock lock(mutex_);
+  // Set the flag before reading `waiters_`. DriveAsWaiter does the reverse
+  // without the lock, so at least one of the two sees the other's change.
   helper_parked_.store(true);
-  const bool needless = !HasPending() || waiters_.load() > 0;
-  helper_parked_.store(needless);
-  return needless;
+  const bool can_park = !HasPending() || waiters_.load() > 0;
+  helper_parked_.store(can_park);
+  return can_park;
 }
 
-void Scheduler::SummonHelper() {
-  if (helper_summoned_.exchange(1) == 0)
-    tandem::internal::FutexWakeAll(helper_summoned_);
+void Scheduler::WakeHelper() {
+  if (helper_wake_requested_.exchange(1) == 0) {
+    tandem::internal::FutexWakeAll(helper_wake_requested_);
+  }
 }
 
 }  // namespace tandem::c10d

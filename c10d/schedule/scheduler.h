@@ -24,140 +24,266 @@
 
 namespace tandem::c10d {
 
-// Runs a group's operations in order on its backend, and ends each in time.
+// Runs a group's operations on its backend in order, enforces their deadlines,
+// and makes their futures final.
 //
-// Operations are advanced by whoever is there: the call that issues one, a
-// thread that waits for one, or the helper thread. Issuing and then waiting
-// thus takes no wake-up, system call or heap allocation. The helper looks once
-// a millisecond while the group is in use, and takes over what it finds
-// neglected.
+// Queues. Each pending operation is a Work in one of two queues: one for
+// collectives, and one for sends and receives. Work starts in the order of its
+// queue, and the queues do not wait for each other. A device backend's stream
+// puts all operations in one order, so it uses only the first queue.
 //
-// The first error fails all pending work, and the group for good.
+// Threads. Work is advanced by whichever of these threads is available:
 //
-// Thread-safe. Futures keep it alive, so that they can advance it.
+//   - the issuer: Submit advances the new work once before it returns;
+//   - a waiter: a thread that waits for a future advances all pending work,
+//     first spinning, then yielding, then sleeping on the backend's event
+//     count;
+//   - the helper thread, for work that nobody waits for.
+//
+// Issuing and then waiting thus takes no wake-up, system call or heap
+// allocation. The helper polls once a millisecond while the group is in use. If
+// work has been pending since its previous poll and there is no waiter, it
+// advances the work as a waiter would, until one comes. When the group is idle
+// the helper parks: it sleeps until WakeHelper is called.
+//
+// Failure. Lost peers and deadlines are checked off the fast path, mainly
+// before a thread sleeps. The first error goes to Fail, which fails all pending
+// work and leaves the group permanently failed.
+//
+// Invariants:
+//
+//   - `mutex_` guards the queues and the Work in them, and is held for every
+//     call to a non-const method of the backend other than doorbell().
+//   - User code never runs under `mutex_`. Callbacks and deleters that become
+//     due there are passed to Options::callbacks.
+//   - While work is pending, either there is a waiter or the helper is not
+//     parked, so work finishes whether or not anyone waits for it.
+//   - After a failure both queues are empty, and stay so.
+//
+// The owner must call Drain and then Close. Thread-safe. Futures keep the
+// scheduler alive, so that they can advance it.
 class Scheduler : public std::enable_shared_from_this<Scheduler> {
  public:
   struct Options {
+    // This rank, for the flight record and for error messages.
     Member self;
+    // How long an operation may be pending once it is the oldest in its queue.
     absl::Duration timeout;
-    bool crowded;         // Whether ranks outnumber their cores.
-    Executor* callbacks;  // Must last until Close has returned.
-    std::string
-        trace_path;  // Where a failure adds the flight record, or empty.
+    // Whether the ranks outnumber their cores, which makes spinning useless.
+    bool oversubscribed;
+    // Runs the user's callbacks and deleters. Must last until Close has
+    // returned.
+    Executor* callbacks;
+    // The trace file to which a failure adds the flight record, or empty.
+    std::string trace_path;
   };
 
+  // Creates a scheduler and starts its helper thread.
   static absl::StatusOr<std::shared_ptr<Scheduler>> Start(
       std::unique_ptr<Backend> backend, Options options);
 
+  // Use Start instead: the constructor does not start the helper thread.
   Scheduler(std::unique_ptr<Backend> backend, Options options);
   ~Scheduler();
 
   const Backend& backend() const { return *backend_; }
 
-  // Work to fill in and submit. It is recycled once all have let go of it.
+  // Returns a Work for the caller to fill in and Submit. It reuses one from the
+  // pool that nothing else refers to any more, if it can.
   Ref<Work> NewWork();
+
+  // Gives `work` its sequence number, queues it, advances it once, and returns
+  // its future. Returns a failed future if the group is closed or has failed.
   Future<> Submit(Ref<Work> work);
 
+  // Fails the group with `cause`. A group that is closed and has nothing
+  // pending is not failed, but CheckPeers reports the abort.
   void Abort(const absl::Status& cause);
 
-  // Returns the group's failure: one that it had, one that the peers show, or
-  // else `cause`.
+  // Fails the group unless it is already failed or closed, and returns its
+  // failure. That is the one it already had, or else the one that
+  // Backend::CheckPeers reports, or else `cause`.
   absl::Status EnsureFailed(const absl::Status& cause);
 
+  // Returns how many collectives have been submitted.
   uint64_t num_collectives() const {
     return collectives_.load(std::memory_order_relaxed);
   }
+
+  // Returns the recent and pending operations. If a peer has reported a
+  // failure, the group fails first, so that the record shows it.
   FlightRecord flight_record();
 
-  // Refuses new work, and waits for what is pending.
+  // Refuses new work, and blocks until nothing is pending.
   void Drain();
 
-  // Called once, after Drain. Returns the group's failure, if any.
+  // Stops the helper thread and closes the backend. Returns the group's
+  // failure, if it had one. Must be called once, after Drain.
   absl::Status Close();
 
-  // See Backend::CheckPeers. After Close it also tells of an Abort since.
+  // Returns Cancelled if Abort has been called, and otherwise the result of
+  // Backend::CheckPeers. After Close, the store's host polls this to learn that
+  // it should stop waiting for the other ranks.
   absl::Status CheckPeers();
 
  private:
   friend class Work;
   class PriorityLock;
 
-  // Pending work that starts in the order of its issue.
-  struct Lane {
-    Work::Stage handover;  // What one must reach before the next may start.
+  // A doubly linked list of pending work, which starts in the order of its
+  // issue.
+  struct Queue {
+    // The stage that a Work must reach before the one behind it may start.
+    Work::Stage next_starts_at;
+
     Ref<Work> oldest;
     Work* newest = nullptr;
-    int not_running = 0;  // How many are at another stage.
-    // Of the oldest. It is set when that is first seen stalled, which keeps the
-    // clock off the fast path.
+
+    // How many of the queue's Works are at a stage other than kRunning.
+    int not_running = 0;
+
+    // The deadline of the oldest Work. CheckPeersAndDeadlines sets it when it
+    // first sees that Work, which keeps the clock off the fast path.
     std::optional<Deadline> deadline;
   };
 
-  // Each returns whether anything changed.
+  // Takes the lock, after any PriorityLock that is waiting for it, and calls
+  // AdvanceLocked.
   bool Advance() ABSL_LOCKS_EXCLUDED(mutex_);
-  bool AdvanceLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool AdvanceFrom(Lane& lane, Work* work)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool Inspect() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  void Drive(absl::Duration patience, Deadline deadline,
+  // Advances both queues once, and returns whether anything changed.
+  bool AdvanceLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Steps `work`, and then each Work behind it in `queue` that may start. It
+  // finishes those that are done, and fails the group on an error. Returns
+  // whether anything changed.
+  bool AdvanceFrom(Queue& queue, Work* work)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Advances both queues, and fails the group if work is stalled on a lost peer
+  // or has passed its deadline. Returns whether anything moved or the group has
+  // failed.
+  bool CheckPeersAndDeadlines() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Advances the queues until `is_over` returns true or `deadline` passes.
+  // While nothing moves it spins, then yields for `yield_time`, and then
+  // sleeps. `is_over` may be called with or without the lock.
+  void Drive(absl::Duration yield_time, Deadline deadline,
              absl::FunctionRef<bool()> is_over);
+
+  // Calls Drive for a thread that waits for a future or for Drain. The helper
+  // leaves the work to that thread meanwhile.
   void DriveAsWaiter(Deadline deadline, absl::FunctionRef<bool()> is_over);
-  bool SleepOrGiveUp(Deadline deadline, absl::FunctionRef<bool()> is_over)
+
+  // The slow path of Drive. Returns true at once if there is nothing left to
+  // wait for, or if CheckPeersAndDeadlines changes anything. Otherwise it
+  // sleeps on the backend's event count, at most until `deadline` or the next
+  // poll time, and returns false.
+  bool CheckAndSleep(Deadline deadline, absl::FunctionRef<bool()> is_over)
       ABSL_LOCKS_EXCLUDED(mutex_);
-  Deadline NextLook() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Returns when a sleeping thread must wake even if it is not notified: to
+  // check the peers, to enforce a deadline, or to poll a device backend.
+  Deadline NextPollTime() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Wakes the threads that sleep in CheckAndSleep, if there are any.
   void WakeSleepers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Makes `stream` wait on the device for the end of `work`, without waiting
+  // for it on the host. Returns false if `stream` is not on the backend's
+  // device, or if the backend does not queue the work within kLaunchTimeout.
   bool OrderOnDevice(const Work& work, const Stream& stream)
       ABSL_LOCKS_EXCLUDED(mutex_);
 
-  void Finish(Lane& lane, Work& work, absl::Status status)
+  // Removes `work` from `queue`, adds it to the flight record, and makes its
+  // future final with `status`.
+  void Finish(Queue& queue, Work& work, absl::Status status)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Handles every failure of the group; only the first call has any effect. It
+  // records `cause`, stops the backend, writes the flight record, and only then
+  // fails all pending work, which releases its buffers.
   void Fail(absl::Status cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  void NoticeReportedFailure() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  FlightRecord ReadFlightRecord() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status GiveUpOn(const Work& late) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Fails an idle group if a peer has reported a failure, which no pending
+  // operation would discover. It ignores a peer that is merely gone
+  // (Unavailable): that peer may have done all its part, and only an operation
+  // that stalls can tell otherwise.
+  void AdoptPeerFailure() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  bool HasPending() const { return settled_.load() != issued_.load(); }
+  // Returns the records of the finished operations and of all pending work.
+  FlightRecord ReadFlightRecord() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Returns the error with which to fail the group now that `late` has passed
+  // its deadline. It names the ranks that hold the operation up, unless a peer
+  // has reported a cause meanwhile.
+  absl::Status ExplainTimeout(const Work& late)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Returns whether any work is pending. It does not need the lock.
+  bool HasPending() const { return first_pending_.load() != issued_.load(); }
+
+  // The body of the helper thread. Returns once Close has been called.
   void RunHelper();
+
+  // Marks the helper as parked if nothing is pending or a waiter is advancing
+  // the work, and returns whether it did. A thread that then issues work, or
+  // stops waiting while some is pending, sees the mark and wakes the helper.
   bool ParkHelper() ABSL_LOCKS_EXCLUDED(mutex_);
-  void SummonHelper();
+
+  // Makes the helper poll at once, and take over any work that has no waiter.
+  void WakeHelper();
 
   const std::unique_ptr<Backend> backend_;
-  const Stream stream_;  // The backend's.
+  const Stream stream_;  // The backend's; the CPU's for a host backend.
   const Options options_;
   const TickClock clock_;
 
   Mutex mutex_;
-  // Collectives, and transfers. A backend's stream is one order for both, so
-  // there the first lane has all.
-  std::array<Lane, 2> lanes_ ABSL_GUARDED_BY(mutex_);
-  std::atomic<uint64_t> collectives_ = 0;  // Written under the lock.
-  Deadline suspension_ ABSL_GUARDED_BY(mutex_) = Deadline::Never();
+
+  // The queue of collectives, and the queue of sends and receives. With a
+  // device backend, the first holds both kinds.
+  std::array<Queue, 2> queues_ ABSL_GUARDED_BY(mutex_);
+
+  // How many collectives have been submitted. Written under the lock.
+  std::atomic<uint64_t> collectives_ = 0;
+
+  // kSuspensionGap after the last CheckPeersAndDeadlines. If the next check
+  // finds it expired, the process is taken to have been suspended.
+  Deadline suspension_deadline_ ABSL_GUARDED_BY(mutex_) = Deadline::Never();
+
+  // The group's first error, or OK.
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
-  // Of work that failed while the backend was putting it on its stream.
-  std::vector<Buffers> stranded_ ABSL_GUARDED_BY(mutex_);
+
+  // The buffers of work that failed while a device backend was putting it on
+  // its stream. The device may touch them until the backend has closed.
+  std::vector<Buffers> buffers_held_until_close_ ABSL_GUARDED_BY(mutex_);
+
   FlightRecorder recorder_ ABSL_GUARDED_BY(mutex_);
-  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;  // Set by Drain.
 
-  // Whoever sets the flag has the array. It is never waited for, and stays set
-  // after Close.
-  std::atomic_flag recycling_;
-  std::array<Ref<Work>, 16> recent_;
+  // Works that NewWork reuses, to avoid a heap allocation for each operation.
+  // The thread that sets the flag has the pool to itself. NewWork never waits
+  // for the flag, and allocates instead. Close leaves it set.
+  std::atomic_flag work_pool_in_use_;
+  std::array<Ref<Work>, 16> work_pool_;
 
-  // Written under the lock. The helper looks at them without it, so that it
-  // never holds up a busy rank.
+  // How many operations of any kind have been submitted, and the number of the
+  // oldest that is pending (`issued_`, if none is). Both are written under the
+  // lock. The helper reads them without it, so that it never holds up a busy
+  // rank.
   std::atomic<uint64_t> issued_ = 0;
-  // How many of the first have all finished.
-  std::atomic<uint64_t> settled_ = 0;
+  std::atomic<uint64_t> first_pending_ = 0;
 
-  std::atomic<bool> aborted_ = false;
-  std::atomic<int> priority_callers_ = 0;
-  std::atomic<int> waiters_ = 0;
-  std::atomic<int> sleepers_ = 0;  // On the backend's event_count.
+  std::atomic<bool> aborted_ = false;      // Whether Abort has been called.
+  std::atomic<int> priority_callers_ = 0;  // Threads awaiting a PriorityLock.
+  std::atomic<int> waiters_ = 0;           // Threads in DriveAsWaiter.
+  std::atomic<int> sleepers_ = 0;          // Threads asleep in CheckAndSleep.
+
   std::atomic<bool> helper_parked_ = false;
   std::atomic<bool> helper_stopping_ = false;
-  std::atomic<uint32_t> helper_summoned_ = 0;  // The futex on which it sleeps.
+  // The futex on which the helper sleeps. WakeHelper sets it to 1.
+  std::atomic<uint32_t> helper_wake_requested_ = 0;
   std::thread helper_;
 };
 

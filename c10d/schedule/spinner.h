@@ -11,33 +11,37 @@
 
 namespace tandem::c10d {
 
-// Paces the start of a wait for another core: first it spins, then it yields,
-// and then it tells the caller to sleep.
+// Paces a loop that polls for something another core will do: first it spins,
+// then it yields, and then it tells the caller to sleep.
 //
-// Waking a sleeper takes tens of microseconds, far longer than a small
-// collective. Yielding costs a tenth of that and lets a peer on this very core
+// Waking a sleeping thread takes tens of microseconds, far longer than a small
+// collective. Yielding costs a tenth of that, and lets a peer on the same core
 // run.
+//
+// Thread-compatible.
 class Spinner {
  public:
-  // A `crowded` rank has no core of its own, so spinning could only delay the
-  // peer that it waits for.
-  Spinner(bool crowded, absl::Duration patience)
-      : max_spins_(crowded ? 0 : kSpins), patience_(patience) {}
+  // `yield_time` is how long to yield before sleeping. An `oversubscribed` rank
+  // has no core of its own, so it does not spin: that could only delay the peer
+  // that it waits for.
+  Spinner(bool oversubscribed, absl::Duration yield_time)
+      : max_spins_(oversubscribed ? 0 : kSpins), yield_time_(yield_time) {}
 
-  // Returns false once the caller should sleep instead.
+  // Spins or yields once and returns true, or returns false if the caller
+  // should sleep instead.
   bool Pause() {
     if (spins_ < max_spins_) {
       ++spins_;
       hwy::Pause();
       return true;
     }
-    if (!yield_until_) yield_until_ = Deadline::After(patience_);
+    if (!yield_until_) yield_until_ = Deadline::After(yield_time_);
     if (yield_until_->Expired()) return false;
     sched_yield();
     return true;
   }
 
-  // Starts a new wait.
+  // Starts again from spinning. Call it when the loop has made progress.
   void Reset() {
     spins_ = 0;
     yield_until_.reset();
@@ -47,9 +51,9 @@ class Spinner {
   static constexpr int kSpins = 200;  // Several microseconds.
 
   const int max_spins_;
-  const absl::Duration patience_;
+  const absl::Duration yield_time_;
   int spins_ = 0;
-  std::optional<Deadline> yield_until_;
+  std::optional<Deadline> yield_until_;  // Set at the first yield.
 };
 
 }  // namespace tandem::c10d

@@ -8,11 +8,12 @@
 namespace tandem::c10d {
 
 absl::StatusOr<Staging::Route> Staging::RouteFor(const Storage& storage) {
-  if (Reaches(storage)) return own_;
+  if (BackendCanAccess(storage)) return backend_route_;
   const Device device = storage.stream().device();
-  if (!own_.stream.is_cpu()) {
-    return Unimplemented("a tensor is on %s, and it takes only those on %s",
-                         device.name(), own_.stream.device().name());
+  if (!backend_route_.stream.is_cpu()) {
+    return Unimplemented(
+        "a tensor is on %s, and the backend takes only those on %s",
+        device.name(), backend_route_.stream.device().name());
   }
   const MutexLock lock(mutex_);
   if (!by_gpu_.contains(device.index())) {
@@ -34,35 +35,39 @@ absl::StatusOr<Bytes> Buffers::Pack(absl::Span<const Tensor> tensors,
     if (tensor.numel() == 0) continue;
     TANDEM_ASSIGN_OR_RETURN(const Staging::Route route,
                             staging.RouteFor(tensor.storage()));
+    // If any tensor is copied by a device's stream, the buffer must be memory
+    // that suits that device.
     if (!memory || !route.stream.is_cpu()) memory = route.memory;
     if (__builtin_add_overflow(bytes, tensor.nbytes(), &bytes)) {
-      bytes = SIZE_MAX;
+      bytes = SIZE_MAX;  // Makes the allocation fail.
     }
     copies_.push_back({tensor, Tensor(), route.stream, reads, writes});
   }
   if (!memory) return Bytes();
 
-  const absl::StatusOr<Storage> room =
+  const absl::StatusOr<Storage> packed_storage =
       memory->Allocate(bytes, staging.backend_stream());
-  TANDEM_RETURN_IF_ERROR(Annotate(room.status(), "cannot pack the tensors"));
+  TANDEM_RETURN_IF_ERROR(
+      Annotate(packed_storage.status(), "cannot pack the tensors"));
   size_t offset = 0;
-  for (Packing& copy : absl::MakeSpan(copies_).subspan(first)) {
+  for (PackedCopy& copy : absl::MakeSpan(copies_).subspan(first)) {
     TANDEM_ASSIGN_OR_RETURN(
-        copy.packed, Tensor::View(*room, copy.original.shape(), {}, offset,
-                                  copy.original.dtype()));
+        copy.packed, Tensor::View(*packed_storage, copy.original.shape(), {},
+                                  offset, copy.original.dtype()));
     offset += copy.original.nbytes();
   }
-  return Bytes(static_cast<std::byte*>(room->data()), bytes);
+  return Bytes(static_cast<std::byte*>(packed_storage->data()), bytes);
 }
 
-Future<> Buffers::Copy(bool loads) const {
+Future<> Buffers::Copy(bool copies_in) const {
   std::vector<Future<>> ends;
   const Stream* last_stream = nullptr;
-  for (const Packing& copy : copies_) {
-    if (!(loads ? copy.reads : copy.writes)) continue;
-    Future<> end = loads ? copy.packed.CopyFrom(copy.original, copy.stream)
-                         : copy.original.CopyFrom(copy.packed, copy.stream);
-    // On one stream, the last copy stands for those before it.
+  for (const PackedCopy& copy : copies_) {
+    if (!(copies_in ? copy.reads : copy.writes)) continue;
+    Future<> end = copies_in ? copy.packed.CopyFrom(copy.original, copy.stream)
+                             : copy.original.CopyFrom(copy.packed, copy.stream);
+    // A stream runs its copies in order, so waiting for the later one is
+    // enough.
     if (last_stream != nullptr && *last_stream == copy.stream &&
         !ends.back().HasFailed()) {
       ends.pop_back();

@@ -1,4 +1,8 @@
-// How tensors become the contiguous bytes that a backend can reach.
+// Turns an operation's tensors into contiguous bytes that the backend can
+// access. A single contiguous tensor in such memory is used in place. A strided
+// tensor, a list of tensors, or a GPU's tensor for a host backend is packed: it
+// is copied into a temporary buffer before the operation, out of it afterwards,
+// or both.
 
 #ifndef TANDEM_C10D_SCHEDULE_STAGING_H_
 #define TANDEM_C10D_SCHEDULE_STAGING_H_
@@ -16,88 +20,107 @@
 
 namespace tandem::c10d {
 
-// The memory and streams through which one group copies.
+// Chooses the memory and the stream with which one group packs a tensor.
 //
 // Thread-safe.
 class Staging {
  public:
+  // How to pack the tensors of one device.
   struct Route {
-    Allocator memory;  // For the backend's side of a copy.
-    Stream stream;     // That copies.
+    Allocator memory;  // Allocates the packed bytes.
+    Stream stream;     // Runs the copies.
   };
 
   explicit Staging(const Backend& backend)
-      : own_{backend.allocator(), backend.stream()} {}
+      : backend_route_{backend.allocator(), backend.stream()} {}
 
-  const Stream& backend_stream() const { return own_.stream; }
+  const Stream& backend_stream() const { return backend_route_.stream; }
 
-  // Whether the backend can use the bytes of `storage` where they are.
-  bool Reaches(const Storage& storage) const {
-    if (own_.stream.is_cpu() && storage.is_cpu()) return true;
+  // Returns whether the backend can use the bytes of `storage` where they are.
+  bool BackendCanAccess(const Storage& storage) const {
+    if (backend_route_.stream.is_cpu() && storage.is_cpu()) return true;
     const Device device = storage.stream().device();
-    return own_.stream.is_cpu() ? device.has_host_memory()
-                                : device == own_.stream.device();
+    return backend_route_.stream.is_cpu()
+               ? device.has_host_memory()
+               : device == backend_route_.stream.device();
   }
 
-  // A GPU's tensors get to a backend on the host through pinned memory.
+  // Returns the route for a tensor in `storage`. That is the backend's own
+  // allocator and stream if it can access the storage. A GPU's tensor reaches a
+  // host backend through pinned memory, on a stream kept for that GPU. A device
+  // backend refuses tensors from elsewhere with Unimplemented.
   absl::StatusOr<Route> RouteFor(const Storage& storage);
 
  private:
-  const Route own_;
+  const Route backend_route_;
   Mutex mutex_;
+  // The routes through pinned memory, by device index. Created on first use.
   std::map<int, Route> by_gpu_ ABSL_GUARDED_BY(mutex_);
 };
 
-// Holds the tensors of one operation, and the packed copies of those that the
-// backend cannot use as they are.
+// Keeps the tensors of one operation alive, and owns the packed copies of those
+// that the backend cannot use in place.
 //
 // Thread-compatible.
 class Buffers {
  public:
-  // Returns the elements of `tensors`, which have one type, end to end.
+  // Adds `tensors`, which have one element type, and returns the bytes in which
+  // the backend will find their elements end to end. `reads` and `writes` say
+  // what the operation does with them, and so whether CopyIn and CopyOut copy
+  // them if they are packed.
   absl::StatusOr<Bytes> Add(absl::Span<const Tensor> tensors, bool reads,
                             bool writes, Staging& staging) {
     if (tensors.size() != 1 || !tensors[0].is_contiguous() ||
-        !staging.Reaches(tensors[0].storage())) {
+        !staging.BackendCanAccess(tensors[0].storage())) {
       return Pack(tensors, reads, writes, staging);
     }
     const Tensor& only = tensors[0];
     only.RecordStream(staging.backend_stream());
-    Hold(only.storage());
+    KeepAlive(only.storage());
     return Bytes(only.data<std::byte>(), only.nbytes());
   }
 
-  void Hold(const Storage& storage) { held_.push_back(storage); }
+  // Keeps `storage` alive until Clear.
+  void KeepAlive(const Storage& storage) { storages_.push_back(storage); }
 
-  // These copy into the packed bytes, and out of them. Neither is done at
-  // issue, when earlier operations may still be writing the tensors.
-  Future<> Load() const {
-    return copies_.empty() ? Future<>() : Copy(/*loads=*/true);
-  }
-  Future<> Store() const {
-    return copies_.empty() ? Future<>() : Copy(/*loads=*/false);
+  // Starts to copy the tensors that the operation reads into their packed
+  // bytes. It is called when the operation's turn comes and not at its issue,
+  // when earlier operations may still be writing the tensors.
+  Future<> CopyIn() const {
+    return copies_.empty() ? Future<>() : Copy(/*copies_in=*/true);
   }
 
+  // Starts to copy the packed bytes into the tensors that the operation writes.
+  Future<> CopyOut() const {
+    return copies_.empty() ? Future<>() : Copy(/*copies_in=*/false);
+  }
+
+  // Releases all tensors and packed bytes.
   void Clear() {
-    held_.clear();
+    storages_.clear();
     copies_.clear();
   }
 
  private:
-  struct Packing {
+  // A tensor that is packed, and its share of the packed bytes.
+  struct PackedCopy {
     Tensor original;
     Tensor packed;
-    Stream stream;
+    Stream stream;  // Runs the copies between the two.
     bool reads;
     bool writes;
   };
 
+  // The slow path of Add. Allocates one buffer for all of `tensors`, and notes
+  // the copies to make. It copies nothing yet.
   absl::StatusOr<Bytes> Pack(absl::Span<const Tensor> tensors, bool reads,
                              bool writes, Staging& staging);
-  Future<> Copy(bool loads) const;
 
-  std::vector<Storage> held_;
-  std::vector<Packing> copies_;
+  // Starts the copies of CopyIn or CopyOut, and returns a future for them all.
+  Future<> Copy(bool copies_in) const;
+
+  std::vector<Storage> storages_;  // Of the tensors that are used in place.
+  std::vector<PackedCopy> copies_;
 };
 
 }  // namespace tandem::c10d

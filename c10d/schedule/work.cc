@@ -8,8 +8,8 @@
 namespace tandem::c10d {
 
 void Work::Release() {
-  job_.buffers.Clear();
-  Enter(Stage::kDone, Event());
+  call_.buffers.Clear();
+  EnterStage(Stage::kDone, Event());
 }
 
 void Work::Start(uint64_t number) {
@@ -17,39 +17,44 @@ void Work::Start(uint64_t number) {
   number_ = number;
   issued_ticks_ = 0;
   stage_ = Stage::kWaiting;
-  gate_rings_ = awaits_backend_ = backend_is_done_ = false;
+  event_has_callback_ = awaits_backend_ = backend_is_done_ = false;
 }
 
 absl::StatusOr<bool> Work::Step(Backend& backend, const Stream& stream) {
   const Stage before = stage_;
   if (stage_ == Stage::kWaiting) {
-    if (!PassGateBefore(stream)) return StopAtGate(before);
-    Enter(Stage::kLoading, job_.buffers.Load());
+    if (!PollEventOrOrderStream(stream)) return StopAtEvent(before);
+    EnterStage(Stage::kPacking, call_.buffers.CopyIn());
   }
-  if (stage_ == Stage::kLoading) {
-    if (!PassGateBefore(stream)) return StopAtGate(before);
+  if (stage_ == Stage::kPacking) {
+    if (!PollEventOrOrderStream(stream)) return StopAtEvent(before);
     stage_ = Stage::kRunning;
-    backend.Begin(job_.operation);
+    backend.Begin(call_.operation);
   }
   if (stage_ == Stage::kRunning) {
     TANDEM_ASSIGN_OR_RETURN(const Progress progress,
-                            backend.Advance(job_.operation));
+                            backend.Advance(call_.operation));
     awaits_backend_ = progress < Progress::kQueued;
     if (awaits_backend_) {
       return progress == Progress::kMoved || stage_ != before;
     }
     backend_is_done_ = progress == Progress::kDone;
-    Enter(Stage::kStoring, job_.buffers.Store());
+    EnterStage(Stage::kFinishing, call_.buffers.CopyOut());
     if (!stream.is_cpu()) {
-      if (!gate().HasFailed()) Enter(Stage::kStoring, stream.Record());
-      // The stream is recorded on them, so they can be reused in its order.
-      job_.buffers.Clear();
+      if (!awaited_event().HasFailed()) {
+        EnterStage(Stage::kFinishing, stream.Record());
+      }
+      // Release the buffers early. The backend's stream is recorded on them, so
+      // the allocator reuses them only in that stream's order.
+      call_.buffers.Clear();
     }
   }
-  if (!PassGate()) return StopAtGate(before);
+  if (!PollEvent()) return StopAtEvent(before);
+  // The stream has passed an operation that was kQueued. The backend has yet to
+  // confirm that it succeeded.
   if (!backend_is_done_) {
     TANDEM_ASSIGN_OR_RETURN(const Progress progress,
-                            backend.Advance(job_.operation));
+                            backend.Advance(call_.operation));
     backend_is_done_ = progress == Progress::kDone;
     awaits_backend_ = !backend_is_done_;
   }
@@ -59,7 +64,7 @@ absl::StatusOr<bool> Work::Step(Backend& backend, const Stream& stream) {
 
 void Work::Describe(OperationRecord::State state, int64_t now_ticks,
                     OperationRecord& record) const {
-  const Operation& operation = job_.operation;
+  const Operation& operation = call_.operation;
   record.signature = operation.signature;
   record.bytes = std::max(operation.input.size(), operation.output.size());
   for (const Transfer& transfer : operation.transfers) {
@@ -73,8 +78,8 @@ void Work::Describe(OperationRecord::State state, int64_t now_ticks,
 }
 
 void Work::Finish(absl::Status status) {
-  if (job_.sender != nullptr && status.ok()) {
-    *job_.sender = job_.operation.transfers[0].peer;
+  if (call_.sender != nullptr && status.ok()) {
+    *call_.sender = call_.operation.transfers[0].peer;
   }
   Release();
   Finalize(std::move(status));
@@ -90,37 +95,37 @@ void Work::Drive(Deadline deadline) {
   scheduler_->DriveAsWaiter(deadline, [this] { return IsFinal(); });
 }
 
-void Work::OnCallbackAdded() { scheduler_->SummonHelper(); }
+void Work::OnCallbackAdded() { scheduler_->WakeHelper(); }
 
-inline void Work::Enter(Stage stage, Event gate) {
+inline void Work::EnterStage(Stage stage, Event awaited_event) {
   stage_ = stage;
-  job_.ready = std::move(gate);
-  gate_rings_ = false;
+  call_.ready = std::move(awaited_event);
+  event_has_callback_ = false;
 }
 
-inline bool Work::PassGate() {
-  if (gate().IsReady()) return !gate().HasFailed();
-  if (!std::exchange(gate_rings_, true)) RingAtGate();
+inline bool Work::PollEvent() {
+  if (awaited_event().IsReady()) return !awaited_event().HasFailed();
+  if (!std::exchange(event_has_callback_, true)) NotifyWhenEventIsReady();
   return false;
 }
 
-// A backend's stream can do the waiting, and then the host goes on.
-inline bool Work::PassGateBefore(const Stream& stream) {
-  if (stream.is_cpu() || gate().HasFailed()) return PassGate();
-  gate().WaitOn(stream);
+inline bool Work::PollEventOrOrderStream(const Stream& stream) {
+  if (stream.is_cpu() || awaited_event().HasFailed()) return PollEvent();
+  awaited_event().WaitOn(stream);
   return true;
 }
 
-void Work::RingAtGate() {
-  gate().OnReady([weak = std::weak_ptr(scheduler_)](const absl::Status&) {
-    if (const auto scheduler = weak.lock()) {
-      scheduler->backend_->doorbell().NotifyAll();
-    }
-  });
+void Work::NotifyWhenEventIsReady() {
+  awaited_event().OnReady(
+      [weak = std::weak_ptr(scheduler_)](const absl::Status&) {
+        if (const auto scheduler = weak.lock()) {
+          scheduler->backend_->doorbell().NotifyAll();
+        }
+      });
 }
 
-absl::StatusOr<bool> Work::StopAtGate(Stage before) const {
-  if (gate().HasFailed()) return gate().Wait();
+absl::StatusOr<bool> Work::StopAtEvent(Stage before) const {
+  if (awaited_event().HasFailed()) return awaited_event().Wait();
   return stage_ != before;
 }
 

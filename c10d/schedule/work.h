@@ -14,80 +14,128 @@ namespace tandem::c10d {
 
 class Scheduler;
 
-// One operation on its way from issue to its end. It is also the state of the
-// operation's future, which can thus advance it.
+// One operation, from its issue until it is final. A Work is also the shared
+// state of the operation's future, so a thread that polls or waits for the
+// future advances the scheduler.
 //
-// Its scheduler's lock guards all but the FutureState.
+// Step takes it through these stages. In all but kRunning it waits for one
+// event, the awaited event, and an error in that event fails the group.
+//
+//   stage       waits for
+//   kWaiting    its turn, and then for the caller's stream to reach the call
+//   kPacking    the copies of its inputs into packed bytes, if it has any
+//   kRunning    Backend::Advance to return kDone or kQueued
+//   kFinishing  the copies of its outputs out of packed bytes, if it has any;
+//               with a device backend, for that backend's stream to pass the
+//               operation, and then for Backend::Advance to return kDone
+//   kDone       nothing: the scheduler calls Finish
+//
+// With a device backend the host does not wait in the first two stages: it
+// makes the backend's stream wait for the event instead.
+//
+// Until Scheduler::Submit, only the issuing thread uses a Work. From then on
+// the scheduler's lock guards everything but the FutureState. The scheduler
+// reuses a Work once it is final and no future refers to it.
 class Work final : public internal::ValueState<void> {
  public:
-  enum class Stage {
-    kWaiting,  // For its turn, and for the caller's stream.
-    kLoading,  // Its inputs are being packed.
-    kRunning,  // The backend has it.
-    kStoring,  // Its outputs are being unpacked, or it is on the backend's
-               // stream.
-    kDone,
-  };
+  enum class Stage { kWaiting, kPacking, kRunning, kFinishing, kDone };
 
   explicit Work(std::shared_ptr<Scheduler> scheduler)
       : scheduler_(std::move(scheduler)) {}
 
-  // Its issuer fills in the job, and then either starts or releases it. That is
-  // done in place, since building and moving a Job takes as long as all the
-  // rest.
-  Job& job() { return job_; }
+  // Returns the call for the issuer to fill in, after which the Work must be
+  // either submitted or released. The call is filled in place, because building
+  // and moving a PreparedCall would take as long as all the rest of the issue.
+  PreparedCall& call() { return call_; }
+
+  // Makes the future pending and enters kWaiting. See number() for `number`.
   void Start(uint64_t number);
+
+  // Releases the call's buffers and its awaited event, and enters kDone. It
+  // does not make the future final.
   void Release();
 
-  // How many operations of any kind its group had before it.
+  // Returns how many operations of any kind this rank submitted to the group
+  // before this one.
   uint64_t number() const { return number_; }
-  Stage stage() const { return stage_; }
-  const Operation& operation() const { return job_.operation; }
 
-  // Whether only the backend keeps it from moving, and no stream.
+  Stage stage() const { return stage_; }
+  const Operation& operation() const { return call_.operation; }
+
+  // Returns whether the last Step stopped because the backend had not finished,
+  // and not because of the awaited event.
   bool awaits_backend() const { return awaits_backend_; }
 
-  // What its stage waits for; on the backend's stream, its end there.
-  const Event& gate() const { return job_.ready; }
+  // Returns the event that the current stage waits for. In kFinishing with a
+  // device backend, it marks the operation's end on the backend's stream.
+  const Event& awaited_event() const { return call_.ready; }
 
-  // Goes as far as one call to Backend::Advance takes it, and returns whether
-  // it moved. `stream` is the backend's.
+  // Goes through as many stages as it can without waiting, and returns whether
+  // anything moved. It stops at kRunning if one call to Backend::Advance does
+  // not complete that stage. `stream` is the backend's stream.
   absl::StatusOr<bool> Step(Backend& backend, const Stream& stream);
 
+  // Notes when the issuing call returned, as a reading of TickClock::Now.
   void set_issued_ticks(int64_t ticks) { issued_ticks_ = ticks; }
-  // The record's times are left for TickClock::Convert.
+
+  // Fills in `record` for the flight record. Its times are left as ticks, for
+  // TickClock::Convert.
   void Describe(OperationRecord::State state, int64_t now_ticks,
                 OperationRecord& record) const;
 
-  Buffers TakeBuffers() { return std::exchange(job_.buffers, {}); }
+  // Hands over the buffers, so that Finish does not release them.
+  Buffers TakeBuffers() { return std::exchange(call_.buffers, {}); }
+
+  // Reports the sender of a successful RecvFromAny, releases the buffers, and
+  // makes the future final with `status`.
   void Finish(absl::Status status);
 
+  // Poll and OrderOnDevice override FutureState, and forward to the scheduler.
   void Poll() override;
   bool OrderOnDevice(const Stream& stream) override;
 
-  // Its neighbours among the pending work.
+  // The neighbours in the scheduler's queue. Each Work owns the next newer one.
   Ref<Work> next;
   Work* previous = nullptr;
 
  private:
+  // Advances the scheduler on a waiter's thread, until this Work is final or
+  // `deadline` passes.
   void Drive(Deadline deadline) override;
+
+  // Wakes the helper thread, since a future with a callback may get no waiter.
   void OnCallbackAdded() override;
 
-  void Enter(Stage stage, Event gate);
-  // These return whether the gate has succeeded.
-  bool PassGate();
-  bool PassGateBefore(const Stream& stream);
-  void RingAtGate();
-  absl::StatusOr<bool> StopAtGate(Stage before) const;
+  // Enters `stage`, with a new event to wait for.
+  void EnterStage(Stage stage, Event awaited_event);
+
+  // Returns whether the awaited event has succeeded. If it is still pending,
+  // arranges for the scheduler's sleeping threads to be woken when it is ready.
+  bool PollEvent();
+
+  // Returns whether the Work may go on to its next stage. For a host backend
+  // this is PollEvent. For a device backend it makes `stream` wait for the
+  // event and returns true, unless the event has already failed.
+  bool PollEventOrOrderStream(const Stream& stream);
+
+  // Adds a callback to the awaited event that notifies the backend's event
+  // count.
+  void NotifyWhenEventIsReady();
+
+  // Returns the result of a Step that began at stage `before` and cannot get
+  // past the awaited event: the event's error, or else whether the stage
+  // changed.
+  absl::StatusOr<bool> StopAtEvent(Stage before) const;
 
   const std::shared_ptr<Scheduler> scheduler_;
-  Job job_;
+  PreparedCall call_;
   uint64_t number_ = 0;
-  int64_t issued_ticks_ = 0;  // Zero during the call that issues it.
+  int64_t issued_ticks_ = 0;  // Zero during the issuing call.
   Stage stage_ = Stage::kDone;
-  bool gate_rings_ = false;
+  // Whether NotifyWhenEventIsReady has been called for the awaited event.
+  bool event_has_callback_ = false;
   bool awaits_backend_ = false;
-  bool backend_is_done_ = false;
+  bool backend_is_done_ = false;  // Whether Advance has returned kDone.
 };
 
 }  // namespace tandem::c10d

@@ -1,6 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_library", "tandem_test")
 
-# A backend of one's own, from public targets alone.
+# An example of a user's own backend. It depends only on public targets.
 tandem_library(
     name = "store_backend",
     srcs = ["store_backend.cc"],
@@ -12,7 +12,7 @@ tandem_library(
     ],
 )
 
-# Tandem's own conformance suite, run on it.
+# Runs Tandem's conformance suite on the example backend.
 tandem_test(
     name = "store_backend_test",
     srcs = ["store_backend_test.cc"],

@@ -23,11 +23,18 @@ using tandem::c10d::OpKind;
 using tandem::c10d::Progress;
 using tandem::c10d::Signature;
 
-// By peer: a signature, and then the bytes.
-using Letters = std::vector<std::string>;
+// One message for each rank, or from each rank, indexed by rank. A message is
+// the bytes of the collective's Signature, followed by the payload.
+using Messages = std::vector<std::string>;
 
-// Calls to a store block, so a thread makes them. It sees only copies of the
-// tensors, and so a failure need not wait for it.
+// Runs every collective in the same way: each rank pushes one message to every
+// rank, itself included, and pops one from every rank. The store has a queue
+// for each ordered pair of ranks, and a "failure" key for the group's first
+// error. c10d/backend.h gives the contract of each method.
+//
+// Calls to a store block, and Begin and Advance must not, so a thread of the
+// backend's own exchanges the messages. That thread sees only copies of the
+// tensors, so Fail need not wait for it to stop.
 class Backend final : public tandem::c10d::Backend {
  public:
   Backend(int rank, absl::Span<const Member> members,
@@ -39,6 +46,7 @@ class Backend final : public tandem::c10d::Backend {
   std::string_view name() const override { return "store"; }
   tandem::c10d::EventCount& doorbell() override { return event_count_; }
 
+  // Refuses barriers, sends, receives and large collectives.
   absl::Status Supports(const Operation& operation) const override {
     if (operation.kind() == OpKind::kBarrier ||
         !IsCollective(operation.kind())) {
@@ -53,33 +61,38 @@ class Backend final : public tandem::c10d::Backend {
     return absl::OkStatus();
   }
 
+  // Copies the outgoing bytes into messages, and starts to exchange them on the
+  // backend's thread.
   void Begin(Operation& operation) override {
-    Letters letters(operation.ranks);
+    Messages messages(operation.ranks);
     for (int peer = 0; peer < operation.ranks; ++peer) {
       const Bytes bytes = operation.To(peer);
-      letters[peer]
+      messages[peer]
           .assign(reinterpret_cast<const char*>(&operation.signature),
                   sizeof(Signature))
           .append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
     }
-    tandem::Promise<Letters> promise;
+    tandem::Promise<Messages> promise;
     replies_ = promise.future();
-    thread_.Execute([this, letters = std::move(letters),
+    thread_.Execute([this, messages = std::move(messages),
                      promise = std::move(promise)]() mutable {
-      promise.Set(Swap(letters));
+      promise.Set(ExchangeMessages(messages));
+      // Wakes the group, which then calls Advance.
       event_count_.NotifyAll();
     });
   }
 
+  // Once all messages have arrived, checks that the ranks agree, and then
+  // reduces or copies the payloads into the output.
   absl::StatusOr<Progress> Advance(Operation& operation) override {
     if (!replies_.IsReady()) return Progress::kStalled;
-    TANDEM_ASSIGN_OR_RETURN(const Letters letters, replies_.Wait());
+    TANDEM_ASSIGN_OR_RETURN(const Messages messages, replies_.Wait());
     std::vector<Signature> signatures(operation.ranks);
     std::vector<const void*> payloads(operation.ranks);
     for (int peer = 0; peer < operation.ranks; ++peer) {
-      letters[peer].copy(reinterpret_cast<char*>(&signatures[peer]),
-                         sizeof(Signature));
-      payloads[peer] = letters[peer].data() + sizeof(Signature);
+      messages[peer].copy(reinterpret_cast<char*>(&signatures[peer]),
+                          sizeof(Signature));
+      payloads[peer] = messages[peer].data() + sizeof(Signature);
     }
     TANDEM_RETURN_IF_ERROR(CheckAgreement(signatures));
 
@@ -99,61 +112,75 @@ class Backend final : public tandem::c10d::Backend {
     return Progress::kDone;
   }
 
-  // Swap looks after the peers while it waits.
+  // Has nothing to report: AwaitMessage checks each peer while it waits, and
+  // Advance returns its error.
   absl::Status CheckPeers() override { return absl::OkStatus(); }
 
+  // Blames the one rank whose message the backend's thread is waiting for.
   absl::Status BlameStragglers(const Operation& /*operation*/) override {
-    return members_[awaited_].Absent("did not arrive", last_finished_);
+    return members_[awaited_rank_].Absent("did not arrive", last_finished_);
   }
 
+  // Publishes `cause` for the peers, unless another rank has failed first.
   void Fail(const absl::Status& cause) override {
     ended_ = true;
     store_->CompareSet("failure", "", tandem::c10d::EncodeStatus(cause))
         .IgnoreError();
   }
 
-  // An empty letter says goodbye.
+  // Sends each rank an empty message, which means that this rank has closed.
   void Close() override {
     ended_ = true;
     for (const Member& peer : members_) {
-      store_->QueuePush(Mailbox(rank_, peer.rank), "").IgnoreError();
+      store_->QueuePush(QueueName(rank_, peer.rank), "").IgnoreError();
     }
   }
 
  private:
+  // The largest payload of one message.
   static constexpr size_t kMaxBytes = size_t{4} << 20;
 
-  static std::string Mailbox(int from, int to) {
+  // Returns the name of the store's queue for messages from one rank to
+  // another.
+  static std::string QueueName(int from, int to) {
     return absl::StrFormat("%d>%d", from, to);
   }
 
-  absl::StatusOr<Letters> Swap(const Letters& letters) {
+  // Sends each rank its message, and blocks until one has come from every rank.
+  // Runs on the backend's thread.
+  absl::StatusOr<Messages> ExchangeMessages(const Messages& messages) {
     for (const Member& peer : members_) {
       TANDEM_RETURN_IF_ERROR(
-          store_->QueuePush(Mailbox(rank_, peer.rank), letters[peer.rank]));
+          store_->QueuePush(QueueName(rank_, peer.rank), messages[peer.rank]));
     }
-    Letters replies;
+    Messages replies;
     for (const Member& peer : members_) {
-      awaited_ = peer.rank;
-      TANDEM_ASSIGN_OR_RETURN(replies.emplace_back(), AwaitLetter(peer));
+      awaited_rank_ = peer.rank;
+      TANDEM_ASSIGN_OR_RETURN(replies.emplace_back(), AwaitMessage(peer));
     }
     return replies;
   }
 
-  absl::StatusOr<std::string> AwaitLetter(const Member& peer) {
+  // Blocks until the next message from `peer` arrives, and returns it. Fails if
+  // any rank has reported a failure, `peer` has closed or died, or this backend
+  // has ended.
+  absl::StatusOr<std::string> AwaitMessage(const Member& peer) {
     while (!ended_) {
+      // Check before popping, since the peer may send its message and then
+      // exit.
       const bool was_dead = members_[rank_].SeesDead(peer);
-      absl::StatusOr<std::string> letter =
-          store_->QueuePop(Mailbox(peer.rank, rank_), absl::Milliseconds(50));
-      if (letter.ok() ? !letter->empty()
-                      : !absl::IsDeadlineExceeded(letter.status())) {
-        return letter;
+      absl::StatusOr<std::string> message =
+          store_->QueuePop(QueueName(peer.rank, rank_), absl::Milliseconds(50));
+      if (message.ok() ? !message->empty()
+                       : !absl::IsDeadlineExceeded(message.status())) {
+        return message;
       }
-      // A peer that left because of a failure reported it beforehand.
+      // No message came, or the peer has closed. Read the failure key first: a
+      // peer that left because of a failure reported it beforehand.
       const absl::StatusOr<std::string> failure =
           store_->Get("failure", absl::ZeroDuration());
       if (failure.ok()) return tandem::c10d::DecodeStatus(*failure);
-      if (letter.ok()) return peer.ClosedTooSoon();
+      if (message.ok()) return peer.ClosedTooSoon();
       if (was_dead) return peer.Died();
     }
     return absl::CancelledError("the group has ended");
@@ -163,11 +190,15 @@ class Backend final : public tandem::c10d::Backend {
   const std::vector<Member> members_;
   const std::shared_ptr<tandem::c10d::Store> store_;
   tandem::c10d::EventCount event_count_;
-  tandem::Future<Letters> replies_{Letters()};
-  std::optional<Signature> last_finished_;
-  std::atomic<int> awaited_ = 0;
-  std::atomic<bool> ended_ = false;
-  tandem::ThreadPool thread_{1};  // Last, so that it ends first.
+  // The incoming messages of the collective in progress.
+  tandem::Future<Messages> replies_{Messages()};
+  std::optional<Signature> last_finished_;  // For BlameStragglers.
+  std::atomic<int> awaited_rank_ = 0;
+  std::atomic<bool> ended_ =
+      false;  // Set by Fail and Close, to stop the thread.
+  // Declared last, so that it is joined before the members that it uses are
+  // destroyed.
+  tandem::ThreadPool thread_{1};
 };
 
 }  // namespace

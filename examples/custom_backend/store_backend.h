@@ -5,9 +5,10 @@
 
 namespace example {
 
-// A backend that passes every byte through the group's store. It is slow, and
-// short enough to read at a sitting. It has no barrier, send or receive, and
-// takes at most 4 MiB for each peer.
+// Returns the factory of an example backend that passes every byte through the
+// group's store. It is slow, but short enough to read in one sitting. It has no
+// barrier, send or receive, and moves at most 4 MiB to or from each peer in a
+// collective.
 //
 //   tandem::c10d::ProcessGroup::Create({.backend = example::StoreBackend()});
 tandem::c10d::BackendFactory StoreBackend();

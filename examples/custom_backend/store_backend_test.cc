@@ -1,3 +1,7 @@
+// Runs Tandem's conformance suite on the example backend. The suite supplies
+// the tests and main(); this file only describes the backend, and the
+// operations that it lacks.
+
 #include "tandem/examples/custom_backend/store_backend.h"
 
 #include "tandem/tests/conformance/conformance.h"
