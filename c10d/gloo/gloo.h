@@ -6,8 +6,12 @@
 
 namespace tandem::c10d {
 
-// The backend for ranks on any hosts, over Gloo's TCP transport. If `options`
-// are empty, the first interface in GLOO_SOCKET_IFNAME counts, if there is one.
+// Returns a factory for the backend that runs over Gloo's TCP transport, and so
+// works for ranks on any hosts.
+//
+// `options` says where this rank listens. If it names neither an interface nor
+// an address, and GLOO_SOCKET_IFNAME is set, the first interface in that
+// variable is used. Otherwise the default of NetworkOptions applies.
 BackendFactory GlooBackend(NetworkOptions options = {});
 
 }  // namespace tandem::c10d

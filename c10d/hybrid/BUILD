@@ -1,6 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_library")
 
-# The backend for several ranks on each of several hosts: shm inside a host, and Gloo between them.
+# The backend for several ranks on each of several hosts: shm within a host, and Gloo between hosts.
 tandem_library(
     name = "hybrid",
     srcs = [

@@ -13,8 +13,9 @@
 namespace tandem::c10d {
 namespace {
 
-// Turns a sum into an average, as ReduceOp defines it.
-void Divide(DType dtype, Bytes bytes, int ranks) {
+// Turns the sums in `bytes` into averages over `ranks` ranks, in place, as
+// ReduceOp::kAverage defines them.
+void DivideByRanks(DType dtype, Bytes bytes, int ranks) {
   VisitDType(dtype, [&]<typename T>(std::type_identity<T>) {
     for (T& sum : absl::Span<T>(reinterpret_cast<T*>(bytes.data()),
                                 bytes.size() / sizeof(T))) {
@@ -28,8 +29,19 @@ void Divide(DType dtype, Bytes bytes, int ranks) {
   });
 }
 
-// All ranks agree over Gloo first, whatever the collective, so that ranks which
-// differ never wait for each other on different backends.
+// The hybrid backend: a shm backend over the ranks of this host, and a Gloo
+// backend over all ranks of the group.
+//
+// A large allreduce or broadcast runs hierarchically, in the phases of Phase.
+// Only one rank of each host, its delegate, sends the tensor over the network.
+// The delegate is the host's lowest rank, except that a broadcast's root is the
+// delegate of its own host. All other operations go straight to Gloo.
+//
+// Every collective starts with an agreement among all ranks over Gloo, so that
+// ranks which issue different collectives never wait for each other on
+// different backends. Both backends notify the shm backend's event count.
+//
+// The group makes one call at a time: see Backend.
 class Hybrid final : public Backend {
  public:
   Hybrid(hybrid::Hosts hosts, std::unique_ptr<Backend> shm,
@@ -43,17 +55,18 @@ class Hybrid final : public Backend {
   EventCount& doorbell() override { return shm_->doorbell(); }
 
   void Begin(Operation& operation) override {
-    if (!IsLayered(operation)) return network_->Begin(operation);
+    if (!IsHierarchical(operation)) return network_->Begin(operation);
     phase_ = Phase::kAgree;
     network_->BeginAgreement(operation);
   }
 
   absl::StatusOr<Progress> Advance(Operation& operation) override {
-    if (!IsLayered(operation)) return network_->Advance(operation);
+    if (!IsHierarchical(operation)) return network_->Advance(operation);
     TANDEM_ASSIGN_OR_RETURN(
         const Progress progress,
-        Current().Advance(phase_ == Phase::kAgree ? operation : part_));
-    if (progress != Progress::kDone || phase_ == Phase::kSpread) {
+        CurrentBackend().Advance(phase_ == Phase::kAgree ? operation
+                                                         : phase_operation_));
+    if (progress != Progress::kDone || phase_ == Phase::kLocalBroadcast) {
       return progress;
     }
     BeginNextPhase(operation);
@@ -84,16 +97,22 @@ class Hybrid final : public Backend {
   }
 
  private:
+  // The phases of a hierarchical collective, in order.
   enum class Phase {
+    // All ranks compare their signatures, over Gloo.
     kAgree,
-    kCollect,  // Each host reduces its own ranks' tensors.
-    kCross,    // One delegate of each host works with the others.
-    kSpread,   // It gives the result to its host.
+    // Allreduce only: each host reduces its own ranks' tensors, over shm.
+    kLocalReduce,
+    // Delegates only: they run the collective among themselves, over Gloo.
+    kBetweenHosts,
+    // Each delegate broadcasts the result to its host's ranks, over shm.
+    kLocalBroadcast,
   };
 
-  // Anything smaller is done when the ranks have agreed. An average is kept as
-  // a sum between the phases, for which float16 has too little range.
-  static bool IsLayered(const Operation& operation) {
+  // Returns whether `operation` runs in phases. A small tensor does not, since
+  // it travels with the agreement. Nor does an average of float16: an average
+  // is held as a sum between phases, and float16 has too little range for that.
+  static bool IsHierarchical(const Operation& operation) {
     const Signature& signature = operation.signature;
     return (signature.kind == OpKind::kAllReduce ||
             signature.kind == OpKind::kBroadcast) &&
@@ -102,11 +121,14 @@ class Hybrid final : public Backend {
             signature.dtype() != DType::kFloat16);
   }
 
-  Backend& Current() const {
-    return phase_ == Phase::kAgree || phase_ == Phase::kCross ? *network_
-                                                              : *shm_;
+  // Returns the backend that runs the current phase.
+  Backend& CurrentBackend() const {
+    return phase_ == Phase::kAgree || phase_ == Phase::kBetweenHosts ? *network_
+                                                                     : *shm_;
   }
 
+  // Starts the next phase in which this rank takes part, once the current one
+  // is done.
   void BeginNextPhase(const Operation& operation) {
     const Signature& signature = operation.signature;
     const bool reduces = Reduces(signature.kind);
@@ -115,68 +137,77 @@ class Hybrid final : public Backend {
     const int delegate = delegates[hosts_.host_of[operation.rank]];
 
     if (phase_ == Phase::kAgree && reduces) {
-      phase_ = Phase::kCollect;
-      SetPart(operation, signature.kind, hosts_.neighbours,
-              hosts_.neighbours[0]);
-      return shm_->Begin(part_);
+      phase_ = Phase::kLocalReduce;
+      SetPhaseOperation(operation, signature.kind, hosts_.local_ranks,
+                        hosts_.local_ranks[0]);
+      return shm_->Begin(phase_operation_);
     }
-    if (phase_ != Phase::kCross && delegate == operation.rank) {
-      phase_ = Phase::kCross;
-      SetPart(operation, signature.kind, delegates, signature.root);
-      return network_->BeginAmong(part_, std::move(delegates));
+    if (phase_ != Phase::kBetweenHosts && delegate == operation.rank) {
+      phase_ = Phase::kBetweenHosts;
+      SetPhaseOperation(operation, signature.kind, delegates, signature.root);
+      return network_->BeginAmong(phase_operation_, std::move(delegates));
     }
-    if (phase_ == Phase::kCross && signature.op() == ReduceOp::kAverage) {
-      Divide(signature.dtype(), operation.tensor(), operation.ranks);
+    if (phase_ == Phase::kBetweenHosts &&
+        signature.op() == ReduceOp::kAverage) {
+      DivideByRanks(signature.dtype(), operation.tensor(), operation.ranks);
     }
-    phase_ = Phase::kSpread;
-    SetPart(operation, OpKind::kBroadcast, hosts_.neighbours, delegate);
-    shm_->Begin(part_);
+    phase_ = Phase::kLocalBroadcast;
+    SetPhaseOperation(operation, OpKind::kBroadcast, hosts_.local_ranks,
+                      delegate);
+    shm_->Begin(phase_operation_);
   }
 
-  // Describes a collective on the operation's tensor among some of its ranks.
-  void SetPart(const Operation& operation, OpKind kind,
-               const std::vector<int>& ranks, int root) {
+  // Sets phase_operation_ to a collective of `kind` on the tensor of
+  // `operation`, among only `ranks`. `ranks` and `root` are ranks of the whole
+  // group, and are renumbered by their position in `ranks`. An average becomes
+  // a sum.
+  void SetPhaseOperation(const Operation& operation, OpKind kind,
+                         const std::vector<int>& ranks, int root) {
     const auto index_of = [&](int rank) {
       return static_cast<int>(std::ranges::find(ranks, rank) - ranks.begin());
     };
-    part_.rank = index_of(operation.rank);
-    part_.ranks = static_cast<int>(ranks.size());
-    part_.signature = operation.signature;
-    part_.signature.kind = kind;
-    part_.signature.root = index_of(root);
-    if (part_.signature.op() == ReduceOp::kAverage) {
-      part_.signature.op_code = static_cast<uint8_t>(ReduceOp::kSum);
+    phase_operation_.rank = index_of(operation.rank);
+    phase_operation_.ranks = static_cast<int>(ranks.size());
+    phase_operation_.signature = operation.signature;
+    phase_operation_.signature.kind = kind;
+    phase_operation_.signature.root = index_of(root);
+    if (phase_operation_.signature.op() == ReduceOp::kAverage) {
+      phase_operation_.signature.op_code = static_cast<uint8_t>(ReduceOp::kSum);
     }
     const Bytes tensor = operation.tensor();
-    part_.input = Reduces(kind) || operation.rank == root ? tensor : Bytes();
-    part_.output = Reduces(kind) || operation.rank != root ? tensor : Bytes();
+    phase_operation_.input =
+        Reduces(kind) || operation.rank == root ? tensor : Bytes();
+    phase_operation_.output =
+        Reduces(kind) || operation.rank != root ? tensor : Bytes();
   }
 
   const hybrid::Hosts hosts_;
   const std::unique_ptr<Backend> shm_;
-  Operation part_;  // What the current phase does, after the first.
+  // The collective of the current phase, in all phases after kAgree.
+  Operation phase_operation_;
   Phase phase_ = Phase::kAgree;
-  const std::unique_ptr<gloo::Network> network_;  // Its threads use the above.
+  // Declared last, and so destroyed first: its threads use phase_operation_ and
+  // the event count of shm_.
+  const std::unique_ptr<gloo::Network> network_;
 };
 
 }  // namespace
 
 BackendFactory HybridBackend(NetworkOptions network, ShmOptions shm) {
-  return
-      [network = std::move(network), shm](
-          BackendContext& context) -> absl::StatusOr<std::unique_ptr<Backend>> {
-        TANDEM_ASSIGN_OR_RETURN(const absl::Span<const Member> members,
-                                context.members());
-        hybrid::Hosts hosts(members, context.rank());
-        hybrid::HostContext host(context, members, hosts);
-        TANDEM_ASSIGN_OR_RETURN(std::unique_ptr<Backend> inside,
-                                ShmBackend(shm)(host));
-        TANDEM_ASSIGN_OR_RETURN(
-            std::unique_ptr<gloo::Network> between,
-            gloo::Network::Connect(context, network, &inside->doorbell()));
-        return std::make_unique<Hybrid>(std::move(hosts), std::move(inside),
-                                        std::move(between));
-      };
+  return [network = std::move(network), shm](BackendContext& context)
+             -> absl::StatusOr<std::unique_ptr<Backend>> {
+    TANDEM_ASSIGN_OR_RETURN(const absl::Span<const Member> members,
+                            context.members());
+    hybrid::Hosts hosts(members, context.rank());
+    hybrid::HostContext host_context(context, members, hosts);
+    TANDEM_ASSIGN_OR_RETURN(std::unique_ptr<Backend> shm_backend,
+                            ShmBackend(shm)(host_context));
+    TANDEM_ASSIGN_OR_RETURN(
+        std::unique_ptr<gloo::Network> network_backend,
+        gloo::Network::Connect(context, network, &shm_backend->doorbell()));
+    return std::make_unique<Hybrid>(std::move(hosts), std::move(shm_backend),
+                                    std::move(network_backend));
+  };
 }
 
 }  // namespace tandem::c10d

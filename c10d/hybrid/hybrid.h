@@ -7,10 +7,11 @@
 
 namespace tandem::c10d {
 
-// The backend for several ranks on each of several hosts. An allreduce or
-// broadcast of more than 8 KiB goes through shared memory inside each host, and
-// only one rank of each takes it across the network. All else, an average of
-// float16 too, is as GlooBackend.
+// Returns a factory for the backend that suits several ranks on each of several
+// hosts. An allreduce or broadcast of more than 8 KiB goes through shared
+// memory within each host, and only one rank of each host sends it over the
+// network. All other operations, and an average of float16, run as on
+// GlooBackend.
 BackendFactory HybridBackend(NetworkOptions network = {}, ShmOptions shm = {});
 
 }  // namespace tandem::c10d

@@ -1,6 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_library")
 
-# The backend for GPUs. It builds from NCCL's header alone, and loads the library on first use.
+# The backend for GPUs. It needs only NCCL's header to build, and loads the library on first use.
 tandem_library(
     name = "nccl",
     srcs = ["nccl.cc"],
@@ -16,6 +16,7 @@ tandem_library(
     deps = ["//c10d:backend"],
 )
 
+# The calls into NCCL, the agreement between ranks, and the order of launches on a GPU.
 tandem_library(
     name = "internals",
     srcs = [

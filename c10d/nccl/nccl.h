@@ -6,11 +6,13 @@
 
 namespace tandem::c10d {
 
-// The backend for tensors on the GPU with the ordinal `device`, which is never
-// derived from the rank. docs/c10d.md says what NCCL cannot do.
+// Returns a factory for the backend that runs over NCCL, for tensors on the GPU
+// with the ordinal `device`. The device is never derived from the rank.
+// docs/guides/process-groups.md lists the operations that NCCL cannot do.
 //
-// `network` is for the connections on which ranks compare their calls and learn
-// of failures. NCCL's own follow its NCCL_* variables.
+// `network` applies to Tandem's own connections, on which ranks compare their
+// calls and learn of failures. NCCL's connections follow its NCCL_* environment
+// variables.
 BackendFactory NcclBackend(int device, NetworkOptions network = {});
 
 }  // namespace tandem::c10d

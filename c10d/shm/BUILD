@@ -1,6 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_library", "tandem_test")
 
-# The backend for ranks on one host.
+# The backend for ranks on one host, which exchange data through shared memory.
 tandem_library(
     name = "shm",
     srcs = ["shm.cc"],
@@ -17,6 +17,7 @@ tandem_library(
     deps = ["//c10d:backend"],
 )
 
+# The layout of the shared memory, and the algorithms that run on it.
 tandem_library(
     name = "protocol",
     srcs = [
@@ -49,6 +50,7 @@ tandem_library(
     ],
 )
 
+# Runs the protocol with threads as ranks, so that ThreadSanitizer can check it.
 tandem_test(
     name = "protocol_test",
     srcs = ["algorithms/protocol_test.cc"],

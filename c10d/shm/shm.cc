@@ -22,6 +22,8 @@ namespace {
 
 using allocator::SharedBacking;
 
+// Returns every rank's pool as this process maps it, by rank. `own` is the pool
+// of this rank, which is `rank`.
 std::vector<absl::Span<std::byte>> PoolsOf(const shm::Mesh& mesh, int rank,
                                            const SharedBacking& own) {
   std::vector<absl::Span<std::byte>> pools;
@@ -33,6 +35,17 @@ std::vector<absl::Span<std::byte>> PoolsOf(const shm::Mesh& mesh, int rank,
   return pools;
 }
 
+// The shm backend. It has no thread or lock, and passes each operation to one
+// of three state machines over the memory that all ranks share:
+//
+//   barrier, broadcast, allreduce   Collectives, on the Channel
+//   the other collectives           StagedCollective, on the same Channel
+//   sends and receives              MessageMatcher, on the Rings
+//
+// A peer reports a failure or a close through the Channel. A peer's death shows
+// as a hang-up on its socket in the Mesh.
+//
+// The group makes one call at a time: see Backend.
 class Shm final : public Backend {
  public:
   Shm(int rank, absl::Span<const Member> members, shm::Mesh mesh,
@@ -43,7 +56,7 @@ class Shm final : public Backend {
         allocator_(std::move(allocator)),
         channel_(mesh_.common.data(), rank, static_cast<int>(members.size())),
         collectives_(channel_, PoolsOf(mesh_, rank, *pool_)),
-        exchange_(channel_),
+        staged_collective_(channel_),
         rings_(
             mesh_.common.data() + shm::Channel::MemoryBytes(channel_.ranks()),
             channel_),
@@ -56,15 +69,17 @@ class Shm final : public Backend {
   void Begin(Operation& operation) override {
     if (!IsCollective(operation.kind())) return matcher_.Begin(operation);
     in_collective_ = true;
-    if (HasOwnAlgorithm(operation.kind())) return collectives_.Begin(operation);
-    exchange_.Begin(operation);
+    if (HasDedicatedAlgorithm(operation.kind())) {
+      return collectives_.Begin(operation);
+    }
+    staged_collective_.Begin(operation);
   }
 
   absl::StatusOr<Progress> Advance(Operation& operation) override {
     if (!IsCollective(operation.kind())) return matcher_.Advance(operation);
-    absl::StatusOr<Progress> progress = HasOwnAlgorithm(operation.kind())
+    absl::StatusOr<Progress> progress = HasDedicatedAlgorithm(operation.kind())
                                             ? collectives_.Advance()
-                                            : exchange_.Advance();
+                                            : staged_collective_.Advance();
     if (progress.ok() && *progress == Progress::kDone) in_collective_ = false;
     return progress;
   }
@@ -76,14 +91,15 @@ class Shm final : public Backend {
   }
 
   absl::Status CheckPeers() override {
-    absl::Status departure = FindDeparture();
-    // Read last: a peer that left because of a failure reported it beforehand.
+    absl::Status departure = CheckForDepartedPeers();
+    // Read the failure last. A peer that left because of a failure reported it
+    // before leaving, and that cause is the better error.
     TANDEM_RETURN_IF_ERROR(channel_.failure());
     return departure;
   }
 
-  // A rank may be waiting for one that is itself held up, so those that are
-  // stopped come first.
+  // Blames the peers that are stopped, as by SIGSTOP, if there are any: a peer
+  // that is merely behind may itself be waiting for one of those.
   absl::Status BlameStragglers(const Operation& operation) override {
     std::vector<absl::Status> stopped;
     std::vector<absl::Status> behind;
@@ -107,50 +123,66 @@ class Shm final : public Backend {
 
   void Fail(const absl::Status& cause) override {
     channel_.ReportFailure(cause);
+    // A peer may still be reducing into this rank's tensor. Replace those pages
+    // with private memory, so that its writes cannot reach the tensor once the
+    // operation has failed.
     const shm::Extent open = collectives_.pages_open_to_peers();
-    // It can fail only at the limit on mappings, and there is no better course.
+    // Detach fails only at the kernel's limit on mappings, and there is no
+    // fallback.
     pool_->Detach(open.begin, open.size()).IgnoreError();
   }
 
   void Close() override { channel_.MarkClosed(); }
 
  private:
-  static bool HasOwnAlgorithm(OpKind kind) {
+  // Returns whether Collectives, rather than StagedCollective, runs `kind`: a
+  // barrier, a broadcast, an allreduce or a refused collective.
+  static bool HasDedicatedAlgorithm(OpKind kind) {
     return kind <= OpKind::kAllReduce || kind == OpKind::kRefused;
   }
 
-  // A death explains more than a close, so it is looked for first.
-  absl::Status FindDeparture() const {
-    std::optional<int> missed;
+  // Returns an error if a peer has died, or has closed the group although an
+  // operation in progress needs it. A death takes precedence, since it may be
+  // why other peers closed.
+  absl::Status CheckForDepartedPeers() const {
+    std::optional<int> closed_too_soon;
     for (int rank = 0; rank < channel_.ranks(); ++rank) {
       if (rank == channel_.rank()) continue;
-      // In this order, since a rank that closes hangs up afterwards.
+      // Check the socket before the closed flag. A peer sets the flag and then
+      // hangs up, so the other order could mistake a close for a death.
       const bool hung_up = HasHungUp(mesh_.peers[rank].socket);
       if (!channel_.HasClosed(rank)) {
         if (hung_up) return members_[rank].Died();
-      } else if (in_collective_ && !missed && !channel_.HasPosted(rank)) {
-        missed = rank;
+      } else if (in_collective_ && !closed_too_soon &&
+                 !channel_.HasPosted(rank)) {
+        closed_too_soon = rank;
       }
     }
     if (channel_.HasFailed()) {
-      return absl::OkStatus();  // The transfers may be gone.
+      // The matcher's transfers may have been destroyed since the failure.
+      return absl::OkStatus();
     }
-    if (!missed) missed = matcher_.FindLostPeer();
-    return missed ? members_[*missed].ClosedTooSoon() : absl::OkStatus();
+    if (!closed_too_soon) closed_too_soon = matcher_.FindLostPeer();
+    return closed_too_soon ? members_[*closed_too_soon].ClosedTooSoon()
+                           : absl::OkStatus();
   }
 
   const std::vector<Member> members_;
   const shm::Mesh mesh_;
+  // The shared memory from which allocator_ allocates.
   const std::shared_ptr<SharedBacking> pool_;
   const Allocator allocator_;
   shm::Channel channel_;
   shm::Collectives collectives_;
-  shm::StagedCollective exchange_;
+  shm::StagedCollective staged_collective_;
   shm::Rings rings_;
   MessageMatcher matcher_;
+  // Whether a collective has begun and is not yet done.
   bool in_collective_ = false;
 };
 
+// Creates this rank's pool and allocator, and connects to the other ranks.
+// Returns Unimplemented unless all ranks are on one host.
 absl::StatusOr<std::unique_ptr<Backend>> CreateShm(const ShmOptions& options,
                                                    BackendContext& context) {
   TANDEM_ASSIGN_OR_RETURN(const absl::Span<const Member> members,
@@ -163,14 +195,14 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateShm(const ShmOptions& options,
           member.Describe(), members[0].Describe());
     }
   }
-  const size_t affordable = std::min({PhysicalMemoryBytes(), MaxFileBytes(),
-                                      AddressBudget() / members.size()});
+  const size_t max_pool_bytes = std::min({PhysicalMemoryBytes(), MaxFileBytes(),
+                                          AddressBudget() / members.size()});
   const size_t pool_bytes = options.pool_bytes.value_or(
-      std::max<size_t>(RoundDown(affordable, allocator::kHostPageSize), 1));
+      std::max<size_t>(RoundDown(max_pool_bytes, allocator::kHostPageSize), 1));
   TANDEM_ASSIGN_OR_RETURN(std::shared_ptr<SharedBacking> pool,
                           SharedBacking::Create(pool_bytes));
-  // Blocks that start on a page leave less to stage: see
-  // Collectives::WholePages.
+  // Align blocks to a page, so that an allreduce has no leading edge to stage:
+  // see Collectives::WholePages.
   TANDEM_ASSIGN_OR_RETURN(
       const Allocator allocator,
       allocator::CachingAllocator::Create(

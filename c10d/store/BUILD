@@ -36,6 +36,7 @@ tandem_library(
     ],
 )
 
+# What the stores are built from: the protocol, client connections, the key table and the journal.
 tandem_library(
     name = "wire",
     srcs = [
@@ -71,6 +72,7 @@ tandem_library(
     ],
 )
 
+# Tests all kinds of store, and the server's protocol byte for byte.
 tandem_test(
     name = "store_test",
     srcs = [
@@ -90,6 +92,7 @@ tandem_test(
     ],
 )
 
+# Times the TCP store on loopback.
 tandem_benchmark(
     name = "store_benchmark",
     srcs = [

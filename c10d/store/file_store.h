@@ -11,23 +11,28 @@
 namespace tandem::c10d {
 
 struct FileStoreOptions {
-  // For each call that is given no timeout of its own.
+  // The timeout for opening the file, and for each call that is given none.
   absl::Duration timeout = absl::Minutes(5);
 
-  // Empties a file that a killed job left behind, instead of refusing it.
+  // Whether Open empties an abandoned file instead of refusing it. A file is
+  // abandoned if no process has it open, but one that opened it never closed
+  // it, as when a job is killed.
   bool reset_abandoned = false;
 };
 
-// A store in a file, for processes that share a file system with working locks.
+// A store kept in a file, for processes that share a file system with working
+// locks.
 //
-// The keys outlast the processes. The file keeps every change, and so grows,
-// until its last user closes it with no key left.
+// The keys outlast the processes. The file records every change, and so keeps
+// growing until its last user closes it with no key left. A wait polls the
+// file, since other processes cannot wake this one.
 //
 // Thread-safe.
 class FileStore final : public WireStore {
  public:
-  // Creates the file, for its owner alone, if there is none. FailedPrecondition
-  // if it is no store, or if no one has it open and someone never closed it.
+  // Opens the store at `path`. If there is no such file, creates one that only
+  // its owner can access. Returns FailedPrecondition if the file is not a store
+  // or is abandoned (see `reset_abandoned`), and DataLoss if it is damaged.
   static absl::StatusOr<std::shared_ptr<FileStore>> Open(
       const std::string& path, const FileStoreOptions& options = {});
 

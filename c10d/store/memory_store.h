@@ -6,12 +6,12 @@
 
 namespace tandem::c10d {
 
-// A store for the threads of one process.
+// A store kept in memory, for the threads of one process.
 //
 // Thread-safe.
 class MemoryStore final : public WireStore {
  public:
-  // `timeout` is for each call that is given none of its own.
+  // `timeout` applies to each call that is given no timeout of its own.
   explicit MemoryStore(absl::Duration timeout = absl::Minutes(5));
 };
 

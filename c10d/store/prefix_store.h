@@ -12,78 +12,81 @@
 
 namespace tandem::c10d {
 
-// The keys of another store that start with a prefix and a slash, as in
-// PyTorch's PrefixStore. Those count towards a key's length.
+// A view of another store that puts a prefix and a slash before every key and
+// queue name, like PyTorch's PrefixStore. The prefix and slash count towards
+// the limit on a key's length.
 //
 // Thread-safe.
 class PrefixStore final : public Store {
  public:
-  // `base` is not null.
+  // `base` must not be null.
   PrefixStore(std::string_view prefix, std::shared_ptr<Store> base)
       : prefix_(std::string(prefix) + "/"), base_(std::move(base)) {}
 
   using Store::Get;
   absl::Duration timeout() const override { return base_->timeout(); }
   absl::Status Set(std::string_view key, std::string_view value) override {
-    return base_->Set(Full(key), value);
+    return base_->Set(WithPrefix(key), value);
   }
   absl::StatusOr<std::string> Get(std::string_view key,
                                   absl::Duration timeout) override {
-    return base_->Get(Full(key), timeout);
+    return base_->Get(WithPrefix(key), timeout);
   }
   absl::StatusOr<int64_t> Add(std::string_view key, int64_t amount) override {
-    return base_->Add(Full(key), amount);
+    return base_->Add(WithPrefix(key), amount);
   }
   absl::Status Append(std::string_view key, std::string_view value) override {
-    return base_->Append(Full(key), value);
+    return base_->Append(WithPrefix(key), value);
   }
   absl::StatusOr<std::string> CompareSet(std::string_view key,
                                          std::string_view expected,
                                          std::string_view desired) override {
-    return base_->CompareSet(Full(key), expected, desired);
+    return base_->CompareSet(WithPrefix(key), expected, desired);
   }
   absl::StatusOr<bool> Check(absl::Span<const std::string> keys) override {
-    return base_->Check(Full(keys));
+    return base_->Check(WithPrefix(keys));
   }
   absl::Status Wait(absl::Span<const std::string> keys,
                     absl::Duration timeout) override {
-    return base_->Wait(Full(keys), timeout);
+    return base_->Wait(WithPrefix(keys), timeout);
   }
   absl::StatusOr<bool> Delete(std::string_view key) override {
-    return base_->Delete(Full(key));
+    return base_->Delete(WithPrefix(key));
   }
   absl::StatusOr<std::vector<std::string>> ListKeys() override;
   absl::StatusOr<int64_t> NumKeys() override;
   absl::Status MultiSet(absl::Span<const std::string> keys,
                         absl::Span<const std::string> values) override {
-    return base_->MultiSet(Full(keys), values);
+    return base_->MultiSet(WithPrefix(keys), values);
   }
   absl::StatusOr<std::vector<std::string>> MultiGet(
       absl::Span<const std::string> keys, absl::Duration timeout) override {
-    return base_->MultiGet(Full(keys), timeout);
+    return base_->MultiGet(WithPrefix(keys), timeout);
   }
   absl::Status QueuePush(std::string_view name,
                          std::string_view value) override {
-    return base_->QueuePush(Full(name), value);
+    return base_->QueuePush(WithPrefix(name), value);
   }
   absl::StatusOr<std::string> QueuePop(std::string_view name,
                                        absl::Duration timeout) override {
-    return base_->QueuePop(Full(name), timeout);
+    return base_->QueuePop(WithPrefix(name), timeout);
   }
   absl::StatusOr<int64_t> QueueLength(std::string_view name) override {
-    return base_->QueueLength(Full(name));
+    return base_->QueueLength(WithPrefix(name));
   }
   absl::Status Barrier(std::string_view key, int64_t size,
                        absl::Duration timeout) override {
-    return base_->Barrier(Full(key), size, timeout);
+    return base_->Barrier(WithPrefix(key), size, timeout);
   }
 
  private:
-  std::string Full(std::string_view key) const {
+  // Returns the name that `key`, or each of `keys`, has in the base store.
+  std::string WithPrefix(std::string_view key) const {
     return prefix_ + std::string(key);
   }
-  std::vector<std::string> Full(absl::Span<const std::string> keys) const;
+  std::vector<std::string> WithPrefix(absl::Span<const std::string> keys) const;
 
+  // Includes the trailing slash.
   const std::string prefix_;
   const std::shared_ptr<Store> base_;
 };

@@ -12,28 +12,31 @@
 namespace tandem::c10d {
 
 struct TcpStoreOptions {
-  // For each call that is given no timeout of its own.
+  // The timeout for each call that is given none of its own.
   absl::Duration timeout = absl::Minutes(5);
 
-  // How long to wait for the server to start. By default, `timeout`.
+  // How long Connect waits for the server to start. The default is `timeout`.
   std::optional<absl::Duration> connect_timeout;
 
-  // How long a listener may accept connections without answering as a store.
+  // How long a listener may accept connections without answering as a store,
+  // before Connect concludes that another program has the port.
   absl::Duration handshake_timeout = absl::Seconds(5);
 
-  // Counts this client among the workers for which a PyTorch process that hosts
-  // the store waits. Set it on one client of each rank.
+  // Whether this client registers as a worker. A PyTorch process that hosts the
+  // store waits until all its workers have registered. Set this on exactly one
+  // client of each rank.
   bool counts_as_worker = false;
 };
 
-// A client of a TcpStoreServer, or of PyTorch's TCPStore.
-//
-// A server that is gone gives Unavailable.
+// A client of a TcpStoreServer, or of PyTorch's TCPStore server. Calls return
+// Unavailable if the server has gone.
 //
 // Thread-safe.
 class TcpStore final : public WireStore {
  public:
-  // Waits for the server to start, if it has not yet.
+  // Connects to the server, and waits for it to start if need be. Returns
+  // DeadlineExceeded if it does not start in time, and FailedPrecondition if
+  // the listener at that port is not a store.
   static absl::StatusOr<std::shared_ptr<TcpStore>> Connect(
       std::string_view host, int port, const TcpStoreOptions& options = {});
 

@@ -10,34 +10,37 @@
 namespace tandem::c10d {
 
 struct TcpStoreServerOptions {
-  // It is less if `ulimit -n` leaves fewer descriptors, 128 aside. A client has
-  // one for each call in progress.
+  // The most connections that the server serves at once. A client uses one for
+  // each call in progress. The limit is lowered if need be, so that 128
+  // descriptors of `ulimit -n` remain spare.
   int max_connections = 65536;
 
-  // For keys, values and queues, with 128 bytes more for each. Requests and
-  // replies on their way may take as much again, beyond 128 KiB for each
-  // connection.
+  // The most bytes of keys, values and queues that the server holds, counting
+  // 128 bytes of overhead for each entry. Requests and replies in transit have
+  // a separate limit of the same size, towards which the first 128 KiB of each
+  // connection do not count.
   size_t max_bytes = size_t{1} << 30;
 };
 
 // Serves a store over PyTorch's TCPStore protocol, from one thread of its own.
 //
 // The protocol has no authentication: whoever can connect can read and write
-// every key. A client that breaks it or one of its limits is disconnected, and
-// a TcpStore then reports the reason.
+// every key. A client that violates the protocol or exceeds a limit is
+// disconnected. If that client is a TcpStore, its call reports the reason.
 //
 // Thread-safe.
 class TcpStoreServer {
  public:
-  // Listens on `host`'s address and nowhere else. Port 0 lets the kernel
-  // choose. A port that is taken gives AlreadyExists.
+  // Starts a server that listens on the address of `host` and nowhere else.
+  // Port 0 lets the kernel choose. Returns AlreadyExists if the port is taken.
   static absl::StatusOr<std::unique_ptr<TcpStoreServer>> Start(
       std::string_view host = "127.0.0.1", int port = 0,
       const TcpStoreServerOptions& options = {});
 
-  // Closes every connection at once.
+  // Stops the server and closes every connection, without waiting for clients.
   virtual ~TcpStoreServer() = default;
 
+  // Returns the port on which the server listens.
   virtual int port() const = 0;
 };
 

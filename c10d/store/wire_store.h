@@ -17,10 +17,11 @@ namespace tandem::c10d {
 
 class ConnectionPool;
 
-// A Store whose calls are requests of the TCPStore protocol. The TCP, file and
-// memory stores differ only in what answers them, so they behave alike.
+// The base of TcpStore, FileStore and MemoryStore. It turns each Store call
+// into requests of the TCPStore protocol. The three stores differ only in what
+// answers those requests, so they behave alike.
 //
-// A key may have 8191 bytes, and a value 8 MiB.
+// A key may have up to 8191 bytes, and a value up to 8 MiB.
 //
 // Thread-safe.
 class WireStore : public Store {
@@ -55,22 +56,26 @@ class WireStore : public Store {
   absl::Status Barrier(std::string_view key, int64_t size,
                        absl::Duration timeout) override;
 
-  // Fails all calls, those that other threads are in too, with Cancelled.
+  // Makes all later calls, and those in progress on other threads, fail with
+  // Cancelled.
   void Close();
 
  protected:
-  // `place` follows "the store" in messages.
-  WireStore(std::string place, absl::Duration timeout,
+  // `location` follows "the store" in error messages, as in "at host:29500".
+  // `pool` supplies the connections on which requests are sent.
+  WireStore(std::string location, absl::Duration timeout,
             std::unique_ptr<ConnectionPool> pool);
 
  private:
   class Call;
 
-  absl::StatusOr<std::vector<std::string>> Fetch(
+  // Implements Get and MultiGet. `name` is the method's name, for error
+  // messages.
+  absl::StatusOr<std::vector<std::string>> GetValues(
       const char* name, absl::Span<const std::string> keys,
       absl::Duration timeout);
 
-  const std::string place_;
+  const std::string location_;
   const absl::Duration timeout_;
   const std::unique_ptr<ConnectionPool> pool_;
 };

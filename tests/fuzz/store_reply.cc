@@ -1,4 +1,6 @@
-// What a store's client reads.
+// Fuzzes the store client's handling of replies. The input chooses a series of
+// Store calls, and supplies every byte that the "server" sends back. The calls
+// may fail, but must not crash or hang.
 
 #include <memory>
 
@@ -9,9 +11,11 @@
 namespace tandem::fuzz {
 namespace {
 
-class Script final : public c10d::StoreConnection {
+// A connection that discards requests, and takes its replies, their division
+// into reads, timeouts and hang-ups from the fuzzer's input.
+class FuzzedConnection final : public c10d::StoreConnection {
  public:
-  explicit Script(Input& input) : input_(input) {}
+  explicit FuzzedConnection(Input& input) : input_(input) {}
 
   absl::Status Send(std::string_view /*request*/) override {
     return absl::OkStatus();
@@ -31,17 +35,20 @@ class Script final : public c10d::StoreConnection {
   Input& input_;
 };
 
-class ScriptedStore final : public c10d::WireStore {
+// A store client whose connections are all FuzzedConnections.
+class FuzzedStore final : public c10d::WireStore {
  public:
-  explicit ScriptedStore(Input& input)
-      : WireStore(
-            "of the fuzzer", absl::Seconds(1),
-            std::make_unique<c10d::ConnectionPool>(
-                [&input](Deadline) { return std::make_unique<Script>(input); },
-                std::make_unique<Script>(input))) {}
+  explicit FuzzedStore(Input& input)
+      : WireStore("of the fuzzer", absl::Seconds(1),
+                  std::make_unique<c10d::ConnectionPool>(
+                      [&input](Deadline) {
+                        return std::make_unique<FuzzedConnection>(input);
+                      },
+                      std::make_unique<FuzzedConnection>(input))) {}
 };
 
-absl::Status Call(c10d::Store& store, int choice) {
+// Makes the call on `store` that `choice` selects, and returns its status.
+absl::Status MakeStoreCall(c10d::Store& store, int choice) {
   constexpr absl::Duration kTimeout = absl::Seconds(1);
   switch (choice % 10) {
     case 0:
@@ -70,9 +77,9 @@ absl::Status Call(c10d::Store& store, int choice) {
 }  // namespace
 
 void Fuzz(Input input) {
-  ScriptedStore store(input);
+  FuzzedStore store(input);
   for (int calls = 0; calls < 8 && !input.empty(); ++calls) {
-    Call(store, input.Next()).IgnoreError();
+    MakeStoreCall(store, input.Next()).IgnoreError();
   }
 }
 

@@ -1,4 +1,7 @@
-// What a store's server reads, from two clients at once.
+// Fuzzes the store server's parsing and handling of requests. The input is
+// dealt in fragments to two clients of one KeyTable, so that one client can end
+// the other's waits. The table's count of bytes must stay within its limit, and
+// be zero exactly when the table is empty.
 
 #include <array>
 #include <string>
@@ -14,6 +17,7 @@ namespace protocol = c10d::protocol;
 struct Client final : c10d::KeyTable::Client {
   void OnWoken() override {}
 
+  // Bytes that this client has sent and the table has not yet handled.
   std::string input;
 };
 
@@ -24,6 +28,7 @@ void Fuzz(Input input) {
   c10d::KeyTable table(kMaxBytes);
   std::array<Client, 2> clients;
   for (Client& client : clients) {
+    // Send the opening VALIDATE, which is a Request's default opcode.
     Require(table.Handle({.number = protocol::kMagic}, client).ok());
   }
   protocol::Request request;
@@ -36,10 +41,11 @@ void Fuzz(Input input) {
       if (length.ok() && *length > client.input.size()) break;
       const absl::Status status =
           length.ok() ? table.Handle(request, client) : length.status();
-      if (!status.ok()) table.NoteRefusal(client, status);
+      if (!status.ok()) table.RecordRefusal(client, status);
       client.input.erase(0, length.value_or(SIZE_MAX));
       client.output().clear();
-      // Each counter may pass the limit by its digits.
+      // A counter's digits, 20 at most, may exceed the limit. Each entry costs
+      // at least 128 bytes, which bounds the number of counters.
       Require(table.bytes() <= kMaxBytes + kMaxBytes / 128 * 20 &&
               table.empty() == (table.bytes() == 0));
     }

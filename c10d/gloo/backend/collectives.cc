@@ -156,7 +156,7 @@ absl::Status Collectives::Combine(const Operation& operation,
   if (!output.empty()) {
     segments_.resize(std::max(segments_.size(), 2 * ranks.size() * segment));
   }
-  const auto place = [&](int peer, size_t offset) {
+  const auto segment_buffer = [&](int peer, size_t offset) {
     return &segments_[(offset / segment % 2 * ranks.size() + peer) * segment];
   };
   std::deque<Transport::Ticket> receives;
@@ -164,9 +164,10 @@ absl::Status Collectives::Combine(const Operation& operation,
     for (int peer = 0; peer < operation.ranks && offset < output.size();
          ++peer) {
       if (peer == operation.rank) continue;
-      receives.push_back(transport_.Receive(
-          ranks[peer], Slot::kPayload,
-          {place(peer, offset), output.subspan(offset, segment).size()}));
+      receives.push_back(
+          transport_.Receive(ranks[peer], Slot::kPayload,
+                             {segment_buffer(peer, offset),
+                              output.subspan(offset, segment).size()}));
     }
   };
   expect(0);
@@ -194,7 +195,7 @@ absl::Status Collectives::Combine(const Operation& operation,
         operands_[peer] = operation.To(peer).data() + offset;
         continue;
       }
-      operands_[peer] = place(peer, offset);
+      operands_[peer] = segment_buffer(peer, offset);
       TANDEM_RETURN_IF_ERROR(Await(receives.front(), ranks[peer]));
       receives.pop_front();
     }

@@ -125,11 +125,11 @@ absl::Status Network::CheckPeers() {
 
 // A peer says why before it drops its connections, but on another socket.
 absl::Status Network::Explain(int lost_peer) {
-  constexpr absl::Duration kPatience = absl::Milliseconds(500);
+  constexpr absl::Duration kExplanationTimeout = absl::Milliseconds(500);
   const Member& peer = detector_->members()[lost_peer];
   if (detector_->HasClosed(lost_peer)) return peer.ClosedTooSoon();
   if (!explanation_deadline_) {
-    explanation_deadline_ = Deadline::After(kPatience);
+    explanation_deadline_ = Deadline::After(kExplanationTimeout);
   }
   if (!explanation_deadline_->Expired()) return absl::OkStatus();
   return Blame(Unavailable("the connection to %s broke: %s", peer.Describe(),

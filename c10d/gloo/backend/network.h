@@ -20,10 +20,12 @@
 
 namespace tandem::c10d::gloo {
 
-// The Gloo backend. Its threads make the blocking calls, and ring the doorbell.
+// The Gloo backend. Its threads make the blocking calls, and notify the event
+// count when each ends.
 class Network final : public Backend {
  public:
-  // It rings `event_count`, if one is given, instead of its own.
+  // Connects to all peers. The backend notifies `event_count`, if one is given,
+  // instead of an event count of its own.
   static absl::StatusOr<std::unique_ptr<Network>> Connect(
       BackendContext& context, NetworkOptions options,
       EventCount* event_count = nullptr);

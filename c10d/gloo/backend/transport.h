@@ -59,7 +59,8 @@ class Transport {
   // A send or receive. It is awaited once, or never.
   using Ticket = std::list<Posting>::iterator;
 
-  // `failure detector` explains a failure, and tells the peers of it.
+  // Connects to all peers. `detector` supplies the cause if a peer fails
+  // meanwhile, and tells the peers if this rank does.
   static absl::StatusOr<std::unique_ptr<Transport>> Connect(
       BackendContext& context, const std::string& address,
       FailureDetector& detector);

@@ -14,20 +14,22 @@ Hosts::Hosts(absl::Span<const Member> members, int rank) {
         leaders, [&](int other) { return member.IsLocalTo(members[other]); });
     host_of.push_back(static_cast<int>(leader - leaders.begin()));
     if (leader == leaders.end()) leaders.push_back(member.rank);
-    if (member.IsLocalTo(members[rank])) neighbours.push_back(member.rank);
+    if (member.IsLocalTo(members[rank])) local_ranks.push_back(member.rank);
   }
 }
 
 HostContext::HostContext(BackendContext& group,
                          absl::Span<const Member> members, const Hosts& hosts)
     : group_(group) {
-  for (const int neighbour : hosts.neighbours) {
-    if (neighbour == group.rank()) rank_ = static_cast<int>(members_.size());
-    members_.push_back(members[neighbour]);
+  for (const int local_rank : hosts.local_ranks) {
+    if (local_rank == group.rank()) rank_ = static_cast<int>(members_.size());
+    members_.push_back(members[local_rank]);
   }
 }
 
-// Every host runs the same backend, so all make their exchanges together.
+// Exchanges among the whole group, and keeps only this host's values. That is
+// safe because every host creates the same backend, so all ranks call Exchange
+// equally often.
 absl::StatusOr<std::vector<std::string>> HostContext::Exchange(
     std::string_view value) {
   TANDEM_ASSIGN_OR_RETURN(std::vector<std::string> all, group_.Exchange(value));
@@ -39,6 +41,7 @@ absl::StatusOr<std::vector<std::string>> HostContext::Exchange(
   return values;
 }
 
+// Gives each host its own prefix, so that the hosts' keys do not collide.
 std::shared_ptr<Store> HostContext::store() const {
   return std::make_shared<PrefixStore>(
       absl::StrFormat("host/%d", members_[0].rank), group_.store());

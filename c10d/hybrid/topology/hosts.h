@@ -1,3 +1,6 @@
+// Divides a group's ranks by host, so that the hybrid backend can run a shm
+// backend on each host.
+
 #ifndef TANDEM_C10D_HYBRID_TOPOLOGY_HOSTS_H_
 #define TANDEM_C10D_HYBRID_TOPOLOGY_HOSTS_H_
 
@@ -11,21 +14,26 @@
 
 namespace tandem::c10d::hybrid {
 
-// How a group's ranks lie on its hosts.
+// Which ranks of a group run on which host, as seen from one rank. Hosts are
+// numbered from 0, in the order of their lowest ranks.
 struct Hosts {
   Hosts(absl::Span<const Member> members, int rank);
 
-  std::vector<int>
-      host_of;  // By rank. Hosts are numbered by their lowest rank.
-  std::vector<int> leaders;  // By host: that lowest rank.
-  std::vector<int>
-      neighbours;  // The ranks of this host, this one too, ascending.
+  // Indexed by rank: the number of its host.
+  std::vector<int> host_of;
+  // Indexed by host: its lowest rank.
+  std::vector<int> leaders;
+  // The ranks on this rank's host, including this rank, in ascending order.
+  std::vector<int> local_ranks;
 };
 
-// Presents the ranks of one host to a backend as if they were the whole group.
-// Members keep their ranks in the real one, for messages.
+// Presents the ranks of this host to a backend's factory as if they were the
+// whole group. rank() and size() count only those ranks, but each Member keeps
+// its rank in the real group, so that error messages name the right rank.
 class HostContext final : public BackendContext {
  public:
+  // `group` is the context of the whole group, and must outlive this object.
+  // `members` are the members of that group.
   HostContext(BackendContext& group, absl::Span<const Member> members,
               const Hosts& hosts);
 
@@ -44,6 +52,7 @@ class HostContext final : public BackendContext {
 
  private:
   BackendContext& group_;
+  // The members on this host, and this rank's index among them.
   std::vector<Member> members_;
   int rank_ = 0;
 };

@@ -8,6 +8,8 @@
 namespace tandem::c10d::nccl {
 namespace {
 
+// Returns the NCCL type in which `dtype` is reduced, or nullopt if there is
+// none.
 std::optional<ncclDataType_t> TypeFor(DType dtype) {
   switch (dtype) {
     case DType::kFloat32:
@@ -36,7 +38,9 @@ std::optional<ncclDataType_t> TypeFor(DType dtype) {
   }
 }
 
-// On zeros and ones, "or" is the maximum and "and" the minimum.
+// Returns the NCCL reduction for `op` on `dtype`, or nullopt if there is none.
+// NCCL has no bool, but on zeros and ones "or", which is also the sum of bools,
+// is the maximum, and "and" is the minimum.
 std::optional<ncclRedOp_t> ReductionFor(ReduceOp op, DType dtype) {
   const bool is_bool = dtype == DType::kBool;
   switch (op) {
@@ -59,26 +63,32 @@ std::optional<ncclRedOp_t> ReductionFor(ReduceOp op, DType dtype) {
   }
 }
 
-// Makes the calls of one group, and keeps their first error. What is only moved
-// goes as bytes, so that works for every type.
-class Calls {
+// Makes the NCCL calls for one operation, between ncclGroupStart and
+// ncclGroupEnd, and keeps their first error. Data that is not reduced is sent
+// as bytes, which works for every element type.
+class GroupedCalls {
  public:
-  Calls(const Library& nccl, ncclComm_t comm, cudaStream_t stream)
+  GroupedCalls(const Library& nccl, ncclComm_t comm, cudaStream_t stream)
       : nccl_(nccl), comm_(comm), stream_(stream) {}
 
   ncclResult_t result() const { return result_; }
 
-  void Barrier(void* token) {
-    Call(nccl_.ncclAllReduce, token, token, 1, ncclUint8, ncclMax);
+  // Allreduces one byte, since NCCL has no barrier.
+  void Barrier(void* barrier_buffer) {
+    Call(nccl_.ncclAllReduce, barrier_buffer, barrier_buffer, 1, ncclUint8,
+         ncclMax);
   }
 
+  // Sends `bytes` to `peer`, or receives them. Does nothing if they are empty.
   void Transfer(bool sends, int peer, Bytes bytes) {
     if (bytes.empty()) return;
     sends ? Call(nccl_.ncclSend, bytes.data(), bytes.size(), ncclUint8, peer)
           : Call(nccl_.ncclRecv, bytes.data(), bytes.size(), ncclUint8, peer);
   }
 
-  void Move(const Operation& operation) {
+  // Runs a collective that does not reduce. A broadcast and an even allgather
+  // use NCCL's own collectives; the others become sends and receives.
+  void MoveData(const Operation& operation) {
     const Bytes tensor = operation.tensor();
     if (operation.kind() == OpKind::kBroadcast) {
       return Call(nccl_.ncclBroadcast, tensor.data(), tensor.data(),
@@ -99,6 +109,7 @@ class Calls {
     }
   }
 
+  // Runs a collective that reduces.
   void Reduce(const Operation& operation) {
     const Signature& signature = operation.signature;
     const ncclDataType_t type = TypeFor(signature.dtype()).value_or(ncclUint8);
@@ -114,6 +125,8 @@ class Calls {
       return Call(nccl_.ncclReduceScatter, input, output, signature.count, type,
                   op);
     }
+    // A reduce or an uneven reduce-scatter: one ncclReduce for each rank that
+    // receives a result.
     for (int root = 0; root < operation.ranks; ++root) {
       const Bytes part = operation.To(root);
       if (part.empty()) continue;
@@ -124,6 +137,8 @@ class Calls {
   }
 
  private:
+  // Calls `function` with `arguments`, the communicator and the stream, unless
+  // an earlier call has failed.
   template <typename F, typename... Args>
   void Call(F function, Args... arguments) {
     if (result_ != ncclSuccess && result_ != ncclInProgress) return;
@@ -155,16 +170,16 @@ absl::Status Supports(const Operation& operation) {
                        NameOf(signature.dtype()));
 }
 
-absl::Status Launch(const Operation& operation, const Storage& token,
+absl::Status Launch(const Operation& operation, const Storage& barrier_buffer,
                     const Communicator& communicator) {
   const OpKind kind = operation.kind();
   const bool moves_bytes =
       !operation.input.empty() || !operation.output.empty();
   return communicator.Launch([&](const Library& nccl, ncclComm_t comm) {
-    Calls calls(nccl, comm, cuda::NativeStream(token.stream()));
-    if (kind == OpKind::kBarrier) calls.Barrier(token.data());
+    GroupedCalls calls(nccl, comm, cuda::NativeStream(barrier_buffer.stream()));
+    if (kind == OpKind::kBarrier) calls.Barrier(barrier_buffer.data());
     if (moves_bytes) {
-      Reduces(kind) ? calls.Reduce(operation) : calls.Move(operation);
+      Reduces(kind) ? calls.Reduce(operation) : calls.MoveData(operation);
     }
     for (const Transfer& transfer : operation.transfers) {
       calls.Transfer(transfer.sends, transfer.peer, transfer.bytes);

@@ -1,4 +1,4 @@
-// How each operation is made of NCCL's calls.
+// Translates Tandem's operations into NCCL calls.
 
 #ifndef TANDEM_C10D_NCCL_LIBRARY_CALLS_H_
 #define TANDEM_C10D_NCCL_LIBRARY_CALLS_H_
@@ -10,11 +10,14 @@
 
 namespace tandem::c10d::nccl {
 
-// As in Backend.
+// Returns Unimplemented if NCCL cannot run `operation`: a transfer with a tag,
+// a receive from any rank, or a reduction that NCCL lacks for the element type.
 absl::Status Supports(const Operation& operation);
 
-// Launches it on the stream of `token`, a byte that a barrier may overwrite.
-absl::Status Launch(const Operation& operation, const Storage& token,
+// Makes the NCCL calls for `operation`, which must be supported, on the stream
+// of `barrier_buffer`. That buffer is one byte that a barrier may overwrite.
+// The calls are on the stream only once Communicator::Poll returns true.
+absl::Status Launch(const Operation& operation, const Storage& barrier_buffer,
                     const Communicator& communicator);
 
 }  // namespace tandem::c10d::nccl

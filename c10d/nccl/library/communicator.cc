@@ -15,10 +15,12 @@
 namespace tandem::c10d::nccl {
 namespace {
 
-// For an orderly end, before it becomes an abort; and then for that.
-constexpr absl::Duration kPatience = absl::Seconds(10);
+// How long an orderly shutdown may take before it becomes an abort.
+// AwaitShutdown allows the same time again for the abort.
+constexpr absl::Duration kShutdownTimeout = absl::Seconds(10);
 
-absl::StatusOr<const Library*> Open() {
+// Loads libnccl and looks up every function in TANDEM_NCCL_FUNCTIONS.
+absl::StatusOr<const Library*> OpenLibrary() {
   void* file = dlopen("libnccl.so.2", RTLD_NOW);
   if (file == nullptr) {
     return Unavailable("NCCL is not installed, or not on LD_LIBRARY_PATH (%s)",
@@ -42,7 +44,8 @@ absl::StatusOr<const Library*> Open() {
 }  // namespace
 
 absl::StatusOr<const Library*> Library::Load() {
-  static const auto& library = *new absl::StatusOr<const Library*>(Open());
+  static const auto& library =
+      *new absl::StatusOr<const Library*>(OpenLibrary());
   return library;
 }
 
@@ -61,15 +64,16 @@ absl::Status Library::Check(ncclResult_t result) const {
               ncclGetErrorString(result), ncclGetLastError(nullptr))};
 }
 
-// Makes the GPU the thread's current one, which is how NCCL is told of it.
-class Communicator::Scope {
+// Makes the communicator's GPU the thread's current one while this object
+// lives. NCCL has no device argument, and uses the current one.
+class Communicator::ScopedContext {
  public:
-  explicit Scope(const Handle& handle)
+  explicit ScopedContext(const Handle& handle)
       : driver_(*handle.driver),
         pushed_(driver_.cuCtxPushCurrent(handle.context) == CUDA_SUCCESS) {}
-  Scope(const Scope&) = delete;
-  Scope& operator=(const Scope&) = delete;
-  ~Scope() {
+  ScopedContext(const ScopedContext&) = delete;
+  ScopedContext& operator=(const ScopedContext&) = delete;
+  ~ScopedContext() {
     CUcontext popped = nullptr;
     if (pushed_) driver_.cuCtxPopCurrent(&popped);
   }
@@ -94,7 +98,8 @@ absl::StatusOr<std::unique_ptr<Communicator>> Communicator::Create(
   }
 
   const Library& nccl = *handle.library;
-  const Scope scope(handle);
+  const ScopedContext scope(handle);
+  // Rank 0 creates the communicator's id, and passes it on through the store.
   ncclUniqueId id = {};
   if (context.rank() == 0) {
     TANDEM_RETURN_IF_ERROR(nccl.Check(nccl.ncclGetUniqueId(&id)));
@@ -119,38 +124,40 @@ absl::StatusOr<std::unique_ptr<Communicator>> Communicator::Create(
 }
 
 Communicator::~Communicator() {
-  BeginToEnd(/*orderly=*/false);
-  AwaitEnd();
+  StartShutdown(/*orderly=*/false);
+  AwaitShutdown();
 }
 
 absl::Status Communicator::Launch(
     absl::FunctionRef<ncclResult_t(const Library&, ncclComm_t)> calls) const {
   const Library& nccl = *handle_.library;
-  const Scope scope(handle_);
+  const ScopedContext scope(handle_);
   TANDEM_RETURN_IF_ERROR(nccl.Check(nccl.ncclGroupStart()));
   absl::Status status = nccl.Check(calls(nccl, handle_.comm));
   status.Update(nccl.Check(nccl.ncclGroupEnd()));
   return status;
 }
 
-void Communicator::BeginToEnd(bool orderly) {
-  if (ended_ || handle_.comm == nullptr) return;
+void Communicator::StartShutdown(bool orderly) {
+  if (shutdown_done_ || handle_.comm == nullptr) return;
   Promise<> promise;
-  ended_ = promise.future();
+  shutdown_done_ = promise.future();
   auto thread = StartThread(
       "tandem-nccl-end",
       [handle = handle_, orderly, promise = std::move(promise)]() mutable {
-        handle.End(orderly);
+        handle.ShutDown(orderly);
         promise.Set();
       });
-  if (!thread.ok()) return handle_.End(orderly);
-  ender_ = *std::move(thread);
+  if (!thread.ok()) return handle_.ShutDown(orderly);
+  shutdown_thread_ = *std::move(thread);
 }
 
-void Communicator::AwaitEnd() {
-  if (!ender_.joinable()) return;
-  if (ended_.value_or(Future<>()).WaitFor(2 * kPatience)) return ender_.join();
-  ender_.detach();
+void Communicator::AwaitShutdown() {
+  if (!shutdown_thread_.joinable()) return;
+  if (shutdown_done_.value_or(Future<>()).WaitFor(2 * kShutdownTimeout)) {
+    return shutdown_thread_.join();
+  }
+  shutdown_thread_.detach();
 }
 
 absl::StatusOr<bool> Communicator::Handle::Poll() const {
@@ -176,12 +183,13 @@ absl::Status Communicator::Handle::AwaitIdle(
   }
 }
 
-void Communicator::Handle::End(bool orderly) const {
-  const Scope scope(*this);
-  // Destroying one that has failed or is busy would free nothing.
+void Communicator::Handle::ShutDown(bool orderly) const {
+  const ScopedContext scope(*this);
+  // ncclCommDestroy frees nothing if the communicator has failed or is busy, so
+  // abort unless finalising succeeds.
   const bool finalized =
       orderly && library->Check(library->ncclCommFinalize(comm)).ok() &&
-      AwaitIdle(Deadline::After(kPatience), absl::OkStatus).ok();
+      AwaitIdle(Deadline::After(kShutdownTimeout), absl::OkStatus).ok();
   (finalized ? library->ncclCommDestroy : library->ncclCommAbort)(comm);
 }
 

@@ -45,7 +45,8 @@ absl::Status Agreement::Compare() {
     for (const Peer& peer : peers_) {
       signatures.push_back(peer.collectives.front());
     }
-    // What disagrees stays pending, so that every later call finds it too.
+    // An operation on which the ranks disagree stays pending, so that every
+    // later call returns the same error.
     TANDEM_RETURN_IF_ERROR(CheckAgreement(signatures));
     for (Peer& peer : peers_) peer.collectives.pop_front();
   }

@@ -10,8 +10,14 @@
 
 namespace tandem::c10d::nccl {
 
-// Compares the ranks' calls through the failure detector, while NCCL runs them.
-// NCCL checks nothing itself: ranks that differ hang, or get wrong results.
+// Checks that the ranks issue matching operations. NCCL checks nothing itself:
+// ranks that differ hang, or get wrong results.
+//
+// Each rank announces its operations over the failure detector's connections,
+// so the comparison overlaps with NCCL's work and does not delay the launch. A
+// collective is announced to every peer, and a transfer to its one peer. An
+// operation is pending from Announce until Compare has matched it with those
+// peers' announcements.
 //
 // Thread-compatible.
 class Agreement {
@@ -19,31 +25,41 @@ class Agreement {
   Agreement(FailureDetector& detector, int rank)
       : detector_(detector), rank_(rank), peers_(detector.members().size()) {}
 
-  // Tells the peers of it. It stays valid while it is pending.
+  // Tells the peers of `operation` and makes it pending. It must stay valid for
+  // as long as it is pending.
   void Announce(Operation& operation);
 
-  // Compares, oldest first, the operations that the peers have announced too.
+  // Compares pending operations with the peers' announcements, oldest first,
+  // and stops at the first that a peer has not announced yet. Returns
+  // FailedPrecondition if the ranks disagree. Never blocks.
   absl::Status Compare();
 
   bool IsPending(const Operation& operation) const;
 
-  // The ranks that have not announced the oldest pending operation.
+  // Returns the ranks that, as of the last Compare, have not announced their
+  // side of the oldest pending operation.
   std::vector<int> Stragglers() const;
 
  private:
-  // What a peer has announced and this rank has not yet compared. Sends and
-  // receives pair up in the order of their issue.
+  // What one rank has announced and this rank has not yet compared, oldest
+  // first. Sends and receives pair up in the order of their issue. A transfer
+  // is announced as a Signature whose `count` is its size in bytes.
   struct Peer {
     std::deque<Signature> collectives;
     std::deque<Signature> sends;
     std::deque<Signature> receives;
   };
 
+  // Compares `transfer` with its peer's oldest transfer in the opposite
+  // direction, and marks it done if they fit. Does nothing if it is already
+  // done, or the peer has announced no such transfer yet.
   absl::Status CompareTransfer(Transfer& transfer);
 
   FailureDetector& detector_;
   const int rank_;
-  std::vector<Peer> peers_;  // By rank.
+  // Indexed by rank. This rank's entry holds its own pending collectives.
+  std::vector<Peer> peers_;
+  // Oldest first.
   std::deque<Operation*> pending_;
 };
 

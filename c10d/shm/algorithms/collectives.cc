@@ -12,11 +12,13 @@
 namespace tandem::c10d::shm {
 namespace {
 
-// Up to here, one step in which every rank reads everything beats two steps in
-// which each reads its share.
+// The largest tensor that travels whole in step 0. Up to this size, one step in
+// which every rank reads everything is faster than two steps in which each rank
+// reads only its share.
 constexpr size_t kMaxSmallBytes = size_t{8} << 10;
 
-// When nothing is staged, chunks only bound the time that one step takes.
+// The chunk size when no rank stages its tensor. Chunks then need not fit in a
+// slot, and serve only to bound the time that one step takes.
 constexpr size_t kInPlaceChunkBytes = size_t{4} << 20;
 
 }  // namespace
@@ -68,7 +70,8 @@ void Collectives::PostFirstStep() {
     return Post();
   }
 
-  // An address below the pool wraps around to a huge offset.
+  // Tell the peers where the tensor lies in this rank's pool, if it does. An
+  // address below the pool wraps around to a huge offset.
   const absl::Span<std::byte> pool = pools_[rank_];
   const uint64_t offset = reinterpret_cast<uintptr_t>(tensor_.data()) -
                           reinterpret_cast<uintptr_t>(pool.data());
@@ -83,7 +86,8 @@ void Collectives::PostFirstStep() {
     const Extent pages = WholePages(rank_);
     pages_open_to_peers_ = {offset + pages.begin, offset + pages.end};
   }
-  // Staging runs one chunk ahead of the posts, to hide their latency.
+  // Staging runs one chunk ahead of the posts, so that copying overlaps with
+  // the wait for the peers.
   CopyChunk(0, Direction::kToSlot);
   Post();
   CopyChunk(1, Direction::kToSlot);
@@ -93,7 +97,8 @@ absl::Status Collectives::ReadFirstStep() {
   const int ranks = channel_.ranks();
   if (absl::Status status = channel_.CheckSignatures(operation_->signature);
       !status.ok()) {
-    pages_open_to_peers_ = {};  // Every rank finds the same, and stops here.
+    // Every rank finds the same disagreement, so no peer will write the tensor.
+    pages_open_to_peers_ = {};
     return status;
   }
   if (IsSmall()) return absl::OkStatus();
@@ -123,21 +128,25 @@ bool Collectives::FinishSmall() {
     for (int rank = 0; rank < channel_.ranks(); ++rank) {
       operands_[rank] = rank == rank_ ? own : SmallPayload(rank);
     }
-    const bool takes = channel_.ranks() == 2 && tensor_.size() >= kCacheLine &&
-                       ReadersShouldWrite();
-    kernels::Reduce(
-        signature.dtype(), signature.op(), {operands_.data(), operands_.size()},
-        takes ? absl::MakeConstSpan(operands_) : absl::MakeConstSpan(&own, 1),
-        signature.count);
+    // With two ranks, this rank is the only reader of the peer's slot. It can
+    // dirty the slot's cache lines by writing the result there too.
+    const bool dirties_peer_slot = channel_.ranks() == 2 &&
+                                   tensor_.size() >= kCacheLine &&
+                                   ReadersShouldDirtyLines();
+    kernels::Reduce(signature.dtype(), signature.op(),
+                    {operands_.data(), operands_.size()},
+                    dirties_peer_slot ? absl::MakeConstSpan(operands_)
+                                      : absl::MakeConstSpan(&own, 1),
+                    signature.count);
   } else if (rank_ != signature.root) {
     ReadFromRoot(SmallPayload(signature.root), tensor_);
   }
   return true;
 }
 
-// All ranks have posted `step` - 1, which says that they have exposed chunk
-// `step` - 1 and reduced their share of the one before.
 bool Collectives::StepAllReduce(uint64_t step) {
+  // Every rank has exposed chunk `step` - 1, and has reduced its share of chunk
+  // `step` - 2.
   const bool done = Chunk(step - 1).size() == 0;
   if (!done) {
     ReduceOwnShare(step - 1);
@@ -152,9 +161,9 @@ bool Collectives::StepAllReduce(uint64_t step) {
   return done;
 }
 
-// All ranks have posted `step` - 1, which says that the root has exposed chunk
-// `step` - 1 and the others have read the one before.
 bool Collectives::StepBroadcast(uint64_t step) {
+  // The root has exposed chunk `step` - 1, and the other ranks have read chunk
+  // `step` - 2.
   const int root = operation_->signature.root;
   const Extent chunk = Chunk(step - 1);
   if (chunk.size() == 0) return true;
@@ -168,8 +177,8 @@ bool Collectives::StepBroadcast(uint64_t step) {
                   target.size());
     }
   }
-  // A root that is read in place needs one more step, to learn that the reading
-  // has ended.
+  // A staged root's tensor is free once its last chunk is in a slot. A pooled
+  // root needs one more step, to learn that its peers have finished reading.
   if (IsStaged(root) && chunk.end == tensor_.size()) return true;
   Post();
   CopyChunk(step + 1, Direction::kToSlot);
@@ -177,23 +186,21 @@ bool Collectives::StepBroadcast(uint64_t step) {
 }
 
 void Collectives::ReadFromRoot(std::byte* staged, Bytes target) const {
-  if (channel_.ranks() == 2) return Take(staged, target);
+  if (channel_.ranks() == 2) return CopyAndDirtySource(staged, target);
   std::memcpy(target.data(), staged, target.size());
 }
 
 std::byte* Collectives::SmallPayload(int rank) const {
-  return tensor_.size() <= sizeof(Message::payload)
+  return tensor_.size() <= sizeof(StepMessage::payload)
              ? channel_.message(rank, first_step_).payload.data()
              : channel_.slot(rank, first_step_);
 }
 
-// Empty for a chunk past the end.
 Extent Collectives::Chunk(uint64_t chunk) const {
   return {std::min(chunk * chunk_bytes_, tensor_.size()),
           std::min((chunk + 1) * chunk_bytes_, tensor_.size())};
 }
 
-// The part of a chunk that this rank reduces. Shares are whole cache lines.
 Extent Collectives::OwnShare(uint64_t chunk) const {
   const Extent whole = Chunk(chunk);
   const size_t ranks = channel_.ranks();
@@ -202,10 +209,6 @@ Extent Collectives::OwnShare(uint64_t chunk) const {
           std::min(whole.begin + (rank_ + 1) * share, whole.end)};
 }
 
-// The part of a pooled tensor that peers may write. A peer that was stopped may
-// resume after the operation has failed. Whole pages can be cut off from it,
-// but not the edges, which may share a page with other data. So those are
-// staged.
 Extent Collectives::WholePages(int rank) const {
   const size_t begin = pool_offsets_[rank];
   const size_t end = begin + tensor_.size();
@@ -214,10 +217,12 @@ Extent Collectives::WholePages(int rank) const {
           std::max(RoundDown(end, page_size_), pages_begin) - begin};
 }
 
-Collectives::Run Collectives::Exposed(int rank, uint64_t chunk,
-                                      size_t offset) const {
+Collectives::ExposedBytes Collectives::FindExposedBytes(int rank,
+                                                        uint64_t chunk,
+                                                        size_t offset) const {
   const size_t rest = tensor_.size() - offset;
   if (IsStaged(rank)) {
+    // This rank's own share is never staged: see CopyChunk.
     if (rank == rank_) return {tensor_.data() + offset, rest};
     return {channel_.slot(rank, first_step_ + chunk) +
                 (offset - Chunk(chunk).begin),
@@ -233,30 +238,28 @@ Collectives::Run Collectives::Exposed(int rank, uint64_t chunk,
           pages.end - offset};
 }
 
-// Does nothing unless this rank stages its tensor.
 void Collectives::CopyChunk(uint64_t chunk, Direction direction) const {
   if (!IsStaged(rank_) || !IsSource(rank_)) return;
   const Extent whole = Chunk(chunk);
   std::byte* const slot = channel_.slot(rank_, first_step_ + chunk);
   if (operation_->signature.kind != OpKind::kAllReduce) {
-    return Copy(whole, slot, direction);
+    return CopyExtent(whole, slot, direction);
   }
-  const Extent own = OwnShare(chunk);  // No peer needs it.
-  Copy({whole.begin, own.begin}, slot, direction);
-  Copy({own.end, whole.end}, slot + (own.end - whole.begin), direction);
+  // Skip this rank's own share, which no peer reads or writes.
+  const Extent own = OwnShare(chunk);
+  CopyExtent({whole.begin, own.begin}, slot, direction);
+  CopyExtent({own.end, whole.end}, slot + (own.end - whole.begin), direction);
 }
 
-// A pooled rank stages nothing else, so its first slot lasts the whole
-// operation.
 void Collectives::CopyEdges(Direction direction) const {
   const Extent pages = WholePages(rank_);
   std::byte* const edges = channel_.slot(rank_, first_step_);
-  Copy({0, pages.begin}, edges, direction);
-  Copy({pages.end, tensor_.size()}, edges + page_size_, direction);
+  CopyExtent({0, pages.begin}, edges, direction);
+  CopyExtent({pages.end, tensor_.size()}, edges + page_size_, direction);
 }
 
-void Collectives::Copy(Extent extent, std::byte* slot,
-                       Direction direction) const {
+void Collectives::CopyExtent(Extent extent, std::byte* slot,
+                             Direction direction) const {
   std::byte* const tensor = tensor_.data() + extent.begin;
   if (direction == Direction::kToSlot) {
     std::memcpy(slot, tensor, extent.size());
@@ -265,17 +268,16 @@ void Collectives::Copy(Extent extent, std::byte* slot,
   }
 }
 
-// Reads the share from every rank, and writes the result back over each input.
-// Each cache line thus crosses between cores once in each direction.
 void Collectives::ReduceOwnShare(uint64_t chunk) {
   const Signature& signature = operation_->signature;
   const Extent share = OwnShare(chunk);
+  // Each iteration reduces the longest range that is contiguous on all ranks.
   for (size_t offset = share.begin; offset < share.end;) {
     size_t bytes = share.end - offset;
     for (int rank = 0; rank < channel_.ranks(); ++rank) {
-      const Run run = Exposed(rank, chunk, offset);
-      operands_[rank] = run.data;
-      bytes = std::min(bytes, run.bytes);
+      const ExposedBytes exposed = FindExposedBytes(rank, chunk, offset);
+      operands_[rank] = exposed.data;
+      bytes = std::min(bytes, exposed.bytes);
     }
     kernels::Reduce(signature.dtype(), signature.op(),
                     {operands_.data(), operands_.size()}, operands_,

@@ -1,5 +1,6 @@
-// The shm protocol with threads as ranks over one mapping. TSan cannot see
-// across processes, so this is where it checks the protocol's ordering.
+// Tests the shm protocol with threads as ranks over one mapping.
+// ThreadSanitizer cannot see across processes, so this is where it checks the
+// protocol's memory ordering.
 
 #include <algorithm>
 #include <memory>
@@ -19,13 +20,16 @@ namespace {
 
 constexpr size_t kPoolBytes = 10 << 20;
 
+// Returns a shared mapping of `bytes` zeros.
 Mapping NewMemory(size_t bytes) {
   return Mapping::OfFile(CreateMemoryFile("test", bytes)->get()).value();
 }
 
-class World {
+// The shared memory of a group, with each rank's Channel, Collectives and pool.
+class TestGroup {
  public:
-  explicit World(int ranks) : memory_(NewMemory(Channel::MemoryBytes(ranks))) {
+  explicit TestGroup(int ranks)
+      : memory_(NewMemory(Channel::MemoryBytes(ranks))) {
     std::vector<absl::Span<std::byte>> pools;
     pools.reserve(ranks);
     for (int rank = 0; rank < ranks; ++rank) {
@@ -35,12 +39,13 @@ class World {
     for (int rank = 0; rank < ranks; ++rank) {
       channels_.push_back(
           std::make_unique<Channel>(memory_.data(), rank, ranks));
-      ranks_.push_back(std::make_unique<Collectives>(*channels_.back(), pools));
+      collectives_.push_back(
+          std::make_unique<Collectives>(*channels_.back(), pools));
     }
   }
 
   Channel& channel(int rank) { return *channels_[rank]; }
-  Collectives& rank(int rank) { return *ranks_[rank]; }
+  Collectives& collectives(int rank) { return *collectives_[rank]; }
   uint32_t* pool(int rank) {
     return reinterpret_cast<uint32_t*>(pools_[rank].data());
   }
@@ -49,10 +54,12 @@ class World {
   Mapping memory_;
   std::vector<Mapping> pools_;
   std::vector<std::unique_ptr<Channel>> channels_;
-  std::vector<std::unique_ptr<Collectives>> ranks_;
+  std::vector<std::unique_ptr<Collectives>> collectives_;
 };
 
-// The backend looks only at the tensor, and the root.
+// Returns a collective whose input and output are both the `count` elements at
+// `data`. It leaves `rank` and `ranks` unset, since Collectives uses only the
+// signature and the tensor.
 Operation OperationOn(OpKind kind, uint32_t* data, size_t count, int root = 0) {
   const Bytes bytes(reinterpret_cast<std::byte*>(data),
                     count * sizeof(uint32_t));
@@ -64,34 +71,41 @@ Operation OperationOn(OpKind kind, uint32_t* data, size_t count, int root = 0) {
           .output = bytes};
 }
 
-uint32_t ValueAt(int rank, int round, size_t index) {
-  return (rank + 1) * 1'000'003 + round * 101 + index * (rank + 7);
+// Returns the input of `rank` at `index`. Values vary with all three arguments,
+// so that misplaced or stale data gives a wrong result.
+uint32_t ValueAt(int rank, int iteration, size_t index) {
+  return (rank + 1) * 1'000'003 + iteration * 101 + index * (rank + 7);
 }
 
-// All ranks draw the same operations, and each its own placement.
-void RunRandomOperations(World& world, int rank, int ranks) {
+// Runs one rank's side of random allreduces and broadcasts, and checks each
+// result and the guard elements on both sides of it. All ranks draw the same
+// operations, but each draws its own tensor's memory and alignment.
+void RunRandomOperations(TestGroup& group, int rank, int ranks) {
   constexpr uint32_t kGuard = 0xDEADBEEF;
-  std::mt19937 shared(ranks);
-  std::mt19937 own(100 + rank);
-  std::vector<uint32_t> ordinary(kPoolBytes / sizeof(uint32_t));
-  for (int round = 0; round < 150; ++round) {
-    const bool spans_in_place_chunks = round < 2;
-    const bool reduces = spans_in_place_chunks ? round == 0 : shared() % 3 != 0;
-    const size_t count = spans_in_place_chunks
-                             ? 1'100'000
-                             : shared() % (size_t{1} << (shared() % 18));
-    const int root = reduces ? 0 : static_cast<int>(shared() % ranks);
-    const bool all_pooled = shared() % 3 == 0 || spans_in_place_chunks;
-    uint32_t* data =
-        (all_pooled || own() % 2 == 0 ? world.pool(rank) : ordinary.data()) +
-        (own() % 2 == 0 ? 1024 : 1 + own() % 3000);
-    for (size_t i = 0; i < count; ++i) data[i] = ValueAt(rank, round, i);
+  std::mt19937 common_random(ranks);
+  std::mt19937 own_random(100 + rank);
+  std::vector<uint32_t> unpooled(kPoolBytes / sizeof(uint32_t));
+  for (int iteration = 0; iteration < 150; ++iteration) {
+    // The first allreduce and broadcast are pooled and exceed one 4 MiB chunk.
+    const bool spans_in_place_chunks = iteration < 2;
+    const bool reduces =
+        spans_in_place_chunks ? iteration == 0 : common_random() % 3 != 0;
+    const size_t count =
+        spans_in_place_chunks
+            ? 1'100'000
+            : common_random() % (size_t{1} << (common_random() % 18));
+    const int root = reduces ? 0 : static_cast<int>(common_random() % ranks);
+    const bool all_pooled = common_random() % 3 == 0 || spans_in_place_chunks;
+    uint32_t* data = (all_pooled || own_random() % 2 == 0 ? group.pool(rank)
+                                                          : unpooled.data()) +
+                     (own_random() % 2 == 0 ? 1024 : 1 + own_random() % 3000);
+    for (size_t i = 0; i < count; ++i) data[i] = ValueAt(rank, iteration, i);
     data[-1] = data[count] = kGuard;
 
     const Operation operation = OperationOn(
         reduces ? OpKind::kAllReduce : OpKind::kBroadcast, data, count, root);
-    world.rank(rank).Begin(operation);
-    while (world.rank(rank).Advance().value() != Progress::kDone) {
+    group.collectives(rank).Begin(operation);
+    while (group.collectives(rank).Advance().value() != Progress::kDone) {
       std::this_thread::yield();
     }
 
@@ -99,125 +113,137 @@ void RunRandomOperations(World& world, int rank, int ranks) {
     for (size_t i = 0; i < count; ++i) {
       uint32_t expected = 0;
       for (int peer = 0; peer < ranks; ++peer) {
-        expected += reduces || peer == root ? ValueAt(peer, round, i) : 0;
+        expected += reduces || peer == root ? ValueAt(peer, iteration, i) : 0;
       }
       wrong += data[i] != expected ? 1 : 0;
     }
-    EXPECT_EQ(wrong, 0) << "round " << round << ", " << count << " elements";
+    EXPECT_EQ(wrong, 0) << "iteration " << iteration << ", " << count
+                        << " elements";
     EXPECT_TRUE(data[-1] == kGuard && data[count] == kGuard)
-        << "round " << round;
+        << "iteration " << iteration;
   }
 }
 
 TEST(ProtocolTest, RandomOperationsOnMixedMemoryGiveTheSerialResult) {
   for (const int ranks : {2, 3, 5}) {
-    World world(ranks);
+    TestGroup group(ranks);
     std::vector<std::jthread> threads;
     threads.reserve(ranks);
     for (int rank = 0; rank < ranks; ++rank) {
-      threads.emplace_back(RunRandomOperations, std::ref(world), rank, ranks);
+      threads.emplace_back(RunRandomOperations, std::ref(group), rank, ranks);
     }
   }
 }
 
+// Calls `advance` until it returns kDone.
 template <typename F>
-void Finish(F advance) {
+void AdvanceUntilDone(F advance) {
   while (advance().value() != Progress::kDone) std::this_thread::yield();
 }
 
-// Mixes all-to-alls with the other algorithm's steps, and messages round a
-// ring.
-void RunExchangesAndTransfers(World& world, std::byte* ring_memory, int rank,
-                              int ranks) {
-  StagedCollective exchange(world.channel(rank));
-  Rings rings(ring_memory, world.channel(rank));
+// Runs one rank's side of a loop that mixes all three algorithms: an allreduce,
+// an all-to-all on the same channel, and then a send of the all-to-all's output
+// to the next rank. Checks what arrives from the previous rank.
+void RunAllToAllsAndTransfers(TestGroup& group, std::byte* ring_memory,
+                              int rank, int ranks) {
+  StagedCollective staged(group.channel(rank));
+  Rings rings(ring_memory, group.channel(rank));
   MessageMatcher matcher(rings, rank, ranks);
-  std::mt19937 shared(ranks);
-  for (int round = 0; round < 60; ++round) {
-    const size_t part = shared() % (size_t{1} << (shared() % 18));
-    std::vector<uint32_t> input(part * ranks);
-    std::vector<uint32_t> output(part * ranks);
+  std::mt19937 common_random(ranks);
+  for (int iteration = 0; iteration < 60; ++iteration) {
+    const size_t count_per_rank =
+        common_random() % (size_t{1} << (common_random() % 18));
+    std::vector<uint32_t> input(count_per_rank * ranks);
+    std::vector<uint32_t> output(count_per_rank * ranks);
     for (size_t i = 0; i < input.size(); ++i) {
-      input[i] = ValueAt(rank, round, i);
+      input[i] = ValueAt(rank, iteration, i);
     }
-    const Operation sum = OperationOn(OpKind::kAllReduce, output.data(), part);
-    world.rank(rank).Begin(sum);
-    Finish([&] { return world.rank(rank).Advance(); });
+    const Operation sum =
+        OperationOn(OpKind::kAllReduce, output.data(), count_per_rank);
+    group.collectives(rank).Begin(sum);
+    AdvanceUntilDone([&] { return group.collectives(rank).Advance(); });
 
-    Operation all = OperationOn(OpKind::kAllToAll, input.data(), input.size());
-    all.rank = rank;
-    all.ranks = ranks;
-    all.output =
+    Operation all_to_all =
+        OperationOn(OpKind::kAllToAll, input.data(), input.size());
+    all_to_all.rank = rank;
+    all_to_all.ranks = ranks;
+    all_to_all.output =
         OperationOn(OpKind::kAllToAll, output.data(), output.size()).output;
-    exchange.Begin(all);
-    Finish([&] { return exchange.Advance(); });
+    staged.Begin(all_to_all);
+    AdvanceUntilDone([&] { return staged.Advance(); });
 
     const int previous = (rank + ranks - 1) % ranks;
     Operation batch = {
-        .transfers = {{true, (rank + 1) % ranks, 0, DType::kUInt32, all.output},
-                      {false, previous, 0, DType::kUInt32, all.input}}};
+        .transfers = {
+            {true, (rank + 1) % ranks, 0, DType::kUInt32, all_to_all.output},
+            {false, previous, 0, DType::kUInt32, all_to_all.input}}};
     matcher.Begin(batch);
-    Finish([&] { return matcher.Advance(batch); });
+    AdvanceUntilDone([&] { return matcher.Advance(batch); });
 
     size_t wrong = 0;
     for (size_t i = 0; i < input.size(); ++i) {
-      wrong += input[i] != ValueAt(static_cast<int>(i / part), round,
-                                   previous * part + i % part)
-                   ? 1
-                   : 0;
+      wrong +=
+          input[i] != ValueAt(static_cast<int>(i / count_per_rank), iteration,
+                              previous * count_per_rank + i % count_per_rank)
+              ? 1
+              : 0;
     }
-    EXPECT_EQ(wrong, 0) << "round " << round << ", " << part << " elements";
+    EXPECT_EQ(wrong, 0) << "iteration " << iteration << ", " << count_per_rank
+                        << " elements";
   }
 }
 
 TEST(ProtocolTest, ExchangesAndTransfersGiveTheSerialResult) {
   for (const int ranks : {2, 3}) {
-    World world(ranks);
+    TestGroup group(ranks);
     const Mapping rings = NewMemory(Rings::MemoryBytes(ranks));
     std::vector<std::jthread> threads(ranks);
     for (int rank = 0; rank < ranks; ++rank) {
-      threads[rank] = std::jthread(RunExchangesAndTransfers, std::ref(world),
+      threads[rank] = std::jthread(RunAllToAllsAndTransfers, std::ref(group),
                                    rings.data(), rank, ranks);
     }
   }
 }
 
 TEST(ProtocolTest, PeersWriteOnlyWholePagesOfAPooledTensor) {
-  World world(2);
+  TestGroup group(2);
   const size_t page = PageSize() / sizeof(uint32_t);
   std::vector<Operation> operations;
   for (int rank = 0; rank < 2; ++rank) {
-    std::fill_n(world.pool(rank), 8 * page, 1);
+    std::fill_n(group.pool(rank), 8 * page, 1);
     operations.push_back(
-        OperationOn(OpKind::kAllReduce, world.pool(rank) + 10, 6 * page));
+        OperationOn(OpKind::kAllReduce, group.pool(rank) + 10, 6 * page));
   }
   for (int rank = 0; rank < 2; ++rank) {
-    world.rank(rank).Begin(operations[rank]);
-    ASSERT_OK(world.rank(rank).Advance());
+    group.collectives(rank).Begin(operations[rank]);
+    ASSERT_OK(group.collectives(rank).Advance());
   }
-  ASSERT_OK(
-      world.rank(0).Advance());  // It reduces the first half, in both tensors.
-  EXPECT_EQ(world.rank(1).pages_open_to_peers().begin, PageSize());
-  EXPECT_EQ(world.rank(1).pages_open_to_peers().end, 6 * PageSize());
-  EXPECT_EQ(world.pool(1)[page - 1], 1);
-  EXPECT_EQ(world.pool(1)[page], 2);
+  // Rank 0 reduces the first half of both tensors. Rank 1's leading edge is
+  // staged, so in its pool only the whole pages change.
+  ASSERT_OK(group.collectives(0).Advance());
+  EXPECT_EQ(group.collectives(1).pages_open_to_peers().begin, PageSize());
+  EXPECT_EQ(group.collectives(1).pages_open_to_peers().end, 6 * PageSize());
+  EXPECT_EQ(group.pool(1)[page - 1], 1);
+  EXPECT_EQ(group.pool(1)[page], 2);
 }
 
 TEST(ProtocolTest, ReaderOfAFailedRootNeverSucceeds) {
-  World world(2);
+  TestGroup group(2);
   const std::vector<Operation> operations = {
-      OperationOn(OpKind::kBroadcast, world.pool(0), 10'000),
-      OperationOn(OpKind::kBroadcast, world.pool(1), 10'000)};
+      OperationOn(OpKind::kBroadcast, group.pool(0), 10'000),
+      OperationOn(OpKind::kBroadcast, group.pool(1), 10'000)};
   for (int rank = 0; rank < 2; ++rank) {
-    world.rank(rank).Begin(operations[rank]);
-    ASSERT_OK(world.rank(rank).Advance());
+    group.collectives(rank).Begin(operations[rank]);
+    ASSERT_OK(group.collectives(rank).Advance());
   }
-  ASSERT_OK(world.rank(0).Advance());  // The root has now made its last post.
-  world.channel(0).ReportFailure(absl::DeadlineExceededError("too slow"));
+  // The root makes its last post and then fails, before rank 1 has read its
+  // tensor in place. Rank 1 has every post that it needs, but must not succeed.
+  ASSERT_OK(group.collectives(0).Advance());
+  group.channel(0).ReportFailure(absl::DeadlineExceededError("too slow"));
   for (int i = 0; i < 5; ++i) {
-    EXPECT_NE(world.rank(1).Advance().value(), Progress::kDone);
+    EXPECT_NE(group.collectives(1).Advance().value(), Progress::kDone);
   }
-  EXPECT_EQ(world.channel(1).failure(),
+  EXPECT_EQ(group.channel(1).failure(),
             absl::DeadlineExceededError("too slow"));
 }
 

@@ -1,3 +1,6 @@
+// Helpers that control how cache lines of shared memory move between cores.
+// They affect only speed.
+
 #ifndef TANDEM_C10D_SHM_CHANNEL_CACHE_LINE_H_
 #define TANDEM_C10D_SHM_CHANNEL_CACHE_LINE_H_
 
@@ -9,25 +12,30 @@
 
 namespace tandem::c10d::shm {
 
+// The size of a cache line, in bytes.
 inline constexpr size_t kCacheLine = 64;
 
-// Starts to fetch a line for writing, which takes it from all other caches.
-inline void Claim(const void* line) {
+// Starts to fetch a cache line for writing, which removes it from the caches of
+// all other cores. A later store to the line then need not wait for that.
+inline void PrefetchForWrite(const void* line) {
 #ifdef __x86_64__
-  // The builtin gives a fetch for reading, unless the build names a processor.
+  // On x86 the builtin compiles to a prefetch for reading, unless the build
+  // targets a specific processor.
   asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(line)));
 #else
   __builtin_prefetch(line, /*rw=*/1);
 #endif
 }
 
-// Whether the sole reader of a shared line should also write to it.
+// Returns whether, on this processor, the only reader of a shared cache line
+// should write to the line after reading it.
 //
 // A line that was only read stays in both cores' caches, and its writer must
-// revoke that copy before it can fill it again. On AMD's cores that takes four
-// times as long as fetching a line that the reader has written to. On Intel's,
-// the write slows an operation by a tenth. Ranks need not agree on this.
-inline bool ReadersShouldWrite() {
+// invalidate the reader's copy before it can refill the line. On AMD's cores
+// that takes four times as long as fetching a line that the reader has written
+// to. On Intel's cores the extra write slows an operation by a tenth. Ranks
+// need not agree on the answer.
+inline bool ReadersShouldDirtyLines() {
 #ifdef __x86_64__
   return __builtin_cpu_is("amd");
 #else
@@ -35,10 +43,12 @@ inline bool ReadersShouldWrite() {
 #endif
 }
 
-// Copies out of shared bytes that no one else will read, and may spoil them.
-inline void Take(std::byte* source, Bytes target) {
+// Copies target.size() bytes from the shared memory at `source`. If
+// ReadersShouldDirtyLines(), it also overwrites one byte in each whole cache
+// line of the source, so the caller must be the only reader of those bytes.
+inline void CopyAndDirtySource(std::byte* source, Bytes target) {
   size_t done = 0;
-  if (ReadersShouldWrite()) {
+  if (ReadersShouldDirtyLines()) {
     for (; done + kCacheLine <= target.size(); done += kCacheLine) {
       std::memcpy(target.data() + done, source + done, kCacheLine);
       *static_cast<volatile std::byte*>(source + done) = {};

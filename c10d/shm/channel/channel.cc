@@ -12,23 +12,28 @@
 namespace tandem::c10d::shm {
 namespace {
 
-// Each rank works on its share of a slot in a step. That share should stay in
-// the first-level cache, and yet be long enough to hide the step's latency.
+// Returns the size of each slot in a group of `ranks` ranks.
+//
+// In one step of an allreduce, each rank reduces one share of a slot. A share
+// should fit in the first-level cache, and yet be long enough to hide the
+// step's latency. Beyond kMaxShares ranks the shares shrink instead, so that
+// the channel's memory stays linear in the number of ranks.
 size_t SlotBytes(int ranks) {
   constexpr size_t kShareBytes = size_t{32} << 10;
   constexpr int kMaxShares = 16;
-  // An in-place operation stages up to a page at each end of its tensor.
+  // An in-place allreduce stages up to a page at each end of its tensor, so a
+  // slot has at least two pages.
   return std::max(kShareBytes * std::min(ranks, kMaxShares), 2 * PageSize());
 }
 
 }  // namespace
 
 size_t Channel::MemoryBytes(int ranks) {
-  return SlotsOffset(ranks) + ranks * kDepth * SlotBytes(ranks);
+  return SlotsOffset(ranks) + ranks * kPipelineDepth * SlotBytes(ranks);
 }
 
 size_t Channel::SlotsOffset(int ranks) {
-  return RoundUp(sizeof(Header) + ranks * sizeof(Lane), PageSize());
+  return RoundUp(sizeof(Header) + ranks * sizeof(RankState), PageSize());
 }
 
 Channel::Channel(std::byte* memory, int rank, int ranks)
@@ -36,10 +41,10 @@ Channel::Channel(std::byte* memory, int rank, int ranks)
       ranks_(ranks),
       slot_bytes_(SlotBytes(ranks)),
       header_(reinterpret_cast<Header*>(memory)),
-      lanes_(reinterpret_cast<Lane*>(memory + sizeof(Header))),
+      rank_states_(reinterpret_cast<RankState*>(memory + sizeof(Header))),
       slots_(memory + SlotsOffset(ranks)) {}
 
-absl::Status Channel::CompareSignatures() const {
+absl::Status Channel::CheckAllSignatures() const {
   absl::InlinedVector<Signature, 16> signatures(ranks_);
   for (int rank = 0; rank < ranks_; ++rank) {
     signatures[rank] = message(rank, next_step_ - 1).signature;
@@ -48,8 +53,9 @@ absl::Status Channel::CompareSignatures() const {
 }
 
 void Channel::ReportFailure(const absl::Status& cause) {
-  // The text comes first, so a rank killed in between leaves no half report.
-  auto& text = lanes_[rank_].failure_text;
+  // Write the text before the flag, so that a rank killed in between leaves no
+  // partial report. NULs become spaces, since a NUL ends the text.
+  auto& text = rank_states_[rank_].failure_text;
   std::ranges::replace_copy(EncodeStatus(cause, text.size()), text.data(), '\0',
                             ' ');
   int none = 0;
@@ -62,7 +68,7 @@ absl::Status Channel::failure() const {
   if (rank == -1) return absl::OkStatus();
   absl::Status cause;
   if (rank >= 0 && rank < ranks_) {
-    const auto& text = lanes_[rank].failure_text;
+    const auto& text = rank_states_[rank].failure_text;
     cause = DecodeStatus({text.data(), strnlen(text.data(), text.size())});
   }
   return cause.ok() ? DataLoss("the group's shared memory was overwritten")
@@ -70,7 +76,7 @@ absl::Status Channel::failure() const {
 }
 
 void Channel::MarkClosed() {
-  lanes_[rank_].closed.store(true);
+  rank_states_[rank_].closed.store(true);
   event_count().NotifyAll();
 }
 

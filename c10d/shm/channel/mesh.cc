@@ -9,16 +9,20 @@
 namespace tandem::c10d::shm {
 namespace {
 
+// Receives a file descriptor from `socket`, and maps the whole file.
 absl::StatusOr<Mapping> ReceiveMapping(const Fd& socket, Deadline deadline) {
   TANDEM_ASSIGN_OR_RETURN(const Fd file, ReceiveFd(socket, deadline));
   return Mapping::OfFile(file.get());
 }
 
-// The kernel limits how many descriptors a user may have in flight, so pairs
-// swap theirs one at a time. Every rank goes through its peers in ascending
-// order, which cannot deadlock.
-absl::Status SwapMemory(Deadline deadline, int pool_fd, const Fd& common_file,
-                        int peer, Mesh& mesh) {
+// Exchanges pool files with `peer`, and stores the mappings in `mesh`. Rank 0,
+// the only rank on which `common_file` is open, also sends that file.
+//
+// The kernel limits how many descriptors a user may have in flight, so a rank
+// exchanges with one peer at a time. Every rank goes through its peers in
+// ascending order, which cannot deadlock.
+absl::Status ExchangeMemoryFiles(Deadline deadline, int pool_fd,
+                                 const Fd& common_file, int peer, Mesh& mesh) {
   const Fd& socket = mesh.peers[peer].socket;
   TANDEM_RETURN_IF_ERROR(SendFd(socket, pool_fd, deadline));
   if (common_file.is_open()) {
@@ -51,9 +55,10 @@ absl::StatusOr<Mesh> ConnectMesh(BackendContext& context, size_t common_bytes,
 
   for (int peer = 0; peer < context.size(); ++peer) {
     if (peer == context.rank()) continue;
-    TANDEM_RETURN_IF_ERROR(Annotate(
-        SwapMemory(context.deadline(), pool_fd, common_file, peer, mesh),
-        "cannot share memory with " + members[peer].Describe()));
+    TANDEM_RETURN_IF_ERROR(
+        Annotate(ExchangeMemoryFiles(context.deadline(), pool_fd, common_file,
+                                     peer, mesh),
+                 "cannot share memory with " + members[peer].Describe()));
   }
   if (mesh.common.size() != common_bytes) {
     return FailedPrecondition(

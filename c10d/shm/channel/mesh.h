@@ -1,3 +1,5 @@
+// Sets up the sockets and shared mappings between the ranks of one host.
+
 #ifndef TANDEM_C10D_SHM_CHANNEL_MESH_H_
 #define TANDEM_C10D_SHM_CHANNEL_MESH_H_
 
@@ -10,21 +12,28 @@
 
 namespace tandem::c10d::shm {
 
-// What one rank holds of the others on its host.
+// The sockets and memory mappings that connect one rank to the other ranks on
+// its host.
 struct Mesh {
   struct Peer {
-    // It carries descriptors at the start. After that its only use is to hang
-    // up when the peer dies.
+    // A local socket to the peer. It carries file descriptors during set-up.
+    // Afterwards it serves only to detect the peer's death, as a hang-up.
     Fd socket;
+    // The peer's pool: the memory behind its group.allocator().
     Mapping pool;
   };
 
-  Mapping common;           // The same memory on all ranks.
-  std::vector<Peer> peers;  // By rank. This rank's own entry is empty.
+  // The memory that all ranks share, which holds the Channel and the Rings.
+  Mapping common;
+  // Indexed by rank. This rank's own entry is empty.
+  std::vector<Peer> peers;
 };
 
-// Connects every pair of ranks by a local socket, and passes around the files
-// of the common memory and of each rank's pool.
+// Connects every pair of ranks by a local socket, and maps the shared memory.
+// Rank 0 creates the common memory, of `common_bytes` zeros, and sends its file
+// to all peers. Every rank sends `pool_fd`, the file of its own pool, to all
+// peers. All ranks must call this; it blocks until the context's deadline at
+// most.
 absl::StatusOr<Mesh> ConnectMesh(BackendContext& context, size_t common_bytes,
                                  int pool_fd);
 

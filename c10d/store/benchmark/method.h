@@ -1,8 +1,9 @@
-// How a TCP store is timed. Tandem and libtorch share this code, so it uses
-// nothing of either.
+// The cases with which a TCP store is timed. The benchmarks of Tandem and of
+// libtorch share this code, so it depends on neither.
 //
-// A `Library` is a server on loopback. Its Connect() gives a new client, which
-// has Set(key, value), Get(key) and Barrier(key, size), and throws on errors.
+// Each case is a template over a `Library`, whose constructor starts a server
+// on loopback. Library::Connect() returns a new client, which has Set(key,
+// value), Get(key) and Barrier(key, size), and throws on errors.
 
 #ifndef TANDEM_C10D_STORE_BENCHMARK_METHOD_H_
 #define TANDEM_C10D_STORE_BENCHMARK_METHOD_H_
@@ -20,6 +21,7 @@
 
 namespace tandem::c10d {
 
+// Times one client's Get of a 64-byte value.
 template <typename Library>
 void Get(benchmark::State& state) {
   const Library library;
@@ -33,7 +35,8 @@ void Get(benchmark::State& state) {
   }
 }
 
-// As while ranks train. A thread that yields then loses whole time slices.
+// Times Get while a spinning thread occupies every core, as when ranks are
+// training. A thread that yields then loses a whole time slice.
 template <typename Library>
 void GetOnBusyCores(benchmark::State& state) {
   std::vector<std::jthread> load(std::thread::hardware_concurrency());
@@ -46,6 +49,7 @@ void GetOnBusyCores(benchmark::State& state) {
   Get<Library>(state);
 }
 
+// Times how long state.range(0) clients take to connect and pass one barrier.
 // Each client is a thread, whose start and end are not timed.
 template <typename Library>
 void ConnectAndPassBarrier(benchmark::State& state) {
@@ -75,6 +79,8 @@ void ConnectAndPassBarrier(benchmark::State& state) {
   }
 }
 
+// Registers all cases for `Library`, and raises the limit on descriptors to fit
+// their clients. Returns true, so that it can initialise a global.
 template <typename Library>
 bool RegisterStoreCases() {
   rlimit descriptors = {};

@@ -1,3 +1,5 @@
+// Runs the cases of method.h on Tandem's TCP store.
+
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -13,7 +15,8 @@ void ThrowUnlessOk(const absl::Status& status) {
   if (!status.ok()) throw std::runtime_error(status.ToString());
 }
 
-struct Tandem {
+// Adapts TcpStoreServer and TcpStore to the `Library` interface of method.h.
+struct TandemLibrary {
   struct Client {
     void Set(const std::string& key, const std::string& value) const {
       ThrowUnlessOk(store->Set(key, value));
@@ -36,7 +39,7 @@ struct Tandem {
       TcpStoreServer::Start("127.0.0.1").value();
 };
 
-[[maybe_unused]] const bool registered = RegisterStoreCases<Tandem>();
+[[maybe_unused]] const bool registered = RegisterStoreCases<TandemLibrary>();
 
 }  // namespace
 }  // namespace tandem::c10d

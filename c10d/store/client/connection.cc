@@ -23,20 +23,21 @@ absl::Status NotAStore() {
 
 }  // namespace
 
-// It must differ between clients, and need not be secret. A std::random_device
-// would probe the processor, which is slow in a virtual machine.
+// The id need not be secret, so a hash of the thread and the time will do. A
+// std::random_device would probe the processor, which is slow in a virtual
+// machine.
 uint32_t StoreConnection::NewId() {
   return static_cast<uint32_t>(absl::HashOf(
       gettid(), std::chrono::steady_clock::now().time_since_epoch().count()));
 }
 
-absl::Status StoreConnection::AskWhyItDropped(const StoreConnection& other) {
+absl::Status StoreConnection::QueryRefusalReason(const StoreConnection& other) {
   std::string request;
   Put(request, Opcode::kValidate);
   Put(request, protocol::kMagic);
   Put(request, Opcode::kGet);
   protocol::PutBytes(request, protocol::RefusalKey(other.id_));
-  deadline_ = Deadline::After(kGrace);
+  deadline_ = Deadline::After(kGracePeriod);
   const std::string reason = Send(request).ok() ? ReadBytes().value_or("") : "";
   const size_t space = reason.find(' ');
   int code = 0;
@@ -69,14 +70,14 @@ absl::StatusOr<bool> StoreConnection::Wait(std::string_view request) {
   TANDEM_RETURN_IF_ERROR(Send(request));
   TANDEM_ASSIGN_OR_RETURN(const bool answered, AwaitReply());
   const bool late = !answered;
-  deadline_ = std::max(deadline_, Deadline::After(kGrace));
+  deadline_ = std::max(deadline_, Deadline::After(kGracePeriod));
   if (late) {
     TANDEM_RETURN_IF_ERROR(
         Send(std::string(1, static_cast<char>(Opcode::kCancelWait))));
   }
 
-  // If the wait ended before the server saw the cancellation, both are
-  // answered.
+  // If the wait ended before the server saw the cancellation, the server
+  // answers both requests, so there are two replies to read.
   TANDEM_ASSIGN_OR_RETURN(uint8_t reply, Read<uint8_t>());
   const bool ended = reply == protocol::kWaitEnded;
   if (ended && late) {
@@ -100,7 +101,8 @@ absl::StatusOr<std::string> StoreConnection::ReadBytes() {
 }
 
 absl::Status StoreConnection::ReadInto(char* destination, size_t count) {
-  // Reading ahead fetches a length and its bytes in one system call.
+  // Read ahead, so that one system call fetches a length and the bytes after
+  // it.
   if (input_.empty() && count > 0) {
     std::array<char, 1024> ahead;
     TANDEM_ASSIGN_OR_RETURN(const size_t received,

@@ -15,38 +15,49 @@
 
 namespace tandem::c10d {
 
-// A client's line to something that answers the TCPStore protocol, and the
-// reading of replies from it.
-// After any error it is out of step and must be dropped.
+// A client's connection to something that answers the TCPStore protocol: a
+// server over a socket, or a LocalTable. Subclasses move the bytes. This class
+// adds the handshake, cancellable waits and the reading of replies.
+//
+// After any error, replies may no longer line up with requests, so the
+// connection must be discarded.
 //
 // Thread-compatible, except for Interrupt.
 class StoreConnection {
  public:
-  // The least time that the server gets to answer, whatever the deadline.
-  // Without it, a short wait for a key that is already there would fail.
-  static constexpr absl::Duration kGrace = absl::Milliseconds(500);
+  // The least time that the server gets to answer a wait or a new connection,
+  // whatever the deadline. Without it, a wait with a very short timeout would
+  // fail even for a key that already exists.
+  static constexpr absl::Duration kGracePeriod = absl::Milliseconds(500);
 
   virtual ~StoreConnection() = default;
 
-  // Applies to the calls that follow.
+  // Sets the deadline for the calls that follow.
   void set_deadline(Deadline deadline) { deadline_ = deadline; }
 
-  // Asks, in place of a handshake, why the server hung up on `other`. OK if it
-  // does not say.
-  absl::Status AskWhyItDropped(const StoreConnection& other);
+  // Asks the server why it hung up on `other`. Returns that reason as an error,
+  // or OK if the server gives none. Call it on a new connection, instead of
+  // Handshake. See protocol::kRefusalPrefix.
+  absl::Status QueryRefusalReason(const StoreConnection& other);
 
-  // Introduces this client, and checks that a store answers.
+  // Sends the protocol's opening request, and checks that a store answers.
+  // Returns DataLoss if something else does.
   absl::Status Handshake();
 
+  // Sends the bytes of one or more requests.
   virtual absl::Status Send(std::string_view request) = 0;
 
-  // For a request that has no reply: returns once the server has handled it.
+  // Sends a request that has no reply, and blocks until the server has handled
+  // it. It learns that from the reply to a PING sent after the request.
   absl::Status SendAndConfirm(std::string request);
 
-  // Sends a WAIT request. Returns false if the deadline passed first, in which
-  // case the wait was withdrawn and the connection is still in step.
+  // Sends a WAIT or BARRIER request, and blocks until the server ends the wait.
+  // Returns false if the deadline passes first; the wait is then cancelled, and
+  // the connection is still usable. Extends the deadline to at least
+  // kGracePeriod from then.
   absl::StatusOr<bool> Wait(std::string_view request);
 
+  // Reads an integer from the reply.
   template <typename T>
   absl::StatusOr<T> Read() {
     T value = 0;
@@ -55,28 +66,35 @@ class StoreConnection {
     return value;
   }
 
+  // Reads a length-prefixed key or value from the reply.
   absl::StatusOr<std::string> ReadBytes();
 
-  // Makes the current and all later calls fail. Thread-safe.
+  // Makes a call that is waiting for the server, and any later such call, fail.
+  // Thread-safe.
   virtual void Interrupt() = 0;
 
  protected:
   Deadline deadline() const { return deadline_; }
 
-  // Returns whether there is something to receive by the deadline.
+  // Blocks until there are bytes to receive. Returns false if the deadline
+  // passes first.
   virtual absl::StatusOr<bool> AwaitReply() = 0;
 
-  // Receives at least one byte, and returns how many.
+  // Receives at least one byte into `buffer`, and returns how many.
   virtual absl::StatusOr<size_t> ReceiveSome(absl::Span<char> buffer) = 0;
 
  private:
+  // Returns a number that is very likely to differ between connections.
   static uint32_t NewId();
 
+  // Reads exactly `count` bytes of the reply.
   absl::Status ReadInto(char* destination, size_t count);
 
+  // The number in this connection's PINGs, by which the server identifies it.
   const uint32_t id_ = NewId();
   Deadline deadline_ = Deadline::Never();
-  std::string input_;  // Received and not yet read.
+  // Bytes that have been received but not yet read.
+  std::string input_;
 };
 
 }  // namespace tandem::c10d

@@ -18,31 +18,34 @@ ConnectionPool::ConnectionPool(Connect connect,
   if (first != nullptr) idle_.push_back(std::move(first));
 }
 
-absl::Status ConnectionPool::Explain(const absl::Status& error,
-                                     const StoreConnection& dropped,
-                                     const Connect& connect) {
+absl::Status ConnectionPool::WithRefusalReason(const absl::Status& error,
+                                               const StoreConnection& dropped,
+                                               const Connect& connect) {
   if (!absl::IsUnavailable(error)) return error;
-  const auto messenger = connect(Deadline::After(StoreConnection::kGrace));
-  absl::Status reason = messenger.ok() ? (*messenger)->AskWhyItDropped(dropped)
-                                       : absl::OkStatus();
+  const auto new_connection =
+      connect(Deadline::After(StoreConnection::kGracePeriod));
+  absl::Status reason = new_connection.ok()
+                            ? (*new_connection)->QueryRefusalReason(dropped)
+                            : absl::OkStatus();
   reason.Update(error);
   return reason;
 }
 
-absl::Status ConnectionPool::With(
+absl::Status ConnectionPool::WithConnection(
     Deadline deadline, absl::FunctionRef<absl::Status(StoreConnection&)> use) {
   TANDEM_ASSIGN_OR_RETURN(std::unique_ptr<StoreConnection> connection,
                           Acquire(deadline));
   {
     const MutexLock lock(mutex_);
     if (closed_) return ClosedError();
-    lent_.push_back(connection.get());
+    in_use_.push_back(connection.get());
   }
   connection->set_deadline(deadline);
-  absl::Status status = Explain(use(*connection), *connection, connect_);
+  absl::Status status =
+      WithRefusalReason(use(*connection), *connection, connect_);
 
   const MutexLock lock(mutex_);
-  std::erase(lent_, connection.get());
+  std::erase(in_use_, connection.get());
   if (closed_) return status.ok() ? status : ClosedError();
   if (status.ok()) idle_.push_back(std::move(connection));
   return status;
@@ -52,7 +55,7 @@ void ConnectionPool::Close() {
   const MutexLock lock(mutex_);
   closed_ = true;
   idle_.clear();
-  for (StoreConnection* connection : lent_) connection->Interrupt();
+  for (StoreConnection* connection : in_use_) connection->Interrupt();
 }
 
 absl::StatusOr<std::unique_ptr<StoreConnection>> ConnectionPool::Acquire(
@@ -66,12 +69,12 @@ absl::StatusOr<std::unique_ptr<StoreConnection>> ConnectionPool::Acquire(
       return connection;
     }
   }
-  deadline = std::max(deadline, Deadline::After(StoreConnection::kGrace));
+  deadline = std::max(deadline, Deadline::After(StoreConnection::kGracePeriod));
   TANDEM_ASSIGN_OR_RETURN(std::unique_ptr<StoreConnection> connection,
                           connect_(deadline));
   connection->set_deadline(deadline);
   TANDEM_RETURN_IF_ERROR(
-      Explain(connection->Handshake(), *connection, connect_));
+      WithRefusalReason(connection->Handshake(), *connection, connect_));
   return connection;
 }
 

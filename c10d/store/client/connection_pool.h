@@ -14,39 +14,47 @@
 
 namespace tandem::c10d {
 
-// The connections of one client. The protocol allows one pending wait on each,
-// so every call in progress has its own.
+// The connections of one store client. The protocol allows only one pending
+// wait on a connection, so every call in progress has a connection to itself.
+// Connections are opened on demand, and reused after a call that succeeds.
 //
-// Thread-safe.
+// Thread-safe. The mutex is not held while a connection is opened or used.
 class ConnectionPool {
  public:
+  // Opens a new connection by the deadline, without making the handshake.
   using Connect =
       std::function<absl::StatusOr<std::unique_ptr<StoreConnection>>(Deadline)>;
 
-  // `first` has made its handshake, or is null.
+  // `first` is a connection that has already made its handshake, or null.
   explicit ConnectionPool(Connect connect,
                           std::unique_ptr<StoreConnection> first = nullptr);
 
-  // Returns the server's reason, if `error` is that it hung up and it has one.
-  static absl::Status Explain(const absl::Status& error,
-                              const StoreConnection& dropped,
-                              const Connect& connect);
+  // Returns `error`, which came from the connection `dropped`, or a better one.
+  // If `error` is Unavailable, this opens a connection with `connect` to ask
+  // the server why it hung up, and returns the server's reason if it has one.
+  static absl::Status WithRefusalReason(const absl::Status& error,
+                                        const StoreConnection& dropped,
+                                        const Connect& connect);
 
-  // Lends a connection to `use`, and drops it if that fails.
-  absl::Status With(Deadline deadline,
-                    absl::FunctionRef<absl::Status(StoreConnection&)> use);
+  // Calls `use` with a connection whose deadline is `deadline`, and returns its
+  // status. If `use` fails, the connection is discarded.
+  absl::Status WithConnection(
+      Deadline deadline, absl::FunctionRef<absl::Status(StoreConnection&)> use);
 
-  // Fails all calls, those in progress too, with Cancelled.
+  // Makes all later calls, and those in progress, fail with Cancelled.
   void Close();
 
  private:
+  // Takes an idle connection, or else opens one and makes its handshake.
   absl::StatusOr<std::unique_ptr<StoreConnection>> Acquire(Deadline deadline);
 
   const Connect connect_;
 
   Mutex mutex_;
   std::vector<std::unique_ptr<StoreConnection>> idle_ ABSL_GUARDED_BY(mutex_);
-  std::vector<StoreConnection*> lent_ ABSL_GUARDED_BY(mutex_);
+  // Owned by the calls that are using them. Listed so that Close can interrupt
+  // them.
+  std::vector<StoreConnection*> in_use_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

@@ -1,3 +1,6 @@
+// Implements the methods of c10d/store/prefix_store.h that do more than forward
+// a call.
+
 #include "tandem/c10d/store/prefix_store.h"
 
 #include "tandem/core/status.h"
@@ -17,12 +20,12 @@ absl::StatusOr<int64_t> PrefixStore::NumKeys() {
   return std::ssize(keys);
 }
 
-std::vector<std::string> PrefixStore::Full(
+std::vector<std::string> PrefixStore::WithPrefix(
     absl::Span<const std::string> keys) const {
-  std::vector<std::string> full;
-  full.reserve(keys.size());
-  for (const std::string& key : keys) full.push_back(Full(key));
-  return full;
+  std::vector<std::string> prefixed;
+  prefixed.reserve(keys.size());
+  for (const std::string& key : keys) prefixed.push_back(WithPrefix(key));
+  return prefixed;
 }
 
 }  // namespace tandem::c10d

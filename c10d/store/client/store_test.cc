@@ -1,4 +1,5 @@
-// What every store must do.
+// Tests the behaviour that all stores share. Every test runs on the TCP, file,
+// memory and prefix stores.
 
 #include <future>
 #include <string>
@@ -22,19 +23,24 @@ using test::IsOkAndHolds;
 using ::testing::ElementsAre;
 using ::testing::UnorderedElementsAre;
 
-constexpr absl::Duration kBrief = absl::Milliseconds(5);
-constexpr absl::Duration kAmple = absl::Seconds(60);
+// For calls that need not wait, or that are meant to time out.
+constexpr absl::Duration kShortTimeout = absl::Milliseconds(5);
+// For waits that another thread will end.
+constexpr absl::Duration kLongTimeout = absl::Seconds(60);
 
+// The parameter names the kind of store.
 class StoreTest : public ::testing::TestWithParam<std::string> {
  protected:
   ~StoreTest() override { std::remove(path_.c_str()); }
 
+  // Returns a handle to this test's store.
   std::shared_ptr<Store> Open() const {
     if (GetParam() == "Tcp") {
       return TcpStore::Connect("127.0.0.1", server_->port()).value();
     }
     if (GetParam() == "File") return FileStore::Open(path_).value();
     if (GetParam() == "Memory") return memory_;
+    // This key starts with "job" but not "job/", so the view must not list it.
     EXPECT_OK(memory_->Set("jobless", "is not under the prefix"));
     return std::make_shared<PrefixStore>("job", memory_);
   }
@@ -105,6 +111,7 @@ TEST_P(StoreTest, WaitingThreadsHoldUpNoOthers) {
 }
 
 TEST_P(StoreTest, LimitsAreCheckedBeforeSending) {
+  // The longest key allowed. The prefix "job/" takes four of its bytes.
   const std::string key(GetParam() == "Prefix" ? 8187 : 8191, 'k');
   const std::string value(8 << 20, 'v');
   ASSERT_OK(store_->Set(key, value));
@@ -118,10 +125,10 @@ TEST_P(StoreTest, LimitsAreCheckedBeforeSending) {
 
 TEST_P(StoreTest, SetsAndGetsSeveralKeysAtOnce) {
   ASSERT_OK(store_->MultiSet({"a", "b"}, {"1", ""}));
-  EXPECT_THAT(other_->MultiGet({"b", "a"}, kBrief),
+  EXPECT_THAT(other_->MultiGet({"b", "a"}, kShortTimeout),
               IsOkAndHolds(ElementsAre("", "1")));
-  EXPECT_THAT(other_->MultiGet({}, kBrief), IsOkAndHolds(ElementsAre()));
-  EXPECT_THAT(other_->MultiGet({"a", "c"}, kBrief),
+  EXPECT_THAT(other_->MultiGet({}, kShortTimeout), IsOkAndHolds(ElementsAre()));
+  EXPECT_THAT(other_->MultiGet({"a", "c"}, kShortTimeout),
               FailsWith(StatusCode::kDeadlineExceeded, "MultiGet.*not set"));
   EXPECT_THAT(other_->NumKeys(), IsOkAndHolds(2));
   EXPECT_THAT(store_->MultiSet({"a", "b"}, {"1"}),
@@ -133,15 +140,17 @@ TEST_P(StoreTest, QueuesAreFirstInFirstOutAndApartFromKeys) {
   ASSERT_OK(store_->QueuePush("q", ""));
   EXPECT_THAT(other_->QueueLength("q"), IsOkAndHolds(2));
   EXPECT_THAT(other_->ListKeys(), IsOkAndHolds(ElementsAre()));
-  EXPECT_THAT(other_->QueuePop("q", kBrief), IsOkAndHolds("first"));
-  EXPECT_THAT(store_->QueuePop("q", kBrief), IsOkAndHolds(""));
+  EXPECT_THAT(other_->QueuePop("q", kShortTimeout), IsOkAndHolds("first"));
+  EXPECT_THAT(store_->QueuePop("q", kShortTimeout), IsOkAndHolds(""));
   ASSERT_OK(store_->Set("q", "a key of the same name"));
-  EXPECT_THAT(store_->QueuePop("q", kBrief),
+  EXPECT_THAT(store_->QueuePop("q", kShortTimeout),
               FailsWith(StatusCode::kDeadlineExceeded, "QueuePop"));
 }
 
 TEST_P(StoreTest, EachQueuedValueGoesToOneWaiter) {
-  const auto pop = [](Store* store) { return store->QueuePop("q", kAmple); };
+  const auto pop = [](Store* store) {
+    return store->QueuePop("q", kLongTimeout);
+  };
   auto first = std::async(std::launch::async, pop, store_.get());
   auto second = std::async(std::launch::async, pop, other_.get());
   ASSERT_OK(store_->QueuePush("q", "a"));
@@ -152,11 +161,12 @@ TEST_P(StoreTest, EachQueuedValueGoesToOneWaiter) {
 
 TEST_P(StoreTest, BarrierOpensWhenAllHaveArrived) {
   EXPECT_THAT(
-      store_->Barrier("b", 3, kBrief),
+      store_->Barrier("b", 3, kShortTimeout),
       FailsWith(StatusCode::kDeadlineExceeded, "not complete within 5ms"));
-  auto second = std::async(std::launch::async,
-                           [&] { return other_->Barrier("b", 3, kAmple); });
-  EXPECT_OK(store_->Barrier("b", 3, kAmple));
+  auto second = std::async(std::launch::async, [&] {
+    return other_->Barrier("b", 3, kLongTimeout);
+  });
+  EXPECT_OK(store_->Barrier("b", 3, kLongTimeout));
   EXPECT_OK(second.get());
   EXPECT_THAT(store_->Get("b"), IsOkAndHolds("3"));
 }
@@ -172,7 +182,7 @@ TEST_P(StoreTest, AddIsAtomicAcrossHandlesAndRefusesText) {
   ASSERT_OK(store_->Set("text", "abc"));
   EXPECT_THAT(std::string(store_->Add("text", 1).status().message()),
               ::testing::HasSubstr("not a number"));
-  EXPECT_THAT(other_->MultiGet({"count", "text"}, kBrief),
+  EXPECT_THAT(other_->MultiGet({"count", "text"}, kShortTimeout),
               IsOkAndHolds(ElementsAre("400", "abc")));
 }
 

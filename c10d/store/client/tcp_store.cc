@@ -1,3 +1,6 @@
+// Implements c10d/store/tcp_store.h: finding the server, and connections to it
+// over TCP. The store's calls themselves are in wire_store.cc.
+
 #include "tandem/c10d/store/tcp_store.h"
 
 #include <poll.h>
@@ -18,6 +21,7 @@
 namespace tandem::c10d {
 namespace {
 
+// A StoreConnection over a TCP socket.
 class SocketConnection final : public StoreConnection {
  public:
   explicit SocketConnection(Fd socket) : socket_(std::move(socket)) {}
@@ -29,15 +33,17 @@ class SocketConnection final : public StoreConnection {
 
  private:
   absl::StatusOr<bool> AwaitReply() override {
-    LookForReply();
+    BusyPollForReply();
     return AwaitReady(socket_.get(), POLLIN, deadline()).ok();
   }
   absl::StatusOr<size_t> ReceiveSome(absl::Span<char> buffer) override {
-    LookForReply();
+    BusyPollForReply();
     return tandem::ReceiveSome(socket_, buffer, deadline());
   }
 
-  void LookForReply() {
+  // Polls the socket briefly before the caller sleeps on it, since a reply from
+  // the same host often arrives sooner than a sleeping thread can be woken.
+  void BusyPollForReply() {
     pollfd input = {socket_.get(), POLLIN};
     busy_poller_.Begin();
     while (poll(&input, 1, 0) == 0 && busy_poller_.Continue()) {
@@ -48,13 +54,15 @@ class SocketConnection final : public StoreConnection {
   BusyPoller busy_poller_{protocol::kBusyPollTime};
 };
 
-// Short at first, so that a server which starts late is found within
-// milliseconds; longer later, so that a long wait costs nothing.
+// Returns the pause before the next attempt to connect, given the time `waited`
+// so far. It is short at first, so that a server which starts late is found
+// within milliseconds, and grows so that a long wait costs little.
 absl::Duration RetryPause(absl::Duration waited) {
   return std::clamp(waited / 100, absl::Microseconds(500),
                     absl::Milliseconds(100));
 }
 
+// Returns a function that makes one attempt to connect to a numeric address.
 ConnectionPool::Connect Connector(const std::string& address, int port) {
   return [address, port](Deadline deadline)
              -> absl::StatusOr<std::unique_ptr<StoreConnection>> {
@@ -63,18 +71,23 @@ ConnectionPool::Connect Connector(const std::string& address, int port) {
   };
 }
 
-struct Contact {
-  std::string address;  // The numeric one that answered.
+// A server that has answered the handshake.
+struct FoundServer {
+  // The numeric address at which it answered.
+  std::string address;
   std::unique_ptr<StoreConnection> connection;
 };
 
-// Keeps trying while nothing listens.
-absl::StatusOr<Contact> FindServer(std::string_view host, int port,
-                                   const TcpStoreOptions& options) {
+// Tries each address of `host` until a store answers, and keeps retrying until
+// the connect timeout while nothing listens. Gives up early if the listener is
+// not a store, or a limit on connections or descriptors is reached.
+absl::StatusOr<FoundServer> FindServer(std::string_view host, int port,
+                                       const TcpStoreOptions& options) {
   const Stopwatch waited;
   const absl::Duration timeout =
       options.connect_timeout.value_or(options.timeout);
   const Deadline deadline = Deadline::After(timeout);
+  // Runs for as long as something accepts connections but fails the handshake.
   Deadline handshake_deadline = Deadline::Never();
   absl::Status last_error;
   do {
@@ -84,7 +97,8 @@ absl::StatusOr<Contact> FindServer(std::string_view host, int port,
     bool accepted = false;
     for (const std::string& address :
          addresses.value_or(std::vector<std::string>())) {
-      // One address that swallows packets must not starve the others.
+      // Limit each attempt, so that an address that silently drops packets
+      // leaves time for the others.
       auto socket = ConnectTcp(
           address, port,
           std::min(deadline, Deadline::After(options.handshake_timeout)));
@@ -92,16 +106,17 @@ absl::StatusOr<Contact> FindServer(std::string_view host, int port,
       if (absl::IsResourceExhausted(last_error)) return last_error;
       if (!socket.ok()) continue;
 
-      // A store that is closing accepts and then hangs up, so that is retried.
+      // A store that is closing accepts and then hangs up, so a failed
+      // handshake is retried until handshake_deadline.
       accepted = true;
       handshake_deadline = std::min(handshake_deadline,
                                     Deadline::After(options.handshake_timeout));
       auto connection = std::make_unique<SocketConnection>(*std::move(socket));
       connection->set_deadline(std::min(deadline, handshake_deadline));
-      last_error = ConnectionPool::Explain(connection->Handshake(), *connection,
-                                           Connector(address, port));
+      last_error = ConnectionPool::WithRefusalReason(
+          connection->Handshake(), *connection, Connector(address, port));
       if (absl::IsResourceExhausted(last_error)) return last_error;
-      if (last_error.ok()) return Contact{address, std::move(connection)};
+      if (last_error.ok()) return FoundServer{address, std::move(connection)};
       if (absl::IsDataLoss(last_error) || handshake_deadline.Expired()) {
         return FailedPrecondition(
             "the port is taken by something that does not answer as a store "
@@ -117,7 +132,8 @@ absl::StatusOr<Contact> FindServer(std::string_view host, int port,
                           absl::FormatDuration(timeout), last_error.message());
 }
 
-// The counter's key lacks the slash that starts every other.
+// Increments the counter by which a PyTorch host counts its workers. Unlike
+// users' keys, that counter's key has no leading slash.
 absl::Status CountAsWorker(StoreConnection& connection) {
   std::string request;
   protocol::Put(request, protocol::Opcode::kAdd);
@@ -131,22 +147,23 @@ absl::Status CountAsWorker(StoreConnection& connection) {
 
 absl::StatusOr<std::shared_ptr<TcpStore>> TcpStore::Connect(
     std::string_view host, int port, const TcpStoreOptions& options) {
-  const std::string place = "at " + HostPort(host, port);
-  const std::string context = "cannot connect to the store " + place;
+  const std::string location = "at " + HostPort(host, port);
+  const std::string context = "cannot connect to the store " + location;
   if (port < 1 || port > 65535) {
     return InvalidArgument("%s: a port is from 1 to 65535", context);
   }
-  absl::StatusOr<Contact> contact = FindServer(host, port, options);
-  TANDEM_RETURN_IF_ERROR(Annotate(contact.status(), context));
+  absl::StatusOr<FoundServer> server = FindServer(host, port, options);
+  TANDEM_RETURN_IF_ERROR(Annotate(server.status(), context));
   if (options.counts_as_worker) {
     TANDEM_RETURN_IF_ERROR(
-        Annotate(CountAsWorker(*contact->connection), context));
+        Annotate(CountAsWorker(*server->connection), context));
   }
-  // The server has answered once, so from now on a refusal means it is gone.
+  // The pool does not retry: the server has answered once, so a later failure
+  // to connect means that it has gone.
   return std::shared_ptr<TcpStore>(new TcpStore(
-      place, options.timeout,
-      std::make_unique<ConnectionPool>(Connector(contact->address, port),
-                                       std::move(contact->connection))));
+      location, options.timeout,
+      std::make_unique<ConnectionPool>(Connector(server->address, port),
+                                       std::move(server->connection))));
 }
 
 }  // namespace tandem::c10d

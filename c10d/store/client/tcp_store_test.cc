@@ -1,3 +1,6 @@
+// Tests what is specific to the TCP store: lost servers, the server's limits,
+// and connecting. store_test.cc covers the calls that all stores share.
+
 #include "tandem/c10d/store/tcp_store.h"
 
 #include <future>
@@ -15,6 +18,7 @@ using absl::StatusCode;
 using test::FailsWith;
 using test::IsOkAndHolds;
 
+// Provides a server on loopback, and one client of it.
 class TcpStoreTest : public ::testing::Test {
  protected:
   std::unique_ptr<TcpStoreServer> server_ = TcpStoreServer::Start().value();
@@ -26,7 +30,8 @@ TEST_F(TcpStoreTest, AddToTextIsAnErrorForThatCallAlone) {
   ASSERT_OK(store_->Set("text", "abc"));
   EXPECT_THAT(store_->Add("text", 1),
               FailsWith(StatusCode::kInvalidArgument, "Add.*not a number"));
-  // That cost the connection, so this also shows that a new one is given time.
+  // The server hung up on that connection. So this also shows that a call with
+  // a zero timeout is given time to open a new one.
   EXPECT_THAT(store_->Get("text", absl::ZeroDuration()), IsOkAndHolds("abc"));
 }
 
@@ -88,7 +93,7 @@ TEST(TcpStoreLimitsTest, OneConnectionTooManyIsToldSo) {
       FailsWith(StatusCode::kResourceExhausted, "limit of 1 connections"));
   EXPECT_OK(first->Set("key", ""));
   first->Close();
-  // The server has to see the first one go.
+  // Retry until the server has noticed that the first client has gone.
   while (absl::IsResourceExhausted(
       TcpStore::Connect("127.0.0.1", server->port()).status())) {
   }

@@ -1,3 +1,6 @@
+// Implements c10d/store/wire_store.h: encodes each Store call as requests of
+// the TCPStore protocol, and decodes the replies.
+
 #include "tandem/c10d/store/wire_store.h"
 
 #include <algorithm>
@@ -15,30 +18,41 @@ namespace {
 
 using protocol::Opcode;
 
-// PyTorch's client puts this before every key, and so must we to share keys.
+// PyTorch's client puts this before every key. Tandem's does too, so that the
+// two see the same keys.
 constexpr std::string_view kKeyPrefix = "/";
 
+// Returns `key` quoted, escaped and shortened for an error message.
 std::string Quote(std::string_view key) {
-  constexpr size_t kShown = 100;
-  return absl::StrFormat("\"%s\"%s",
-                         absl::CHexEscape(std::string(key.substr(0, kShown))),
-                         key.size() > kShown ? "..." : "");
+  constexpr size_t kMaxShownBytes = 100;
+  return absl::StrFormat(
+      "\"%s\"%s", absl::CHexEscape(std::string(key.substr(0, kMaxShownBytes))),
+      key.size() > kMaxShownBytes ? "..." : "");
 }
 
+// Returns an error such as "not set within 5s", where `state` is "not set".
 absl::Status TimedOut(const char* state, absl::Duration timeout) {
   return DeadlineExceeded("%s within %s", state, absl::FormatDuration(timeout));
 }
 
-// Holds nothing if another client got in between a wait and its request.
+// The result of reading a value after a wait for it. It holds nullopt if
+// another client removed the value between the wait and the read.
 template <typename T>
 using Attempt = absl::StatusOr<std::optional<T>>;
 
 }  // namespace
 
-// Builds one call's requests and runs it. The server's only answer to a broken
-// limit is to hang up, so the limits are checked here.
+// One call of a Store method. Op, Integer, Key, Keys and Value append fields to
+// the request. Then one of SendAndRead, SendAndConfirm, SendAndAwait and
+// WaitAndRead sends it on a pooled connection.
+//
+// The server's only answer to an exceeded limit is to hang up, so the limits
+// are checked here, while the request is built. The first such error is
+// returned instead of sending. Every error names the method, its keys and the
+// store.
 class WireStore::Call {
  public:
+  // `name` is the name of the Store method, for error messages.
   Call(const WireStore& store, const char* name) : store_(store), name_(name) {}
 
   Call& Op(Opcode opcode) { return Integer(opcode); }
@@ -51,18 +65,19 @@ class WireStore::Call {
 
   Call& Key(std::string_view key) {
     if (!first_key_) first_key_ = key;
-    if (IsWithin(key.size(), protocol::kMaxKeyBytes - kKeyPrefix.size(),
-                 "bytes of key")) {
+    if (CheckLimit(key.size(), protocol::kMaxKeyBytes - kKeyPrefix.size(),
+                   "bytes of key")) {
       Integer<uint64_t>(kKeyPrefix.size() + key.size());
       request_.append(kKeyPrefix).append(key);
     }
     return *this;
   }
 
-  // Each key is followed by its value, if there are any.
+  // Appends the number of keys and then the keys. Unless `values` is empty,
+  // each key is followed by its value.
   Call& Keys(absl::Span<const std::string> keys,
              absl::Span<const std::string> values = {}) {
-    if (!IsWithin(keys.size(), protocol::kMaxKeysPerRequest, "keys")) {
+    if (!CheckLimit(keys.size(), protocol::kMaxKeysPerRequest, "keys")) {
       return *this;
     }
     Integer<uint64_t>(keys.size());
@@ -71,36 +86,38 @@ class WireStore::Call {
       if (!values.empty()) Value(values[i]);
     }
     other_keys_ = keys.empty() ? 0 : keys.size() - 1;
-    IsWithin(request_.size(), protocol::kMaxMessageBytes, "bytes of request");
+    CheckLimit(request_.size(), protocol::kMaxMessageBytes, "bytes of request");
     return *this;
   }
 
   Call& Value(std::string_view value) {
-    if (IsWithin(value.size(), protocol::kMaxValueBytes, "bytes of value")) {
+    if (CheckLimit(value.size(), protocol::kMaxValueBytes, "bytes of value")) {
       protocol::PutBytes(request_, value);
     }
     return *this;
   }
 
+  // Returns the request built so far, and starts a new one.
   std::string TakeRequest() { return std::exchange(request_, {}); }
 
-  // Gives `exchange` a connection, and returns the StatusOr<T> that it does.
+  // Calls `exchange` with a connection from the pool, and returns its result, a
+  // StatusOr<T>. The connection is discarded if that is an error.
   template <typename T, typename F>
   absl::StatusOr<T> Run(Deadline deadline, F exchange) {
-    if (!error_.ok()) return Fail(error_);
+    if (!error_.ok()) return AnnotateError(error_);
     absl::StatusOr<T> result;
-    const absl::Status status =
-        store_.pool_->With(deadline, [&](StoreConnection& connection) {
+    const absl::Status status = store_.pool_->WithConnection(
+        deadline, [&](StoreConnection& connection) {
           result = exchange(connection);
           return result.status();
         });
-    if (!status.ok()) return Fail(status);
+    if (!status.ok()) return AnnotateError(status);
     return result;
   }
 
   // Sends the request, and reads its reply with `read`.
   template <typename T, typename F>
-  absl::StatusOr<T> Ask(F read) {
+  absl::StatusOr<T> SendAndRead(F read) {
     return Run<T>(Deadline::After(store_.timeout_),
                   [&](StoreConnection& connection) -> absl::StatusOr<T> {
                     TANDEM_RETURN_IF_ERROR(connection.Send(request_));
@@ -108,8 +125,9 @@ class WireStore::Call {
                   });
   }
 
-  // Sends a request that has no reply.
-  absl::Status Tell() {
+  // Sends a request that has no reply, and blocks until the server has handled
+  // it.
+  absl::Status SendAndConfirm() {
     return Run<bool>(Deadline::After(store_.timeout_),
                      [&](StoreConnection& connection) -> absl::StatusOr<bool> {
                        TANDEM_RETURN_IF_ERROR(
@@ -119,21 +137,24 @@ class WireStore::Call {
         .status();
   }
 
-  // Sends a request that the server answers when it has ended a wait.
-  absl::Status Await(absl::Duration timeout, const char* unfinished) {
+  // Sends a WAIT or BARRIER request, and blocks until the server ends the wait.
+  // `unfinished` describes the state in the error for a timeout.
+  absl::Status SendAndAwait(absl::Duration timeout, const char* unfinished) {
     const auto wait = [&](StoreConnection& connection) {
       return connection.Wait(request_);
     };
     TANDEM_ASSIGN_OR_RETURN(const bool ended,
                             Run<bool>(Deadline::After(timeout), wait));
-    return ended ? absl::OkStatus() : Fail(TimedOut(unfinished, timeout));
+    return ended ? absl::OkStatus()
+                 : AnnotateError(TimedOut(unfinished, timeout));
   }
 
-  // Sends `wait` and then the request, until `read` gets an Attempt<T> that
-  // holds something.
+  // Sends the WAIT request `wait`. When that ends, sends this call's request
+  // and reads the reply with `read`, which returns an Attempt<T>. Starts again
+  // if the value has gone meanwhile, until `timeout` passes.
   template <typename T, typename F>
-  absl::StatusOr<T> AskWhenReady(const std::string& wait,
-                                 absl::Duration timeout, F read) {
+  absl::StatusOr<T> WaitAndRead(const std::string& wait, absl::Duration timeout,
+                                F read) {
     const Deadline deadline = Deadline::After(timeout);
     const auto exchange = [&](StoreConnection& connection) -> Attempt<T> {
       do {
@@ -148,21 +169,24 @@ class WireStore::Call {
     };
     TANDEM_ASSIGN_OR_RETURN(std::optional<T> value,
                             Run<std::optional<T>>(deadline, exchange));
-    if (!value) return Fail(TimedOut("not set", timeout));
+    if (!value) return AnnotateError(TimedOut("not set", timeout));
     return *std::move(value);
   }
 
-  absl::Status Fail(const absl::Status& cause) const {
+  // Returns `cause` with the method, its keys and the store's location added.
+  absl::Status AnnotateError(const absl::Status& cause) const {
     std::string keys = first_key_ ? Quote(*first_key_) : "";
     if (other_keys_ > 0) {
       absl::StrAppendFormat(&keys, " and %d more", other_keys_);
     }
     return Annotate(cause, absl::StrFormat("%s(%s) on the store %s", name_,
-                                           keys, store_.place_));
+                                           keys, store_.location_));
   }
 
  private:
-  bool IsWithin(size_t count, size_t limit, const char* what) {
+  // Records an error if `count` exceeds `limit`; `what` names their unit.
+  // Returns whether the call is still free of errors.
+  bool CheckLimit(size_t count, size_t limit, const char* what) {
     if (count > limit) {
       error_.Update(
           InvalidArgument("%d %s exceed the limit of %d", count, what, limit));
@@ -172,44 +196,53 @@ class WireStore::Call {
 
   const WireStore& store_;
   const char* name_;
+  // For error messages: the call's first key, and how many more it has.
   std::optional<std::string_view> first_key_;
   size_t other_keys_ = 0;
   std::string request_;
+  // The first limit that the request exceeded, if any.
   absl::Status error_;
 };
 
-WireStore::WireStore(std::string place, absl::Duration timeout,
+WireStore::WireStore(std::string location, absl::Duration timeout,
                      std::unique_ptr<ConnectionPool> pool)
-    : place_(std::move(place)), timeout_(timeout), pool_(std::move(pool)) {}
+    : location_(std::move(location)),
+      timeout_(timeout),
+      pool_(std::move(pool)) {}
 
 WireStore::~WireStore() = default;
 
 absl::Status WireStore::Set(std::string_view key, std::string_view value) {
-  return Call(*this, "Set").Op(Opcode::kSet).Key(key).Value(value).Tell();
+  return Call(*this, "Set")
+      .Op(Opcode::kSet)
+      .Key(key)
+      .Value(value)
+      .SendAndConfirm();
 }
 
 absl::StatusOr<std::string> WireStore::Get(std::string_view key,
                                            absl::Duration timeout) {
   TANDEM_ASSIGN_OR_RETURN(std::vector<std::string> values,
-                          Fetch("Get", {std::string(key)}, timeout));
+                          GetValues("Get", {std::string(key)}, timeout));
   return std::move(values[0]);
 }
 
 absl::StatusOr<std::vector<std::string>> WireStore::MultiGet(
     absl::Span<const std::string> keys, absl::Duration timeout) {
-  return Fetch("MultiGet", keys, timeout);
+  return GetValues("MultiGet", keys, timeout);
 }
 
-absl::StatusOr<std::vector<std::string>> WireStore::Fetch(
+absl::StatusOr<std::vector<std::string>> WireStore::GetValues(
     const char* name, absl::Span<const std::string> keys,
     absl::Duration timeout) {
   using Values = std::vector<std::string>;
   Call call(*this, name);
   const std::string wait = call.Op(Opcode::kWait).Keys(keys).TakeRequest();
-  // A key that was deleted since the wait gives no bytes; CHECK tells that from
-  // an empty value.
+  // MULTI_GET returns an empty value for a key that was deleted after the wait.
+  // The CHECK that follows it tells that apart from a value that is really
+  // empty.
   call.Op(Opcode::kMultiGet).Keys(keys).Op(Opcode::kCheck).Keys(keys);
-  return call.AskWhenReady<Values>(
+  return call.WaitAndRead<Values>(
       wait, timeout, [&](StoreConnection& connection) -> Attempt<Values> {
         Values values(keys.size());
         for (std::string& value : values) {
@@ -228,10 +261,10 @@ absl::Status WireStore::MultiSet(absl::Span<const std::string> keys,
                                  absl::Span<const std::string> values) {
   Call call(*this, "MultiSet");
   if (keys.size() != values.size()) {
-    return call.Fail(
+    return call.AnnotateError(
         InvalidArgument("%d keys have %d values", keys.size(), values.size()));
   }
-  return call.Op(Opcode::kMultiSet).Keys(keys, values).Tell();
+  return call.Op(Opcode::kMultiSet).Keys(keys, values).SendAndConfirm();
 }
 
 absl::StatusOr<int64_t> WireStore::Add(std::string_view key, int64_t amount) {
@@ -240,14 +273,18 @@ absl::StatusOr<int64_t> WireStore::Add(std::string_view key, int64_t amount) {
       call.Op(Opcode::kAdd)
           .Key(key)
           .Integer(amount)
-          .Ask<int64_t>(&StoreConnection::Read<int64_t>);
+          .SendAndRead<int64_t>(&StoreConnection::Read<int64_t>);
   if (!absl::IsUnavailable(total.status())) return total;
   return Unavailable("%s (a store also hangs up if the value is not a number)",
                      total.status().message());
 }
 
 absl::Status WireStore::Append(std::string_view key, std::string_view value) {
-  return Call(*this, "Append").Op(Opcode::kAppend).Key(key).Value(value).Tell();
+  return Call(*this, "Append")
+      .Op(Opcode::kAppend)
+      .Key(key)
+      .Value(value)
+      .SendAndConfirm();
 }
 
 absl::StatusOr<std::string> WireStore::CompareSet(std::string_view key,
@@ -255,14 +292,15 @@ absl::StatusOr<std::string> WireStore::CompareSet(std::string_view key,
                                                   std::string_view desired) {
   Call call(*this, "CompareSet");
   call.Op(Opcode::kCompareSet).Key(key).Value(expected).Value(desired);
-  return call.Ask<std::string>(&StoreConnection::ReadBytes);
+  return call.SendAndRead<std::string>(&StoreConnection::ReadBytes);
 }
 
 absl::StatusOr<bool> WireStore::Check(absl::Span<const std::string> keys) {
   Call call(*this, "Check");
   call.Op(Opcode::kCheck).Keys(keys);
-  TANDEM_ASSIGN_OR_RETURN(const uint8_t presence,
-                          call.Ask<uint8_t>(&StoreConnection::Read<uint8_t>));
+  TANDEM_ASSIGN_OR_RETURN(
+      const uint8_t presence,
+      call.SendAndRead<uint8_t>(&StoreConnection::Read<uint8_t>));
   return presence == protocol::kAllPresent;
 }
 
@@ -271,24 +309,27 @@ absl::Status WireStore::Wait(absl::Span<const std::string> keys,
   return Call(*this, "Wait")
       .Op(Opcode::kWait)
       .Keys(keys)
-      .Await(timeout, "not set");
+      .SendAndAwait(timeout, "not set");
 }
 
 absl::Status WireStore::Barrier(std::string_view key, int64_t size,
                                 absl::Duration timeout) {
   Call call(*this, "Barrier");
-  if (size < 1) return call.Fail(InvalidArgument("the size is %d", size));
+  if (size < 1) {
+    return call.AnnotateError(InvalidArgument("the size is %d", size));
+  }
   return call.Op(Opcode::kBarrier)
       .Key(key)
       .Integer(size)
-      .Await(timeout, "not complete");
+      .SendAndAwait(timeout, "not complete");
 }
 
 absl::StatusOr<bool> WireStore::Delete(std::string_view key) {
   Call call(*this, "Delete");
   call.Op(Opcode::kDelete).Key(key);
-  TANDEM_ASSIGN_OR_RETURN(const int64_t deleted,
-                          call.Ask<int64_t>(&StoreConnection::Read<int64_t>));
+  TANDEM_ASSIGN_OR_RETURN(
+      const int64_t deleted,
+      call.SendAndRead<int64_t>(&StoreConnection::Read<int64_t>));
   return deleted != 0;
 }
 
@@ -311,13 +352,13 @@ absl::StatusOr<std::vector<std::string>> WireStore::ListKeys() {
     }
     return keys;
   };
-  return Call(*this, "ListKeys").Op(Opcode::kListKeys).Ask<Keys>(read);
+  return Call(*this, "ListKeys").Op(Opcode::kListKeys).SendAndRead<Keys>(read);
 }
 
 absl::StatusOr<int64_t> WireStore::NumKeys() {
   return Call(*this, "NumKeys")
       .Op(Opcode::kNumKeys)
-      .Ask<int64_t>(&StoreConnection::Read<int64_t>);
+      .SendAndRead<int64_t>(&StoreConnection::Read<int64_t>);
 }
 
 absl::Status WireStore::QueuePush(std::string_view name,
@@ -326,7 +367,7 @@ absl::Status WireStore::QueuePush(std::string_view name,
       .Op(Opcode::kQueuePush)
       .Key(name)
       .Value(value)
-      .Tell();
+      .SendAndConfirm();
 }
 
 absl::StatusOr<std::string> WireStore::QueuePop(std::string_view name,
@@ -335,7 +376,7 @@ absl::StatusOr<std::string> WireStore::QueuePop(std::string_view name,
   const std::string wait =
       call.Op(Opcode::kWait).Integer<uint64_t>(1).Key(name).TakeRequest();
   call.Op(Opcode::kQueuePop).Key(name);
-  return call.AskWhenReady<std::string>(
+  return call.WaitAndRead<std::string>(
       wait, timeout, [](StoreConnection& connection) -> Attempt<std::string> {
         TANDEM_ASSIGN_OR_RETURN(const int64_t length, connection.Read<int64_t>());
         if (length == 0) return std::nullopt;
@@ -348,7 +389,7 @@ absl::StatusOr<int64_t> WireStore::QueueLength(std::string_view name) {
   Call call(*this, "QueueLength");
   return call.Op(Opcode::kQueueLength)
       .Key(name)
-      .Ask<int64_t>(&StoreConnection::Read<int64_t>);
+      .SendAndRead<int64_t>(&StoreConnection::Read<int64_t>);
 }
 
 void WireStore::Close() { pool_->Close(); }

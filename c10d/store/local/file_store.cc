@@ -1,3 +1,6 @@
+// Implements c10d/store/file_store.h, as a WireStore whose requests are
+// answered by a LocalTable with a Journal.
+
 #include "tandem/c10d/store/file_store.h"
 
 #include <utility>
@@ -10,7 +13,7 @@ namespace tandem::c10d {
 
 absl::StatusOr<std::shared_ptr<FileStore>> FileStore::Open(
     const std::string& path, const FileStoreOptions& options) {
-  const std::string place = "in the file " + path;
+  const std::string location = "in the file " + path;
   const Deadline deadline = Deadline::After(options.timeout);
   auto journal = Journal::Open(path, options.reset_abandoned, deadline);
   absl::Status status = journal.status();
@@ -19,9 +22,10 @@ absl::StatusOr<std::shared_ptr<FileStore>> FileStore::Open(
     table = std::make_shared<LocalTable>(*std::move(journal));
     status = table->Refresh(deadline);
   }
-  TANDEM_RETURN_IF_ERROR(Annotate(status, "cannot open the store " + place));
-  return std::shared_ptr<FileStore>(new FileStore(
-      place, options.timeout, LocalTable::Pool(std::move(table))));
+  TANDEM_RETURN_IF_ERROR(Annotate(status, "cannot open the store " + location));
+  return std::shared_ptr<FileStore>(
+      new FileStore(location, options.timeout,
+                    LocalTable::NewConnectionPool(std::move(table))));
 }
 
 }  // namespace tandem::c10d

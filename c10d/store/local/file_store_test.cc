@@ -1,3 +1,7 @@
+// Tests what is specific to the file store: persistence, abandoned and damaged
+// files, locking, and the file format. client/store_test.cc covers the calls
+// that all stores share.
+
 #include "tandem/c10d/store/file_store.h"
 
 #include <fcntl.h>
@@ -19,6 +23,7 @@ using test::FailsWith;
 using test::IsOkAndHolds;
 using ::testing::ElementsAre;
 
+// Provides a fresh path for a store, and raw access to the file's bytes.
 class FileStoreTest : public ::testing::Test {
  protected:
   ~FileStoreTest() override { std::filesystem::remove(path_); }
@@ -39,10 +44,11 @@ TEST_F(FileStoreTest, KeysOutlastTheirUsersAndHistoryDoesNot) {
   EXPECT_THAT(FileStore::Open(path_).value()->Get("key"),
               IsOkAndHolds("value"));
   ASSERT_OK(FileStore::Open(path_).value()->Delete("key"));
+  // Only the header remains.
   EXPECT_EQ(Contents().size(), 40);
 }
 
-// What a killed job leaves is the file as it is while that job has it open.
+// A copy of the file taken while it is open is what a killed job leaves behind.
 TEST_F(FileStoreTest, FileOfAKilledJobIsRefusedOrReset) {
   std::string while_open;
   {
@@ -58,6 +64,7 @@ TEST_F(FileStoreTest, FileOfAKilledJobIsRefusedOrReset) {
   ASSERT_OK_AND_ASSIGN(const auto first,
                        FileStore::Open(path_, {.reset_abandoned = true}));
   ASSERT_OK(first->Set("fresh", "1"));
+  // The file is not abandoned while `first` has it open, so it is not reset.
   ASSERT_OK_AND_ASSIGN(const auto second,
                        FileStore::Open(path_, {.reset_abandoned = true}));
   EXPECT_THAT(second->ListKeys(), IsOkAndHolds(ElementsAre("fresh")));
@@ -65,18 +72,21 @@ TEST_F(FileStoreTest, FileOfAKilledJobIsRefusedOrReset) {
 
 TEST_F(FileStoreTest, OtherFilesAreRefusedAndLeftAsTheyWere) {
   ASSERT_OK(FileStore::Open(path_).value()->Set("key", "value"));
-  const std::string sound = Contents();
-  const auto changed = [&](size_t index) {
-    std::string bytes = sound;
+  const std::string intact = Contents();
+  const auto with_byte_changed = [&](size_t index) {
+    std::string bytes = intact;
     ++bytes[index];
     return bytes;
   };
+  // Byte 12 is the start of the header's version, and the last byte is in the
+  // log.
   for (const auto& [bytes, code, pattern] :
        {std::tuple(std::string("notes"), StatusCode::kFailedPrecondition,
                    "other than a store"),
-        {changed(12), StatusCode::kFailedPrecondition, "version 2"},
-        {changed(sound.size() - 1), StatusCode::kDataLoss, "damaged"},
-        {sound.substr(0, sound.size() - 1), StatusCode::kDataLoss,
+        {with_byte_changed(12), StatusCode::kFailedPrecondition, "version 2"},
+        {with_byte_changed(intact.size() - 1), StatusCode::kDataLoss,
+         "damaged"},
+        {intact.substr(0, intact.size() - 1), StatusCode::kDataLoss,
          "damaged"}}) {
     Overwrite(bytes);
     EXPECT_THAT(FileStore::Open(path_, {.reset_abandoned = true}),
@@ -89,6 +99,8 @@ TEST_F(FileStoreTest, OtherFilesAreRefusedAndLeftAsTheyWere) {
 
 TEST_F(FileStoreTest, HalfWrittenRequestIsIgnored) {
   ASSERT_OK(FileStore::Open(path_).value()->Set("key", "a"));
+  // The first bytes of a SET, from a writer killed before it updated the
+  // header.
   Overwrite(Contents() + "\1\4");
   ASSERT_OK(FileStore::Open(path_).value()->Append("key", "b"));
   EXPECT_THAT(FileStore::Open(path_).value()->Get("key"), IsOkAndHolds("ab"));
@@ -96,6 +108,7 @@ TEST_F(FileStoreTest, HalfWrittenRequestIsIgnored) {
 
 TEST_F(FileStoreTest, LockThatIsNeverReleasedEndsInATimeout) {
   ASSERT_OK_AND_ASSIGN(const auto store, FileStore::Open(path_));
+  // Hold the access lock, on byte 0, as a stopped process would.
   const Fd stopped_holder(open(path_.c_str(), O_RDWR));
   const struct flock lock = {.l_type = F_WRLCK, .l_len = 1};
   ASSERT_EQ(fcntl(stopped_holder.get(), F_OFD_SETLK, &lock), 0);

@@ -14,10 +14,14 @@
 namespace tandem::c10d {
 namespace {
 
-// Locks are on single bytes. They end with the descriptor, after kill -9 too.
-constexpr off_t kAccessByte = 0;    // Held to read or write.
-constexpr off_t kPresenceByte = 1;  // Shared by all who have the file open.
+// The offsets of the file's two one-byte locks. Both are open file description
+// locks, which the kernel releases with the descriptor, even after kill -9. A
+// user holds the access lock exclusively while it reads or writes. All users
+// share the presence lock for as long as they have the file open.
+constexpr off_t kAccessByte = 0;
+constexpr off_t kPresenceByte = 1;
 
+// Returns the fcntl argument for a lock of `type` on one byte.
 struct flock LockOn(off_t byte, int type) {
   return {.l_type = static_cast<int16_t>(type),
           .l_whence = SEEK_SET,
@@ -25,7 +29,8 @@ struct flock LockOn(off_t byte, int type) {
           .l_len = 1};
 }
 
-uint64_t Extend(uint64_t checksum, std::string_view bytes) {
+// Returns the 64-bit FNV-1a hash `checksum`, continued over `bytes`.
+uint64_t ExtendChecksum(uint64_t checksum, std::string_view bytes) {
   for (const char byte : bytes) {
     checksum = (checksum ^ static_cast<uint8_t>(byte)) * 0x100000001B3;
   }
@@ -34,13 +39,18 @@ uint64_t Extend(uint64_t checksum, std::string_view bytes) {
 
 absl::Status Damaged() { return DataLoss("the file is damaged"); }
 
-absl::StatusOr<uint64_t> SizeOf(const Fd& file) {
-  struct stat facts = {};
-  if (fstat(file.get(), &facts) != 0) return SystemError("fstat");
-  if (!S_ISREG(facts.st_mode)) return InvalidArgument("it is no regular file");
-  return facts.st_size;
+// Returns the size of `file`, or InvalidArgument if it is not a regular file.
+absl::StatusOr<uint64_t> FileSize(const Fd& file) {
+  struct stat file_status = {};
+  if (fstat(file.get(), &file_status) != 0) return SystemError("fstat");
+  if (!S_ISREG(file_status.st_mode)) {
+    return InvalidArgument("it is no regular file");
+  }
+  return file_status.st_size;
 }
 
+// Reads exactly `bytes` bytes at `offset`. Returns DataLoss if the file ends
+// first.
 absl::Status ReadAt(const Fd& file, uint64_t offset, void* to, size_t bytes) {
   for (size_t done = 0; done < bytes;) {
     const ssize_t count =
@@ -54,7 +64,7 @@ absl::Status ReadAt(const Fd& file, uint64_t offset, void* to, size_t bytes) {
 }
 
 absl::Status WriteAt(const Fd& file, uint64_t offset, std::string_view bytes) {
-  // Passing the limit would raise SIGXFSZ.
+  // Writing past the limit would raise SIGXFSZ, which kills the process.
   if (offset + bytes.size() > MaxFileBytes()) {
     return ResourceExhausted("the file would exceed ulimit -f");
   }
@@ -74,15 +84,16 @@ absl::StatusOr<std::unique_ptr<Journal>> Journal::Open(const std::string& path,
       Fd::FromCall(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600),
                    "open"));
   std::unique_ptr<Journal> journal(new Journal(std::move(file)));
-  TANDEM_RETURN_IF_ERROR(Retry(deadline, [&] { return journal->TryLock(); }));
-  const absl::Status status = journal->Enter(reset_abandoned);
+  TANDEM_RETURN_IF_ERROR(
+      RetryUntilLocked(deadline, [&] { return journal->TryLock(); }));
+  const absl::Status status = journal->AddUser(reset_abandoned);
   journal->Unlock();
   TANDEM_RETURN_IF_ERROR(status);
   return journal;
 }
 
-absl::Status Journal::Retry(Deadline deadline,
-                            absl::FunctionRef<absl::StatusOr<bool>()> attempt) {
+absl::Status Journal::RetryUntilLocked(
+    Deadline deadline, absl::FunctionRef<absl::StatusOr<bool>()> attempt) {
   const Stopwatch waited;
   while (true) {
     TANDEM_ASSIGN_OR_RETURN(const bool locked, attempt());
@@ -113,7 +124,9 @@ absl::StatusOr<std::string> Journal::ReadNew() {
   std::string requests(header.bytes - seen_.bytes, '\0');
   TANDEM_RETURN_IF_ERROR(ReadAt(file_, sizeof(Header) + seen_.bytes,
                                 requests.data(), requests.size()));
-  if (Extend(seen_.checksum, requests) != header.checksum) return Damaged();
+  if (ExtendChecksum(seen_.checksum, requests) != header.checksum) {
+    return Damaged();
+  }
   seen_ = header;
   return requests;
 }
@@ -121,24 +134,26 @@ absl::StatusOr<std::string> Journal::ReadNew() {
 absl::Status Journal::Append(std::string_view request) {
   Header header = seen_;
   header.bytes += request.size();
-  header.checksum = Extend(header.checksum, request);
+  header.checksum = ExtendChecksum(header.checksum, request);
   TANDEM_RETURN_IF_ERROR(WriteAt(file_, sizeof(Header) + seen_.bytes, request));
   TANDEM_RETURN_IF_ERROR(WriteHeader(header));
   seen_ = header;
   return absl::OkStatus();
 }
 
-absl::Status Journal::Leave(bool store_is_empty) {
+absl::Status Journal::RemoveUser(bool store_is_empty) {
   TANDEM_ASSIGN_OR_RETURN(Header header, ReadHeader());
   --header.users;
   return header.users == 0 && store_is_empty ? Clear() : WriteHeader(header);
 }
 
-absl::Status Journal::Enter(bool reset_abandoned) {
-  TANDEM_ASSIGN_OR_RETURN(const uint64_t size, SizeOf(file_));
+absl::Status Journal::AddUser(bool reset_abandoned) {
+  TANDEM_ASSIGN_OR_RETURN(const uint64_t size, FileSize(file_));
   if (size == 0) TANDEM_RETURN_IF_ERROR(Clear());
   TANDEM_ASSIGN_OR_RETURN(Header header, ReadHeader());
 
+  // The file is abandoned if its header counts users but no one else holds the
+  // presence lock.
   struct flock others = LockOn(kPresenceByte, F_WRLCK);
   const struct flock own = LockOn(kPresenceByte, F_RDLCK);
   if (fcntl(file_.get(), F_OFD_GETLK, &others) != 0 ||
@@ -159,7 +174,7 @@ absl::Status Journal::Enter(bool reset_abandoned) {
 }
 
 absl::StatusOr<Journal::Header> Journal::ReadHeader() const {
-  TANDEM_ASSIGN_OR_RETURN(const uint64_t size, SizeOf(file_));
+  TANDEM_ASSIGN_OR_RETURN(const uint64_t size, FileSize(file_));
   Header header = {.magic = {}};
   if (size >= sizeof(Header)) {
     TANDEM_RETURN_IF_ERROR(ReadAt(file_, 0, &header, sizeof(header)));

@@ -16,56 +16,81 @@
 
 namespace tandem::c10d {
 
-// The file behind a FileStore: a header, and the requests that have changed the
-// store. docs/store.md gives the format.
+// The file behind a FileStore: a header, followed by a log of the requests that
+// have changed the store. docs/reference/stores.md gives the format.
 //
-// The header is written last and says how many bytes count, so a writer that is
-// killed leaves either all of a request or none.
+// A request is written first and the header last. The header says how many
+// bytes of the log are valid, so a writer that is killed leaves either all of a
+// request or none of it.
+//
+// Each open Journal is one user of the file. Users exclude each other with the
+// file's lock. ReadNew, Append and RemoveUser require that lock, and after
+// taking it a caller must call ReadNew before the other two.
 //
 // Thread-compatible.
 class Journal {
  public:
+  // Opens or creates the file, and registers as one of its users. `deadline`
+  // bounds the wait for the lock. See FileStoreOptions for `reset_abandoned`.
   static absl::StatusOr<std::unique_ptr<Journal>> Open(const std::string& path,
                                                        bool reset_abandoned,
                                                        Deadline deadline);
 
-  // Calls `attempt` until it gets the file's lock. The system's own wait for a
-  // lock has no deadline, and the holder may be stopped.
-  static absl::Status Retry(Deadline deadline,
-                            absl::FunctionRef<absl::StatusOr<bool>()> attempt);
+  // Calls `attempt`, with growing pauses, until it returns true to say that it
+  // got the file's lock, it fails, or `deadline` passes. The kernel's blocking
+  // lock is not used since it has no deadline, and the holder may be stopped.
+  static absl::Status RetryUntilLocked(
+      Deadline deadline, absl::FunctionRef<absl::StatusOr<bool>()> attempt);
 
+  // Takes the file's lock and returns true, or returns false if another user
+  // holds it.
   absl::StatusOr<bool> TryLock();
   void Unlock();
 
-  // The rest need the lock, and ReadNew comes first.
-
-  // The requests that others have added since the last call.
+  // Returns the requests in the log that this object has not yet read or
+  // written. Returns DataLoss if the file is damaged.
   absl::StatusOr<std::string> ReadNew();
 
+  // Adds the bytes of one request to the end of the log.
   absl::Status Append(std::string_view request);
 
-  // Records an orderly end. The last user of an empty store drops its history.
-  absl::Status Leave(bool store_is_empty);
+  // Records that this user has closed the file properly. The last user also
+  // erases the log if `store_is_empty`.
+  absl::Status RemoveUser(bool store_is_empty);
 
  private:
+  // The start of the file. The defaults describe an empty log.
   struct Header {
     std::array<char, 12> magic = {'T', 'A', 'N', 'D', 'E', 'M',
                                   '-', 'S', 'T', 'O', 'R', 'E'};
     uint32_t version = 1;
-    uint64_t bytes = 0;                      // Of requests.
-    uint64_t checksum = 0xCBF29CE484222325;  // Of those, by FNV-1a.
-    uint64_t users = 0;                      // Who opened it and have not left.
+    // The length of the log.
+    uint64_t bytes = 0;
+    // The 64-bit FNV-1a hash of the log. It starts as FNV's offset basis.
+    uint64_t checksum = 0xCBF29CE484222325;
+    // How many users have opened the file and not closed it, killed ones
+    // included.
+    uint64_t users = 0;
   };
 
   explicit Journal(Fd file) : file_(std::move(file)) {}
 
-  absl::Status Enter(bool reset_abandoned);
+  // Counts this object as a user, and writes a header first if the file is new.
+  // An abandoned file is emptied if `reset_abandoned`, and refused otherwise.
+  // Requires the lock.
+  absl::Status AddUser(bool reset_abandoned);
+
+  // Reads the header, and checks its magic, its version and the log's length.
   absl::StatusOr<Header> ReadHeader() const;
+
   absl::Status WriteHeader(const Header& header) const;
+
+  // Resets the file to an empty log with no users.
   absl::Status Clear() const;
 
   const Fd file_;
-  Header seen_;  // As far as this process has read.
+  // The header as of this object's last ReadNew or Append.
+  Header seen_;
 };
 
 }  // namespace tandem::c10d

@@ -13,11 +13,14 @@
 namespace tandem::c10d {
 namespace {
 
-// Stands for the other processes, whose replies no one reads.
-class Absent final : public KeyTable::Client {
+// The client on whose behalf other users' requests are replayed. Its replies
+// are discarded.
+class ReplayClient final : public KeyTable::Client {
   void OnWoken() override {}
 };
 
+// Calls `visit` with each request in `bytes`, both parsed and as its own bytes.
+// Stops at the first error; a malformed or incomplete request is DataLoss.
 absl::Status ForEachRequest(
     std::string_view bytes,
     absl::FunctionRef<absl::Status(const protocol::Request&, std::string_view)>
@@ -35,6 +38,8 @@ absl::Status ForEachRequest(
 
 }  // namespace
 
+// Both ends of a connection to a LocalTable: a StoreConnection whose Send runs
+// the requests at once, and the KeyTable::Client that collects their replies.
 class LocalTable::Connection final : public StoreConnection,
                                      private KeyTable::Client {
  public:
@@ -56,9 +61,10 @@ class LocalTable::Connection final : public StoreConnection,
   }
 
  private:
-  // A call with no time to wait for a key may still wait its turn at the file.
+  // Returns the deadline for taking the file's lock. It allows at least
+  // kGracePeriod, so that a call with a zero timeout can still read the file.
   Deadline LockDeadline() const {
-    return std::max(deadline(), Deadline::After(kGrace));
+    return std::max(deadline(), Deadline::After(kGracePeriod));
   }
 
   void OnWoken() override {
@@ -66,6 +72,8 @@ class LocalTable::Connection final : public StoreConnection,
     tandem::internal::FutexWakeAll(woken_);
   }
 
+  // Refills unread_ from the table's output for this client, if it is empty.
+  // Returns whether there is anything to read.
   bool TakeReplies() {
     if (unread_.empty()) {
       const MutexLock lock(owner_->mutex_);
@@ -80,14 +88,15 @@ class LocalTable::Connection final : public StoreConnection,
     for (woken_.store(0); !TakeReplies(); woken_.store(0)) {
       if (interrupted_.load()) return Cancelled("interrupted");
       if (deadline().Expired()) return false;
-      // Other processes wake no one, and may be on other hosts.
-      const Deadline next_look =
+      // Other users of a journal cannot wake this thread, and may be on other
+      // hosts, so poll the file at growing intervals.
+      const Deadline next_poll =
           owner_->journal_ == nullptr
               ? Deadline::Never()
               : Deadline::After(std::clamp(waited.Elapsed() / 8,
                                            absl::Microseconds(100),
                                            absl::Milliseconds(50)));
-      tandem::internal::FutexWait(woken_, 0, std::min(deadline(), next_look));
+      tandem::internal::FutexWait(woken_, 0, std::min(deadline(), next_poll));
       TANDEM_RETURN_IF_ERROR(owner_->Refresh(LockDeadline()));
     }
     return true;
@@ -101,13 +110,16 @@ class LocalTable::Connection final : public StoreConnection,
   }
 
   const std::shared_ptr<LocalTable> owner_;
+  // The replies last taken from the table, and the end of them that is not yet
+  // read.
   std::string replies_;
-  std::string_view unread_;  // The end of replies_.
+  std::string_view unread_;
+  // A futex word, which becomes 1 when a wait ends or is interrupted.
   std::atomic<uint32_t> woken_ = 0;
   std::atomic<bool> interrupted_ = false;
 };
 
-std::unique_ptr<ConnectionPool> LocalTable::Pool(
+std::unique_ptr<ConnectionPool> LocalTable::NewConnectionPool(
     std::shared_ptr<LocalTable> table) {
   return std::make_unique<ConnectionPool>([table = std::move(table)](Deadline) {
     return std::make_unique<Connection>(table);
@@ -119,14 +131,15 @@ LocalTable::LocalTable(std::unique_ptr<Journal> journal)
 
 LocalTable::~LocalTable() {
   if (journal_ == nullptr) return;
-  // If this fails, the file counts as abandoned.
-  constexpr absl::Duration kPatience = absl::Seconds(5);
-  if (!Journal::Retry(Deadline::After(kPatience), [&] {
+  // If the lock cannot be had, this user stays counted, and the file will later
+  // be taken as abandoned. Closing the file releases the lock.
+  constexpr absl::Duration kLockTimeout = absl::Seconds(5);
+  if (!Journal::RetryUntilLocked(Deadline::After(kLockTimeout), [&] {
          return journal_->TryLock();
        }).ok()) {
     return;
   }
-  journal_->Leave(/*store_is_empty=*/Replay().ok() && table_.empty())
+  journal_->RemoveUser(/*store_is_empty=*/Replay().ok() && table_.empty())
       .IgnoreError();
 }
 
@@ -140,7 +153,7 @@ absl::Status LocalTable::Transact(Deadline deadline,
     const MutexLock lock(mutex_);
     return body();
   }
-  return Journal::Retry(deadline, [&]() -> absl::StatusOr<bool> {
+  return Journal::RetryUntilLocked(deadline, [&]() -> absl::StatusOr<bool> {
     const MutexLock lock(mutex_);
     TANDEM_ASSIGN_OR_RETURN(const bool locked, journal_->TryLock());
     if (!locked) return false;
@@ -153,12 +166,15 @@ absl::Status LocalTable::Transact(Deadline deadline,
 
 absl::Status LocalTable::Replay() {
   TANDEM_ASSIGN_OR_RETURN(const std::string requests, journal_->ReadNew());
-  Absent others;
+  ReplayClient others;
+  // Every client must start with a VALIDATE, which is a Request's default
+  // opcode.
   TANDEM_RETURN_IF_ERROR(table_.Handle({.number = protocol::kMagic}, others));
   const absl::Cleanup disconnect = [&] { table_.Disconnect(others); };
   return ForEachRequest(
       requests, [&](const protocol::Request& request, std::string_view) {
-        // One that fails here failed in its own process too.
+        // A request that fails here also failed for the user that logged it, so
+        // the tables stay equal.
         table_.Handle(request, others).IgnoreError();
         others.output().clear();
         return absl::OkStatus();

@@ -1,3 +1,6 @@
+// Implements c10d/store/memory_store.h, as a WireStore whose requests are
+// answered by a LocalTable with no Journal.
+
 #include "tandem/c10d/store/memory_store.h"
 
 #include "tandem/c10d/store/local/local_table.h"
@@ -6,6 +9,7 @@ namespace tandem::c10d {
 
 MemoryStore::MemoryStore(absl::Duration timeout)
     : WireStore("in memory", timeout,
-                LocalTable::Pool(std::make_shared<LocalTable>())) {}
+                LocalTable::NewConnectionPool(std::make_shared<LocalTable>())) {
+}
 
 }  // namespace tandem::c10d

@@ -14,12 +14,15 @@ using protocol::Opcode;
 using protocol::Put;
 using protocol::PutBytes;
 
-// What an entry takes, with its share of the table.
+// Returns the bytes that an entry counts for: its key, its value and an
+// estimate of the table's overhead.
 size_t CostOf(std::string_view key, std::string_view value = {}) {
   constexpr size_t kOverhead = 128;
   return kOverhead + key.size() + value.size();
 }
 
+// Appends a key or value to the reply that begins at offset `start` of `reply`.
+// Fails if that reply would exceed the protocol's limit.
 absl::Status PutBytesWithinLimit(std::string& reply, size_t start,
                                  std::string_view bytes) {
   if (reply.size() - start + bytes.size() > protocol::kMaxMessageBytes) {
@@ -38,7 +41,7 @@ absl::Status KeyTable::Handle(const protocol::Request& request,
     return InvalidArgument("a connection must validate first, and only once");
   }
   if (protocol::Writes(request.opcode)) {
-    TANDEM_RETURN_IF_ERROR(CheckRoom(request));
+    TANDEM_RETURN_IF_ERROR(CheckCapacity(request));
   }
   const auto& keys = request.keys;
   const auto& values = request.values;
@@ -66,9 +69,9 @@ absl::Status KeyTable::Handle(const protocol::Request& request,
       return Append(keys[0], values[0]);
     case Opcode::kAdd: {
       TANDEM_ASSIGN_OR_RETURN(const int64_t total,
-                              Increase(keys[0], request.number));
+                              AddToCounter(keys[0], request.number));
       Put(reply, total);
-      Wake(keys[0]);
+      WakeWaiters(keys[0]);
       break;
     }
     case Opcode::kDelete:
@@ -83,7 +86,7 @@ absl::Status KeyTable::Handle(const protocol::Request& request,
     case Opcode::kWait:
       CancelWait(client);
       for (const std::string_view key : keys) {
-        if (!IsPresent(key)) Await(key, client);
+        if (!IsPresent(key)) AddWaiter(key, client);
       }
       if (client.awaited_keys_.empty()) Put(reply, protocol::kWaitEnded);
       break;
@@ -101,7 +104,7 @@ absl::Status KeyTable::Handle(const protocol::Request& request,
     case Opcode::kQueuePush:
       queues_[std::string(keys[0])].emplace_back(values[0]);
       bytes_ += CostOf(keys[0], values[0]);
-      Wake(keys[0]);
+      WakeWaiters(keys[0]);
       break;
     case Opcode::kQueuePop:
       Pop(keys[0], reply);
@@ -116,10 +119,10 @@ absl::Status KeyTable::Handle(const protocol::Request& request,
   return absl::OkStatus();
 }
 
-void KeyTable::NoteRefusal(const Client& client, const absl::Status& reason) {
-  constexpr size_t kKept = 256;
+void KeyTable::RecordRefusal(const Client& client, const absl::Status& reason) {
+  constexpr size_t kMaxRefusals = 256;
   if (!client.id_) return;
-  if (refusals_.size() == kKept) refusals_.pop_front();
+  if (refusals_.size() == kMaxRefusals) refusals_.pop_front();
   refusals_.emplace_back(
       protocol::RefusalKey(*client.id_),
       absl::StrFormat("%d %s", static_cast<int>(reason.code()),
@@ -131,9 +134,7 @@ std::string_view KeyTable::Find(std::string_view key) const {
   return entry == values_.end() ? std::string_view() : entry->second;
 }
 
-// A full store still takes what makes it no fuller. A counter may pass the
-// limit by its digits.
-absl::Status KeyTable::CheckRoom(const protocol::Request& request) const {
+absl::Status KeyTable::CheckCapacity(const protocol::Request& request) const {
   const Opcode opcode = request.opcode;
   if (opcode == Opcode::kDelete || opcode == Opcode::kQueuePop) {
     return absl::OkStatus();
@@ -161,7 +162,7 @@ absl::Status KeyTable::CheckRoom(const protocol::Request& request) const {
       bytes_, growth, max_bytes_);
 }
 
-std::string& KeyTable::Entry(std::string_view key) {
+std::string& KeyTable::FindOrCreate(std::string_view key) {
   const auto [entry, is_new] = values_.try_emplace(std::string(key));
   if (is_new) bytes_ += CostOf(key);
   return entry->second;
@@ -174,10 +175,12 @@ bool KeyTable::Delete(std::string_view key) {
 }
 
 void KeyTable::Set(std::string_view key, std::string_view value) {
-  std::string replaced(value);  // Assigning would keep a longer value's memory.
-  replaced.swap(Entry(key));
+  // Swap in a new string: assigning would keep the memory of a longer old
+  // value.
+  std::string replaced(value);
+  replaced.swap(FindOrCreate(key));
   bytes_ += value.size() - replaced.size();
-  Wake(key);
+  WakeWaiters(key);
 }
 
 std::string_view KeyTable::CompareSet(std::string_view key,
@@ -192,15 +195,16 @@ absl::Status KeyTable::Append(std::string_view key, std::string_view value) {
     return ResourceExhausted("a value exceeds %d bytes",
                              protocol::kMaxMessageBytes);
   }
-  Entry(key).append(value);
+  FindOrCreate(key).append(value);
   bytes_ += value.size();
-  Wake(key);
+  WakeWaiters(key);
   return absl::OkStatus();
 }
 
-// As lax as PyTorch: text may follow the number, and the sum wraps.
-absl::StatusOr<int64_t> KeyTable::Increase(std::string_view key,
-                                           int64_t amount) {
+// The parsing is as lenient as PyTorch's: text may follow the number, and the
+// sum wraps around on overflow.
+absl::StatusOr<int64_t> KeyTable::AddToCounter(std::string_view key,
+                                               int64_t amount) {
   const std::string text(values_.contains(key) ? Find(key) : "0");
   char* end = nullptr;
   errno = 0;
@@ -210,7 +214,7 @@ absl::StatusOr<int64_t> KeyTable::Increase(std::string_view key,
   }
   const auto total = static_cast<int64_t>(static_cast<uint64_t>(current) +
                                           static_cast<uint64_t>(amount));
-  std::string& entry = Entry(key);
+  std::string& entry = FindOrCreate(key);
   bytes_ -= std::exchange(entry, std::to_string(total)).size();
   bytes_ += entry.size();
   return total;
@@ -219,12 +223,12 @@ absl::StatusOr<int64_t> KeyTable::Increase(std::string_view key,
 absl::Status KeyTable::JoinBarrier(std::string_view key, int64_t size,
                                    Client& client) {
   CancelWait(client);
-  TANDEM_ASSIGN_OR_RETURN(const int64_t arrived, Increase(key, 1));
+  TANDEM_ASSIGN_OR_RETURN(const int64_t arrived, AddToCounter(key, 1));
   if (arrived >= size) {
     Put(client.output_, protocol::kWaitEnded);
-    Wake(key);
+    WakeWaiters(key);
   } else {
-    Await(key, client);
+    AddWaiter(key, client);
   }
   return absl::OkStatus();
 }
@@ -264,13 +268,14 @@ absl::Status KeyTable::PutKeys(std::string& reply) const {
   return absl::OkStatus();
 }
 
-void KeyTable::Await(std::string_view key, Client& client) {
+void KeyTable::AddWaiter(std::string_view key, Client& client) {
   client.awaited_keys_.emplace(key);
+  // The key is stored twice: in the client, and in waiters_.
   client.awaited_bytes_ += 2 * CostOf(key);
   waiters_[std::string(key)].insert(&client);
 }
 
-void KeyTable::Wake(std::string_view key) {
+void KeyTable::WakeWaiters(std::string_view key) {
   const auto entry = waiters_.find(key);
   if (entry == waiters_.end()) return;
   for (Client* client : entry->second) {

@@ -16,54 +16,71 @@
 
 namespace tandem::c10d {
 
-// A store server without its sockets: the keys, the queues, who waits for what,
-// and the reply to each request.
+// The logic of a store server, without any I/O: the keys, the queues, which
+// client waits for which key, and the reply to each request. TcpStoreServer
+// drives it from sockets, and LocalTable from its callers' threads.
+//
+// Nothing blocks. A WAIT or BARRIER that is not yet satisfied registers its
+// client as a waiter. The request that later satisfies it appends the reply to
+// the waiter's output, and calls the waiter's OnWoken.
 //
 // Thread-compatible.
 class KeyTable {
  public:
-  // One connection. It has at most one wait pending.
+  // The table's state for one connection. A client has at most one wait
+  // pending: a new wait replaces the previous one.
   class Client {
    public:
     virtual ~Client() = default;
 
-    // Replies that have not been sent yet.
+    // Returns the replies that have not been sent yet. The table appends to
+    // them, and the subclass removes what it sends.
     std::string& output() { return output_; }
 
+    // Returns an estimate of the memory that the pending wait takes.
     size_t awaited_bytes() const { return awaited_bytes_; }
 
-    // Says that another client's request has added to output(). It must not
-    // call back into the table.
+    // Called when a request has ended this client's pending wait and added the
+    // reply to output(). It must not call back into the table.
     virtual void OnWoken() = 0;
 
    private:
     friend class KeyTable;
 
     std::string output_;
+    // Whether the client has sent VALIDATE, which must be its first request.
     bool validated_ = false;
-    std::optional<uint32_t> id_;  // The number in its first ping.
-    size_t awaited_bytes_ = 0;    // What its wait takes.
+    // The number in the client's first PING, which names its refusal key.
+    std::optional<uint32_t> id_;
+    size_t awaited_bytes_ = 0;
+    // The keys that the pending wait still needs. Empty if there is no wait.
     absl::flat_hash_set<std::string> awaited_keys_;
   };
 
-  // See TcpStoreServerOptions::max_bytes.
+  // `max_bytes` limits bytes(). See TcpStoreServerOptions::max_bytes.
   explicit KeyTable(size_t max_bytes = SIZE_MAX) : max_bytes_(max_bytes) {}
 
-  // Appends the reply, if any, to the client's output. The protocol has no
-  // error reply: after an error, Disconnect the client.
+  // Applies `request`, and appends its reply, if it has one, to the client's
+  // output. The protocol has no error reply, so after an error the caller
+  // should hang up and Disconnect the client.
   absl::Status Handle(const protocol::Request& request, Client& client);
 
-  // Must be called before a client is destroyed.
+  // Cancels the client's pending wait. Must be called before a client is
+  // destroyed.
   void Disconnect(Client& client) { CancelWait(client); }
 
-  // See protocol::kRefusalPrefix. Only the latest are kept.
-  void NoteRefusal(const Client& client, const absl::Status& reason);
+  // Records why the server is hanging up on `client`, so that it can ask later:
+  // see protocol::kRefusalPrefix. Only the most recent reasons are kept, and
+  // none for a client that has sent no PING.
+  void RecordRefusal(const Client& client, const absl::Status& reason);
 
+  // Returns the bytes of all keys, values and queues, with an overhead for each
+  // entry.
   size_t bytes() const { return bytes_; }
   bool empty() const { return values_.empty() && queues_.empty(); }
 
  private:
-  // Hashes strings and views alike, so that a look-up copies no key.
+  // Hashes strings and string views alike, so that a lookup copies no key.
   struct KeyHash {
     using is_transparent = void;
     size_t operator()(std::string_view key) const {
@@ -74,33 +91,69 @@ class KeyTable {
   using ByKey =
       absl::flat_hash_map<std::string, Value, KeyHash, std::equal_to<>>;
 
+  // Returns whether `key` satisfies a CHECK or WAIT, as a key or as a queue.
   bool IsPresent(std::string_view key) const {
     return values_.contains(key) || queues_.contains(key);
   }
+
+  // Returns the value of `key`, or an empty string if the key is missing.
   std::string_view Find(std::string_view key) const;
-  absl::Status CheckRoom(const protocol::Request& request) const;
-  std::string& Entry(std::string_view key);
+
+  // Returns ResourceExhausted if `request`, which writes, could take the table
+  // over max_bytes_. A full table still accepts a request that does not grow
+  // it. A counter's digits are not counted here, and so may exceed the limit.
+  absl::Status CheckCapacity(const protocol::Request& request) const;
+
+  // Returns the value of `key`, which is created empty if it is missing. A
+  // caller that changes the value's size must update bytes_.
+  std::string& FindOrCreate(std::string_view key);
+
+  // Delete, Set, CompareSet and Append act as the Store methods of those names.
+  // A write wakes the key's waiters.
   bool Delete(std::string_view key);
   void Set(std::string_view key, std::string_view value);
   std::string_view CompareSet(std::string_view key, std::string_view expected,
                               std::string_view desired);
   absl::Status Append(std::string_view key, std::string_view value);
-  absl::StatusOr<int64_t> Increase(std::string_view key, int64_t amount);
+
+  // Adds `amount` to the decimal counter at `key`, and returns the total. It
+  // wakes no one, since a barrier's waiters must wait for the last arrival.
+  absl::StatusOr<int64_t> AddToCounter(std::string_view key, int64_t amount);
+
+  // Counts the client's arrival at a barrier. Ends the wait of all its clients
+  // if `size` have arrived, and otherwise makes this client wait.
   absl::Status JoinBarrier(std::string_view key, int64_t size, Client& client);
+
+  // Appends to `reply` the queue's length and, unless that is zero, its oldest
+  // value, which is removed.
   void Pop(std::string_view key, std::string& reply);
+
+  // Appends to `reply` the value of each key in `request`: empty for a missing
+  // key, and the recorded reason for a refusal key.
   absl::Status PutValues(const protocol::Request& request,
                          std::string& reply) const;
+
+  // Appends to `reply` the number of keys, and then each key.
   absl::Status PutKeys(std::string& reply) const;
 
-  void Await(std::string_view key, Client& client);
-  void Wake(std::string_view key);
+  // Adds `key` to the keys for which `client` waits.
+  void AddWaiter(std::string_view key, Client& client);
+
+  // Marks `key` as seen by all its waiters, and answers those that need no
+  // other key.
+  void WakeWaiters(std::string_view key);
+
+  // Drops the client's pending wait, if any, without a reply.
   void CancelWait(Client& client);
 
   const size_t max_bytes_;
   size_t bytes_ = 0;
-  std::deque<std::pair<std::string, std::string>> refusals_;  // Key and reason.
+  // Refusal keys and their values, oldest first.
+  std::deque<std::pair<std::string, std::string>> refusals_;
   ByKey<std::string> values_;
-  ByKey<std::deque<std::string>> queues_;  // None is empty.
+  // A queue is erased when it becomes empty.
+  ByKey<std::deque<std::string>> queues_;
+  // The clients that wait for each key: the inverse of Client::awaited_keys_.
   ByKey<absl::flat_hash_set<Client*>> waiters_;
 };
 

@@ -1,3 +1,8 @@
+// Implements c10d/store/tcp_store_server.h. One thread runs an Asio event loop
+// that accepts connections, parses their requests and passes them to a
+// KeyTable. Only that thread touches the server's state while it runs, so there
+// are no locks.
+
 #include "tandem/c10d/store/tcp_store_server.h"
 
 #include <sys/resource.h>
@@ -30,53 +35,64 @@ namespace {
 
 using asio::ip::tcp;
 
-constexpr size_t kMaxGuests = 64;
+// How many connections beyond max_connections may be open at once. Such an
+// excess connection is accepted only so that its client can learn why it is
+// refused.
+constexpr size_t kMaxExcessConnections = 64;
 
 class Connection;
 
-// What all connections share. One thread serves them, so it needs no lock.
-struct Shared {
-  explicit Shared(const TcpStoreServerOptions& limits)
+// The state that all connections of one server share.
+struct ServerState {
+  explicit ServerState(const TcpStoreServerOptions& limits)
       : options(limits), table(limits.max_bytes) {}
 
   const TcpStoreServerOptions options;
+  // The open connections, not counting the excess ones.
   int connections = 0;
+  // The sum of all connections' charges: see Connection::ChargeForBuffers.
   size_t buffered_bytes = 0;
-  // Those beyond the limit, which stay only to be told so. Oldest first.
-  std::deque<std::weak_ptr<Connection>> guests;
+  // The most recent connections beyond the limit, oldest first.
+  std::deque<std::weak_ptr<Connection>> excess_connections;
   KeyTable table;
+  // Scratch space for the request being handled, and for reads from sockets.
   protocol::Request request;
   std::array<char, 65536> read_buffer;
 };
 
-// Kept alive by its pending handlers.
+// The server's end of one client's connection. Its pending Asio handlers own
+// it, so it is destroyed when none is left.
 //
-// It reads only while it has nothing to send, so a client that never reads
-// holds one request and one batch of replies, and no more. Input lands in the
-// shared buffer, so an idle client holds no buffer at all.
+// It reads only while it has nothing to send, so a client that never reads its
+// replies makes the server hold one request and one batch of replies at most.
+// Reads go through the shared buffer, so an idle client holds no buffer at all.
 class Connection final : public KeyTable::Client,
                          public std::enable_shared_from_this<Connection> {
  public:
-  Connection(tcp::socket socket, Shared& shared)
+  Connection(tcp::socket socket, ServerState& state)
       : socket_(std::move(socket)),
-        shared_(shared),
-        is_guest_(shared.connections >= shared.options.max_connections) {
-    if (!is_guest_) ++shared_.connections;
+        state_(state),
+        is_excess_(state.connections >= state.options.max_connections) {
+    if (!is_excess_) ++state_.connections;
   }
   ~Connection() override { Close(); }
 
-  bool is_guest() const { return is_guest_; }
+  // Returns whether the connection arrived when max_connections were open.
+  bool is_excess() const { return is_excess_; }
 
+  // Closes the socket, cancels any pending wait and releases the connection's
+  // share of the limits. Does nothing if the socket is already closed.
   void Close() {
     if (!socket_.is_open()) return;
     asio::error_code ignored;
     socket_.close(ignored);  // NOLINT(bugprone-unused-return-value)
-    if (!is_guest_) --shared_.connections;
-    shared_.buffered_bytes -= std::exchange(charged_bytes_, 0);
-    shared_.table.Disconnect(*this);
+    if (!is_excess_) --state_.connections;
+    state_.buffered_bytes -= std::exchange(charged_bytes_, 0);
+    state_.table.Disconnect(*this);
   }
 
-  // Moves on until the socket would block.
+  // Sends replies and handles requests until the socket would block, and
+  // arranges to be called again when it is ready.
   void Serve() {
     while (socket_.is_open() && sending_.empty()) {
       if (!output().empty()) {
@@ -90,6 +106,8 @@ class Connection final : public KeyTable::Client,
   }
 
  private:
+  // Once this many bytes of replies have built up, they are sent before more
+  // requests are handled.
   static constexpr size_t kReplyBatchBytes = 65536;
 
   void OnWoken() override {
@@ -97,32 +115,36 @@ class Connection final : public KeyTable::Client,
                [self = shared_from_this()] { self->Serve(); });
   }
 
-  // Returns false if it needs more input.
+  // Handles the complete requests in input_, up to one batch of replies.
+  // Refuses the client if a request fails. Returns false if there was no
+  // complete request.
   bool HandleRequests() {
     size_t used = 0;
-    while (input_.size() - used >= needed_ &&
+    while (input_.size() - used >= min_request_bytes_ &&
            output().size() < kReplyBatchBytes) {
       const std::string_view rest = std::string_view(input_).substr(used);
       const absl::StatusOr<size_t> length =
-          protocol::ParseRequest(rest, shared_.request);
+          protocol::ParseRequest(rest, state_.request);
       if (length.ok() && *length > rest.size()) {
-        needed_ = *length;
+        min_request_bytes_ = *length;
         continue;
       }
       const absl::Status status =
-          length.ok() ? Handle(shared_.request) : length.status();
+          length.ok() ? Handle(state_.request) : length.status();
       if (!status.ok()) {
         Refuse(status);
         return true;
       }
       used += *length;
-      needed_ = 1;
+      min_request_bytes_ = 1;
     }
     input_.erase(0, used);
     if (input_.empty()) input_.shrink_to_fit();
     return used > 0;
   }
 
+  // Arranges for Read and Serve to run when the socket becomes readable, unless
+  // that is already arranged.
   void AwaitInput() {
     if (std::exchange(awaiting_input_, true)) return;
     socket_.async_wait(tcp::socket::wait_read,
@@ -133,14 +155,18 @@ class Connection final : public KeyTable::Client,
                        });
   }
 
+  // Appends the available bytes to input_, or closes the connection if the
+  // client has hung up.
   void Read() {
     asio::error_code error;
     const size_t count =
-        socket_.read_some(asio::buffer(shared_.read_buffer), error);
-    input_.append(shared_.read_buffer.data(), count);
+        socket_.read_some(asio::buffer(state_.read_buffer), error);
+    input_.append(state_.read_buffer.data(), count);
     if (error && error != asio::error::would_block) Close();
   }
 
+  // Sends output(). If the socket does not take all of it, the rest is written
+  // asynchronously, and Serve resumes after that.
   void Send() {
     std::string replies = std::exchange(output(), {});
     asio::error_code error;
@@ -157,55 +183,68 @@ class Connection final : public KeyTable::Client,
                       });
   }
 
+  // Passes `request` to the table. An excess connection may only validate and
+  // get a refusal key; any other request fails with ResourceExhausted.
   absl::Status Handle(const protocol::Request& request) {
     using protocol::Opcode;
-    const bool may_ask =
-        !is_guest_ || request.opcode == Opcode::kValidate ||
+    const bool is_allowed =
+        !is_excess_ || request.opcode == Opcode::kValidate ||
         (request.opcode == Opcode::kGet &&
          request.keys[0].starts_with(protocol::kRefusalPrefix));
-    // A ping gives the client the number under which it can ask why.
-    if (may_ask || request.opcode == Opcode::kPing) {
-      TANDEM_RETURN_IF_ERROR(shared_.table.Handle(request, *this));
+    // The table sees even an excess connection's PING, since its number names
+    // the key under which the refusal is recorded.
+    if (is_allowed || request.opcode == Opcode::kPing) {
+      TANDEM_RETURN_IF_ERROR(state_.table.Handle(request, *this));
     }
-    if (may_ask) return absl::OkStatus();
+    if (is_allowed) return absl::OkStatus();
     return ResourceExhausted(
         "the store has reached its limit of %d connections",
-        shared_.options.max_connections);
+        state_.options.max_connections);
   }
 
+  // Updates this connection's charge: the bytes that it holds in buffers and in
+  // a pending wait, beyond a free allowance. Refuses the client if it has a
+  // charge while the total exceeds max_bytes.
   void ChargeForBuffers() {
-    constexpr size_t kFreeBytes = size_t{128} << 10;
+    constexpr size_t kUnchargedBytes = size_t{128} << 10;
     if (!socket_.is_open()) return;
     const size_t held =
         input_.size() + output().size() + sending_.size() + awaited_bytes();
-    const size_t charge = held - std::min(held, kFreeBytes);
-    shared_.buffered_bytes += charge - std::exchange(charged_bytes_, charge);
-    if (charge > 0 && shared_.buffered_bytes > shared_.options.max_bytes) {
+    const size_t charge = held - std::min(held, kUnchargedBytes);
+    state_.buffered_bytes += charge - std::exchange(charged_bytes_, charge);
+    if (charge > 0 && state_.buffered_bytes > state_.options.max_bytes) {
       Refuse(
           ResourceExhausted("requests and replies on their way exceed the "
                             "store's limit of %d bytes",
-                            shared_.options.max_bytes));
+                            state_.options.max_bytes));
     }
   }
 
+  // Hangs up on the client, and records `reason` for it to ask about.
   void Refuse(const absl::Status& reason) {
-    shared_.table.NoteRefusal(*this, reason);
+    state_.table.RecordRefusal(*this, reason);
     Close();
   }
 
   tcp::socket socket_;
-  Shared& shared_;
-  const bool is_guest_;
+  ServerState& state_;
+  const bool is_excess_;
+  // This connection's part of ServerState::buffered_bytes.
   size_t charged_bytes_ = 0;
+  // Bytes that have been received but not yet handled.
   std::string input_;
-  size_t needed_ = 1;  // The next request is at least this long.
+  // The next request is at least this long, so parsing waits for that much
+  // input.
+  size_t min_request_bytes_ = 1;
   bool awaiting_input_ = false;
+  // The replies that an asynchronous write is sending; empty if there is none.
   std::string sending_;
 };
 
+// Owns the listening socket, the event loop and the thread that runs it.
 class Server final : public TcpStoreServer {
  public:
-  explicit Server(const TcpStoreServerOptions& options) : shared_(options) {}
+  explicit Server(const TcpStoreServerOptions& options) : state_(options) {}
   ~Server() override {
     io_.stop();
     JoinUnlessSelf(thread_);
@@ -213,11 +252,12 @@ class Server final : public TcpStoreServer {
 
   int port() const override { return endpoint_.port(); }
 
-  // Throws asio::system_error.
+  // Binds to a numeric address and listens on it. Throws asio::system_error.
   void Listen(const std::string& address, int port) {
     const tcp::endpoint endpoint(asio::ip::make_address(address),
                                  static_cast<uint16_t>(port));
-    // Asio's own sockets would be inherited by the programs that we start.
+    // Create the socket directly, since Asio does not set close-on-exec, and
+    // programs that this process starts would inherit it.
     const int listener =
         socket(endpoint.protocol().family(), SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (listener < 0) {
@@ -231,6 +271,8 @@ class Server final : public TcpStoreServer {
     endpoint_ = acceptor_.local_endpoint();
   }
 
+  // Starts the server's thread. An exception in a handler, such as bad_alloc,
+  // loses only that handler's connection, and the loop continues.
   absl::Status Run() {
     TANDEM_ASSIGN_OR_RETURN(
         thread_, StartThread(
@@ -240,8 +282,7 @@ class Server final : public TcpStoreServer {
                        while (!io_.stopped()) {
                          try {
                            ServeBurst();
-                         } catch (...) {  // NOLINT(bugprone-empty-catch):
-                                          // it costs one connection.
+                         } catch (...) {  // NOLINT(bugprone-empty-catch)
                          }
                        }
                      }));
@@ -249,6 +290,8 @@ class Server final : public TcpStoreServer {
   }
 
  private:
+  // Sleeps until one handler has run, and then busy-polls for more until none
+  // has been ready for protocol::kBusyPollTime.
   void ServeBurst() {
     io_.run_one();
     for (busy_poller_.Begin(); busy_poller_.Continue();) {
@@ -256,6 +299,7 @@ class Server final : public TcpStoreServer {
     }
   }
 
+  // Accepts every connection in the backlog, and arranges to be called again.
   void AcceptAll() {
     while (true) {
       const int client =
@@ -268,35 +312,45 @@ class Server final : public TcpStoreServer {
     if (errno == EAGAIN) {
       return acceptor_.async_wait(tcp::acceptor::wait_read, resume);
     }
-    // Out of descriptors, most likely. The clients wait in the backlog.
-    retry_.expires_after(std::chrono::milliseconds(10));
-    retry_.async_wait(resume);
+    // The process is most likely out of descriptors. Retry shortly; the clients
+    // wait in the backlog meanwhile.
+    accept_retry_timer_.expires_after(std::chrono::milliseconds(10));
+    accept_retry_timer_.async_wait(resume);
   }
 
+  // Starts to serve an accepted socket. Closes the oldest excess connection if
+  // there are too many.
   void Admit(Fd client) {
     tcp::socket socket(io_, endpoint_.protocol(), client.get());
     client.release();
     socket.non_blocking(true);
     socket.set_option(tcp::no_delay(true));
     const auto connection =
-        std::make_shared<Connection>(std::move(socket), shared_);
-    if (connection->is_guest()) shared_.guests.push_back(connection);
-    if (shared_.guests.size() > kMaxGuests) {
-      if (const auto oldest = shared_.guests.front().lock()) oldest->Close();
-      shared_.guests.pop_front();
+        std::make_shared<Connection>(std::move(socket), state_);
+    if (connection->is_excess()) {
+      state_.excess_connections.push_back(connection);
+    }
+    if (state_.excess_connections.size() > kMaxExcessConnections) {
+      if (const auto oldest = state_.excess_connections.front().lock()) {
+        oldest->Close();
+      }
+      state_.excess_connections.pop_front();
     }
     connection->Serve();
   }
 
-  Shared shared_;  // Outlives the connections, which end with io_.
+  // Declared before io_, so that it outlives the connections that io_ owns.
+  ServerState state_;
   BusyPoller busy_poller_{protocol::kBusyPollTime};
   asio::io_context io_{1};
   tcp::acceptor acceptor_{io_};
-  asio::steady_timer retry_{io_};
+  asio::steady_timer accept_retry_timer_{io_};
   tcp::endpoint endpoint_;
   std::thread thread_;
 };
 
+// Starts a server on one numeric address, and converts Asio's exceptions to a
+// Status.
 absl::StatusOr<std::unique_ptr<TcpStoreServer>> StartOn(
     const std::string& address, int port,
     const TcpStoreServerOptions& options) {
@@ -327,18 +381,22 @@ absl::StatusOr<std::unique_ptr<TcpStoreServer>> TcpStoreServer::Start(
     return InvalidArgument("%s: max_connections is %d", context,
                            options.max_connections);
   }
+  // Lower the connection limit so that descriptors remain for the excess
+  // connections, and as many again for the rest of the process.
   rlimit descriptors = {};
   getrlimit(RLIMIT_NOFILE, &descriptors);
   const rlim_t spare =
       descriptors.rlim_cur -
-      std::min<rlim_t>(2 * kMaxGuests, descriptors.rlim_cur / 2);
+      std::min<rlim_t>(2 * kMaxExcessConnections, descriptors.rlim_cur / 2);
   TcpStoreServerOptions limits = options;
   limits.max_connections =
       static_cast<int>(std::min<rlim_t>(options.max_connections, spare));
 
   const auto addresses = Resolve(host, Deadline::After(absl::Seconds(30)));
   absl::Status error = addresses.status();
-  // Clients try a name's addresses in the same order.
+  // Listen on the first address that works. Clients try a name's addresses in
+  // the same order, so they would reach whatever holds the port on an earlier
+  // one: stop if the port is taken.
   for (const std::string& address :
        addresses.value_or(std::vector<std::string>())) {
     auto server = StartOn(address, port, limits);

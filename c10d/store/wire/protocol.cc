@@ -7,8 +7,12 @@
 namespace tandem::c10d::protocol {
 namespace {
 
-// The fields of each opcode: k a key, v a value, 4 and 8 an integer of that
-// many bytes; * a count, and that many of the fields that follow.
+// The fields of each request, indexed by opcode. One character is one field:
+//
+//   k     a key
+//   v     a value
+//   4, 8  an integer of that many bytes
+//   *     a 64-bit count; the remaining fields repeat that many times
 constexpr std::array<std::string_view, 19> kFields = {
     "4",    // kValidate
     "kv",   // kSet
@@ -31,13 +35,16 @@ constexpr std::array<std::string_view, 19> kFields = {
     "k8",   // kBarrier
 };
 
-// Reads fields until one is cut off or invalid, and nothing after that.
+// Reads a request's fields in order. Once a field is incomplete or invalid, all
+// further reads return zero or nothing, so callers need check only result().
 class Reader {
  public:
   explicit Reader(std::string_view bytes) : bytes_(bytes) {}
 
+  // Returns whether every field so far was complete and valid.
   bool can_continue() const { return error_.ok() && length_ <= bytes_.size(); }
 
+  // Returns the length that ParseRequest reports, or the first error.
   absl::StatusOr<size_t> result() const {
     if (!error_.ok()) return error_;
     if (length_ > kMaxMessageBytes) {
@@ -46,7 +53,7 @@ class Reader {
     return length_;
   }
 
-  std::string_view Take(size_t count) {
+  std::string_view ReadBytes(size_t count) {
     if (!can_continue()) return {};
     length_ += count;
     return can_continue() ? bytes_.substr(length_ - count, count)
@@ -54,14 +61,16 @@ class Reader {
   }
 
   template <typename T>
-  T Integer() {
+  T ReadInteger() {
     T value = 0;
-    Take(sizeof(T)).copy(reinterpret_cast<char*>(&value), sizeof(T));
+    ReadBytes(sizeof(T)).copy(reinterpret_cast<char*>(&value), sizeof(T));
     return value;
   }
 
-  size_t Count(size_t limit, const char* what) {
-    const auto count = Integer<uint64_t>();
+  // Reads a 64-bit length or count, which is invalid if it exceeds `limit`.
+  // `what` names its unit for the error message.
+  size_t ReadCount(size_t limit, const char* what) {
+    const auto count = ReadInteger<uint64_t>();
     if (count <= limit) return count;
     error_ =
         InvalidArgument("%d %s exceed the limit of %d", count, what, limit);
@@ -70,6 +79,7 @@ class Reader {
 
  private:
   std::string_view bytes_;
+  // The bytes that the reads have asked for, which may exceed bytes_.size().
   size_t length_ = 0;
   absl::Status error_;
 };
@@ -78,7 +88,7 @@ class Reader {
 
 absl::StatusOr<size_t> ParseRequest(std::string_view bytes, Request& request) {
   Reader reader(bytes);
-  const auto opcode = reader.Integer<uint8_t>();
+  const auto opcode = reader.ReadInteger<uint8_t>();
   if (opcode >= kFields.size()) {
     return InvalidArgument("%d is not an opcode", opcode);
   }
@@ -90,19 +100,19 @@ absl::StatusOr<size_t> ParseRequest(std::string_view bytes, Request& request) {
   size_t repeats = 1;
   if (fields.starts_with('*')) {
     fields.remove_prefix(1);
-    repeats = reader.Count(kMaxKeysPerRequest, "keys");
+    repeats = reader.ReadCount(kMaxKeysPerRequest, "keys");
   }
   for (; repeats > 0 && reader.can_continue(); --repeats) {
     for (const char field : fields) {
       if (field == 'k') {
         request.keys.push_back(
-            reader.Take(reader.Count(kMaxKeyBytes, "bytes of key")));
+            reader.ReadBytes(reader.ReadCount(kMaxKeyBytes, "bytes of key")));
       } else if (field == 'v') {
-        request.values.push_back(
-            reader.Take(reader.Count(kMaxValueBytes, "bytes of value")));
+        request.values.push_back(reader.ReadBytes(
+            reader.ReadCount(kMaxValueBytes, "bytes of value")));
       } else {
-        request.number = field == '4' ? reader.Integer<uint32_t>()
-                                      : reader.Integer<int64_t>();
+        request.number = field == '4' ? reader.ReadInteger<uint32_t>()
+                                      : reader.ReadInteger<int64_t>();
       }
     }
   }

@@ -1,4 +1,10 @@
-// The wire protocol of PyTorch's TCPStore. docs/store.md describes it.
+// The wire protocol of PyTorch's TCPStore. docs/reference/stores.md describes
+// it.
+//
+// A request is a one-byte opcode followed by that opcode's fields, with no
+// overall length or id. Integers are in host byte order, and a key or value is
+// a 64-bit length followed by its bytes. Some requests have no reply, and there
+// is no reply for an error.
 
 #ifndef TANDEM_C10D_STORE_WIRE_PROTOCOL_H_
 #define TANDEM_C10D_STORE_WIRE_PROTOCOL_H_
@@ -16,9 +22,12 @@
 
 namespace tandem::c10d::protocol {
 
-// The length of the BusyPoller at each end.
+// How long the client and the server busy-poll for the next message before they
+// sleep. See BusyPoller.
 inline constexpr absl::Duration kBusyPollTime = absl::Microseconds(60);
 
+// The first byte of a request. The values are PyTorch's, so their order is
+// fixed.
 enum class Opcode : uint8_t {
   kValidate,
   kSet,
@@ -41,7 +50,7 @@ enum class Opcode : uint8_t {
   kBarrier,
 };
 
-// Whether a request may change what the store holds.
+// Returns whether a request with `opcode` may change what the store holds.
 constexpr bool Writes(Opcode opcode) {
   using enum Opcode;
   return opcode == kSet || opcode == kCompareSet || opcode == kAdd ||
@@ -49,37 +58,49 @@ constexpr bool Writes(Opcode opcode) {
          opcode == kQueuePush || opcode == kQueuePop || opcode == kBarrier;
 }
 
+// The number in the kValidate request with which every connection starts.
 inline constexpr uint32_t kMagic = 0x3C85F7CE;
 
-// The protocol has no error reply, so a server can only hang up. Tandem's keeps
-// the reason, as "<code> <message>", for a GET of this key on a new connection.
-// `client` is the number in the old one's first PING. Users' keys start with
-// "/".
+// Starts the keys under which Tandem's server keeps its reasons for refusing,
+// that is, hanging up on, clients.
+//
+// The protocol has no error reply, so a server can report an error only by
+// hanging up. The client then opens a new connection and gets RefusalKey(),
+// whose value is "<status code> <message>". These keys cannot collide with
+// users' keys, which start with "/".
 inline constexpr std::string_view kRefusalPrefix = "refusal/";
+
+// Returns the refusal key for the connection whose first PING carried the
+// number `client`.
 inline std::string RefusalKey(uint32_t client) {
   return std::string(kRefusalPrefix) + std::to_string(client);
 }
 
-// One-byte replies.
+// The one-byte replies to CHECK.
 inline constexpr uint8_t kAllPresent = 0;
 inline constexpr uint8_t kSomeMissing = 1;
+
+// The one-byte replies to a WAIT or BARRIER that is satisfied, and to
+// CANCEL_WAIT.
 inline constexpr uint8_t kWaitEnded = 0;
 inline constexpr uint8_t kWaitCancelled = 1;
 
-// The first three are PyTorch's limits too.
+// Limits on the fields of a request. PyTorch has the same ones.
 inline constexpr size_t kMaxKeyBytes = 8192;
 inline constexpr size_t kMaxValueBytes = size_t{8} << 20;
 inline constexpr size_t kMaxKeysPerRequest = 131072;
-inline constexpr size_t kMaxMessageBytes = size_t{64}
-                                           << 20;  // A whole request or reply.
 
-// Integers travel in host order.
+// Tandem's own limit on a whole request or reply.
+inline constexpr size_t kMaxMessageBytes = size_t{64} << 20;
+
+// Appends an integer or an opcode to `message`, in host byte order.
 template <typename T>
   requires std::is_integral_v<T> || std::is_enum_v<T>
 void Put(std::string& message, T value) {
   message.append(reinterpret_cast<const char*>(&value), sizeof(value));
 }
 
+// Appends a key or value to `message`: its length, and then its bytes.
 inline void PutBytes(std::string& message, std::string_view bytes) {
   Put<uint64_t>(message, bytes.size());
   message.append(bytes);
@@ -90,12 +111,15 @@ struct Request {
   Opcode opcode = Opcode::kValidate;
   std::vector<std::string_view> keys;
   std::vector<std::string_view> values;
-  int64_t number = 0;  // The magic number, nonce, amount or world size.
+  // The integer field, if there is one: the magic number of VALIDATE, the nonce
+  // of PING, the amount of ADD or the size of BARRIER.
+  int64_t number = 0;
 };
 
-// Parses the request at the start of `bytes` and returns its length. A length
-// beyond bytes.size() means that it is incomplete, and at least that long. An
-// unknown opcode or a broken limit is an error.
+// Parses the request at the start of `bytes` into `request`, and returns its
+// length. A length greater than bytes.size() means that the request is
+// incomplete and has at least that length; `request` is then not usable.
+// Returns InvalidArgument for an unknown opcode or an exceeded limit.
 absl::StatusOr<size_t> ParseRequest(std::string_view bytes, Request& request);
 
 }  // namespace tandem::c10d::protocol

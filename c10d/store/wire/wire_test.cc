@@ -1,5 +1,11 @@
-// The server, byte for byte. Opcodes are literals here, so that a change to the
-// protocol's definitions cannot change these tests with it.
+// Tests the server's protocol byte for byte. Opcodes are literals here, so that
+// a change to the protocol's definitions cannot change these tests with it:
+//
+//    0 VALIDATE      5 CHECK       10 MULTI_GET      15 QUEUE_POP
+//    1 SET           6 WAIT        11 MULTI_SET      16 QUEUE_LENGTH
+//    2 COMPARE_SET   7 NUM_KEYS    12 CANCEL_WAIT    17 LIST_KEYS
+//    3 GET           8 DELETE      13 PING           18 BARRIER
+//    4 ADD           9 APPEND      14 QUEUE_PUSH
 
 #include <array>
 #include <cstdint>
@@ -13,19 +19,26 @@
 namespace tandem::c10d {
 namespace {
 
+// Returns the bytes of an integer, in host order.
 template <typename T>
 std::string Raw(T value) {
   return {reinterpret_cast<const char*>(&value), sizeof(value)};
 }
 std::string U8(uint8_t value) { return Raw(value); }
 std::string I64(int64_t value) { return Raw(value); }
+
+// Returns `text` encoded as a key or value: its length, and then its bytes.
 std::string Bytes(const std::string& text) {
   return I64(std::ssize(text)) + text;
 }
+
+// Returns the request with which every connection must start.
 std::string Validate() { return U8(0) + Raw(uint32_t{0x3C85F7CE}); }
 
+// A client that sends and expects literal bytes.
 class RawClient {
  public:
+  // Connects to the server on loopback, and sends `greeting`.
   RawClient(int port, const std::string& greeting)
       : socket_(ConnectTcp("127.0.0.1", port, deadline_).value()) {
     Send(greeting);
@@ -35,18 +48,23 @@ class RawClient {
     EXPECT_OK(tandem::Send(socket_, request, deadline_));
   }
 
-  // A ping follows the request, which shows that nothing more was answered.
+  // Sends `request`, and expects exactly `reply`. A PING follows the request,
+  // and its echo shows that the server sent nothing more. Expect("", "") thus
+  // checks that no reply is waiting.
   void Expect(const std::string& request, const std::string& reply) {
     Send(request + U8(13) + "ping");
     ExpectInput(reply + "ping");
   }
 
+  // Blocks for the next bytes from the server, and expects them to be
+  // `expected`.
   void ExpectInput(const std::string& expected) {
     std::string input(expected.size(), '\0');
     EXPECT_OK(Receive(socket_, absl::MakeSpan(input), deadline_));
     EXPECT_EQ(input, expected);
   }
 
+  // Returns whether the server hangs up without sending anything more.
   bool IsDisconnected() {
     std::array<char, 1> byte;
     return absl::IsUnavailable(
@@ -58,6 +76,7 @@ class RawClient {
   const Fd socket_;
 };
 
+// Provides a server on loopback, and two validated clients of it.
 class WireTest : public ::testing::Test {
  protected:
   const std::unique_ptr<TcpStoreServer> server_ =
@@ -118,7 +137,7 @@ TEST_F(WireTest, Queues) {
 }
 
 TEST_F(WireTest, BarrierReleasesAtItsCount) {
-  const std::string barrier = U8(18) + Bytes("gate") + I64(3);
+  const std::string barrier = U8(18) + Bytes("barrier") + I64(3);
   first_.Expect(barrier, "");
   second_.Expect(barrier, "");
   first_.Expect("", "");
@@ -136,6 +155,9 @@ TEST_F(WireTest, RequestMayArriveAByteAtATime) {
 }
 
 TEST_F(WireTest, BadClientIsDisconnectedAndOthersGoOn) {
+  // In order: another protocol, a wrong magic number, no VALIDATE, a second
+  // VALIDATE, an unknown opcode, too long a key, too long a value, too many
+  // keys.
   for (const std::string& request :
        {std::string("GET / HTTP/1.1\r\n\r\n"), U8(0) + "nope", U8(7),
         Validate() + Validate(), Validate() + U8(19),
@@ -151,6 +173,8 @@ TEST_F(WireTest, BadClientIsDisconnectedAndOthersGoOn) {
 }
 
 TEST_F(WireTest, ClientThatNeverReadsIsNotServedFurther) {
+  // `first_` asks for 200 MiB of replies and reads none. The server must stop
+  // before it reaches the SET of "ended" that follows those requests.
   first_.Expect(U8(1) + Bytes("big") + Bytes(std::string(1 << 20, 'x')), "");
   std::string requests;
   for (int i = 0; i < 200; ++i) requests += U8(3) + Bytes("big");
