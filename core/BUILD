@@ -1,6 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_library", "tandem_test")
 
-# Futures, devices, storage and tensors. Every component needs it.
+# Futures, executors, devices, storage and tensors. Every other component depends on this target.
 tandem_library(
     name = "core",
     srcs = [
@@ -41,12 +41,12 @@ tandem_library(
     ],
     linkopts = ["-pthread"],
     private_hdrs = [
-        "device/combination.h",
-        "errors/exit_code.h",
-        "threading/mutex.h",
-        "tensor/rows.h",
-        "threading/thread.h",
         "async/user_code.h",
+        "device/combine_kernel.h",
+        "errors/exit_code.h",
+        "tensor/rows.h",
+        "threading/mutex.h",
+        "threading/thread.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
@@ -63,22 +63,23 @@ tandem_library(
     ],
 )
 
-# What the CUDA kernel and its double share with the rest. They link nothing.
+# The source that nvcc includes when //core/cuda compiles the GPU kernel.
 exports_files(
-    ["device/combination.h"],
+    ["device/combine_kernel.h"],
     visibility = ["//core/cuda:__pkg__"],
 )
 
+# The element types and the body of the GPU kernel, for the CUDA double, which does not link :core.
 tandem_library(
     name = "elements",
     hdrs = [
-        "device/combination.h",
+        "device/combine_kernel.h",
         "dtype.h",
     ],
     visibility = ["//:internal"],
 )
 
-# Tensors to and from other libraries.
+# Exchanges tensors with other libraries through DLPack.
 tandem_library(
     name = "dlpack",
     srcs = ["tensor/dlpack.cc"],
@@ -112,6 +113,7 @@ tandem_library(
     ],
 )
 
+# Unit tests of futures, thread pools, host streams, tensors and DLPack.
 tandem_test(
     name = "core_test",
     srcs = [

@@ -1,5 +1,5 @@
-// Where an allocator's memory comes from. To supply your own, derive from
-// PagedBacking or SegmentBacking.
+// A backing is the source from which a caching allocator takes its memory. To
+// supply your own, derive from PagedBacking or SegmentBacking.
 
 #ifndef TANDEM_CORE_BACKING_H_
 #define TANDEM_CORE_BACKING_H_
@@ -13,33 +13,40 @@
 
 namespace tandem {
 
-// Memory that another process can map from a descriptor, which is only lent.
+// A range of a file that another process can map. The descriptor is borrowed:
+// whoever receives a SharedPiece must not close it.
 struct SharedPiece {
   int fd;
   size_t offset;
   size_t bytes;
 };
 
-// An allocator takes and returns memory one call at a time. A call may block,
-// and requests that the cache can serve go on meanwhile. It must not call
-// back into the allocator, and one that returns memory must not throw.
-// Destroying a backing returns all its memory.
+// The base of the two kinds of backing.
+//
+// An allocator makes one call at a time to take or return memory. Such a call
+// may block; meanwhile the allocator still serves requests from its cache. A
+// call must not call back into the allocator, and a call that returns memory
+// must not throw. Destroying a backing returns all its memory.
 class Backing {
  public:
   virtual ~Backing() = default;
 
-  // The size of the pages that it can share; zero if it cannot. Constant.
+  // Returns the size in bytes of the pages that this backing can share with
+  // other processes, or zero if it cannot share. The value must not change.
   virtual size_t share_unit() const { return 0; }
 
-  // Calls `send` with as many of the first of these bytes as one descriptor
-  // holds. They are whole units, and have memory. Thread-safe.
+  // Shares the start of the `bytes` bytes at `data`: calls `send` with the
+  // longest prefix that a single descriptor covers. The range consists of whole
+  // share units and has memory behind it. Thread-safe.
   virtual absl::Status Share(
       const std::byte* /*data*/, size_t /*bytes*/,
       absl::FunctionRef<absl::Status(const SharedPiece&)> /*send*/) {
     return absl::UnimplementedError("this backing cannot share its memory");
   }
 
-  // For an allocator: returns whether it is the first to ask. Thread-safe.
+  // Marks this backing as belonging to an allocator, and returns false if it
+  // already did. An allocator calls this when it is created, so that no two use
+  // one backing. Thread-safe.
   bool Claim() { return !claimed_.test_and_set(); }
 
  private:
@@ -51,38 +58,42 @@ class Backing {
   std::atomic_flag claimed_;
 };
 
-// A fixed range of addresses, behind which memory is put and taken away a page
-// at a time. This kind wastes least, since any unused page can be returned.
+// A fixed range of addresses, in which memory is committed and released a page
+// at a time. This kind of backing wastes least, since any unused page can be
+// returned.
 class PagedBacking : public Backing {
  public:
+  // Where the range is, and how it is divided. Sizes are in bytes.
   struct Layout {
     std::byte* base;   // Aligned to at least 4096, and to share_unit().
     size_t capacity;   // A multiple of page_size.
     size_t page_size;  // A power of two.
   };
 
-  // Constant, and so thread-safe.
+  // Returns the same value on every call, and so is thread-safe.
   virtual Layout layout() const = 0;
 
-  // Puts memory behind whole pages that have none; or fails and changes
-  // nothing.
+  // Puts memory behind the whole pages at `offset` from the base, which have
+  // none. On failure it changes nothing.
   virtual absl::Status Commit(size_t offset, size_t bytes) = 0;
 
-  // Takes the memory away from whole pages that have it.
+  // Takes the memory away from the whole pages at `offset` from the base, which
+  // are all committed.
   virtual void Release(size_t offset, size_t bytes) = 0;
 };
 
-// A source like malloc: it chooses the addresses, and takes back only whole
-// segments.
+// A backing that works like malloc: it chooses the addresses of the segments
+// that it hands out, and takes back only whole segments.
 class SegmentBacking : public Backing {
  public:
   // Every segment's size is a multiple of this.
   static constexpr size_t kUnit = size_t{2} << 20;
 
-  // The address must meet the allocator's alignment.
+  // Returns a new segment, whose address must meet the allocator's alignment.
   virtual absl::StatusOr<std::byte*> Allocate(size_t bytes) = 0;
 
-  // The allocator calls it for every segment before it destroys the backing.
+  // Takes back a segment from Allocate. The allocator frees every segment
+  // before it destroys the backing.
   virtual void Free(std::byte* data, size_t bytes) = 0;
 };
 

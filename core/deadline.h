@@ -1,3 +1,5 @@
+// Deadlines and elapsed time, on the monotonic clock.
+
 #ifndef TANDEM_CORE_DEADLINE_H_
 #define TANDEM_CORE_DEADLINE_H_
 
@@ -13,15 +15,19 @@ namespace tandem {
 // the time of day neither fires nor delays it. A plain value.
 class Deadline {
  public:
+  // Returns the moment `timeout` from now. A zero or negative timeout gives an
+  // expired deadline, and an infinite one gives Never().
   static Deadline After(absl::Duration timeout);
+
   static constexpr Deadline Never() { return Deadline(kNever); }
 
   bool Expired() const { return Remaining() == absl::ZeroDuration(); }
 
-  // Never negative; infinite for Never().
+  // Returns the time left: zero once expired, and infinite for Never().
   absl::Duration Remaining() const;
 
-  // The remaining time as poll() takes it: rounded up, or -1 for Never().
+  // Returns the time left in the form that poll() takes: milliseconds, rounded
+  // up, or -1 for Never().
   int RemainingPollMillis() const;
 
   auto operator<=>(const Deadline&) const = default;
@@ -31,6 +37,7 @@ class Deadline {
 
   explicit constexpr Deadline(int64_t nanos) : nanos_(nanos) {}
 
+  // The reading of the monotonic clock at the deadline, or kNever.
   int64_t nanos_;
 };
 

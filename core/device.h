@@ -1,3 +1,6 @@
+// Devices, their streams, and events. There are three kinds of device behind
+// one interface: the CPU, host streams and CUDA. See docs/guides/devices.md.
+
 #ifndef TANDEM_CORE_DEVICE_H_
 #define TANDEM_CORE_DEVICE_H_
 
@@ -20,35 +23,48 @@ class Device;
 
 enum class DeviceKind { kCpu, kHostStreams, kCuda };
 
-// A point in a stream's queue: a future that succeeds when the stream passes
-// it, and fails only if the device does. Another stream waits for it with
-// WaitOn.
+// A point in a stream's queue, as a future. The future succeeds when the stream
+// passes that point, and fails only if the device does. To make another stream
+// wait for it, call WaitOn.
 using Event = Future<>;
 
+// Host code that a stream runs in its turn; see Stream::Enqueue.
 using HostFunction = absl::AnyInvocable<absl::Status()>;
 
 namespace internal {
 
-struct Combination;
+struct CombineParams;
 class DeviceMemory;
 
-// What each kind of device implements; see Stream and Device for the contracts.
+// The implementation behind a Stream, which each kind of device but the CPU
+// provides. A method that Stream also has follows the contract given there.
 class StreamImpl : public RefCounted {
  public:
   uint64_t id() const { return id_; }
   virtual Future<> Enqueue(HostFunction function) = 0;
   virtual Future<> Copy(void* to, const void* from, size_t bytes) = 0;
-  // Copies `count` pieces of `bytes` each, whose starts lie a pitch apart. By
-  // default that takes a Copy for each.
-  virtual Future<> CopyPieces(void* to, ptrdiff_t to_pitch, const void* from,
-                              ptrdiff_t from_pitch, size_t bytes, size_t count);
+
+  // Copies `count` pieces of `bytes` bytes each. The starts of consecutive
+  // pieces lie `from_pitch` bytes apart in the source and `to_pitch` bytes
+  // apart in the destination. The default queues one Copy for each piece.
+  virtual Future<> CopyStrided(void* to, ptrdiff_t to_pitch, const void* from,
+                               ptrdiff_t from_pitch, size_t bytes,
+                               size_t count);
+
   virtual Future<> Fill(void* to, uint8_t value, size_t bytes) = 0;
-  // Only a device whose memory is not the host's is asked.
-  virtual absl::Status Combine(const Combination& /*whole*/) {
+
+  // Queues the kernel behind kernels::Combine. This is called only for a device
+  // whose memory the host cannot reach.
+  virtual absl::Status Combine(const CombineParams& /*params*/) {
     return absl::UnimplementedError("this device has no kernels");
   }
+
   virtual Event Record() = 0;
+
+  // Holds back the work queued from now on until `state` is final. This
+  // implements Future::WaitOn.
   virtual void Wait(Ref<FutureState> state) = 0;
+
   virtual absl::Status Synchronize() = 0;
   virtual bool IsCapturing() { return false; }
 
@@ -59,12 +75,15 @@ class StreamImpl : public RefCounted {
   const uint64_t id_;
 };
 
-// The last work queued on a stream.
-struct StreamTail {
+// A stream that has unfinished work.
+struct BusyStream {
   uint64_t stream_id;
+  // The last work queued on the stream.
   Future<> work;
 };
 
+// The implementation behind a Device, which each kind of device but the CPU
+// provides. A method that Device also has follows the contract given there.
 class DeviceImpl : public RefCounted {
  public:
   virtual DeviceKind kind() const = 0;
@@ -73,13 +92,15 @@ class DeviceImpl : public RefCounted {
   virtual Ref<StreamImpl> default_stream() = 0;
   virtual absl::StatusOr<Ref<StreamImpl>> NewStream() = 0;
 
-  // Null if its memory is the host's.
+  // Returns the device's own memory, or null if it uses the host's.
   virtual DeviceMemory* memory() { return nullptr; }
 
-  // The streams that have unfinished work, if the device sees all of it.
-  virtual std::vector<StreamTail> BusyStreams() { return {}; }
+  // Returns the streams that have unfinished work, for the allocator's stream
+  // checker. A device that does not see all the work queued on it returns none.
+  virtual std::vector<BusyStream> BusyStreams() { return {}; }
 
-  // One thread, for host code that queues work on this device.
+  // Returns a single thread on which to run host code that queues work on this
+  // device, as the autograd engine does.
   Executor& worker() { return worker_; }
 
  private:
@@ -96,10 +117,11 @@ class DeviceImpl : public RefCounted {
 // A copyable, thread-safe handle.
 class Stream {
  public:
-  // The CPU's stream.
+  // Makes a handle to the CPU's stream.
   Stream() = default;
 
-  // For implementations of a device.
+  // Wraps the implementation of a stream, which impl() returns. Users get their
+  // streams from a Device instead.
   Stream(Ref<internal::DeviceImpl> device, Ref<internal::StreamImpl> impl)
       : device_(std::move(device)), impl_(std::move(impl)) {}
   internal::StreamImpl* impl() const { return impl_.get(); }
@@ -107,16 +129,18 @@ class Stream {
   Device device() const;
   bool is_cpu() const { return !impl_; }
 
-  // A number that no other stream of this process has had. The CPU's is 0.
+  // Returns a number that no other stream of this process has had. The CPU's
+  // stream has the id 0.
   uint64_t id() const { return impl_ ? impl_->id() : 0; }
 
-  // Whether its work is being captured in a CUDA graph instead of run.
+  // Returns whether work queued here is being captured in a CUDA graph instead
+  // of run.
   bool IsCapturing() const { return impl_ && impl_->IsCapturing(); }
 
-  // Runs `host_function` in stream order. It may be move-only, and returns void
-  // or a Status. Its error or exception goes to the future, and later work
-  // still runs. It may block, except on CUDA, where it may not call CUDA
-  // either.
+  // Runs `host_function` in stream order. The function may be move-only, and
+  // returns void or a Status. Its error or exception goes to the returned
+  // future, and later work still runs. The function may block, except on a CUDA
+  // stream, where it may neither block nor call CUDA.
   template <typename F>
   Future<> Enqueue(F host_function) const {
     if constexpr (std::is_void_v<std::invoke_result_t<F&>>) {
@@ -130,22 +154,27 @@ class Stream {
     }
   }
 
-  // These work, in stream order, on memory of the host or of this device, which
-  // the caller keeps alive. Tensor::CopyFrom does that by itself. On CUDA, a
-  // copy with host memory that is not pinned may block the caller.
+  // Copies `bytes` bytes in stream order. Each range is in the memory of the
+  // host or of this device, and the caller keeps it alive until the copy ends;
+  // Tensor::CopyFrom does that by itself. On CUDA, a copy to or from host
+  // memory that is not pinned may block the caller.
   Future<> Copy(void* to, const void* from, size_t bytes) const;
+
+  // Sets `bytes` bytes to `value` in stream order. As with Copy, the caller
+  // keeps the memory alive until the work ends.
   Future<> Fill(void* to, uint8_t value, size_t bytes) const;
 
-  // Marks the end of the work queued so far.
+  // Returns an event that marks the end of the work queued so far.
   Event Record() const;
 
-  // Waits for the work queued so far. Returns the first error of queued work
-  // since the last call.
+  // Blocks until the work queued so far has ended. Returns the first error of
+  // any queued work since the last call.
   absl::Status Synchronize() const;
 
   bool operator==(const Stream& other) const { return impl_ == other.impl_; }
 
  private:
+  // Does the work of Enqueue, once the function's type is erased.
   Future<> EnqueueFunction(HostFunction function) const;
 
   // Both are null for the CPU, which makes its handles free to copy.
@@ -153,32 +182,40 @@ class Stream {
   Ref<internal::StreamImpl> impl_;
 };
 
-// Memory, and streams that work on it. For a GPU, see core/cuda/cuda.h.
+// A device: memory, and streams that work on it. To open a GPU, see
+// core/cuda/cuda.h.
 //
 // A copyable, thread-safe handle.
 class Device {
  public:
-  // Host memory, with no queueing.
+  // Returns the CPU: host memory, with work that runs at once on the calling
+  // thread.
   static Device Cpu() { return Device(nullptr); }
 
-  // A new device on host memory, each of whose streams is a thread and a queue.
+  // Returns a new device on host memory, each of whose streams is a thread with
+  // a queue.
   static Device HostStreams();
 
-  // For implementations of a device.
+  // Wraps the implementation of a device, which impl() returns. Null stands for
+  // the CPU.
   explicit Device(Ref<internal::DeviceImpl> impl) : impl_(std::move(impl)) {}
   internal::DeviceImpl* impl() const { return impl_.get(); }
 
   DeviceKind kind() const { return impl_ ? impl_->kind() : DeviceKind::kCpu; }
   bool is_cpu() const { return !impl_; }
 
-  // Whether host code can read and write its memory.
+  // Returns whether host code can read and write this device's memory.
   bool has_host_memory() const { return kind() != DeviceKind::kCuda; }
 
-  // The ordinal of a GPU; otherwise 0.
+  // Returns the ordinal of a GPU, or 0 for any other device.
   int index() const { return impl_ ? impl_->index() : 0; }
+
+  // Returns "cpu", "host streams", or a name such as "cuda:0".
   std::string name() const;
 
   Stream default_stream() const;
+
+  // Creates a stream. The CPU has only one, which it returns every time.
   absl::StatusOr<Stream> NewStream() const;
 
   bool operator==(const Device&) const = default;

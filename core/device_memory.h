@@ -1,3 +1,5 @@
+// How an allocator obtains the memory of a device.
+
 #ifndef TANDEM_CORE_DEVICE_MEMORY_H_
 #define TANDEM_CORE_DEVICE_MEMORY_H_
 
@@ -12,8 +14,8 @@ namespace tandem {
 
 // The kinds of memory that a device can give an allocator.
 enum class MemoryKind {
-  // Pages behind one growing range of addresses, where the device has that;
-  // otherwise as kSegments.
+  // Pages that are mapped on demand into one range of addresses. A device
+  // without virtual memory management gives kSegments instead.
   kDefault,
   // Segments from the device's plain allocator, such as cudaMalloc.
   kSegments,
@@ -25,27 +27,31 @@ enum class MemoryKind {
 
 namespace internal {
 
-// The memory of a device. Through it, code that links no driver can use one.
+// The memory of a device that has its own, such as a GPU. This interface lets
+// the allocator use that memory without linking the device's driver.
 //
 // Thread-safe.
 class DeviceMemory {
  public:
-  // Returns the piece that starts at an offset into a shared block. Its
-  // descriptor is lent until the next call.
+  // Returns the piece that starts at the given byte offset into a shared block.
+  // The piece's descriptor is borrowed, and valid until the next call.
   using FetchPiece = absl::FunctionRef<absl::StatusOr<SharedPiece>(size_t)>;
 
   virtual ~DeviceMemory() = default;
 
   virtual size_t total_bytes() const = 0;
 
-  // What the device's own libraries expect of an address.
+  // Returns the alignment, in bytes, that the device's own libraries expect of
+  // an address.
   virtual size_t alignment() const = 0;
 
-  // A paged backing gets at least `capacity` addresses.
+  // Creates a backing that supplies memory of the given kind. If it is a
+  // PagedBacking, its range of addresses spans at least `capacity` bytes.
   virtual absl::StatusOr<std::shared_ptr<Backing>> NewBacking(
       MemoryKind kind, size_t capacity) = 0;
 
-  // Maps `bytes` that a kShareable backing holds, until the result is dropped.
+  // Maps a block of `bytes` bytes that a kShareable backing has shared, calling
+  // `fetch` for each piece. The mapping lasts until the result is dropped.
   virtual absl::StatusOr<std::shared_ptr<std::byte>> MapShared(
       size_t bytes, FetchPiece fetch) = 0;
 };

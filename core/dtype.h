@@ -1,3 +1,5 @@
+// The element types of tensors, and conversions between them and C++ types.
+
 #ifndef TANDEM_CORE_DTYPE_H_
 #define TANDEM_CORE_DTYPE_H_
 
@@ -27,10 +29,10 @@ enum class DType {
   kBool
 };
 
-// IEEE 754 half precision. Conversion rounds to nearest, ties to even.
+// An IEEE 754 half-precision number. FromFloat rounds to nearest, ties to even.
 //
-// Both directions select between results instead of branching, so that loops
-// over them vectorise.
+// Both conversions compute every case and then select one, instead of
+// branching, so that loops over them vectorise.
 struct Float16 {
   static constexpr Float16 FromFloat(float value) {
     const auto word = std::bit_cast<uint32_t>(value);
@@ -38,12 +40,14 @@ struct Float16 {
     // Rebias the exponent from 127 to 15 and round away 13 bits.
     const uint32_t normal =
         (magnitude - (112U << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13;
-    // Floats near 0.5 are 2^-24 apart, as subnormal halves are: adding rounds.
+    // Floats just above 0.5 are 2^-24 apart, as subnormal halves are. Adding
+    // 0.5 therefore does the rounding, and leaves the half in the lowest bits.
     const uint32_t subnormal =
         std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) -
         std::bit_cast<uint32_t>(0.5F);
     uint32_t half =
         magnitude < std::bit_cast<uint32_t>(0x1p-14F) ? subnormal : normal;
+    // Values that are too large become infinity (0x7C00); NaN becomes 0x7E00.
     half = magnitude >= std::bit_cast<uint32_t>(0x1p16F) ? 0x7C00 : half;
     half = magnitude > 0x7F800000 ? 0x7E00 : half;
     return {static_cast<uint16_t>(half | ((word >> 16) & 0x8000))};
@@ -53,6 +57,8 @@ struct Float16 {
     const uint32_t magnitude = bits & 0x7FFFU;
     const auto subnormal = std::bit_cast<uint32_t>(
         static_cast<float>(static_cast<int32_t>(magnitude)) * 0x1p-24F);
+    // Rebias the exponent from 15 to 127, or from 31 to 255 for infinity and
+    // NaN.
     uint32_t word =
         (magnitude << 13) + ((magnitude >= 0x7C00 ? 224U : 112U) << 23);
     word = magnitude < 0x0400 ? subnormal : word;
@@ -62,11 +68,13 @@ struct Float16 {
   uint16_t bits;
 };
 
-// The upper half of a float. Conversion rounds to nearest, ties to even.
+// A bfloat16 number: the upper 16 bits of a float. FromFloat rounds to nearest,
+// ties to even.
 struct BFloat16 {
   static constexpr BFloat16 FromFloat(float value) {
     const auto word = std::bit_cast<uint32_t>(value);
     const bool is_nan = (word & 0x7FFFFFFF) > 0x7F800000;
+    // A NaN gets its quiet bit set, so that it is still a NaN once truncated.
     const uint32_t rounded =
         is_nan ? word | 0x00400000 : word + 0x7FFF + ((word >> 16) & 1);
     return {static_cast<uint16_t>(rounded >> 16)};
@@ -79,7 +87,8 @@ struct BFloat16 {
   uint16_t bits;
 };
 
-// Converts between element types, the two above included.
+// Converts `value` to the element type To. This is a static_cast that also
+// handles Float16 and BFloat16, by way of float.
 template <typename To, typename From>
 constexpr To ValueOf(From value) {
   if constexpr (!std::is_arithmetic_v<From>) {
@@ -93,12 +102,13 @@ constexpr To ValueOf(From value) {
 
 namespace internal {
 
-struct DTypeFacts {
+struct DTypeInfo {
   std::string_view name;
   size_t size;
 };
 
-inline constexpr std::array<DTypeFacts, 13> kDTypeFacts = {{
+// The name and size in bytes of each DType, in the order of the enumerators.
+inline constexpr std::array<DTypeInfo, 13> kDTypeInfo = {{
     {"float32", 4},
     {"float64", 8},
     {"float16", 2},
@@ -116,26 +126,27 @@ inline constexpr std::array<DTypeFacts, 13> kDTypeFacts = {{
 
 }  // namespace internal
 
-// Whether `dtype` is one of the enumerators.
+// Returns whether `dtype` is one of the enumerators.
 constexpr bool IsValid(DType dtype) {
-  return static_cast<size_t>(dtype) < internal::kDTypeFacts.size();
+  return static_cast<size_t>(dtype) < internal::kDTypeInfo.size();
 }
 
+// Returns a name such as "float32", or "invalid".
 constexpr std::string_view NameOf(DType dtype) {
-  return IsValid(dtype) ? internal::kDTypeFacts[static_cast<size_t>(dtype)].name
+  return IsValid(dtype) ? internal::kDTypeInfo[static_cast<size_t>(dtype)].name
                         : "invalid";
 }
 
-// The bytes in one element. Requires IsValid(dtype).
+// Returns the size of one element in bytes. Requires IsValid(dtype).
 constexpr size_t SizeOf(DType dtype) {
-  return internal::kDTypeFacts[static_cast<size_t>(dtype)].size;
+  return internal::kDTypeInfo[static_cast<size_t>(dtype)].size;
 }
 
 constexpr bool IsFloatingPoint(DType dtype) {
   return dtype <= DType::kBFloat16;
 }
 
-// The DType of the C++ type T.
+// Returns the DType of the C++ type T.
 template <typename T>
 constexpr DType DTypeOf() {
   using U = std::remove_cv_t<T>;
@@ -152,6 +163,7 @@ constexpr DType DTypeOf() {
   } else {
     static_assert(std::is_integral_v<U> && sizeof(U) <= 8,
                   "no DType stands for this type");
+    // The integer enumerators of each sign are in order of doubling size.
     const DType narrowest = std::is_signed_v<U> ? DType::kInt8 : DType::kUInt8;
     return static_cast<DType>(static_cast<int>(narrowest) +
                               std::countr_zero(sizeof(U)));

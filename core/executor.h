@@ -1,3 +1,5 @@
+// Executors, which run tasks, and a thread pool that is one.
+
 #ifndef TANDEM_CORE_EXECUTOR_H_
 #define TANDEM_CORE_EXECUTOR_H_
 
@@ -7,15 +9,18 @@
 
 namespace tandem {
 
+// A function to be run once. It may be move-only.
 using Task = absl::AnyInvocable<void()>;
 
-// Somewhere to run tasks. Implementations are thread-safe.
+// Decides on which thread, and when, tasks run. Implementations are
+// thread-safe.
 class Executor {
  public:
   virtual ~Executor() = default;
 
-  // Runs `task` once, now or later. It has no caller to report to, so an
-  // exception that escapes it is dropped; Future::Then keeps such errors.
+  // Runs `task` once, now or later. A task has no caller to report to, so an
+  // exception that escapes it is dropped. To keep such errors, use Future::Then
+  // with an executor.
   virtual void Execute(Task task) = 0;
 };
 
@@ -28,13 +33,13 @@ class ThreadPool final : public Executor {
  public:
   explicit ThreadPool(int max_threads);
 
-  // Waits for all tasks. One of them may destroy the pool.
+  // Waits for all tasks, as Join does. A task may destroy its own pool.
   ~ThreadPool() override;
 
   void Execute(Task task) override;
 
-  // Waits for all tasks but the caller's own, and ends their threads. Later
-  // tasks still run, but nothing waits for them.
+  // Waits for all tasks, except the one that is calling, and ends their
+  // threads. Tasks given afterwards still run, but nothing waits for them.
   void Join();
 
  private:

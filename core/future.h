@@ -1,4 +1,5 @@
-// Future and Promise, executors, and ways to join several futures into one.
+// The header to include for asynchronous work. It exports Future, Promise,
+// executors and streams, and adds ways to join several futures into one.
 
 #ifndef TANDEM_CORE_FUTURE_H_
 #define TANDEM_CORE_FUTURE_H_
@@ -12,23 +13,25 @@
 
 namespace tandem {
 
-// Is final once all of `futures` are, so their buffers are then free. Has the
-// error of the first in the list that failed.
+// Returns a future that becomes final once all of `futures` have, so that none
+// of their work still touches its buffers. If any failed, the result has the
+// error of the first such future in the list.
 Future<> JoinAll(absl::Span<const Future<>> futures);
 
-// Succeeds once all of `futures` have, and fails as soon as one does, while the
-// others may still be running.
+// Returns a future that succeeds once all of `futures` have. It fails as soon
+// as one of them does, while the others may still be running.
 Future<> JoinFailFast(absl::Span<const Future<>> futures);
 
-// As JoinFailFast, with the values in the order of `futures`.
+// Returns a future of the values of `futures`, in their order. Like
+// JoinFailFast, it fails as soon as one of them does.
 template <typename T>
 Future<std::vector<T>> Collect(std::vector<Future<T>> futures) {
-  std::vector<Future<>> ends;
-  ends.reserve(futures.size());
+  std::vector<Future<>> completions;
+  completions.reserve(futures.size());
   for (const Future<T>& future : futures) {
-    ends.push_back(future.Then([](const T&) {}));
+    completions.push_back(future.Then([](const T&) {}));
   }
-  return JoinFailFast(ends).Then([futures = std::move(futures)] {
+  return JoinFailFast(completions).Then([futures = std::move(futures)] {
     std::vector<T> values;
     values.reserve(futures.size());
     for (const Future<T>& future : futures) values.push_back(*future.Wait());

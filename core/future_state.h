@@ -15,11 +15,14 @@ class Stream;
 
 namespace tandem::internal {
 
-// What the handles of one Future share: a single transition from pending to
-// final, and whoever waits for it.
+// The state that all handles of one Future share. It makes a single transition,
+// from pending to final, and then wakes the threads and runs the callbacks that
+// wait for it. No lock is taken: `flags_` orders Finalize against waiters and
+// callbacks, and is also the futex on which waiters sleep.
 //
-// Work that a waiter can advance itself derives from this class, which spares
-// it the wake-up of another thread.
+// Work that a waiting thread can advance by itself, such as a collective or a
+// CUDA event, derives from this class and overrides the virtual methods. That
+// spares it the wake-up of another thread.
 //
 // Thread-safe.
 class FutureState : public RefCounted {
@@ -31,43 +34,55 @@ class FutureState : public RefCounted {
   // Requires IsFinal().
   const absl::Status& status() const { return status_; }
 
-  // Returns whether the state became final by `deadline`.
+  // Blocks until the state is final or `deadline` passes, and returns whether
+  // it is final.
   bool Await(Deadline deadline);
 
-  // Hands `task` to RunUserCode once the state is final.
+  // Hands `task` to RunUserCode (core/async/user_code.h) once the state is
+  // final, or at once if it already is.
   void AddCallback(Task task);
 
-  // Called once, by a holder of a reference.
+  // Makes the state final with `status`, wakes the waiters and runs the
+  // callbacks. Call it only once, and hold a reference during the call.
   void Finalize(absl::Status status);
 
   // Advances the work as far as it goes without waiting.
   virtual void Poll() {}
 
-  // For work that is queued on a device: makes `stream` wait for its end there,
-  // which comes sooner than the host can learn of it. Returns whether it could.
+  // Makes `stream` wait for this work on the device, without involving the
+  // host, and returns whether that was possible. Work that is queued on a
+  // device overrides this, since the device sees it end sooner than the host.
   virtual bool OrderOnDevice(const Stream& /*stream*/) { return false; }
 
  protected:
-  // Advances the work until it is final or `deadline` passes. If it returns
-  // sooner, the waiter sleeps until another thread calls Finalize.
+  // Advances the work on the thread that called Await, until the state is final
+  // or `deadline` passes. If this returns sooner, that thread sleeps until
+  // another one calls Finalize.
   virtual void Drive(Deadline /*deadline*/) {}
 
-  // Says that a callback awaits the result, so that no waiter may come.
+  // Is called when a callback is added to a pending state. It may be that no
+  // thread ever calls Await or Poll, so work that relies on those must arrange
+  // to advance by other means.
   virtual void OnCallbackAdded() {}
 
-  // Makes a final state pending again. Requires IsUnique().
+  // Makes a final state pending again, so that the object can be reused.
+  // Requires IsUnique().
   void Reset() { flags_.store(0, std::memory_order_relaxed); }
 
  private:
+  // The bits of `flags_`. The last two let Finalize skip the system call and
+  // the callback list when nobody needs them.
   static constexpr uint32_t kFinal = 1;
   static constexpr uint32_t kHasSleeper = 2;
   static constexpr uint32_t kHasCallback = 4;
 
+  // A node in the list of callbacks.
   struct Callback {
     Task task;
     Callback* next;
   };
 
+  // Empties the list of callbacks and hands them to RunUserCode, oldest first.
   void RunCallbacks();
 
   std::atomic<uint32_t> flags_ = 0;

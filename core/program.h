@@ -12,26 +12,28 @@
 
 namespace tandem {
 
+// What RunProgram tells the program about its arguments, apart from the flags.
 struct CommandLine {
-  // This program and all its arguments as given: the command to run it again.
+  // The path of this program and all its arguments as given: the command that
+  // would run it again.
   std::vector<std::string> command;
-  // What follows "--".
+  // The arguments that follow "--".
   std::vector<std::string> operands;
 };
 
 struct ProgramOptions {
-  // What --help prints above the flags.
+  // The text that --help prints above the list of flags.
   std::string_view usage;
-  // Whether anything may follow "--".
+  // Whether arguments may follow "--".
   bool takes_operands = false;
 };
 
-// The body of a main(). Parses Abseil flags, answers --help, and calls `body`.
-// If that fails, prints its message as one line on stderr. Returns the exit
-// code.
+// Does the work of a main(): parses Abseil flags, answers --help, and calls
+// `body`. If `body` fails, prints its message as one line on stderr. Returns
+// the code for main() to return.
 //
-// Under `bazel run` it first returns to the folder in which the user typed the
-// command, so that relative paths mean what they seem to.
+// Under `bazel run` it first changes to the folder in which the user typed the
+// command, so that relative paths mean what the user expects.
 int RunProgram(int argc, char** argv, const ProgramOptions& options,
                absl::FunctionRef<absl::Status(const CommandLine&)> body);
 

@@ -1,5 +1,5 @@
-// Future and Promise. Include tandem/core/future.h, which adds joins and
-// Stream.
+// Future and Promise. Most code should include tandem/core/future.h instead,
+// which adds Stream and the functions that join futures.
 
 #ifndef TANDEM_CORE_PROMISE_H_
 #define TANDEM_CORE_PROMISE_H_
@@ -24,13 +24,16 @@ class Future;
 template <typename T = void>
 class Promise;
 
-// What a Future<T> ends in.
+// The result of a Future<T>: a Status if T is void, and otherwise a
+// StatusOr<T>.
 template <typename T>
 using Result =
     std::conditional_t<std::is_void_v<T>, absl::Status, absl::StatusOr<T>>;
 
 namespace internal {
 
+// The state of a Future<T>. `value` is set just before the state becomes final
+// with OK.
 template <typename T>
 struct ValueState : FutureState {
   std::optional<T> value;
@@ -38,7 +41,8 @@ struct ValueState : FutureState {
 template <>
 struct ValueState<void> : FutureState {};
 
-// The T of the Future<T> that stands for a callback returning R.
+// Maps the return type of a callback to the T of the Future<T> that holds its
+// result, by removing a Status, StatusOr or Future around the value.
 template <typename R>
 struct Unwrap : std::type_identity<R> {};
 template <>
@@ -48,7 +52,8 @@ struct Unwrap<absl::StatusOr<T>> : std::type_identity<T> {};
 template <typename T>
 struct Unwrap<Future<T>> : std::type_identity<T> {};
 
-// Calls `function` with the value in `result`; a Status has none.
+// Calls `function` with the value in `result`, or with no argument if `result`
+// is a plain Status.
 template <typename F>
 auto CallWithValue(F& function, const absl::Status& /*result*/) {
   return function();
@@ -58,6 +63,8 @@ auto CallWithValue(F& function, const absl::StatusOr<T>& result) {
   return function(*result);
 }
 
+// Implements Future::WaitOn. It is out of line because Stream is incomplete
+// here.
 void OrderStreamAfter(const Stream& stream, const Ref<FutureState>& state);
 
 }  // namespace internal
@@ -76,12 +83,12 @@ void OrderStreamAfter(const Stream& stream, const Ref<FutureState>& state);
 template <typename T>
 class Future {
  public:
-  // A future that has succeeded.
+  // Makes a future that has already succeeded.
   Future()
     requires std::is_void_v<T>
   = default;
 
-  // A future that is final from the start.
+  // Makes a future that is final from the start.
   explicit Future(Result<T> result) {
     if (std::is_void_v<T> && result.ok()) return;
     Promise<T> promise;
@@ -89,45 +96,50 @@ class Future {
     promise.Set(std::move(result));
   }
 
-  // For work that implements its own state.
+  // Makes the future of work that implements its own state; see FutureState.
   static Future FromState(Ref<internal::ValueState<T>> state) {
     return Future(std::in_place, std::move(state));
   }
 
-  // Blocks until the future is final. The library's own work always ends, since
-  // it has a deadline.
+  // Blocks until the future is final, and returns its result. The library's own
+  // work always ends, since it has a deadline.
   Result<T> Wait() const {
     if (state_) state_->Await(Deadline::Never());
     return result();
   }
 
-  // Returns whether the future is final within `timeout`. Giving up cancels
-  // nothing.
+  // Blocks for at most `timeout`, and returns whether the future is final.
+  // Giving up cancels nothing.
   bool WaitFor(absl::Duration timeout) const {
     return !state_ || state_->Await(Deadline::After(timeout));
   }
 
+  // Returns whether the future is final, after advancing its work as far as
+  // that goes without waiting.
   bool IsReady() const {
     if (state_ && !state_->IsFinal()) state_->Poll();
     return !state_ || state_->IsFinal();
   }
 
-  // Whether the future is known to have failed. Unlike IsReady, it does nothing
-  // to find out.
+  // Returns whether the future is already known to have failed. Unlike IsReady,
+  // this does not advance or poll the work.
   bool HasFailed() const {
     return state_ && state_->IsFinal() && !state_->status().ok();
   }
 
-  // Orders the work queued on `stream` from now on after this future, whether
-  // it succeeds or not. The CPU's stream has no queue, so there this blocks.
+  // Makes the work queued on `stream` from now on wait until this future is
+  // final, whether it succeeds or not. The CPU's stream has no queue, so with
+  // that stream this call blocks.
   void WaitOn(const Stream& stream) const {
     if (state_) internal::OrderStreamAfter(stream, state_);
   }
 
-  // Calls `callback(const Result<T>&)` once this future is final.
+  // Calls `callback(const Result<T>&)` once this future is final, and returns a
+  // future of the callback's result.
   //
-  // The callback returns void, Status, U, StatusOr<U> or Future<U>, and the
-  // future returned here ends in that; or in an error, if the callback throws.
+  // The callback may return void or Status, which give a Future<>; or U,
+  // StatusOr<U> or Future<U>, which give a Future<U>. If the callback throws,
+  // the returned future fails.
   template <typename F>
   auto OnReady(F callback) const {
     using Returned = std::invoke_result_t<F&, const Result<T>&>;
@@ -140,8 +152,9 @@ class Future {
     return future;
   }
 
-  // As OnReady, but only on success and with the value alone: `callback(const
-  // T&)`, or `callback()` for void. An error passes on to the future returned.
+  // Works like OnReady, but calls the callback only on success and with the
+  // value alone: `callback(const T&)`, or `callback()` if T is void. An error
+  // passes on to the returned future.
   template <typename F>
   auto Then(F callback) const {
     using Returned = decltype(internal::CallWithValue(callback, result()));
@@ -159,16 +172,17 @@ class Future {
     return future;
   }
 
-  // As above, with the callback run by `executor`, which must outlive it.
+  // These overloads of OnReady and Then run the callback on `executor`, which
+  // must outlive the callback.
   template <typename F>
   auto OnReady(Executor& executor, F callback) const {
-    return Relay(executor, [&](const Future& relay) {
+    return AttachOnExecutor(executor, [&](const Future& relay) {
       return relay.OnReady(std::move(callback));
     });
   }
   template <typename F>
   auto Then(Executor& executor, F callback) const {
-    return Relay(executor, [&](const Future& relay) {
+    return AttachOnExecutor(executor, [&](const Future& relay) {
       return relay.Then(std::move(callback));
     });
   }
@@ -187,7 +201,7 @@ class Future {
     }
   }
 
-  // Requires that the future is final.
+  // Returns a copy of the result. Requires that the future is final.
   Result<T> result() const {
     if constexpr (std::is_void_v<T>) {
       return state_ ? state_->status() : absl::OkStatus();
@@ -200,6 +214,8 @@ class Future {
     }
   }
 
+  // Calls `callback(const Result<T>&)` once this future is final. Unlike
+  // OnReady, this makes no future of the callback's result.
   template <typename F>
   void WhenFinal(F callback) const {
     if (!state_) return callback(result());
@@ -209,10 +225,12 @@ class Future {
         });
   }
 
-  // Lets `attach` add a callback to a copy of this future that `executor`
-  // finalises. It is attached first, so it cannot run anywhere else.
+  // Makes a relay: a second future that gets this one's result in a task on
+  // `executor`. Calls `attach(relay)` to add a callback to it, and returns what
+  // `attach` does. The callback is added before the relay can become final, so
+  // it runs on `executor` and never directly on the calling thread.
   template <typename F>
-  auto Relay(Executor& executor, F attach) const {
+  auto AttachOnExecutor(Executor& executor, F attach) const {
     Promise<T> relay;
     auto future = attach(relay.future());
     WhenFinal(
@@ -224,12 +242,13 @@ class Future {
     return future;
   }
 
-  Ref<internal::ValueState<T>>
-      state_;  // Null stands for success with no value.
+  // Null stands for success with no value, which thus needs no allocation.
+  Ref<internal::ValueState<T>> state_;
 };
 
-// The right to finalise a Future. Dropping it unused fails the future with
-// Cancelled, so no waiter is left behind.
+// The producer's side of a Future: it sets the result. Dropping or overwriting
+// a promise that has set none fails the future with Cancelled, so no waiter is
+// left hanging.
 //
 // Move-only and thread-compatible.
 template <typename T>
@@ -272,8 +291,9 @@ class Promise {
     Set(absl::OkStatus());
   }
 
-  // Finalises the future with what `function()` returns or throws. If it
-  // returns a Future, this promise is moved from and follows that one.
+  // Finalises the future with what `function()` returns or throws. If the
+  // function returns a Future, this promise is moved into a callback of that
+  // future, and takes its result when it has one.
   template <typename F>
   void SetWith(F function) {
     using Returned = std::invoke_result_t<F&>;

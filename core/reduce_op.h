@@ -9,11 +9,11 @@
 
 namespace tandem {
 
-// How elements are combined.
+// How a reduction combines the corresponding elements of its inputs.
 //
-// Integers wrap, and their average is the wrapped sum divided towards zero. Min
-// and max propagate NaN. For bool, sum and max mean "or"; product and min mean
-// "and".
+// Integers wrap on overflow, and their average is the wrapped sum divided by
+// the number of inputs, rounded towards zero. Min and max propagate NaN. For
+// bool, sum and max mean "or"; product and min mean "and".
 enum class ReduceOp {
   kSum,
   kAverage,
@@ -25,6 +25,7 @@ enum class ReduceOp {
   kBitXor
 };
 
+// Returns a name such as "sum", or "invalid" if `op` is not an enumerator.
 constexpr std::string_view NameOf(ReduceOp op) {
   constexpr std::array<std::string_view, 8> kNames = {
       "sum", "average", "product", "min",
@@ -33,7 +34,8 @@ constexpr std::string_view NameOf(ReduceOp op) {
   return index < kNames.size() ? kNames[index] : "invalid";
 }
 
-// Whether `op` means something for `dtype`.
+// Returns whether `op` can be applied to `dtype`. Floating-point types have no
+// bitwise reductions, and bool has no average.
 constexpr bool IsDefinedFor(ReduceOp op, DType dtype) {
   const ReduceOp last =
       IsFloatingPoint(dtype) ? ReduceOp::kMax : ReduceOp::kBitXor;

@@ -1,3 +1,5 @@
+// Intrusive reference counting.
+
 #ifndef TANDEM_CORE_REF_H_
 #define TANDEM_CORE_REF_H_
 
@@ -9,8 +11,9 @@
 
 namespace tandem {
 
-// The base of objects owned through Ref. Unlike with shared_ptr, a handle is
-// one word and the object decides what its end means, so it can be recycled.
+// The base of objects that are owned through Ref. Unlike with shared_ptr, a
+// handle is one word, and the object decides what happens when its last
+// reference drops, so it can be recycled instead of deleted.
 //
 // The count is thread-safe.
 class RefCounted {
@@ -18,8 +21,8 @@ class RefCounted {
   RefCounted(const RefCounted&) = delete;
   RefCounted& operator=(const RefCounted&) = delete;
 
-  // Whether the caller holds the only reference. If so, everything that earlier
-  // holders did to the object is visible.
+  // Returns whether the caller holds the only reference. If so, everything that
+  // earlier holders did to the object is visible.
   bool IsUnique() const { return count_.load(std::memory_order_acquire) == 1; }
 
  protected:
@@ -39,6 +42,7 @@ class RefCounted {
   void DropReference() {
     // A sole holder cannot race with anyone, so it skips the atomic update.
     if (IsUnique() || count_.fetch_sub(1, std::memory_order_acq_rel) == 1) {
+      // Leave the count as a new object has it, in case Destroy recycles it.
       count_.store(1, std::memory_order_relaxed);
       Destroy();
     }
@@ -88,7 +92,8 @@ class Ref {
   explicit operator bool() const { return object_ != nullptr; }
   bool operator==(const Ref&) const = default;
 
-  // Gives up the pointer without dropping its reference.
+  // Returns the pointer and makes this Ref null, without dropping the
+  // reference. Pass the pointer to Adopt to own it again.
   T* release() { return std::exchange(object_, nullptr); }
 
  private:
@@ -97,6 +102,7 @@ class Ref {
   T* object_ = nullptr;
 };
 
+// Creates a T from `args`, and returns its first reference.
 template <typename T, typename... Args>
 Ref<T> MakeRef(Args&&... args) {
   return Ref<T>::Adopt(new T(std::forward<Args>(args)...));

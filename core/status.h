@@ -45,14 +45,16 @@ namespace tandem {
 // the payloads; OK stays OK.
 absl::Status Annotate(const absl::Status& status, std::string_view context);
 
-// Describes the failure of a system call as "`what`: <the errno's text>".
+// Returns the error for a failed system call. Its message is "`what`: <the
+// errno's text>", and its code is the one that matches the errno.
 absl::Status SystemError(std::string_view what, int error_number = errno);
 
-// Describes the exception being handled. Call it only inside a catch block.
+// Returns an error that describes the exception being handled. Call it only
+// inside a catch block.
 absl::Status CurrentExceptionAsStatus();
 
 // Calls `function`, which returns a Status or StatusOr, and turns an exception
-// into an error. For running users' code.
+// into an error. The library runs its users' code through this.
 template <typename F>
 auto CatchExceptions(F function) -> decltype(function()) {
   try {
@@ -62,14 +64,16 @@ auto CatchExceptions(F function) -> decltype(function()) {
   }
 }
 
-// The message of `status`. Some builds of Abseil have a string_view of their
-// own, which does not convert to the standard one.
+// Returns the message of `status` as a std::string_view. Some builds of Abseil
+// have a string_view of their own, which does not convert to the standard one.
 inline std::string_view MessageOf(const absl::Status& status) {
   return {status.message().data(), status.message().size()};
 }
 
-// Shorthands for errors whose message is formatted as by absl::StrFormat. They
-// stay out of line so that a check costs a fast path only its branch.
+// Defines one function for each common error code, which formats its message as
+// absl::StrFormat does: `return InvalidArgument("bad rank %d", rank);`. The
+// functions stay out of line, so that a check costs a fast path only its
+// branch.
 #define TANDEM_DEFINE_ERROR(Code)                                     \
   template <typename... Args>                                         \
   [[gnu::cold, gnu::noinline]] absl::Status Code(                     \

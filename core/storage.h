@@ -1,3 +1,5 @@
+// Storage, which is a counted handle to bytes, and Allocator, which makes them.
+
 #ifndef TANDEM_CORE_STORAGE_H_
 #define TANDEM_CORE_STORAGE_H_
 
@@ -18,7 +20,7 @@ class Storage;
 
 namespace internal {
 
-// What an allocator implements; see Allocator for the contract.
+// The implementation behind an Allocator, whose contract it follows.
 class AllocatorImpl : public RefCounted {
  public:
   const Stream& default_stream() const { return default_stream_; }
@@ -33,24 +35,32 @@ class AllocatorImpl : public RefCounted {
   const Stream default_stream_;
 };
 
-// Whoever owns the bytes of a Storage. Its Destroy runs when the last handle
-// drops, and must keep the bytes until every stream in ConsumeUses has passed.
+// The owner of the bytes of a Storage: an allocator's block, a mapping of
+// another process's memory, or a user's deleter. All handles to the bytes share
+// one owner, which also records the streams that have used them.
+//
+// A subclass overrides Destroy, which runs when the last handle drops. It must
+// keep the bytes until every stream that ConsumeUses visits has finished the
+// work queued on it by then.
 class StorageOwner : public RefCounted {
  public:
-  // The stream that the bytes were allocated on.
+  // Returns the stream that the bytes were allocated on.
   const Stream& stream() const { return stream_; }
 
-  // The allocator that made them, or null.
+  // Returns the allocator that made the bytes, or null if none did.
   virtual AllocatorImpl* allocator() const { return nullptr; }
 
-  // Thread-safe.
+  // Records that `stream` uses the bytes. The CPU's stream and the allocation
+  // stream need no record, and are ignored. Thread-safe.
   void RecordUse(const Stream& stream);
+
+  // Returns whether RecordUse has recorded any stream.
   bool HasRecordedUses() const {
     return uses_.load(std::memory_order_acquire) != nullptr;
   }
 
-  // See Storage::version. Changes are not concurrent, or they would race
-  // anyway.
+  // See Storage::version. MarkChanged needs no atomic increment: two concurrent
+  // writers would already race on the bytes.
   uint32_t version() const { return version_.load(std::memory_order_relaxed); }
   void MarkChanged() {
     version_.store(version() + 1, std::memory_order_relaxed);
@@ -59,13 +69,16 @@ class StorageOwner : public RefCounted {
  protected:
   void set_stream(const Stream& stream) { stream_ = stream; }
 
-  // Whether any stream with a queue may be using the bytes.
+  // Returns whether any stream with a queue may be using the bytes: the
+  // allocation stream, unless it is the CPU's, or a recorded one.
   bool HasUses() const { return !stream_.is_cpu() || HasRecordedUses(); }
 
-  // Visits each such stream and forgets it. For Destroy.
+  // Calls `visit` for each stream that HasUses counts, and forgets them all.
+  // Call it only from Destroy, when no other thread can record a use.
   void ConsumeUses(absl::FunctionRef<void(const Stream&)> visit);
 
  private:
+  // A node in the lock-free list of recorded streams.
   struct Use {
     Stream stream;
     Use* next;
@@ -83,16 +96,18 @@ class StorageOwner : public RefCounted {
 // A copyable, thread-safe handle.
 class Allocator {
  public:
-  // Takes CPU memory from the C library, with no cache of its own.
+  // Makes the default allocator, which takes CPU memory from malloc and has no
+  // cache of its own.
   Allocator() = default;
+
   explicit Allocator(Ref<internal::AllocatorImpl> impl)
       : impl_(std::move(impl)) {}
 
   Device device() const;
 
   // Returns uninitialised bytes, aligned to at least 64, that are ready for
-  // work queued on `stream` from now on. Without a stream, the device's default
-  // one is meant.
+  // work queued on `stream` from now on. The overload without a stream uses the
+  // device's default stream.
   absl::StatusOr<Storage> Allocate(size_t bytes) const;
   absl::StatusOr<Storage> Allocate(size_t bytes, const Stream& stream) const;
 
@@ -105,20 +120,24 @@ class Allocator {
   Ref<internal::AllocatorImpl> impl_;
 };
 
-// Bytes, and whoever owns them. They go back to the owner when the last handle
-// has dropped and every stream recorded here has passed that moment.
+// A range of bytes, and a reference to whoever owns them. The bytes go back to
+// their owner once the last handle has dropped and every stream that uses them
+// has finished the work that was queued on it at that moment.
 //
 // A copyable, thread-safe handle; it does not synchronise access to the bytes.
 class Storage {
  public:
-  // No bytes.
+  // Makes a storage with no bytes.
   Storage() = default;
 
-  // For allocators. A null `owner` means that the bytes are borrowed.
+  // Makes a handle to bytes that `owner` owns, as an allocator does. A null
+  // `owner` means that the bytes are borrowed.
   Storage(void* data, size_t size, Ref<internal::StorageOwner> owner)
       : data_(data), size_(size), owner_(std::move(owner)) {}
 
-  // CPU memory that the caller keeps alive until all work on it has ended.
+  // Returns a handle to CPU memory that it does not own. The caller keeps the
+  // memory alive until all work on it has ended. Const memory gives a read-only
+  // storage.
   static Storage Borrow(void* data, size_t size) {
     return {data, size, nullptr};
   }
@@ -128,8 +147,9 @@ class Storage {
     return storage;
   }
 
-  // Memory from elsewhere, on `stream`'s device. `deleter` is called once, on
-  // the thread that drops the last handle or on one of the library's.
+  // Takes ownership of memory that was allocated elsewhere, on `stream`'s
+  // device. `deleter` is called once, on the thread that drops the last handle
+  // or on one of the library's threads.
   static Storage Wrap(void* data, size_t size,
                       absl::AnyInvocable<void()> deleter,
                       const Stream& stream = {});
@@ -137,37 +157,41 @@ class Storage {
   void* data() const { return data_; }
   size_t size() const { return size_; }
 
-  // Whether it borrows const memory, which the library then refuses to write.
+  // Returns whether this borrows const memory, which the library refuses to
+  // write.
   bool is_read_only() const { return read_only_; }
 
-  // The stream that the bytes were allocated on.
+  // Returns the stream that the bytes were allocated on.
   Stream stream() const { return owner_ ? owner_->stream() : Stream(); }
   bool is_cpu() const { return !owner_ || owner_->stream().is_cpu(); }
 
-  // Whether the bytes are owned, this is the only handle to them, and no stream
-  // but their own has used them.
+  // Returns whether the bytes are owned, this is the only handle to them, and
+  // no stream but their allocation stream has been recorded.
   bool is_unique() const {
     return owner_ && owner_->IsUnique() && !owner_->HasRecordedUses();
   }
 
   bool is_borrowed() const { return !owner_; }
 
-  // Differs after each MarkChanged, which the library calls when it is asked to
-  // write the bytes. Borrowed ones have no version.
+  // Returns a counter that MarkChanged increments, by which autograd detects
+  // that a saved tensor was overwritten. It is always 0 for borrowed bytes.
   uint32_t version() const { return owner_ ? owner_->version() : 0; }
+
+  // Increments version(). The library calls this whenever it is asked to write
+  // the bytes.
   void MarkChanged() const {
     if (owner_) owner_->MarkChanged();
   }
 
-  // The allocator that made the bytes; the default one if none did.
+  // Returns the allocator that made the bytes, or the default one if none did.
   Allocator allocator() const {
     return Allocator(Ref<internal::AllocatorImpl>::Share(
         owner_ ? owner_->allocator() : nullptr));
   }
 
-  // Keeps the bytes from reuse until `stream` has finished all the work queued
-  // on it when the last handle drops. Borrowed bytes are their lender's
-  // concern.
+  // Keeps the bytes from reuse until `stream` has finished all the work that is
+  // queued on it when the last handle drops. Does nothing for borrowed bytes,
+  // which the caller of Borrow must keep alive.
   void RecordStream(const Stream& stream) const {
     if (owner_) owner_->RecordUse(stream);
   }

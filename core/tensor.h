@@ -1,3 +1,5 @@
+// Tensor, and helpers for shapes and strides.
+
 #ifndef TANDEM_CORE_TENSOR_H_
 #define TANDEM_CORE_TENSOR_H_
 
@@ -20,17 +22,21 @@ namespace tandem {
 // One number for each dimension of a tensor.
 using Dims = absl::InlinedVector<int64_t, 4>;
 
-// As "[2, 3]".
+// Formats `shape` like "[2, 3]".
 std::string ShapeToString(absl::Span<const int64_t> shape);
 
-// The bytes that a tensor spans, from its lowest element to the end of its
-// highest.
+// The range of memory that a tensor spans.
 struct Footprint {
+  // From the element with the lowest address to the end of the highest.
   size_t bytes = 0;
-  size_t bytes_before = 0;  // Below the first element, by negative strides.
+  // How many of those bytes lie below the first element. This is zero unless a
+  // stride is negative.
+  size_t bytes_before = 0;
 };
 
-// Fails if no such tensor can exist. No strides means row-major order.
+// Returns the footprint of a tensor with this layout, or an error if no such
+// tensor can exist. Strides are in elements; empty `strides` mean row-major
+// order.
 absl::StatusOr<Footprint> FootprintOf(absl::Span<const int64_t> shape,
                                       absl::Span<const int64_t> strides,
                                       DType dtype);
@@ -41,36 +47,42 @@ absl::StatusOr<Footprint> FootprintOf(absl::Span<const int64_t> shape,
 // the caller to synchronise.
 class Tensor {
  public:
-  // float32, of shape [0].
+  // Makes a float32 tensor of shape [0].
   Tensor() = default;
 
-  // New contiguous tensors. Without an allocator they are in CPU memory.
+  // Allocates a contiguous tensor with uninitialised elements. Without an
+  // allocator it is in CPU memory. It is ready for work on `stream`, or if none
+  // is given, on the default stream of the allocator's device.
   static absl::StatusOr<Tensor> Empty(absl::Span<const int64_t> shape,
                                       DType dtype);
   static absl::StatusOr<Tensor> Empty(absl::Span<const int64_t> shape,
                                       DType dtype, const Allocator& allocator);
-  // Ready for work on `stream`, instead of the device's default one.
   static absl::StatusOr<Tensor> Empty(absl::Span<const int64_t> shape,
                                       DType dtype, const Allocator& allocator,
                                       const Stream& stream);
+
+  // Allocates a contiguous tensor of zeros. On a device, the fill is queued on
+  // the default stream and may not have run yet.
   static absl::StatusOr<Tensor> Zeros(absl::Span<const int64_t> shape,
                                       DType dtype,
                                       const Allocator& allocator = {});
 
-  // A contiguous view of the start of `storage`.
+  // Returns a contiguous view of the start of `storage`.
   static absl::StatusOr<Tensor> View(Storage storage,
                                      absl::Span<const int64_t> shape,
                                      DType dtype);
 
-  // Any view that lies inside `storage`. The strides are in elements, and none
-  // means row-major order. The first element is `byte_offset` from the start.
+  // Returns a strided view, which must lie inside `storage`. Strides are in
+  // elements; empty `strides` mean row-major order. The first element is
+  // `byte_offset` bytes from the start of the storage.
   static absl::StatusOr<Tensor> View(Storage storage,
                                      absl::Span<const int64_t> shape,
                                      absl::Span<const int64_t> strides,
                                      size_t byte_offset, DType dtype);
 
-  // A one-dimensional view of `values`, which the caller keeps alive until all
-  // work on them has ended. If T is const, the tensor must only be read.
+  // Returns a one-dimensional view of `values`, which the caller keeps alive
+  // until all work on them has ended. If T is const, the tensor must only be
+  // read.
   template <typename T>
   static Tensor Borrow(absl::Span<T> values) {
     auto* data = const_cast<std::remove_cv_t<T>*>(values.data());
@@ -82,48 +94,52 @@ class Tensor {
   DType dtype() const { return dtype_; }
   int ndim() const { return static_cast<int>(shape_.size()); }
   absl::Span<const int64_t> shape() const { return shape_; }
-  // In elements.
+  // Strides are in elements, and may be zero or negative.
   absl::Span<const int64_t> strides() const { return strides_; }
   int64_t numel() const { return numel_; }
   size_t nbytes() const { return numel_ * SizeOf(dtype_); }
   const Storage& storage() const { return storage_; }
 
-  // Whether the elements lie in row-major order with no gaps.
+  // Returns whether the elements lie in row-major order with no gaps.
   bool is_contiguous() const { return contiguous_; }
 
-  // Fails unless the tensor can be an output: its memory is not read-only, and
-  // no two indices name one element, as they do after Expand.
+  // Fails if the tensor cannot be an output: if its memory is read-only, or if
+  // a zero stride makes several indices name one element, as after Expand.
   absl::Status CheckWritable() const;
 
-  // The first element. T is not checked against dtype().
+  // Returns the address of the first element. T is not checked against dtype().
   template <typename T = void>
   T* data() const {
     return static_cast<T*>(data_);
   }
 
-  // The indices from `begin` up to `end` of dimension `dim`.
+  // Returns a view of the indices [begin, end) of dimension `dim`.
   absl::StatusOr<Tensor> Slice(int dim, int64_t begin, int64_t end) const;
 
+  // Returns a view with two dimensions swapped.
   absl::StatusOr<Tensor> Transpose(int dim_a, int dim_b) const;
 
-  // The same elements in another shape. Requires a contiguous tensor.
+  // Returns a view of the same elements in another shape. Fails unless this
+  // tensor is contiguous.
   absl::StatusOr<Tensor> Reshape(absl::Span<const int64_t> shape) const;
 
-  // Broadcasts to `shape` by NumPy's rules, without copying.
+  // Returns a view that is broadcast to `shape` by NumPy's rules.
   absl::StatusOr<Tensor> Expand(absl::Span<const int64_t> shape) const;
 
-  // See Storage::RecordStream. It protects the whole block, not only this view.
+  // Records a use by `stream`; see Storage::RecordStream. This protects the
+  // whole block, not only the part that this view covers.
   void RecordStream(const Stream& stream) const {
     storage_.RecordStream(stream);
   }
 
-  // Call it after writing through data(), so that autograd notices if it had
-  // saved the old elements. It stands for the whole block.
+  // Increments the version of the whole storage. Call it after writing through
+  // data(), so that autograd notices if it had saved the old elements.
   void MarkChanged() const { storage_.MarkChanged(); }
 
-  // The same view, which does not keep its memory. Queued work should hold one
-  // of these after RecordStream: a block that it held could not be reused in
-  // stream order.
+  // Returns the same view without a reference to the storage. Queued work
+  // should call RecordStream and then capture this view: capturing the tensor
+  // itself would keep its block allocated until the work ran, so that the block
+  // could not be reused in stream order.
   Tensor Unowned() const {
     return {Storage(), data_, dtype_, shape_, strides_};
   }
@@ -132,24 +148,30 @@ class Tensor {
   // shape and does not overlap them. Both must be on the CPU.
   absl::Status CopyFrom(const Tensor& source) const;
 
-  // As above in the order of `stream`, which is recorded on both. Each is on
-  // the host or on that stream's device, and must be ready for work on it. A
-  // GPU takes a call to its driver for each row of a strided tensor.
+  // Does the same copy in the order of `stream`, which is recorded on both
+  // tensors. Each tensor is on the host or on that stream's device, and must be
+  // ready for work on the stream. On a GPU, a strided tensor takes at least one
+  // call to the driver for each row.
   Future<> CopyFrom(const Tensor& source, const Stream& stream) const;
 
-  // A contiguous copy of a CPU tensor, from the same allocator.
+  // Returns a contiguous copy of a CPU tensor, from the same allocator.
   absl::StatusOr<Tensor> Clone() const;
 
-  // This tensor if it is contiguous; otherwise Clone().
+  // Returns this tensor if it is contiguous, and otherwise Clone().
   absl::StatusOr<Tensor> Contiguous() const;
 
-  // As "float32[2, 3]".
+  // Returns the type and shape, like "float32[2, 3]".
   std::string Describe() const;
 
  private:
+  // Makes a view without validating it.
   Tensor(Storage storage, void* data, DType dtype, Dims shape, Dims strides);
 
+  // Fails unless `dim` is one of the dimensions. The error names `operation`.
   absl::Status CheckDim(const char* operation, int dim) const;
+
+  // Fails unless this tensor is writable and has the type and shape of
+  // `source`.
   absl::Status CheckCopyFrom(const Tensor& source) const;
 
   Storage storage_;

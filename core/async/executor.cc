@@ -1,3 +1,5 @@
+// Implements ThreadPool, from core/executor.h.
+
 #include "tandem/core/executor.h"
 
 #include <algorithm>
@@ -12,7 +14,12 @@
 
 namespace tandem {
 
-// Shared with the threads, one of which may outlive the pool.
+// The queue and threads of a ThreadPool. The pool and each thread share
+// ownership of this object, because a task may destroy the pool and its thread
+// then outlives it.
+//
+// `mutex_` guards everything, and is released while a task runs. A thread that
+// has started stays until Stop is called and the queue is empty.
 class ThreadPool::Workers : public std::enable_shared_from_this<Workers> {
  public:
   explicit Workers(int max_threads) : max_threads_(std::max(max_threads, 1)) {}
@@ -20,20 +27,21 @@ class ThreadPool::Workers : public std::enable_shared_from_this<Workers> {
   void Push(Task task) {
     const MutexLock lock(mutex_);
     tasks_.push_back(std::move(task));
-    RecruitWorker();
+    WakeOrStartThread();
   }
 
+  // Implements ThreadPool::Join: lets the queue drain and joins the threads.
   void Stop() {
     mutex_.lock();
     stopping_ = true;
     wake_.SignalAll();
     if (threads_.empty()) {
-      // No thread could be started, so this one stands in.
+      // There is no thread to drain the queue, so the caller does it.
       ++running_;
       ++available_;
-      Work();
+      RunTasks();
     }
-    // The remaining tasks may still recruit more.
+    // The remaining tasks may still start more threads while this loop joins.
     while (!threads_.empty()) {
       std::thread thread = std::move(threads_.back());
       threads_.pop_back();
@@ -41,20 +49,21 @@ class ThreadPool::Workers : public std::enable_shared_from_this<Workers> {
       JoinUnlessSelf(thread);
       mutex_.lock();
     }
-    abandoned_ = true;
+    stopped_ = true;
     mutex_.unlock();
   }
 
  private:
-  // Sends one worker to the queue, which recruits the next if tasks remain. A
-  // burst of short tasks thus starts few threads.
-  void RecruitWorker() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  // Sends one thread to the queue: an available one, or else a new one if the
+  // limit allows. That thread calls this again if it leaves tasks behind, so a
+  // burst of short tasks starts few threads.
+  void WakeOrStartThread() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (available_ > 0) {
       wake_.Signal();
     } else if (running_ < max_threads_) {
       auto thread = StartThread("tandem-pool", [self = shared_from_this()] {
         const MutexLock lock(self->mutex_);
-        self->Work();
+        self->RunTasks();
       });
       if (!thread.ok()) return;
       threads_.push_back(*std::move(thread));
@@ -63,14 +72,16 @@ class ThreadPool::Workers : public std::enable_shared_from_this<Workers> {
     }
   }
 
-  void Work() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  // Runs tasks until Stop has been called and none is left. The calling thread
+  // must already be counted in `running_` and `available_`.
+  void RunTasks() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     while (true) {
       while (tasks_.empty() && !stopping_) wake_.Wait(mutex_);
       if (tasks_.empty()) break;
       Task task = std::move(tasks_.front());
       tasks_.pop_front();
       --available_;
-      if (!tasks_.empty()) RecruitWorker();
+      if (!tasks_.empty()) WakeOrStartThread();
       mutex_.unlock();
       internal::RunIgnoringExceptions(std::move(task));
       mutex_.lock();
@@ -78,21 +89,26 @@ class ThreadPool::Workers : public std::enable_shared_from_this<Workers> {
     }
     --available_;
     --running_;
-    // Threads recruited since Stop have no joiner.
-    if (abandoned_) {
+    // Threads that were started after Stop returned have nobody to join them.
+    if (stopped_) {
       for (std::thread& thread : std::exchange(threads_, {})) thread.detach();
     }
   }
 
   const int max_threads_;
   Mutex mutex_;
+  // Signalled when a task is queued or `stopping_` is set.
   CondVar wake_;
   std::deque<Task> tasks_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::thread> threads_ ABSL_GUARDED_BY(mutex_);
+  // The threads that have been started and have not left RunTasks.
   int running_ ABSL_GUARDED_BY(mutex_) = 0;
-  int available_ ABSL_GUARDED_BY(mutex_) = 0;  // Threads starting or idle.
+  // Those of the running threads that are starting or idle.
+  int available_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Whether Stop has been called.
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
-  bool abandoned_ ABSL_GUARDED_BY(mutex_) = false;  // Stop has returned.
+  // Whether Stop has returned.
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 ThreadPool::ThreadPool(int max_threads)

@@ -1,3 +1,5 @@
+// Implements the functions of core/future.h that join several futures into one.
+
 #include "tandem/core/future.h"
 
 #include <atomic>
@@ -6,9 +8,10 @@
 namespace tandem {
 namespace {
 
-// Is final once all of `futures` are; or, with `fail_fast`, at the first error.
-// Without it, errors are not reported.
-Future<> CountDown(absl::Span<const Future<>> futures, bool fail_fast) {
+// Returns a future that succeeds once all of `futures` are final. With
+// `fail_fast`, it fails at the first error instead; without, it ignores errors.
+Future<> JoinFutures(absl::Span<const Future<>> futures, bool fail_fast) {
+  // Shared by the callbacks. The first one to set `decided` sets the promise.
   struct Join {
     std::atomic<size_t> pending;
     std::atomic<bool> decided = false;
@@ -30,7 +33,7 @@ Future<> CountDown(absl::Span<const Future<>> futures, bool fail_fast) {
 }  // namespace
 
 Future<> JoinAll(absl::Span<const Future<>> futures) {
-  return CountDown(futures, /*fail_fast=*/false)
+  return JoinFutures(futures, /*fail_fast=*/false)
       .Then([futures = std::vector(futures.begin(), futures.end())] {
         absl::Status first_error;
         for (const Future<>& future : futures) {
@@ -41,7 +44,7 @@ Future<> JoinAll(absl::Span<const Future<>> futures) {
 }
 
 Future<> JoinFailFast(absl::Span<const Future<>> futures) {
-  return CountDown(futures, /*fail_fast=*/true);
+  return JoinFutures(futures, /*fail_fast=*/true);
 }
 
 }  // namespace tandem

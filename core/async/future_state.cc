@@ -1,3 +1,5 @@
+// Implements core/future_state.h: waiting for a future, and finalising one.
+
 #include "tandem/core/future_state.h"
 
 #include <memory>
@@ -10,6 +12,8 @@ namespace tandem::internal {
 
 bool FutureState::Await(Deadline deadline) {
   if (IsFinal()) return true;
+  // If this thread is inside a callback, one that is queued behind it may be
+  // what finalises this future.
   RunQueuedUserCode();
   const WaitObserver::Waiting waiting;
   Drive(deadline);
@@ -25,7 +29,8 @@ void FutureState::AddCallback(Task task) {
   auto* callback = new Callback{std::move(task), callbacks_.load()};
   while (!callbacks_.compare_exchange_weak(callback->next, callback)) {
   }
-  // Either Finalize sees the flag or this sees kFinal, so the callback runs.
+  // Either Finalize sees kHasCallback or this thread sees kFinal, so one of the
+  // two runs the callback.
   if ((flags_.fetch_or(kHasCallback) & kFinal) != 0) {
     RunCallbacks();
   } else {
@@ -41,6 +46,7 @@ void FutureState::Finalize(absl::Status status) {
 }
 
 void FutureState::RunCallbacks() {
+  // The list is newest first, so reverse it.
   Callback* oldest = nullptr;
   for (Callback* newest = callbacks_.exchange(nullptr); newest != nullptr;) {
     Callback* next = std::exchange(newest->next, oldest);

@@ -1,3 +1,6 @@
+// Tests futures and promises, the functions that join them, ThreadPool, and the
+// streams of the CPU and of host-streams devices.
+
 #include "tandem/core/future.h"
 
 #include <atomic>
@@ -59,6 +62,7 @@ TEST(FutureTest, DroppedOrReplacedPromiseFailsItsFuture) {
 TEST(FutureTest, ThenUnwrapsEveryKindOfReturn) {
   Promise<int> first;
   Promise<int> inner;
+  // The callbacks return a value, a StatusOr, a Future and a Status.
   const Future<> last =
       first.future()
           .Then([](int x) { return x + 1; })
@@ -117,7 +121,7 @@ TEST(FutureTest, LongChainRunsAndIsFreedInConstantStack) {
 }
 
 TEST(FutureTest, CallbackAddedWhileItIsFinalisedRunsOnce) {
-  for (int round = 0; round < 500; ++round) {
+  for (int trial = 0; trial < 500; ++trial) {
     Promise<> promise;
     const Future<> future = promise.future();
     std::atomic<int> calls = 0;
@@ -160,6 +164,7 @@ TEST(JoinTest, CollectKeepsTheOrderOfItsList) {
 }
 
 TEST(ThreadPoolTest, BlockedTasksDoNotHoldUpTheNext) {
+  // The latch opens only if all four tasks run at once.
   std::latch all_running(4);
   ThreadPool pool(4);
   for (int i = 0; i < 4; ++i) {
@@ -169,7 +174,7 @@ TEST(ThreadPoolTest, BlockedTasksDoNotHoldUpTheNext) {
 }
 
 TEST(ThreadPoolTest, TasksMayWaitForEachOtherWhileItIsDestroyed) {
-  for (int round = 0; round < 200; ++round) {
+  for (int trial = 0; trial < 200; ++trial) {
     Promise<> second_ran;
     const Future<> second = second_ran.future();
     bool in_time = false;
@@ -211,6 +216,7 @@ TEST(StreamTest, HostStreamWaitsForAnotherWithoutBlockingTheHost) {
   const Device device = Device::HostStreams();
   const Stream first = device.default_stream();
   ASSERT_OK_AND_ASSIGN(const Stream second, device.NewStream());
+  // Until `stall` is set, `first` is held up, and so is `second` behind it.
   Promise<> stall;
   std::vector<int> order;
   stall.future().WaitOn(first);
@@ -226,6 +232,8 @@ TEST(StreamTest, HostStreamWaitsForAnotherWithoutBlockingTheHost) {
 
 TEST(StreamTest, SynchronizeReportsAnErrorOnceAndLaterWorkRuns) {
   const Stream stream = Device::HostStreams().default_stream();
+  // Synchronize from inside the stream fails, which gives it an error to
+  // report.
   stream.Enqueue([&] { return stream.Synchronize(); });
   EXPECT_OK(stream.Enqueue([] {}).Wait());
   EXPECT_THAT(stream.Synchronize(), FailsWith(StatusCode::kFailedPrecondition,

@@ -5,7 +5,8 @@
 namespace tandem::internal {
 namespace {
 
-// Lives on the stack of this thread's outermost RunUserCode.
+// The tasks that wait for this thread's current task to return. The list lives
+// on the stack of the outermost RunUserCode, and this is null outside one.
 thread_local std::list<Task>* queued_tasks = nullptr;
 
 }  // namespace

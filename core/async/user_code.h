@@ -1,5 +1,5 @@
-// Where the library runs its users' callbacks and deleters: never on an I/O
-// thread, never under a library lock, and never by unbounded recursion.
+// Controls where the library runs its users' callbacks and deleters: never on
+// an I/O thread, never under a library lock, and never by unbounded recursion.
 
 #ifndef TANDEM_CORE_ASYNC_USER_CODE_H_
 #define TANDEM_CORE_ASYNC_USER_CODE_H_
@@ -10,21 +10,22 @@
 
 namespace tandem::internal {
 
-// Runs `task` on this thread, unless a DeferUserCode is in scope. When called
-// from another such task, it runs after that one returns, so that a chain of
-// any length takes constant stack.
+// Runs `task` on this thread, or hands it to the executor of a DeferUserCode
+// that is in scope. If this thread is already running such a task, `task` is
+// queued until that one returns, so that a chain of callbacks of any length
+// takes constant stack.
 void RunUserCode(Task task);
 
-// Runs the tasks that are queued behind this thread's current one. Call it
-// before blocking, since the wait may be for one of them.
+// Runs the tasks that RunUserCode has queued behind this thread's current one.
+// Call it before blocking, since the wait may be for one of them.
 void RunQueuedUserCode();
 
-// Runs `task` and then destroys it.
+// Runs `task`, drops any exception that it throws, and then destroys it.
 void RunIgnoringExceptions(Task task);
 
 // While in scope, sends this thread's RunUserCode calls to `executor`. Code
-// that finalises futures or drops Storage under a lock or on an I/O thread
-// holds one.
+// that finalises futures or drops Storage under a lock or on an I/O thread must
+// have one in scope. Scopes may nest.
 class DeferUserCode {
  public:
   explicit DeferUserCode(Executor& executor)
@@ -33,6 +34,7 @@ class DeferUserCode {
   DeferUserCode& operator=(const DeferUserCode&) = delete;
   ~DeferUserCode() { current_ = outer_; }
 
+  // Returns the executor of this thread's innermost scope, or null.
   static Executor* current() { return current_; }
 
  private:
@@ -41,10 +43,14 @@ class DeferUserCode {
   Executor* outer_;
 };
 
-// Is told when a thread that it has lent to the user's code waits for a Future.
+// Lets a thread pool learn when user code on one of its threads blocks on a
+// Future. The RPC handler pool uses this to start another handler meanwhile.
+//
+// The pool derives from this class and puts a Scope around each task. Code that
+// blocks puts a Waiting around its wait.
 class WaitObserver {
  public:
-  // Makes it the calling thread's, while in scope.
+  // While in scope, makes `observer` the calling thread's observer.
   class Scope {
    public:
     explicit Scope(WaitObserver* observer)
@@ -57,8 +63,8 @@ class WaitObserver {
     WaitObserver* const outer_;
   };
 
-  // Tells that one, if there is one, of a wait that lasts while this is in
-  // scope.
+  // Reports a wait that lasts while this object is in scope to the calling
+  // thread's observer, if it has one.
   class Waiting {
    public:
     Waiting() {
@@ -78,15 +84,17 @@ class WaitObserver {
   ~WaitObserver() = default;
 
  private:
+  // Both methods are called on the thread that waits.
   virtual void OnWaitBegun() = 0;
   virtual void OnWaitEnded() = 0;
 
   static inline thread_local WaitObserver* current_ = nullptr;
 };
 
-// Marks, while in scope, a thread that a GPU's driver has lent to a host
-// function. It may not call the driver, nor wait for a thread that does, so
-// RunUserCode hands such work to `executor`.
+// While in scope, marks the calling thread as a thread of the GPU driver that
+// is running a host function. CUDA forbids such a thread to call the driver, or
+// to wait for a thread that does. Callbacks and deleters might do either, so
+// the scope also sends RunUserCode calls to `executor`.
 class HostFunctionScope {
  public:
   explicit HostFunctionScope(Executor& executor) : defer_(executor) {
@@ -94,6 +102,7 @@ class HostFunctionScope {
   }
   ~HostFunctionScope() { active_ = false; }
 
+  // Returns whether the calling thread is inside a GPU's host function.
   static bool active() { return active_; }
 
  private:

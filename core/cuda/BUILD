@@ -1,6 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_library")
 
-# GPUs as Devices. It links nothing of the toolkit, and loads the driver on first use.
+# GPUs as Devices. This links no library of the CUDA toolkit, and loads the driver on first use.
 tandem_library(
     name = "cuda",
     srcs = ["cuda.cc"],
@@ -13,6 +13,7 @@ tandem_library(
     ],
 )
 
+# The implementation of :cuda: the driver, contexts, memory, streams and events.
 tandem_library(
     name = "internals",
     srcs = [
@@ -47,18 +48,19 @@ tandem_library(
     ],
 )
 
-# The kernel, as a string literal. Without fused multiplications it gives the host's bits.
+# Compiles the GPU kernel to PTX, and wraps that as a C++ string literal. Fused multiply-adds are
+# off so that the kernel rounds as the host's code does.
 genrule(
     name = "combine_ptx",
     srcs = [
         "stream/combine.cu",
-        "//core:device/combination.h",
+        "//core:device/combine_kernel.h",
         "@cuda//:nvcc",
     ],
     outs = ["combine.ptx.inc"],
     cmd = """
         nvcc=$$(readlink -f $(location @cuda//:nvcc))
-        root=$$(dirname $$(dirname $$(dirname $(location //core:device/combination.h))))
+        root=$$(dirname $$(dirname $$(dirname $(location //core:device/combine_kernel.h))))
         $$nvcc -std=c++20 -ptx -arch=compute_75 -fmad=false -I$$root $(location stream/combine.cu) -o $@.ptx
         { echo 'R"ptx('; cat $@.ptx; echo ')ptx"'; } >$@
         rm $@.ptx

@@ -13,6 +13,8 @@
 namespace tandem::cuda {
 namespace {
 
+// The implementation of a Device for one GPU. OpenDevice keeps each one until
+// the process exits.
 class Gpu final : public internal::DeviceImpl {
  public:
   explicit Gpu(std::unique_ptr<Context> context)
@@ -54,14 +56,15 @@ absl::StatusOr<Device> OpenDevice(int index) {
     return InvalidArgument("there is no cuda:%d; this process sees %d GPUs",
                            index, driver->device_count);
   }
-  // Never destroyed, since CUDA may not be called after main.
-  struct Opened {
+  // The GPUs opened so far, by ordinal. They are never destroyed, since CUDA
+  // may not be called after main returns.
+  struct OpenGpus {
     Mutex mutex;
     std::map<int, Ref<Gpu>> gpus ABSL_GUARDED_BY(mutex);
   };
-  static Opened& opened = *new Opened;
-  const MutexLock lock(opened.mutex);
-  Ref<Gpu>& gpu = opened.gpus[index];
+  static OpenGpus& open_gpus = *new OpenGpus;
+  const MutexLock lock(open_gpus.mutex);
+  Ref<Gpu>& gpu = open_gpus.gpus[index];
   if (!gpu) {
     TANDEM_ASSIGN_OR_RETURN(auto context, Context::Open(*driver, index));
     gpu = MakeRef<Gpu>(std::move(context));
@@ -82,10 +85,10 @@ absl::StatusOr<Stream> WrapStream(const Device& device, CUstream stream,
   }
   auto gpu = Ref<Gpu>::Share(static_cast<Gpu*>(device.impl()));
   Context& context = gpu->context();
-  CUcontext owner = nullptr;
+  CUcontext stream_context = nullptr;
   TANDEM_RETURN_IF_ERROR(
-      TANDEM_CUDA_CALL(context, cuStreamGetCtx, stream, &owner));
-  if (owner != context.handle()) {
+      TANDEM_CUDA_CALL(context, cuStreamGetCtx, stream, &stream_context));
+  if (stream_context != context.handle()) {
     return InvalidArgument(
         "WrapStream: the stream is not in the primary context of %s",
         device.name());

@@ -1,4 +1,4 @@
-// GPUs as Devices. docs/devices.md is the manual.
+// NVIDIA GPUs as Devices. See docs/guides/devices.md.
 //
 // Tandem uses each GPU's primary context, as the CUDA runtime does, so memory
 // and streams pass freely between the two. No call changes the calling thread's
@@ -16,24 +16,27 @@ struct CUstream_st;  // NOLINT(readability-identifier-naming)
 
 namespace tandem::cuda {
 
-// How many GPUs there are. Unavailable, with the reason, if there is no usable
-// driver.
+// Returns the number of GPUs. If there is no usable driver, returns Unavailable
+// with the reason.
 absl::StatusOr<int> DeviceCount();
 
-// The GPU with that ordinal, whose default stream is cudaStreamLegacy. Like the
-// context behind it, there is one for each GPU, and it lasts until exit.
+// Returns the GPU with the ordinal `index`, whose default stream is
+// cudaStreamLegacy. Like the context behind it, there is one Device for each
+// GPU, and it lasts until the process exits.
 absl::StatusOr<Device> OpenDevice(int index);
 
-// A stream of your own on `device`. Handles, blocks and unfinished futures may
-// all refer to it, so keep it until `on_release` is called: once, on a thread
-// of the library, and never after an error. It may destroy the stream.
+// Wraps a CUDA stream of your own on `device`. Handles, blocks and unfinished
+// futures may all refer to the stream, so keep it alive until `on_release` is
+// called. That function runs once, on a thread of the library, and may destroy
+// the stream. It is never called if WrapStream fails.
 //
-// Null and cudaStreamPerThread are refused, since what they mean depends on the
-// caller. For the null stream, use the device's default one.
+// Null and cudaStreamPerThread are refused, since the stream that they mean
+// depends on the caller. For the null stream, use the device's default one.
 absl::StatusOr<Stream> WrapStream(const Device& device, CUstream_st* stream,
                                   Task on_release = nullptr);
 
-// The cudaStream_t to launch kernels on; null if `stream` is not a CUDA one.
+// Returns the cudaStream_t behind `stream`, on which to launch kernels, or null
+// if `stream` is not on a GPU.
 CUstream_st* NativeStream(const Stream& stream);
 
 }  // namespace tandem::cuda

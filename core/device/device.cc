@@ -1,3 +1,6 @@
+// Implements Stream and Device, from core/device.h. Each method either forwards
+// to the device's implementation or, for the CPU, does the work at once.
+
 #include "tandem/core/device.h"
 
 #include <atomic>
@@ -8,16 +11,17 @@
 namespace tandem {
 namespace {
 
+// Starts at 1, since 0 is the id of the CPU's stream.
 constinit std::atomic<uint64_t> next_stream_id = 1;
 
 }  // namespace
 
 internal::StreamImpl::StreamImpl() : id_(next_stream_id.fetch_add(1)) {}
 
-Future<> internal::StreamImpl::CopyPieces(void* to, ptrdiff_t to_pitch,
-                                          const void* from,
-                                          ptrdiff_t from_pitch, size_t bytes,
-                                          size_t count) {
+Future<> internal::StreamImpl::CopyStrided(void* to, ptrdiff_t to_pitch,
+                                           const void* from,
+                                           ptrdiff_t from_pitch, size_t bytes,
+                                           size_t count) {
   Future<> last;
   for (ptrdiff_t i = 0; std::cmp_less(i, count) && !last.HasFailed(); ++i) {
     last = Copy(static_cast<char*>(to) + i * to_pitch,

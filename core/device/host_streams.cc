@@ -1,4 +1,5 @@
-// The device whose streams are threads.
+// Implements Device::HostStreams, from core/device.h: a device on host memory,
+// each of whose streams is a thread with a queue.
 
 #include <cstring>
 #include <memory>
@@ -13,35 +14,44 @@
 namespace tandem {
 namespace {
 
+// How many callbacks of one device's futures may block at once before they hold
+// up others.
 constexpr int kMaxCallbackThreads = 64;
 
-// What the device knows of a stream, which it does not keep alive.
-struct Tail {
-  explicit Tail(uint64_t id) : stream_id(id) {}
+// The future of the last work queued on a stream. It is separate from the
+// stream so that the device can read it without keeping the stream alive.
+struct LastWork {
+  explicit LastWork(uint64_t id) : stream_id(id) {}
 
   const uint64_t stream_id;
   Mutex mutex;
-  Future<> work ABSL_GUARDED_BY(mutex);
+  Future<> future ABSL_GUARDED_BY(mutex);
 };
 
+// A stream whose queue is a ThreadPool of one thread. Every operation,
+// including a copy, an event and a wait, is a host function in that queue. The
+// callbacks of their futures run on the device's callback pool instead.
+//
+// Thread-safe. Enqueue holds the LastWork's mutex while it queues, so that
+// LastWork is always the last in the queue.
 class HostStream final : public internal::StreamImpl {
  public:
   explicit HostStream(std::shared_ptr<Executor> callbacks)
       : callbacks_(std::move(callbacks)) {}
 
-  const std::shared_ptr<Tail>& tail() const { return tail_; }
+  const std::shared_ptr<LastWork>& last_work() const { return last_work_; }
 
   Future<> Enqueue(HostFunction function) override {
     Promise<> promise;
-    const MutexLock lock(tail_->mutex);
-    tail_->work = promise.future();
+    const MutexLock lock(last_work_->mutex);
+    last_work_->future = promise.future();
     // Queued work holds the stream, so dropping a handle never waits for it.
     thread_.Execute([self = Ref<HostStream>::Share(this),
                      function = std::move(function),
                      promise = std::move(promise)]() mutable {
       self->Run(std::move(function), promise);
     });
-    return tail_->work;
+    return last_work_->future;
   }
 
   Future<> Copy(void* to, const void* from, size_t bytes) override {
@@ -59,7 +69,10 @@ class HostStream final : public internal::StreamImpl {
   }
 
   Event Record() override {
-    if (const MutexLock lock(tail_->mutex); tail_->work.IsReady()) return {};
+    // An idle stream has already passed the event.
+    if (const MutexLock lock(last_work_->mutex); last_work_->future.IsReady()) {
+      return {};
+    }
     return Enqueue(absl::OkStatus);
   }
 
@@ -81,6 +94,8 @@ class HostStream final : public internal::StreamImpl {
   }
 
  private:
+  // Runs one queued function on the stream's thread. Destroys the function, and
+  // only then sets `promise` to its result.
   void Run(HostFunction function, Promise<>& promise) {
     running_on_this_thread_ = this;
     const absl::Status status =
@@ -95,16 +110,20 @@ class HostStream final : public internal::StreamImpl {
     promise.Set(status);
   }
 
+  // The stream whose function the calling thread is running, if any. This lets
+  // Synchronize refuse a call that would deadlock.
   static inline thread_local const HostStream* running_on_this_thread_ =
       nullptr;
 
   const std::shared_ptr<Executor> callbacks_;
-  const std::shared_ptr<Tail> tail_ = std::make_shared<Tail>(id());
+  const std::shared_ptr<LastWork> last_work_ = std::make_shared<LastWork>(id());
   Mutex mutex_;
+  // The first error of queued work since the last Synchronize.
   absl::Status first_error_ ABSL_GUARDED_BY(mutex_);
   ThreadPool thread_{1};
 };
 
+// Creates HostStreams, and tracks their last work for BusyStreams. Thread-safe.
 class HostStreamsDevice final : public internal::DeviceImpl {
  public:
   DeviceKind kind() const override { return DeviceKind::kHostStreams; }
@@ -118,14 +137,14 @@ class HostStreamsDevice final : public internal::DeviceImpl {
     return AddStream();
   }
 
-  std::vector<internal::StreamTail> BusyStreams() override {
-    std::vector<internal::StreamTail> busy;
+  std::vector<internal::BusyStream> BusyStreams() override {
+    std::vector<internal::BusyStream> busy;
     const MutexLock lock(mutex_);
-    for (const std::weak_ptr<Tail>& weak : tails_) {
-      if (const std::shared_ptr<Tail> tail = weak.lock()) {
-        const MutexLock tail_lock(tail->mutex);
-        if (!tail->work.IsReady()) {
-          busy.push_back({tail->stream_id, tail->work});
+    for (const std::weak_ptr<LastWork>& weak : last_work_by_stream_) {
+      if (const std::shared_ptr<LastWork> last_work = weak.lock()) {
+        const MutexLock work_lock(last_work->mutex);
+        if (!last_work->future.IsReady()) {
+          busy.push_back({last_work->stream_id, last_work->future});
         }
       }
     }
@@ -133,22 +152,26 @@ class HostStreamsDevice final : public internal::DeviceImpl {
   }
 
  private:
+  // Creates a stream and adds it to `last_work_by_stream_`.
   Ref<internal::StreamImpl> AddStream() {
     Ref<HostStream> stream = MakeRef<HostStream>(callbacks_);
     const MutexLock lock(mutex_);
-    // Sweeping only when the list would grow keeps the cost constant.
-    if (tails_.size() == tails_.capacity()) {
-      std::erase_if(tails_, [](const auto& tail) { return tail.expired(); });
-      tails_.reserve(2 * tails_.size());
+    // Drop the entries of destroyed streams. Doing so only when the vector is
+    // full keeps the amortised cost constant.
+    if (last_work_by_stream_.size() == last_work_by_stream_.capacity()) {
+      std::erase_if(last_work_by_stream_,
+                    [](const auto& last_work) { return last_work.expired(); });
+      last_work_by_stream_.reserve(2 * last_work_by_stream_.size());
     }
-    tails_.push_back(stream->tail());
+    last_work_by_stream_.push_back(stream->last_work());
     return stream;
   }
 
   const std::shared_ptr<Executor> callbacks_ =
       std::make_shared<ThreadPool>(kMaxCallbackThreads);
   Mutex mutex_;
-  std::vector<std::weak_ptr<Tail>> tails_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::weak_ptr<LastWork>> last_work_by_stream_
+      ABSL_GUARDED_BY(mutex_);
   const Ref<internal::StreamImpl> default_stream_ = AddStream();
 };
 

@@ -1,3 +1,5 @@
+// Lets an error choose the exit code of a program that fails with it.
+
 #ifndef TANDEM_CORE_ERRORS_EXIT_CODE_H_
 #define TANDEM_CORE_ERRORS_EXIT_CODE_H_
 
@@ -9,15 +11,17 @@
 
 namespace tandem {
 
+// The key of the Status payload that holds the exit code, in decimal.
 inline constexpr char kExitCodePayload[] = "tandem/exit_code";
 
-// Notes on an error the code with which a program should exit because of it.
+// Returns `error`, marked with the code with which the program should exit.
 inline absl::Status WithExitCode(absl::Status error, int code) {
   error.SetPayload(kExitCodePayload, absl::Cord(std::to_string(code)));
   return error;
 }
 
-// 0 for OK; otherwise the code noted by WithExitCode, or 1.
+// Returns 0 for OK. For an error, returns the code given to WithExitCode, or 1
+// if there was none.
 inline int ExitCodeOf(const absl::Status& status) {
   if (status.ok()) return 0;
   const auto payload = status.GetPayload(kExitCodePayload);

@@ -1,3 +1,6 @@
+// Implements core/status.h: errors made from other errors, errnos and
+// exceptions.
+
 #include "tandem/core/status.h"
 
 #include <exception>

@@ -3,11 +3,13 @@ load("//tools/build:defs.bzl", "tandem_library", "tandem_test")
 # Instruction sets older than AVX2 take the portable code, which halves the time to compile.
 HIGHWAY_TARGETS = ["-DHWY_DISABLED_TARGETS='(HWY_SSSE3|HWY_SSE4)'"]
 
+# Matches builds with Clang, which lacks two of the GCC options below.
 config_setting(
     name = "clang",
     flag_values = {"@bazel_tools//tools/cpp:compiler": "clang"},
 )
 
+# Elementwise arithmetic and reductions, vectorised with Highway for each instruction set.
 tandem_library(
     name = "kernels",
     srcs = [
@@ -22,7 +24,7 @@ tandem_library(
     copts = HIGHWAY_TARGETS + [
         "-ftree-vectorize",
         "-fno-trapping-math",
-        # Fusing would make results depend on the instruction set.
+        # Fused multiply-adds would make results depend on the instruction set.
         "-ffp-contract=off",
     ] + select({
         ":clang": [],
@@ -40,7 +42,7 @@ tandem_library(
         "combine/unchecked.h",
         "cpu/elementwise.h",
     ],
-    # Each source includes itself.
+    # Highway makes each of these sources include itself, once for each instruction set.
     textual_hdrs = [
         "cpu/elementwise.cc",
         "cpu/reduce.cc",
@@ -53,6 +55,7 @@ tandem_library(
     ],
 )
 
+# Runs the CPU kernels on every instruction set that this machine has.
 tandem_test(
     name = "kernels_test",
     srcs = ["kernels_test.cc"],

@@ -11,19 +11,27 @@
 
 namespace tandem::kernels {
 
-// It refers to the tensor, so make it in the call.
+// A tensor and the factor by which Combine multiplies it. A Term only refers to
+// its tensor, so write it in the call: `Combine(out, {{2, x}}, 0, stream)`.
 struct Term {
   double scale;
   const Tensor& tensor;
 };
 
-// Sets `out` to the sum of up to two terms, or to that of up to one and a
-// constant, in the order of `stream`, which is recorded on all.
+// Sets `out` to a sum of scaled tensors, element by element, in one of three
+// forms:
 //
-// The tensors are floating-point, of one shape and any strides. They are on the
-// stream's device and ready for work on it. A term may be `out` itself, but may
-// not overlap it otherwise. Two terms have the type of `out`. On a GPU, strided
-// tensors have at most 8 dimensions.
+//   out = constant                    (no terms)
+//   out = a * x + constant            (one term, of any floating-point type)
+//   out = a * x + b * y               (two terms of the type of `out`)
+//
+// With two terms, `constant` must be zero. The work runs in the order of
+// `stream`, which is recorded on all the tensors.
+//
+// The tensors are floating-point, and have one shape and any strides. They are
+// on the stream's device and ready for work on the stream. A term may be `out`
+// itself, but must not overlap it otherwise. On a GPU, strided tensors have at
+// most 8 dimensions.
 absl::Status Combine(const Tensor& out, std::initializer_list<Term> terms,
                      double constant, const Stream& stream);
 

@@ -1,3 +1,5 @@
+// Tests the CPU kernels against plain loops, on every instruction set.
+
 #include <array>
 #include <cmath>
 #include <cstring>
@@ -16,19 +18,21 @@ namespace {
 using ::testing::ElementsAre;
 using ::testing::IsNan;
 
-// Runs once for each instruction set that this machine has.
+// Runs each test once for each instruction set that this machine has.
 class KernelTest : public ::testing::TestWithParam<int64_t> {
  protected:
   KernelTest() { hwy::SetSupportedTargetsForTest(GetParam()); }
   ~KernelTest() override { hwy::SetSupportedTargetsForTest(0); }
 };
+
 INSTANTIATE_TEST_SUITE_P(
     Targets, KernelTest,
     ::testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
     [](const auto& target) { return hwy::TargetName(target.param); });
 
+// Converts `value` to any element type, Float16 and BFloat16 included.
 template <typename T>
-T Make(int value) {
+T FromInt(int value) {
   if constexpr (std::is_class_v<T>) {
     return T::FromFloat(static_cast<float>(value));
   } else {
@@ -36,8 +40,9 @@ T Make(int value) {
   }
 }
 
-// Exact, since the inputs are small integers.
-int Reference(ReduceOp op, const std::vector<int>& values) {
+// Returns the reduction of `values`. They are small integers, so every element
+// type gives exactly this result.
+int SerialReduce(ReduceOp op, const std::vector<int>& values) {
   int result = values[0];
   for (size_t i = 1; i < values.size(); ++i) {
     const int x = values[i];
@@ -50,12 +55,15 @@ int Reference(ReduceOp op, const std::vector<int>& values) {
                                   : result;
 }
 
+// Reduces the first `count` elements of `ranks` random buffers in place. Checks
+// that every buffer then holds the result of SerialReduce, and that the
+// elements after those are still zero.
 template <typename T>
 void CheckAgainstReference(ReduceOp op, int ranks, size_t count) {
   std::mt19937 random(ranks);
   const bool has_sign = std::is_signed_v<T> || std::is_class_v<T>;
-  const int most = std::is_same_v<T, bool> ? 1 : 5;
-  std::uniform_int_distribution<int> draw(has_sign ? -most : 0, most);
+  const int max_value = std::is_same_v<T, bool> ? 1 : 5;
+  std::uniform_int_distribution<int> draw(has_sign ? -max_value : 0, max_value);
   std::vector<std::array<T, 700>> buffers(ranks);
   std::array<T, 700> expected = {};
   for (size_t i = 0; i < count; ++i) {
@@ -63,9 +71,9 @@ void CheckAgainstReference(ReduceOp op, int ranks, size_t count) {
     for (int rank = 0; rank < ranks; ++rank) {
       // Multiples of `ranks` have a whole average.
       column[rank] = draw(random) * (op == ReduceOp::kAverage ? ranks : 1);
-      buffers[rank][i] = Make<T>(column[rank]);
+      buffers[rank][i] = FromInt<T>(column[rank]);
     }
-    expected[i] = Make<T>(Reference(op, column));
+    expected[i] = FromInt<T>(SerialReduce(op, column));
   }
   std::vector<void*> pointers;
   pointers.reserve(ranks);
@@ -92,6 +100,7 @@ TEST_P(KernelTest, EveryTypeAndReductionMatchesASerialLoop) {
                    << NameOf(op) << " of " << NameOf(dtype));
       VisitDType(dtype, [op]<typename T>(std::type_identity<T>) {
         for (const int ranks : {1, 2, 3}) {
+          // 643 elements span more than one block, and end in a partial vector.
           for (const size_t count : {0, 1, 643}) {
             CheckAgainstReference<T>(op, ranks, count);
           }

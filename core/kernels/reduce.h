@@ -9,9 +9,10 @@
 
 namespace tandem::kernels {
 
-// Combines `inputs` element by element, from first to last, and stores the
-// result to each of `outputs`. An output may be one of the inputs, but must not
-// overlap one otherwise. Half-precision types accumulate in float32.
+// Reduces the arrays `inputs`, each of `count` elements of host memory, element
+// by element from the first array to the last. Stores the result to each of
+// `outputs`. An output may be one of the inputs, but must not overlap one
+// otherwise. Half-precision types accumulate in float32.
 //
 // An element's result does not depend on its position, on `count` or on the
 // instruction set, which is chosen at run time.

@@ -1,6 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_library")
 
-# Thin owners of what the kernel provides: descriptors, mappings, sockets and processes.
+# Thin wrappers of what Linux provides: descriptors, memory mappings, sockets and processes.
 tandem_library(
     name = "os",
     srcs = [
@@ -30,6 +30,7 @@ tandem_library(
     ],
 )
 
+# TCP listeners, and the choice of a local address to listen on.
 tandem_library(
     name = "network",
     srcs = ["network.cc"],

@@ -10,42 +10,55 @@
 
 namespace tandem {
 
-// Keeps a thread looking for the next message for a short while before it
-// sleeps, since waking an idle core takes longer than a request on one host.
+// Decides for how long a thread polls for its next message before it sleeps. A
+// short spell of polling pays, since waking an idle core takes longer than a
+// whole request on one host.
 //
-// On a busy core the opposite holds: a yield gives away a whole time slice,
-// where a sleeper would be woken at once. After such a yield it takes a rest.
+//   busy_poller.Begin();
+//   while (!HasMessage() && busy_poller.Continue()) {}
+//   if (!HasMessage()) SleepUntilMessage();
+//
+// On a busy core the opposite holds: yielding between polls gives away a whole
+// time slice, whereas a sleeping thread would be woken at once. So after a
+// yield that took long, the poller backs off: for a while, Begin does nothing.
 //
 // Thread-compatible.
 class BusyPoller {
  public:
-  explicit BusyPoller(absl::Duration length) : length_(length) {}
+  // `duration` is how long polling lasts after each call to Begin.
+  explicit BusyPoller(absl::Duration duration) : duration_(duration) {}
 
-  // Says that a message is likely soon.
+  // Starts or extends a spell of polling, unless the poller is backing off.
+  // Call it when a message is likely to come soon.
   void Begin() {
-    if (rest_.Expired()) end_ = Deadline::After(length_);
+    if (back_off_until_.Expired()) poll_until_ = Deadline::After(duration_);
   }
 
-  // Lets other threads run, and returns whether to look again without sleeping.
+  // Returns false if the spell is over, and the caller should sleep. Otherwise
+  // yields to other threads and returns true, and the caller should poll again.
   bool Continue() {
-    if (end_.Expired()) return false;
-    const Stopwatch away;
+    if (poll_until_.Expired()) return false;
+    const Stopwatch yield_timer;
     sched_yield();
-    if (const absl::Duration lost = away.Elapsed(); lost > kLongYield) {
-      rest_ = Deadline::After(std::min(kRestFactor * lost, kLongestRest));
+    if (const absl::Duration yield_time = yield_timer.Elapsed();
+        yield_time > kLongYield) {
+      back_off_until_ =
+          Deadline::After(std::min(kBackOffFactor * yield_time, kMaxBackOff));
     }
     return true;
   }
 
  private:
+  // A yield that takes longer than this shows that the core is busy.
   static constexpr absl::Duration kLongYield = absl::Microseconds(500);
-  // So long yields take at most a twentieth of the time.
-  static constexpr int kRestFactor = 20;
-  static constexpr absl::Duration kLongestRest = absl::Milliseconds(100);
+  // A back-off lasts this many times as long as the yield that caused it, up to
+  // kMaxBackOff, so that long yields take about a twentieth of the time.
+  static constexpr int kBackOffFactor = 20;
+  static constexpr absl::Duration kMaxBackOff = absl::Milliseconds(100);
 
-  const absl::Duration length_;
-  Deadline end_ = Deadline::After(absl::ZeroDuration());
-  Deadline rest_ = end_;
+  const absl::Duration duration_;
+  Deadline poll_until_ = Deadline::After(absl::ZeroDuration());
+  Deadline back_off_until_ = poll_until_;
 };
 
 }  // namespace tandem

@@ -1,3 +1,5 @@
+// An owner for file descriptors, and blocking I/O on them.
+
 #ifndef TANDEM_CORE_OS_FD_H_
 #define TANDEM_CORE_OS_FD_H_
 
@@ -23,7 +25,8 @@ class Fd {
   }
   ~Fd();
 
-  // Takes the result of the system call `what`, or reports its errno.
+  // Takes ownership of `result`, which the system call named `what` has just
+  // returned. If that is negative, returns an error for errno instead.
   static absl::StatusOr<Fd> FromCall(int result, std::string_view what);
 
   int get() const { return fd_; }
@@ -36,13 +39,14 @@ class Fd {
   int fd_ = -1;
 };
 
-// Waits until `fd` has one of poll()'s `events`, an error or a hang-up.
+// Blocks until `fd` has one of poll()'s `events`, an error or a hang-up.
+// Returns DeadlineExceeded if `deadline` passes first.
 absl::Status AwaitReady(int fd, int events, Deadline deadline);
 
-// Writes all of `bytes` to a file, pipe or terminal.
+// Writes all of `bytes` to a file, pipe or terminal, however long that takes.
 absl::Status WriteAll(int fd, std::string_view bytes);
 
-// Reads a file from its start.
+// Returns all the content of a file, without using or changing its offset.
 absl::StatusOr<std::string> ReadWholeFile(int fd);
 
 }  // namespace tandem

@@ -40,7 +40,7 @@ size_t MaxFileBytes() {
 }
 
 absl::StatusOr<Fd> CreateMemoryFile(const char* label, size_t bytes) {
-  // The kernel would answer with a fatal signal.
+  // Beyond this limit, ftruncate would raise SIGXFSZ and kill the process.
   if (bytes > MaxFileBytes()) {
     return ResourceExhausted(
         "cannot make a memory file of %d bytes: ulimit -f allows %d", bytes,
@@ -60,7 +60,8 @@ absl::StatusOr<Fd> CreateMemoryFile(const char* label, size_t bytes) {
 }
 
 absl::StatusOr<Mapping> Mapping::Reserve(size_t bytes, size_t alignment) {
-  // A size that would wrap around must fail as any other huge one does.
+  // Map `alignment` extra bytes, and unmap those on either side of the aligned
+  // range. A size that would wrap around must fail as any other huge one does.
   const size_t padded = std::min(bytes, SIZE_MAX - alignment) + alignment;
   void* start = mmap(nullptr, padded, PROT_NONE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -77,9 +78,9 @@ absl::StatusOr<Mapping> Mapping::Reserve(size_t bytes, size_t alignment) {
 }
 
 absl::StatusOr<Mapping> Mapping::OfFile(int fd) {
-  struct stat facts = {};
-  if (fstat(fd, &facts) != 0) return SystemError("fstat of a memory file");
-  const auto bytes = static_cast<size_t>(facts.st_size);
+  struct stat file_info = {};
+  if (fstat(fd, &file_info) != 0) return SystemError("fstat of a memory file");
+  const auto bytes = static_cast<size_t>(file_info.st_size);
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                     MAP_SHARED | MAP_NORESERVE, fd, 0);
   if (data == MAP_FAILED) {
@@ -92,9 +93,9 @@ absl::StatusOr<Mapping> Mapping::OfFile(int fd) {
 
 absl::Status Mapping::Overlay(size_t offset, int fd, size_t file_offset,
                               size_t bytes) const {
-  struct stat facts = {};
-  if (fstat(fd, &facts) != 0) return SystemError("fstat of a memory file");
-  const auto file_bytes = static_cast<size_t>(facts.st_size);
+  struct stat file_info = {};
+  if (fstat(fd, &file_info) != 0) return SystemError("fstat of a memory file");
+  const auto file_bytes = static_cast<size_t>(file_info.st_size);
   if (offset > size_ || bytes > size_ - offset || file_offset > file_bytes ||
       bytes > file_bytes - file_offset) {
     return InvalidArgument(

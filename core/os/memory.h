@@ -1,3 +1,5 @@
+// The process's memory limits, memory files, and mappings.
+
 #ifndef TANDEM_CORE_OS_MEMORY_H_
 #define TANDEM_CORE_OS_MEMORY_H_
 
@@ -12,14 +14,15 @@ namespace tandem {
 size_t PageSize();
 size_t PhysicalMemoryBytes();
 
-// The most addresses that one allocator or group should reserve by default: a
-// quarter of what `ulimit -v` leaves, and at most 16 TiB.
+// Returns how many bytes of address space one allocator or group should reserve
+// at most by default: a quarter of what `ulimit -v` leaves, up to 16 TiB.
 size_t AddressBudget();
 
-// `ulimit -f`, which limits memory files too.
+// Returns the limit set by `ulimit -f`, which applies to memory files too.
 size_t MaxFileBytes();
 
-// `value` rounded to a multiple of `unit`, a power of two.
+// RoundDown and RoundUp round `value` to a multiple of `unit`, which must be a
+// power of two.
 constexpr size_t RoundDown(size_t value, size_t unit) {
   return value & ~(unit - 1);
 }
@@ -27,20 +30,21 @@ constexpr size_t RoundUp(size_t value, size_t unit) {
   return RoundDown(value + unit - 1, unit);
 }
 
-// Makes a nameless file in memory, which ends with its last descriptor or
-// mapping, after `kill -9` too. It takes memory only where it is written. Its
-// size is sealed, so that no holder can make another fault by shrinking it.
+// Creates a nameless file in memory (a memfd), which is freed with its last
+// descriptor or mapping, after `kill -9` too. It takes memory only where it is
+// written. Its size is sealed, so that no process can make another fault by
+// shrinking it. `label` shows in /proc.
 absl::StatusOr<Fd> CreateMemoryFile(const char* label, size_t bytes);
 
 // Owns a range of mapped addresses. Move-only.
 class Mapping {
  public:
-  // Private addresses with no access and no memory behind them, starting at a
-  // multiple of `alignment`.
+  // Reserves private addresses, with no access and no memory behind them, that
+  // start at a multiple of `alignment`.
   static absl::StatusOr<Mapping> Reserve(size_t bytes, size_t alignment);
 
-  // All of a memory file, shared, for reading and writing. It is left out of
-  // core dumps, which would otherwise fill in its holes.
+  // Maps all of a memory file, shared, for reading and writing. The mapping is
+  // left out of core dumps, which would otherwise fill in the file's holes.
   static absl::StatusOr<Mapping> OfFile(int fd);
 
   Mapping() = default;
@@ -57,8 +61,9 @@ class Mapping {
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
 
-  // Puts whole pages of a memory file at `offset`, shared, for reading and
-  // writing.
+  // Replaces the `bytes` bytes at `offset` in this mapping with those at
+  // `file_offset` in the memory file `fd`, shared, for reading and writing.
+  // Both ranges are whole pages.
   absl::Status Overlay(size_t offset, int fd, size_t file_offset,
                        size_t bytes) const;
 

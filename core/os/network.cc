@@ -24,6 +24,7 @@ struct Endpoint {
   int port;
 };
 
+// Returns the numeric address and the port of an IPv4 or IPv6 `address`.
 Endpoint ToEndpoint(const sockaddr* address) {
   std::array<char, NI_MAXHOST> host = {};
   std::array<char, NI_MAXSERV> port = {'0'};
@@ -35,6 +36,7 @@ Endpoint ToEndpoint(const sockaddr* address) {
   return {host.data(), std::stoi(port.data())};
 }
 
+// Returns the address and port to which `socket` is bound.
 Endpoint LocalEndpoint(const Fd& socket) {
   sockaddr_storage local = {};
   socklen_t length = sizeof(local);
@@ -42,11 +44,13 @@ Endpoint LocalEndpoint(const Fd& socket) {
   return ToEndpoint(reinterpret_cast<sockaddr*>(&local));
 }
 
-// Makes a socket and applies `attach`, which is bind or connect.
-absl::StatusOr<Fd> Attach(const std::string& address, const char* port,
-                          int type,
-                          int (*attach)(int, const sockaddr*, socklen_t),
-                          const char* action) {
+// Makes a nonblocking socket of `type`, and binds or connects it to a numeric
+// address. `action` words the error, as in "cannot `action` `address`".
+absl::StatusOr<Fd> OpenSocket(const std::string& address, const char* port,
+                              int type,
+                              int (*bind_or_connect)(int, const sockaddr*,
+                                                     socklen_t),
+                              const char* action) {
   const addrinfo hints = {.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV,
                           .ai_socktype = type};
   addrinfo* found = nullptr;
@@ -55,10 +59,10 @@ absl::StatusOr<Fd> Attach(const std::string& address, const char* port,
   }
   const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found,
                                                                  freeaddrinfo);
-  Fd attached(socket(found->ai_family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  if (attached.is_open() &&
-      attach(attached.get(), found->ai_addr, found->ai_addrlen) == 0) {
-    return attached;
+  Fd opened(socket(found->ai_family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (opened.is_open() &&
+      bind_or_connect(opened.get(), found->ai_addr, found->ai_addrlen) == 0) {
+    return opened;
   }
   const int error = errno;
   return SystemError(absl::StrFormat("cannot %s %s", action, address), error);
@@ -67,8 +71,8 @@ absl::StatusOr<Fd> Attach(const std::string& address, const char* port,
 }  // namespace
 
 absl::StatusOr<TcpListener> ListenTcp(const std::string& address) {
-  TANDEM_ASSIGN_OR_RETURN(Fd socket,
-                          Attach(address, "0", SOCK_STREAM, bind, "listen on"));
+  TANDEM_ASSIGN_OR_RETURN(
+      Fd socket, OpenSocket(address, "0", SOCK_STREAM, bind, "listen on"));
   if (listen(socket.get(), SOMAXCONN) != 0) return SystemError("listen");
   const int port = LocalEndpoint(socket).port;
   return TcpListener{std::move(socket), port};
@@ -114,8 +118,11 @@ absl::StatusOr<std::string> AddressOfInterface(std::string_view name) {
 }
 
 absl::StatusOr<std::string> AddressTowards(const std::string& address) {
-  TANDEM_ASSIGN_OR_RETURN(const Fd socket, Attach(address, "9", SOCK_DGRAM,
-                                                  connect, "find a route to"));
+  // Connecting a UDP socket only chooses a route. Any port would do; 9 is that
+  // of the discard service.
+  TANDEM_ASSIGN_OR_RETURN(
+      const Fd socket,
+      OpenSocket(address, "9", SOCK_DGRAM, connect, "find a route to"));
   return LocalEndpoint(socket).address;
 }
 

@@ -1,4 +1,5 @@
-// Listening on TCP, and choosing the address to do it on.
+// Listening on TCP, and choosing the address to listen on. "Numeric address"
+// means an IPv4 or IPv6 address as text, not a host name.
 
 #ifndef TANDEM_CORE_OS_NETWORK_H_
 #define TANDEM_CORE_OS_NETWORK_H_
@@ -17,17 +18,23 @@ struct TcpListener {
   int port;
 };
 
-// Listens on a numeric address alone, on a port that the kernel chooses.
+// Listens on the numeric `address` and no other, on a port that the kernel
+// chooses.
 absl::StatusOr<TcpListener> ListenTcp(const std::string& address);
+
+// Blocks until a client connects, and returns its socket, which is nonblocking
+// and has TCP_NODELAY set.
 absl::StatusOr<Fd> AcceptTcp(const Fd& listener, Deadline deadline);
 
-// The numeric address of a network interface: IPv4 if it has one, and otherwise
-// IPv6 that is not link-local.
+// Returns the numeric address of the network interface `name`: IPv4 if it has
+// one, and otherwise an IPv6 address that is not link-local.
 absl::StatusOr<std::string> AddressOfInterface(std::string_view name);
 
-// This host's address on the route to a numeric one. Nothing is sent.
+// Returns the address of this host from which it would reach the numeric
+// `address`. Nothing is sent.
 absl::StatusOr<std::string> AddressTowards(const std::string& address);
 
+// IsIpv6 and IsLoopback take a numeric address.
 inline bool IsIpv6(std::string_view address) {
   return address.find(':') != std::string_view::npos;
 }

@@ -19,6 +19,8 @@
 namespace tandem {
 namespace {
 
+// Returns this process's environment with `overrides` applied, as "NAME=value"
+// strings.
 std::vector<std::string> MergeEnvironment(
     const std::map<std::string, std::string>& overrides) {
   std::vector<std::string> merged;
@@ -34,6 +36,7 @@ std::vector<std::string> MergeEnvironment(
   return merged;
 }
 
+// Returns pointers into `strings` followed by null, the form that exec takes.
 std::vector<char*> NullTerminated(const std::vector<std::string>& strings) {
   std::vector<char*> pointers;
   pointers.reserve(strings.size() + 1);
@@ -44,19 +47,23 @@ std::vector<char*> NullTerminated(const std::vector<std::string>& strings) {
   return pointers;
 }
 
-// Runs between fork and exec, so it may only make async-signal-safe calls.
-// `descriptors` become 0, 1, 2 and so on. A failure's errno goes to `report`.
-[[noreturn]] void BecomeChild(pid_t parent, std::vector<int>& descriptors,
-                              int report, char* const* argv,
+// Sets up the forked child and executes the program. `descriptors` become 0, 1,
+// 2 and so on. On failure, writes errno to `error_pipe` and exits.
+//
+// This runs between fork and exec, so it may make only async-signal-safe calls.
+[[noreturn]] void ExecInChild(pid_t parent, std::vector<int>& descriptors,
+                              int error_pipe, char* const* argv,
                               char* const* envp) {
   setpgid(0, 0);
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (getppid() != parent) _exit(127);  // It died before the line above.
+  // If the parent died before the prctl, that signal will never come.
+  if (getppid() != parent) _exit(127);
 
   for (const int number : {SIGINT, SIGTERM, SIGQUIT, SIGPIPE}) {
     signal(number, SIG_DFL);
   }
-  // Outside the terminal's foreground group, writing to it could stop us.
+  // The child is outside the terminal's foreground group, so writing to the
+  // terminal could otherwise stop it.
   signal(SIGTTOU, SIG_IGN);
   sigset_t none;
   sigemptyset(&none);
@@ -64,7 +71,7 @@ std::vector<char*> NullTerminated(const std::vector<std::string>& strings) {
 
   // Move every source out of the way first, since one may be another's target.
   const int count = static_cast<int>(descriptors.size());
-  report = fcntl(report, F_DUPFD_CLOEXEC, count);
+  error_pipe = fcntl(error_pipe, F_DUPFD_CLOEXEC, count);
   for (int& fd : descriptors) fd = fcntl(fd, F_DUPFD_CLOEXEC, count);
   bool ready = true;
   for (int target = 0; target < count; ++target) {
@@ -73,7 +80,8 @@ std::vector<char*> NullTerminated(const std::vector<std::string>& strings) {
   }
   if (ready) execvpe(argv[0], argv, envp);
   const int error = errno;
-  [[maybe_unused]] const ssize_t written = write(report, &error, sizeof(error));
+  [[maybe_unused]] const ssize_t written =
+      write(error_pipe, &error, sizeof(error));
   _exit(127);
 }
 
@@ -81,8 +89,11 @@ int OpenPidFd(pid_t pid) {
   return static_cast<int>(syscall(SYS_pidfd_open, pid, 0));
 }
 
+// Kills the process group of the child `pid`, waits for the child, and returns
+// how it ended.
 ExitStatus Reap(pid_t pid) {
-  // Until it is reaped its number cannot be reused, so this hits no stranger.
+  // The pid cannot be reused until the child is reaped, so this cannot reach an
+  // unrelated group.
   kill(-pid, SIGKILL);
   int status = 0;
   if (TEMP_FAILURE_RETRY(waitpid(pid, &status, 0)) < 0) return {.code = 255};
@@ -132,20 +143,20 @@ absl::StatusOr<Process> Process::Spawn(const Options& options) {
 
   std::array<int, 2> ends;
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return SystemError("pipe");
-  const Fd report(ends[0]);
-  Fd child_report(ends[1]);
+  const Fd error_pipe(ends[0]);
+  Fd child_error_pipe(ends[1]);
   const pid_t parent = getpid();
   const pid_t pid = fork();
   if (pid < 0) return SystemError("fork");
   if (pid == 0) {
-    BecomeChild(parent, descriptors, child_report.get(), argv.data(),
+    ExecInChild(parent, descriptors, child_error_pipe.get(), argv.data(),
                 envp.data());
   }
-  child_report = Fd();
+  child_error_pipe = Fd();
 
   // A successful exec closes the pipe with nothing written.
   int error = 0;
-  if (TEMP_FAILURE_RETRY(read(report.get(), &error, sizeof(error))) > 0) {
+  if (TEMP_FAILURE_RETRY(read(error_pipe.get(), &error, sizeof(error))) > 0) {
     Reap(pid);
     return SystemError(absl::StrFormat("cannot run %s", options.command[0]),
                        error);
@@ -166,7 +177,7 @@ Process::~Process() {
 
 void Process::Signal(int signal) const {
   if (exit_status_) return;
-  // A process that has moved to another group still gets it.
+  // A child that has moved to another group needs a signal of its own.
   if (getpgid(pid_) != pid_) kill(pid_, signal);
   kill(-pid_, signal);
 }

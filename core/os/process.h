@@ -1,3 +1,5 @@
+// Starting, signalling and waiting for processes.
+
 #ifndef TANDEM_CORE_OS_PROCESS_H_
 #define TANDEM_CORE_OS_PROCESS_H_
 
@@ -18,30 +20,33 @@ namespace tandem {
 struct ExitStatus {
   bool ok() const { return signal == 0 && code == 0; }
 
-  // As a shell reports it: the exit code, or 128 plus the signal.
+  // Returns the status as a shell reports it: the exit code, or 128 plus the
+  // signal.
   int shell_code() const { return signal == 0 ? code : 128 + signal; }
 
-  // As "exited with code 3" or "was killed by SIGKILL".
+  // Returns text like "exited with code 3" or "was killed by SIGKILL".
   std::string Describe() const;
 
   int code = 0;
-  int signal = 0;
+  int signal = 0;  // The signal that killed the process, or 0 if it exited.
 };
 
-// As "SIGTERM".
+// Returns a name like "SIGTERM".
 std::string SignalName(int signal);
 
-// Whether any process has exited, reaped or not.
+// Returns whether the process `pid` has exited, whether or not it has been
+// reaped. It need not be a child of this one.
 bool HasEnded(pid_t pid);
 
-// The path of the running program.
+// Returns the path of the running program.
 absl::StatusOr<std::string> ThisProgram();
 
-// A child process, which leads a process group of its own and reads /dev/null.
+// Owns a child process. The child leads a Unix process group of its own, and
+// its standard input is /dev/null.
 //
-// It is killed when this object or the thread that spawned it ends, after
-// `kill -9` too. Its own children end with it, unless they left the group or
-// this process was killed outright.
+// The child is killed when this object is destroyed or the thread that spawned
+// it ends, after `kill -9` too. Its own children end with it, unless they have
+// left its group or this process was killed outright.
 //
 // Move-only and thread-compatible.
 class Process {
@@ -49,13 +54,14 @@ class Process {
   struct Options {
     // The program, looked up on PATH if it has no slash, and its arguments.
     std::vector<std::string> command;
-    // Set on top of this process's environment.
+    // Variables to set on top of this process's environment.
     std::map<std::string, std::string> environment;
-    // Descriptors to become the child's 1, 2, 3 and so on. It otherwise shares
-    // this process's output.
+    // Descriptors to become the child's 1, 2, 3 and so on. Without them, the
+    // child shares this process's standard output and error.
     std::vector<int> outputs;
   };
 
+  // Starts the child. Fails if the program cannot be executed.
   static absl::StatusOr<Process> Spawn(const Options& options);
 
   Process(Process&&) noexcept = default;
@@ -64,16 +70,18 @@ class Process {
 
   pid_t pid() const { return pid_; }
 
-  // Becomes readable when the process ends.
+  // Returns a descriptor that becomes readable when the child ends.
   int exit_fd() const { return pidfd_.get(); }
 
-  // Signals the whole process group. Does nothing once the process has ended.
+  // Sends `signal` to the child's whole process group. Does nothing once Wait
+  // has seen the child end.
   void Signal(int signal) const;
 
-  // Sends SIGSTOP, and returns once the process has stopped or ended.
+  // Sends SIGSTOP, and blocks until the child has stopped or ended.
   void Stop() const;
 
-  // Returns how the process ended, or nothing if it still runs at `deadline`.
+  // Blocks until the child ends, kills what is left of its group, and returns
+  // how the child ended. Returns nullopt if it still runs at `deadline`.
   std::optional<ExitStatus> Wait(Deadline deadline);
 
  private:
@@ -81,6 +89,7 @@ class Process {
 
   pid_t pid_;
   Fd pidfd_;
+  // Set once the child has been reaped.
   std::optional<ExitStatus> exit_status_;
 };
 

@@ -26,6 +26,7 @@ constexpr int kSocketType = SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 using AddressList = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
+// Calls getaddrinfo for stream sockets, with the AI_* options in `flags`.
 absl::StatusOr<AddressList> LookUp(const std::string& host, int port,
                                    int flags) {
   const addrinfo hints = {.ai_flags = flags | AI_NUMERICSERV,
@@ -40,6 +41,8 @@ absl::StatusOr<AddressList> LookUp(const std::string& host, int port,
                                       host, gai_strerror(error)));
 }
 
+// Looks up `host` and returns its addresses as text. Unless `flags` has
+// AI_NUMERICHOST, this may block for as long as the name service takes.
 absl::StatusOr<std::vector<std::string>> NumericAddresses(
     const std::string& host, int flags) {
   TANDEM_ASSIGN_OR_RETURN(const AddressList list, LookUp(host, 0, flags));
@@ -58,15 +61,20 @@ absl::StatusOr<std::vector<std::string>> NumericAddresses(
   return addresses;
 }
 
+// Returns the error for a connection that failed with the errno `error_number`,
+// or with 0, that the peer closed.
 absl::Status Disconnected(int error_number) {
   return absl::UnavailableError(error_number == 0
                                     ? "the connection was closed"
                                     : std::strerror(error_number));
 }
 
-// Repeats a nonblocking send or receive until it moves a byte.
-absl::StatusOr<size_t> Transfer(const Fd& socket, int event, Deadline deadline,
-                                absl::FunctionRef<ssize_t()> attempt) {
+// Repeats `attempt`, a nonblocking send or receive, until it moves at least one
+// byte, and returns how many it moved. Between attempts, waits for the poll()
+// event `event`.
+absl::StatusOr<size_t> RetryUntilProgress(
+    const Fd& socket, int event, Deadline deadline,
+    absl::FunctionRef<ssize_t()> attempt) {
   while (true) {
     const ssize_t count = attempt();
     if (count > 0) return count;
@@ -79,8 +87,9 @@ absl::StatusOr<size_t> Transfer(const Fd& socket, int event, Deadline deadline,
   }
 }
 
-// A client that retries a local port with no listener is sooner or later given
-// that very port as its own, and TCP then connects it to itself.
+// Returns whether both ends of `socket` are the same. A client that keeps
+// retrying a port of its own host with no listener is sooner or later given
+// that very port as its source, and TCP then connects it to itself.
 bool IsConnectedToItself(const Fd& socket) {
   sockaddr_storage local = {};
   sockaddr_storage remote = {};
@@ -93,21 +102,22 @@ bool IsConnectedToItself(const Fd& socket) {
                      length) == 0;
 }
 
-// Makes a local socket and applies `attach`, which is bind or connect.
-absl::StatusOr<Fd> AttachLocal(std::string_view name,
-                               int (*attach)(int, const sockaddr*, socklen_t)) {
+// Makes a local socket, and binds or connects it to the abstract name `name`.
+absl::StatusOr<Fd> OpenLocalSocket(std::string_view name,
+                                   int (*bind_or_connect)(int, const sockaddr*,
+                                                          socklen_t)) {
   sockaddr_un address = {.sun_family = AF_UNIX};
   if (name.size() >= sizeof(address.sun_path)) {
     return InvalidArgument("the socket name \"%s\" is too long", name);
   }
-  name.copy(address.sun_path + 1,
-            name.size());  // A leading zero makes it abstract.
+  // A leading zero byte puts the name in the abstract namespace.
+  name.copy(address.sun_path + 1, name.size());
   const auto length =
       static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + name.size());
   TANDEM_ASSIGN_OR_RETURN(
       Fd local, Fd::FromCall(socket(AF_UNIX, kSocketType, 0), "socket"));
-  if (attach(local.get(), reinterpret_cast<const sockaddr*>(&address),
-             length) != 0) {
+  if (bind_or_connect(local.get(), reinterpret_cast<const sockaddr*>(&address),
+                      length) != 0) {
     return SystemError(absl::StrFormat("local socket %s", name));
   }
   return local;
@@ -121,7 +131,8 @@ bool PeerIsSameUser(const Fd& socket) {
          peer.uid == geteuid();
 }
 
-// One byte of data, with room beside it for one descriptor.
+// The buffers for sending or receiving one descriptor, which must travel with
+// at least one byte of data.
 struct FdMessage {
   char byte = 0;
   iovec data = {&byte, 1};
@@ -146,15 +157,16 @@ absl::StatusOr<std::vector<std::string>> Resolve(std::string_view host,
       numeric.ok()) {
     return numeric;
   }
-  // A name look-up cannot be interrupted, so a thread that can be left does it.
+  // getaddrinfo cannot be interrupted, so it runs on a thread that can be
+  // abandoned at the deadline.
   Promise<std::vector<std::string>> promise;
   const auto addresses = promise.future();
-  auto look_up = [name = std::string(host),
+  auto resolve = [name = std::string(host),
                   promise = std::move(promise)]() mutable {
     promise.Set(NumericAddresses(name, 0));
   };
   TANDEM_ASSIGN_OR_RETURN(std::thread thread,
-                          StartThread("tandem-resolve", std::move(look_up)));
+                          StartThread("tandem-resolve", std::move(resolve)));
   if (!addresses.WaitFor(deadline.Remaining())) {
     thread.detach();
     return DeadlineExceeded("timed out resolving the host \"%s\"", host);
@@ -172,7 +184,8 @@ absl::StatusOr<Fd> ConnectTcp(const std::string& address, int port,
       Fd::FromCall(socket(target->ai_family, kSocketType, 0), "socket"));
   const int on = 1;
   setsockopt(tcp.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
-  // So that a connection to itself never keeps the server from binding.
+  // Without this, a socket that has connected to itself could keep the server
+  // from binding that port.
   setsockopt(tcp.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
   int error =
       connect(tcp.get(), target->ai_addr, target->ai_addrlen) == 0 ? 0 : errno;
@@ -187,7 +200,7 @@ absl::StatusOr<Fd> ConnectTcp(const std::string& address, int port,
 }
 
 absl::StatusOr<Fd> ListenLocal(std::string_view name) {
-  TANDEM_ASSIGN_OR_RETURN(Fd listener, AttachLocal(name, bind));
+  TANDEM_ASSIGN_OR_RETURN(Fd listener, OpenLocalSocket(name, bind));
   if (listen(listener.get(), SOMAXCONN) != 0) return SystemError("listen");
   return listener;
 }
@@ -207,7 +220,7 @@ absl::StatusOr<Fd> AcceptLocal(const Fd& listener, Deadline deadline) {
 }
 
 absl::StatusOr<Fd> ConnectLocal(std::string_view name) {
-  TANDEM_ASSIGN_OR_RETURN(Fd peer, AttachLocal(name, connect));
+  TANDEM_ASSIGN_OR_RETURN(Fd peer, OpenLocalSocket(name, connect));
   if (!PeerIsSameUser(peer)) {
     return absl::PermissionDeniedError(
         absl::StrFormat("local socket %s belongs to another user", name));
@@ -220,8 +233,9 @@ absl::Status Send(const Fd& socket, std::string_view bytes, Deadline deadline) {
     return send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
   };
   while (!bytes.empty()) {
-    TANDEM_ASSIGN_OR_RETURN(const size_t count,
-                            Transfer(socket, POLLOUT, deadline, attempt));
+    TANDEM_ASSIGN_OR_RETURN(
+        const size_t count,
+        RetryUntilProgress(socket, POLLOUT, deadline, attempt));
     bytes.remove_prefix(count);
   }
   return absl::OkStatus();
@@ -229,7 +243,7 @@ absl::Status Send(const Fd& socket, std::string_view bytes, Deadline deadline) {
 
 absl::StatusOr<size_t> ReceiveSome(const Fd& socket, absl::Span<char> buffer,
                                    Deadline deadline) {
-  return Transfer(socket, POLLIN, deadline, [&] {
+  return RetryUntilProgress(socket, POLLIN, deadline, [&] {
     return recv(socket.get(), buffer.data(), buffer.size(), 0);
   });
 }
@@ -254,7 +268,7 @@ absl::Status SendFd(const Fd& socket, int fd, Deadline deadline) {
   const auto attempt = [&] {
     return sendmsg(socket.get(), &message.header, MSG_NOSIGNAL);
   };
-  return Transfer(socket, POLLOUT, deadline, attempt).status();
+  return RetryUntilProgress(socket, POLLOUT, deadline, attempt).status();
 }
 
 absl::StatusOr<Fd> ReceiveFd(const Fd& socket, Deadline deadline) {
@@ -262,7 +276,8 @@ absl::StatusOr<Fd> ReceiveFd(const Fd& socket, Deadline deadline) {
   const auto attempt = [&] {
     return recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC);
   };
-  TANDEM_RETURN_IF_ERROR(Transfer(socket, POLLIN, deadline, attempt).status());
+  TANDEM_RETURN_IF_ERROR(
+      RetryUntilProgress(socket, POLLIN, deadline, attempt).status());
   const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS ||
       rights->cmsg_len != CMSG_LEN(sizeof(int))) {

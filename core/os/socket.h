@@ -1,5 +1,5 @@
-// Stream sockets whose every wait has a deadline. A peer that has gone gives
-// Unavailable, never SIGPIPE.
+// TCP and local (Unix-domain) stream sockets, whose every wait has a deadline.
+// A peer that has gone causes the error Unavailable, never SIGPIPE.
 
 #ifndef TANDEM_CORE_OS_SOCKET_H_
 #define TANDEM_CORE_OS_SOCKET_H_
@@ -17,11 +17,11 @@
 
 namespace tandem {
 
-// As "host:80" or "[::1]:80".
+// Formats an address like "host:80" or "[::1]:80".
 std::string HostPort(std::string_view host, int port);
 
-// Returns the numeric addresses of `host`, in both IP families. Unavailable
-// means that the name service may know it later.
+// Returns the numeric addresses of `host`, in both IP families. The error
+// Unavailable means that the name service failed for now, and a retry may work.
 absl::StatusOr<std::vector<std::string>> Resolve(std::string_view host,
                                                  Deadline deadline);
 
@@ -29,27 +29,36 @@ absl::StatusOr<std::vector<std::string>> Resolve(std::string_view host,
 absl::StatusOr<Fd> ConnectTcp(const std::string& address, int port,
                               Deadline deadline);
 
-// Local sockets have names in Linux's abstract namespace, which leave no file
-// behind. Both ends admit only processes of the same user.
+// Listens on a local socket. `name` is in Linux's abstract namespace, so no
+// file is left behind.
 absl::StatusOr<Fd> ListenLocal(std::string_view name);
+
+// Blocks until a process of the same user connects, and returns its socket.
+// Connections from other users are closed.
 absl::StatusOr<Fd> AcceptLocal(const Fd& listener, Deadline deadline);
+
+// Makes one attempt to connect to a local socket. Fails if the listener belongs
+// to another user.
 absl::StatusOr<Fd> ConnectLocal(std::string_view name);
 
+// Blocks until all of `bytes` have been sent.
 absl::Status Send(const Fd& socket, std::string_view bytes, Deadline deadline);
 
-// Receives at least one byte, and returns how many.
+// Blocks until at least one byte has been received, and returns how many were.
 absl::StatusOr<size_t> ReceiveSome(const Fd& socket, absl::Span<char> buffer,
                                    Deadline deadline);
 
-// Fills `buffer`.
+// Blocks until all of `buffer` has been filled.
 absl::Status Receive(const Fd& socket, absl::Span<char> buffer,
                      Deadline deadline);
 
-// Passes a copy of a descriptor over a local socket.
+// Sends a copy of the descriptor `fd` over a local socket.
 absl::Status SendFd(const Fd& socket, int fd, Deadline deadline);
+
+// Receives a descriptor that the peer sent with SendFd.
 absl::StatusOr<Fd> ReceiveFd(const Fd& socket, Deadline deadline);
 
-// Whether the other end has been closed. Does not wait.
+// Returns whether the other end has been closed. Does not wait.
 bool HasHungUp(const Fd& socket);
 
 }  // namespace tandem

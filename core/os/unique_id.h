@@ -8,7 +8,8 @@
 
 namespace tandem {
 
-// 24 hexadecimal digits that no other process will choose or can guess.
+// Returns 24 random hexadecimal digits, which no other process will choose or
+// can guess.
 inline std::string UniqueId() {
   std::random_device random("/dev/urandom");
   return absl::StrFormat("%08x%08x%08x", random(), random(), random());

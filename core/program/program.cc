@@ -1,3 +1,5 @@
+// Implements RunProgram, from core/program.h.
+
 #include "tandem/core/program.h"
 
 #include <unistd.h>
@@ -19,7 +21,9 @@
 namespace tandem {
 namespace {
 
-// Abseil's own --help exits with 1 and leaves out flags defined in libraries.
+// Prints `usage` and every flag but Abseil's own, sorted by name. Abseil's
+// --help will not do: it exits with 1, and leaves out flags defined in
+// libraries.
 void PrintHelp(std::string_view usage) {
   std::map<std::string, const absl::CommandLineFlag*> flags;
   for (const auto& [name, flag] : absl::GetAllFlags()) {
@@ -34,23 +38,26 @@ void PrintHelp(std::string_view usage) {
   }
 }
 
-absl::Status ReturnToUsersFolder() {
+// Changes to the folder in which the user typed `bazel run`, if they did.
+absl::Status ChangeToUsersFolder() {
   constexpr char kVariable[] = "BUILD_WORKING_DIRECTORY";
   const char* folder = std::getenv(kVariable);
   if (folder != nullptr && chdir(folder) != 0) return SystemError(folder);
-  unsetenv(kVariable);  // Children start where their parent puts them.
+  // Unset it so that child processes stay in the folder that they start in.
+  unsetenv(kVariable);
   return absl::OkStatus();
 }
 
+// Does the work of RunProgram, apart from reporting the result.
 absl::Status Run(int argc, char** argv, const ProgramOptions& options,
                  absl::FunctionRef<absl::Status(const CommandLine&)> body) {
-  const auto is = [](std::string_view text) {
+  const auto equals = [](std::string_view text) {
     return [text](const char* word) { return word == text; };
   };
   char** const end = argv + argc;
-  char** const flags_end = std::find_if(argv, end, is("--"));
-  if (std::any_of(argv, flags_end, is("--help")) ||
-      std::any_of(argv, flags_end, is("-h"))) {
+  char** const flags_end = std::find_if(argv, end, equals("--"));
+  if (std::any_of(argv, flags_end, equals("--help")) ||
+      std::any_of(argv, flags_end, equals("-h"))) {
     PrintHelp(options.usage);
     return absl::OkStatus();
   }
@@ -60,13 +67,16 @@ absl::Status Run(int argc, char** argv, const ProgramOptions& options,
       .operands = {flags_end == end ? end : flags_end + 1, end}};
   TANDEM_ASSIGN_OR_RETURN(line.command[0], ThisProgram());
   absl::SetProgramUsageMessage(std::string(options.usage));
-  const std::vector<char*> stray =
+  // The first of these is the program's name.
+  const std::vector<char*> positional =
       absl::ParseCommandLine(static_cast<int>(flags_end - argv), argv);
-  if (stray.size() > 1 || (!options.takes_operands && !line.operands.empty())) {
-    return InvalidArgument("unexpected argument \"%s\"; see --help",
-                           stray.size() > 1 ? stray[1] : line.operands[0]);
+  if (positional.size() > 1 ||
+      (!options.takes_operands && !line.operands.empty())) {
+    return InvalidArgument(
+        "unexpected argument \"%s\"; see --help",
+        positional.size() > 1 ? positional[1] : line.operands[0]);
   }
-  TANDEM_RETURN_IF_ERROR(ReturnToUsersFolder());
+  TANDEM_RETURN_IF_ERROR(ChangeToUsersFolder());
   return body(line);
 }
 

@@ -1,3 +1,5 @@
+// Implements core/dlpack.h: conversion of tensors to and from DLPack.
+
 #include "tandem/core/dlpack.h"
 
 #include <algorithm>
@@ -11,11 +13,13 @@
 namespace tandem {
 namespace {
 
-// Named kDLBool from DLPack 0.8 on.
+// The type code of bool, which DLPack names kDLBool only from version 0.8 on.
 constexpr uint8_t kBoolCode = 6;
 
+// The most dimensions that an imported tensor may have.
 constexpr int kMaxDims = 64;
 
+// The DLPack type code of each DType. DLPack states the width separately.
 constexpr auto kTypeCodes = std::to_array<std::pair<DType, uint8_t>>({
     {DType::kFloat32, kDLFloat},
     {DType::kFloat64, kDLFloat},
@@ -49,6 +53,7 @@ absl::StatusOr<DType> FromDlpackType(DLDataType type) {
                        type.code, type.bits, type.lanes);
 }
 
+// Fails unless memory at the DLPack location `where` belongs to `device`.
 absl::Status CheckDevice(DLDevice where, const Device& device) {
   const bool on_host =
       where.device_type == kDLCPU || where.device_type == kDLCUDAHost;
@@ -66,15 +71,18 @@ absl::Status CheckDevice(DLDevice where, const Device& device) {
       device.name());
 }
 
-// What a lent DLManagedTensor points into.
-struct Loan {
+// Owns everything that an exported DLManagedTensor points to, and the
+// DLManagedTensor itself, until the receiver calls its deleter.
+struct ExportedTensor {
   Tensor tensor;
   Dims shape;
   Dims strides;
   DLManagedTensor managed = {.dl_tensor = {.device = {kDLCPU}}};
 };
 
-absl::StatusOr<Tensor> Adopt(DLManagedTensor* managed, const Stream& stream) {
+// Does the work of FromDlpack, which adds its name to any error.
+absl::StatusOr<Tensor> ImportTensor(DLManagedTensor* managed,
+                                    const Stream& stream) {
   if (managed == nullptr) return InvalidArgument("the tensor is null");
   const DLTensor& source = managed->dl_tensor;
   TANDEM_RETURN_IF_ERROR(CheckDevice(source.device, stream.device()));
@@ -98,7 +106,8 @@ absl::StatusOr<Tensor> Adopt(DLManagedTensor* managed, const Stream& stream) {
                            ? nullptr
                            : static_cast<char*>(source.data) +
                                  source.byte_offset - footprint.bytes_before;
-  // Checked on borrowed memory first, so that an error calls no deleter.
+  // Validate the view on borrowed memory first, so that an error does not call
+  // the deleter.
   TANDEM_RETURN_IF_ERROR(Tensor::View(Storage::Borrow(lowest, footprint.bytes),
                                       shape, strides, footprint.bytes_before,
                                       dtype)
@@ -129,28 +138,29 @@ absl::StatusOr<DLManagedTensor*> ToDlpack(const Tensor& tensor,
   tensor.RecordStream(consumer);
 
   const Device device = producer.device();
-  auto* loan = new Loan{tensor,
-                        {tensor.shape().begin(), tensor.shape().end()},
-                        {tensor.strides().begin(), tensor.strides().end()}};
-  loan->managed = {
+  auto* exported =
+      new ExportedTensor{tensor,
+                         {tensor.shape().begin(), tensor.shape().end()},
+                         {tensor.strides().begin(), tensor.strides().end()}};
+  exported->managed = {
       .dl_tensor = {.data = tensor.data(),
                     .device = {device.has_host_memory() ? kDLCPU : kDLCUDA,
                                device.index()},
                     .ndim = tensor.ndim(),
                     .dtype = ToDlpackType(tensor.dtype()),
-                    .shape = loan->shape.data(),
-                    .strides = loan->strides.data(),
+                    .shape = exported->shape.data(),
+                    .strides = exported->strides.data(),
                     .byte_offset = 0},
-      .manager_ctx = loan,
+      .manager_ctx = exported,
       .deleter = [](DLManagedTensor* self) {
-        delete static_cast<Loan*>(self->manager_ctx);
+        delete static_cast<ExportedTensor*>(self->manager_ctx);
       }};
-  return &loan->managed;
+  return &exported->managed;
 }
 
 absl::StatusOr<Tensor> FromDlpack(DLManagedTensor* managed,
                                   const Stream& stream) {
-  absl::StatusOr<Tensor> tensor = Adopt(managed, stream);
+  absl::StatusOr<Tensor> tensor = ImportTensor(managed, stream);
   if (!tensor.ok()) return Annotate(tensor.status(), "FromDlpack");
   return tensor;
 }

@@ -1,3 +1,6 @@
+// Tests the import and export of tensors through DLPack, and the strided views
+// on which import relies.
+
 #include "tandem/core/dlpack.h"
 
 #include <array>
@@ -14,9 +17,11 @@ using absl::StatusCode;
 using test::FailsWith;
 using ::testing::ElementsAre;
 
-// A 2 by 3 tensor of another library.
+// Provides `foreign_`, a 2 by 3 tensor of int32 as another library would export
+// it. Its deleter counts its calls in `deletions_`.
 class DlpackTest : public ::testing::Test {
  protected:
+  // Returns the elements of `tensor` in row-major order.
   static std::vector<int> ElementsOf(const Tensor& tensor) {
     const Tensor packed = tensor.Clone().value();
     return {packed.data<int>(), packed.data<int>() + packed.numel()};
@@ -26,15 +31,15 @@ class DlpackTest : public ::testing::Test {
   std::array<int64_t, 2> shape_ = {2, 3};
   std::array<int64_t, 2> strides_ = {};
   int deletions_ = 0;
-  DLManagedTensor theirs_ = {
+  DLManagedTensor foreign_ = {
       {values_.data(), {kDLCPU, 0}, 2, {kDLInt, 32, 1}, shape_.data()},
       &deletions_,
       [](DLManagedTensor* self) { ++*static_cast<int*>(self->manager_ctx); }};
 };
 
 TEST_F(DlpackTest, DeleterRunsOnceAfterTheLastView) {
-  theirs_.dl_tensor.byte_offset = sizeof(int);
-  std::optional<Tensor> row = FromDlpack(&theirs_)->Slice(0, 1, 2).value();
+  foreign_.dl_tensor.byte_offset = sizeof(int);
+  std::optional<Tensor> row = FromDlpack(&foreign_)->Slice(0, 1, 2).value();
   EXPECT_THAT(ElementsOf(*row), ElementsAre(4, 5, 6));
   EXPECT_EQ(deletions_, 0);
   row.reset();
@@ -42,32 +47,33 @@ TEST_F(DlpackTest, DeleterRunsOnceAfterTheLastView) {
 }
 
 TEST_F(DlpackTest, StridesMayBeNegativeOrZero) {
-  theirs_.dl_tensor.strides = strides_.data();
-  theirs_.dl_tensor.data = &values_[4];
+  foreign_.dl_tensor.strides = strides_.data();
+  foreign_.dl_tensor.data = &values_[4];
   strides_ = {1, -2};
-  ASSERT_OK_AND_ASSIGN(const Tensor reversed, FromDlpack(&theirs_));
+  ASSERT_OK_AND_ASSIGN(const Tensor reversed, FromDlpack(&foreign_));
   EXPECT_THAT(ElementsOf(reversed), ElementsAre(4, 2, 0, 5, 3, 1));
   EXPECT_EQ(reversed.storage().data(), values_.data());
   EXPECT_EQ(reversed.storage().size(), 6 * sizeof(int));
   strides_ = {0, 1};
-  EXPECT_THAT(ElementsOf(FromDlpack(&theirs_).value()),
+  EXPECT_THAT(ElementsOf(FromDlpack(&foreign_).value()),
               ElementsAre(4, 5, 6, 4, 5, 6));
 }
 
 TEST_F(DlpackTest, ScalarsAndEmptyTensorsNeedNoShapeOrData) {
-  DLManagedTensor scalar = theirs_;
+  DLManagedTensor scalar = foreign_;
   scalar.dl_tensor.ndim = 0;
   scalar.dl_tensor.shape = nullptr;
   scalar.deleter = nullptr;
   EXPECT_EQ(FromDlpack(&scalar).value().numel(), 1);
   shape_ = {0, 3};
-  theirs_.dl_tensor.data = nullptr;
-  EXPECT_EQ(FromDlpack(&theirs_).value().numel(), 0);
+  foreign_.dl_tensor.data = nullptr;
+  EXPECT_EQ(FromDlpack(&foreign_).value().numel(), 0);
 }
 
 TEST_F(DlpackTest, RefusedTensorStaysTheCallers) {
+  // Imports a copy of `foreign_` that `change` has made invalid.
   const auto import_with = [&](const std::function<void(DLTensor&)>& change) {
-    DLManagedTensor changed = theirs_;
+    DLManagedTensor changed = foreign_;
     change(changed.dl_tensor);
     return FromDlpack(&changed).status();
   };

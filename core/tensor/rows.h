@@ -1,4 +1,5 @@
-// The one loop over strided tensors, on which elementwise operations are built.
+// Building blocks for elementwise operations on the host: a loop over strided
+// tensors, and a way to run such a loop in stream order.
 
 #ifndef TANDEM_CORE_TENSOR_ROWS_H_
 #define TANDEM_CORE_TENSOR_ROWS_H_
@@ -13,7 +14,7 @@
 
 namespace tandem {
 
-// Evenly spaced elements of a tensor.
+// A run of evenly spaced elements of a tensor. `stride` is in elements.
 template <typename T>
 struct Row {
   T& operator[](int64_t index) const { return data[index * stride]; }
@@ -22,9 +23,10 @@ struct Row {
   int64_t stride;
 };
 
-// Walks `tensors`, which have one shape and elements of type T, in row-major
-// order. Calls `visit(const std::array<Row<T>, N>&, int64_t length)` with rows
-// that are as long as their strides allow: contiguous tensors make one.
+// Walks `tensors`, which have one shape and elements of type T, together in
+// row-major order. Calls `visit(const std::array<Row<T>, N>&, int64_t length)`
+// with one row of each tensor at a time. Rows are as long as the strides allow,
+// so contiguous tensors take a single call.
 template <typename T, size_t N, typename F>
 void ForEachRow(const std::array<const Tensor*, N>& tensors, F visit) {
   if (tensors[0]->numel() == 0) return;
@@ -32,23 +34,25 @@ void ForEachRow(const std::array<const Tensor*, N>& tensors, F visit) {
   std::array<Row<T>, N> rows;
   for (size_t i = 0; i < N; ++i) rows[i] = {tensors[i]->template data<T>(), 1};
 
-  // Merge inner dimensions into the row for as long as each continues it.
+  // Merge dimensions into the row, innermost first, for as long as the elements
+  // of every tensor stay evenly spaced.
   int64_t length = 1;
   size_t outer_dims = shape.size();
   for (; outer_dims > 0; --outer_dims) {
     const size_t dim = outer_dims - 1;
     if (shape[dim] == 1) continue;
-    bool continues = true;
+    bool continues_row = true;
     for (size_t i = 0; i < N; ++i) {
       if (length == 1) rows[i].stride = tensors[i]->strides()[dim];
-      continues &= tensors[i]->strides()[dim] == rows[i].stride * length;
+      continues_row &= tensors[i]->strides()[dim] == rows[i].stride * length;
     }
-    if (!continues) break;
+    if (!continues_row) break;
     length *= shape[dim];
   }
 
+  // Step through the remaining outer dimensions like an odometer.
   Dims index(outer_dims, 0);
-  const auto move = [&](size_t dim, int64_t steps) {
+  const auto advance = [&](size_t dim, int64_t steps) {
     index[dim] += steps;
     for (size_t i = 0; i < N; ++i) {
       rows[i].data += steps * tensors[i]->strides()[dim];
@@ -58,16 +62,19 @@ void ForEachRow(const std::array<const Tensor*, N>& tensors, F visit) {
     visit(rows, length);
     size_t dim = outer_dims;
     for (; dim > 0 && index[dim - 1] + 1 == shape[dim - 1]; --dim) {
-      move(dim - 1, -index[dim - 1]);
+      advance(dim - 1, -index[dim - 1]);
     }
     if (dim == 0) return;
-    move(dim - 1, 1);
+    advance(dim - 1, 1);
   }
 }
 
 // Calls `kernel(tensors...)`, which returns void or a Status, in the order of
-// `stream`, and records that use. They must be ready for work on it. The error
-// of a kernel that is queued goes to Stream::Synchronize.
+// `stream`, and records that use on the tensors. They must be ready for work on
+// `stream`. Fails if `stream` is on a GPU.
+//
+// On the CPU's stream the kernel runs at once, and its error is returned. On a
+// host stream it is queued, and its error goes to Stream::Synchronize.
 template <typename F, typename... Tensors>
 absl::Status RunOnHost(const Stream& stream, F kernel,
                        const Tensors&... tensors) {

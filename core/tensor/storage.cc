@@ -1,3 +1,6 @@
+// Implements core/storage.h, with the owners behind the default allocator and
+// Storage::Wrap.
+
 #include "tandem/core/storage.h"
 
 #include <cstdlib>
@@ -9,26 +12,29 @@
 namespace tandem {
 namespace {
 
-// An owner that cannot order reuse by itself, and so stays whole until the
-// streams that use it have passed.
-class KeptUntilUnused : public internal::StorageOwner {
+// An owner that delays releasing its bytes until every stream that uses them
+// has passed. Unlike a caching allocator, it has no way to make the next user
+// of the bytes wait for those streams.
+class DeferredReleaseOwner : public internal::StorageOwner {
  protected:
+  // Frees the bytes and this object.
   virtual void Release() = 0;
 
  private:
   void Destroy() final {
     if (!HasUses()) return Release();
-    // Each use holds a reference until it ends; the last comes back here.
-    const auto self = Ref<KeptUntilUnused>::Adopt(this);
+    // Take a new reference, and give a copy to a callback on each stream. When
+    // the last copy drops, Destroy runs again and finds no uses.
+    const auto self = Ref<DeferredReleaseOwner>::Adopt(this);
     ConsumeUses([&](const Stream& stream) {
       stream.Record().OnReady([self](const absl::Status&) {});
     });
   }
 };
 
-// It lies at the start of the block that it owns, which spares a second call to
-// the heap.
-class HeapOwner final : public KeptUntilUnused {
+// Owns a block from malloc. The object lies at the start of that block, which
+// spares a second call to malloc.
+class HeapOwner final : public DeferredReleaseOwner {
  private:
   void Release() override {
     this->~HeapOwner();
@@ -36,7 +42,8 @@ class HeapOwner final : public KeptUntilUnused {
   }
 };
 
-class ForeignOwner final : public KeptUntilUnused {
+// Owns memory that was given to Storage::Wrap, and calls the user's deleter.
+class ForeignOwner final : public DeferredReleaseOwner {
  public:
   ForeignOwner(Task deleter, const Stream& stream)
       : deleter_(std::move(deleter)) {
@@ -52,8 +59,12 @@ class ForeignOwner final : public KeptUntilUnused {
   Task deleter_;
 };
 
+// Implements the default allocator. One block from malloc holds a HeapOwner,
+// padding, and then the bytes.
 absl::StatusOr<Storage> AllocateFromHeap(size_t bytes) {
-  // Aligned by hand, since posix_memalign skips the heap's fast paths.
+  // The bytes are aligned by hand, since posix_memalign skips malloc's fast
+  // paths. The owner ends at a multiple of 8, so the padding is at most
+  // kAlignment - 8.
   constexpr size_t kAlignment = 64;
   constexpr size_t kExtra = sizeof(HeapOwner) + kAlignment - 8;
   void* const block =

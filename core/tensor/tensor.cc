@@ -1,3 +1,5 @@
+// Implements core/tensor.h: creating tensors, views of them, and copies.
+
 #include "tandem/core/tensor.h"
 
 #include <algorithm>
@@ -10,7 +12,8 @@
 namespace tandem {
 namespace {
 
-// The size of a contiguous tensor, after checking that it can exist.
+// Returns the size in bytes of a contiguous tensor, or an error if the type or
+// shape is invalid or too large.
 absl::StatusOr<size_t> CountBytes(absl::Span<const int64_t> shape,
                                   DType dtype) {
   if (!IsValid(dtype)) {
@@ -23,7 +26,7 @@ absl::StatusOr<size_t> CountBytes(absl::Span<const int64_t> shape,
       return InvalidArgument("the shape %s has a negative extent",
                              ShapeToString(shape));
     }
-    // The strides of an empty tensor must fit too, so zero does not excuse it.
+    // A zero extent counts as 1, since an empty tensor's strides must fit too.
     if (__builtin_mul_overflow(bytes, std::max<int64_t>(extent, 1), &bytes)) {
       return InvalidArgument("the shape %s needs more than 2^63 bytes",
                              ShapeToString(shape));
@@ -37,6 +40,7 @@ Dims ToDims(absl::Span<const int64_t> values) {
   return {values.begin(), values.end()};
 }
 
+// Returns the strides of a contiguous tensor, in elements.
 Dims RowMajorStrides(absl::Span<const int64_t> shape) {
   Dims strides(shape.size());
   int64_t stride = 1;
@@ -47,6 +51,7 @@ Dims RowMajorStrides(absl::Span<const int64_t> shape) {
   return strides;
 }
 
+// Copies between two tensors of one type and shape, on the calling thread.
 void CopyElements(const Tensor& target, const Tensor& source) {
   VisitDType(target.dtype(), [&]<typename T>(std::type_identity<T>) {
     ForEachRow<T, 2>({&target, &source}, [](const auto& rows, int64_t length) {
@@ -60,7 +65,9 @@ void CopyElements(const Tensor& target, const Tensor& source) {
   });
 }
 
-// A GPU's copy engine takes one row at a time, with or without gaps.
+// Queues a strided copy on a GPU's stream, one row at a time, since the copy
+// engine handles only evenly spaced elements. Returns the future of the last
+// row, or of the first that could not be queued.
 Future<> CopyRows(const Tensor& target, const Tensor& source,
                   const Stream& stream) {
   Future<> last;
@@ -69,22 +76,24 @@ Future<> CopyRows(const Tensor& target, const Tensor& source,
       if (last.HasFailed()) return;
       const auto& [to, from] = rows;
       constexpr ptrdiff_t kSize = sizeof(T);
-      last =
-          to.stride == 1 && from.stride == 1
-              ? stream.Copy(to.data, from.data, length * kSize)
-              : stream.impl()->CopyPieces(to.data, to.stride * kSize, from.data,
-                                          from.stride * kSize, kSize, length);
+      last = to.stride == 1 && from.stride == 1
+                 ? stream.Copy(to.data, from.data, length * kSize)
+                 : stream.impl()->CopyStrided(to.data, to.stride * kSize,
+                                              from.data, from.stride * kSize,
+                                              kSize, length);
     });
   });
   return last;
 }
 
+// Fails unless `stream` can reach the memory of `tensor`, which it can if that
+// is host memory or on the stream's own device.
 absl::Status CheckCanCopy(const Stream& stream, const Tensor& tensor) {
   const Device device = stream.device();
-  const Device home = tensor.storage().stream().device();
-  if (!home.has_host_memory() && home != device) {
+  const Device tensor_device = tensor.storage().stream().device();
+  if (!tensor_device.has_host_memory() && tensor_device != device) {
     return InvalidArgument("CopyFrom: a tensor is on %s, and the stream on %s",
-                           home.name(), device.name());
+                           tensor_device.name(), device.name());
   }
   return absl::OkStatus();
 }
@@ -104,15 +113,15 @@ absl::StatusOr<Footprint> FootprintOf(absl::Span<const int64_t> shape,
   Footprint footprint = {SizeOf(dtype)};
   for (size_t dim = 0; dim < shape.size(); ++dim) {
     const auto stride = static_cast<size_t>(strides[dim]);
-    size_t reach = 0;
+    size_t span_bytes = 0;
     if (__builtin_mul_overflow(strides[dim] < 0 ? -stride : stride,
-                               (shape[dim] - 1) * SizeOf(dtype), &reach) ||
-        reach > INT64_MAX - footprint.bytes) {
+                               (shape[dim] - 1) * SizeOf(dtype), &span_bytes) ||
+        span_bytes > INT64_MAX - footprint.bytes) {
       return InvalidArgument("the strides %s span more than 2^63 bytes",
                              ShapeToString(strides));
     }
-    footprint.bytes += reach;
-    if (strides[dim] < 0) footprint.bytes_before += reach;
+    footprint.bytes += span_bytes;
+    if (strides[dim] < 0) footprint.bytes_before += span_bytes;
   }
   return footprint;
 }
@@ -165,6 +174,7 @@ absl::StatusOr<Tensor> Tensor::Zeros(absl::Span<const int64_t> shape,
   TANDEM_ASSIGN_OR_RETURN(Tensor tensor, Empty(shape, dtype, allocator));
   const Future<> filled =
       tensor.storage().stream().Fill(tensor.data(), 0, tensor.nbytes());
+  // Report an error that is already known, but do not wait for a queued fill.
   if (filled.IsReady()) TANDEM_RETURN_IF_ERROR(filled.Wait());
   return tensor;
 }

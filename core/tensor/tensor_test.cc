@@ -1,3 +1,6 @@
+// Tests tensor views and their argument checks, the lifetime of wrapped
+// storage, and the rounding of the half-precision types.
+
 #include "tandem/core/tensor.h"
 
 #include <atomic>
@@ -15,35 +18,37 @@ using absl::StatusCode;
 using test::FailsWith;
 using ::testing::ElementsAre;
 
-Tensor Counting(absl::Span<const int64_t> shape) {
+// Returns an int32 tensor whose elements are 0, 1, 2 and so on.
+Tensor Iota(absl::Span<const int64_t> shape) {
   Tensor tensor = Tensor::Empty(shape, DType::kInt32).value();
   std::iota(tensor.data<int>(), tensor.data<int>() + tensor.numel(), 0);
   return tensor;
 }
 
+// Returns the elements of `tensor` in row-major order.
 std::vector<int> Values(const absl::StatusOr<Tensor>& tensor) {
   const Tensor dense = tensor.value().Clone().value();
   return {dense.data<int>(), dense.data<int>() + dense.numel()};
 }
 
 TEST(TensorTest, ViewsShareTheElements) {
-  const Tensor matrix = Counting({2, 3});
+  const Tensor matrix = Iota({2, 3});
   EXPECT_THAT(Values(matrix.Slice(1, 1, 2)), ElementsAre(1, 4));
   EXPECT_THAT(Values(matrix.Slice(0, 1, 2)), ElementsAre(3, 4, 5));
   EXPECT_THAT(Values(matrix.Slice(1, 3, 3)), ElementsAre());
   EXPECT_THAT(Values(matrix.Transpose(0, 1)), ElementsAre(0, 3, 1, 4, 2, 5));
-  EXPECT_THAT(Values(Counting({2, 1}).Expand({2, 2, 2})),
+  EXPECT_THAT(Values(Iota({2, 1}).Expand({2, 2, 2})),
               ElementsAre(0, 0, 1, 1, 0, 0, 1, 1));
-  EXPECT_THAT(Values(Counting({2, 2, 3}).Slice(2, 1, 3)->Transpose(0, 1)),
+  EXPECT_THAT(Values(Iota({2, 2, 3}).Slice(2, 1, 3)->Transpose(0, 1)),
               ElementsAre(1, 2, 7, 8, 4, 5, 10, 11));
-  EXPECT_THAT(Values(Counting({})), ElementsAre(0));
+  EXPECT_THAT(Values(Iota({})), ElementsAre(0));
 
-  ASSERT_OK(matrix.Slice(1, 2, 3)->CopyFrom(Counting({2, 1})));
+  ASSERT_OK(matrix.Slice(1, 2, 3)->CopyFrom(Iota({2, 1})));
   EXPECT_THAT(Values(matrix), ElementsAre(0, 1, 0, 3, 4, 1));
 }
 
 TEST(TensorTest, KnowsWhenItIsContiguous) {
-  const Tensor matrix = Counting({2, 3});
+  const Tensor matrix = Iota({2, 3});
   EXPECT_TRUE(matrix.Slice(0, 1, 2)->is_contiguous());
   EXPECT_TRUE(matrix.Slice(0, 1, 2)->Transpose(0, 1)->is_contiguous());
   EXPECT_FALSE(matrix.Slice(1, 0, 2)->is_contiguous());
@@ -60,7 +65,7 @@ TEST(TensorTest, BadArgumentsAreNamed) {
   const auto invalid = [](const char* pattern) {
     return FailsWith(StatusCode::kInvalidArgument, pattern);
   };
-  const Tensor matrix = Counting({2, 3});
+  const Tensor matrix = Iota({2, 3});
   EXPECT_THAT(Tensor::Empty({2, -1}, DType::kBool),
               invalid("\\[2, -1\\] has a negative"));
   EXPECT_THAT(Tensor::Empty({int64_t{1} << 62, 0, 4}, DType::kBool),
@@ -77,8 +82,7 @@ TEST(TensorTest, BadArgumentsAreNamed) {
   EXPECT_THAT(matrix.Reshape({5}), invalid("number of elements"));
   EXPECT_THAT(matrix.Transpose(0, 1)->Reshape({6}), invalid("not contiguous"));
   EXPECT_THAT(matrix.Expand({3}), invalid("does not broadcast"));
-  EXPECT_THAT(Counting({3}).Expand({2, 3})->CopyFrom(matrix),
-              invalid("repeats"));
+  EXPECT_THAT(Iota({3}).Expand({2, 3})->CopyFrom(matrix), invalid("repeats"));
 }
 
 TEST(StorageTest, ForeignMemoryIsKeptUntilEveryRecordedStreamPasses) {
@@ -103,8 +107,9 @@ TEST(StorageTest, ForeignMemoryIsKeptUntilEveryRecordedStreamPasses) {
   EXPECT_OK(deleted.future().Wait());
 }
 
-// Each value survives a round trip, and each midpoint goes to the even
-// neighbour.
+// Checks that each finite value of type Half survives a round trip through
+// float, and that a float midway between two of them rounds to the even one.
+// `infinity` is the bit pattern of positive infinity.
 template <typename Half>
 void CheckRounding(uint16_t infinity) {
   for (uint16_t bits = 0; bits < infinity - 1; ++bits) {

@@ -1,3 +1,5 @@
+// Implements Deadline and Stopwatch, from core/deadline.h.
+
 #include "tandem/core/deadline.h"
 
 #include <algorithm>
@@ -6,6 +8,7 @@
 namespace tandem {
 namespace {
 
+// Reads the monotonic clock.
 int64_t NowNanos() {
   return std::chrono::nanoseconds(
              std::chrono::steady_clock::now().time_since_epoch())
@@ -16,6 +19,7 @@ int64_t NowNanos() {
 
 Deadline Deadline::After(absl::Duration timeout) {
   const int64_t now = NowNanos();
+  // The upper bound makes a huge timeout give Never() instead of overflowing.
   return Deadline(now + std::clamp<int64_t>(absl::ToInt64Nanoseconds(timeout),
                                             0, kNever - now));
 }

@@ -1,3 +1,6 @@
+// Implements core/futex.h. The calls leave out FUTEX_PRIVATE_FLAG, so that they
+// work on memory that processes share.
+
 #include "tandem/core/futex.h"
 
 #include <linux/futex.h>

@@ -11,6 +11,7 @@
 
 namespace tandem {
 
+// A std::mutex that ABSL_GUARDED_BY can name.
 class ABSL_LOCKABLE Mutex {
  public:
   void lock() ABSL_EXCLUSIVE_LOCK_FUNCTION() { mutex_.lock(); }
@@ -22,6 +23,7 @@ class ABSL_LOCKABLE Mutex {
   std::mutex mutex_;
 };
 
+// Holds a Mutex while in scope.
 class ABSL_SCOPED_LOCKABLE MutexLock {
  public:
   explicit MutexLock(Mutex& mutex) ABSL_EXCLUSIVE_LOCK_FUNCTION(mutex)
@@ -36,9 +38,11 @@ class ABSL_SCOPED_LOCKABLE MutexLock {
   Mutex& mutex_;
 };
 
+// A condition variable for use with Mutex.
 class CondVar {
  public:
-  // May return spuriously.
+  // Releases `mutex`, sleeps until signalled, and locks `mutex` again. May
+  // return spuriously.
   void Wait(Mutex& mutex) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     std::unique_lock lock(mutex.mutex_, std::adopt_lock);
     condition_.wait(lock);  // NOLINT(bugprone-spuriously-wake-up-functions)

@@ -25,6 +25,7 @@ absl::StatusOr<std::thread> StartThread(const char* name,
   sigset_t blocked;
   sigset_t previous;
   sigfillset(&blocked);
+  // Signals that a thread raises itself, and the profiler's, stay unblocked.
   for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGPROF}) {
     sigdelset(&blocked, fault);
   }

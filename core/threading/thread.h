@@ -1,3 +1,5 @@
+// Starting and joining the library's own threads.
+
 #ifndef TANDEM_CORE_THREADING_THREAD_H_
 #define TANDEM_CORE_THREADING_THREAD_H_
 
@@ -15,14 +17,15 @@ namespace tandem {
 absl::StatusOr<std::thread> StartThread(const char* name,
                                         absl::AnyInvocable<void()> body);
 
-// Whether the calling thread came from StartThread.
+// Returns whether the calling thread was started by StartThread.
 bool OnLibraryThread();
 
-// Waits for `thread` to end, unless it is the calling thread, which is
-// detached.
+// Waits for `thread` to end. If it is the calling thread, which cannot join
+// itself, detaches it instead.
 void JoinUnlessSelf(std::thread& thread);
 
-// The numbers of the cores on which the calling thread may run. Never empty.
+// Returns the numbers of the cores on which the calling thread may run. The
+// result is never empty.
 std::vector<int> UsableCores();
 
 }  // namespace tandem

@@ -1,16 +1,16 @@
 load("//tools/build:defs.bzl", "tandem_double", "tandem_library")
 
-# Stands in for the CUDA driver when this folder is on LD_LIBRARY_PATH. A pass on it is not a pass
-# on a GPU. machine.h says what it models.
+# A fake CUDA driver, which replaces the real one when this folder is on LD_LIBRARY_PATH. A test
+# that passes on it has not passed on a GPU. simulator.h says what it models.
 tandem_double(
     name = "libcuda.so.1",
     srcs = [
         "contexts.cc",
         "graphs.cc",
         "kernels.cc",
-        "machine.cc",
-        "machine.h",
         "memory.cc",
+        "simulator.cc",
+        "simulator.h",
         "streams.cc",
     ],
     visibility = ["//:internal"],
@@ -20,7 +20,7 @@ tandem_double(
     ],
 )
 
-# The few calls of the CUDA runtime that the benchmark makes.
+# The few functions of the CUDA runtime that the GPU benchmark calls, on top of the fake driver.
 tandem_library(
     name = "runtime",
     testonly = True,

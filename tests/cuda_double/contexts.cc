@@ -1,10 +1,11 @@
-// Start-up, devices, contexts and errors.
+// The CUDA double's driver functions for initialisation, devices, contexts and
+// error names. simulator.h describes the double.
 
 #include <cstdio>
 #include <cstdlib>
 #include <utility>
 
-#include "tests/cuda_double/machine.h"
+#include "tests/cuda_double/simulator.h"
 
 namespace tandem::cuda_double {
 
@@ -14,7 +15,7 @@ extern "C" {
 CUresult cuInit(unsigned /*flags*/) {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   if (visible != nullptr && *visible == '\0') return CUDA_ERROR_NO_DEVICE;
-  Call().machine.Start();
+  ApiCall().simulator.Start();
   return CUDA_SUCCESS;
 }
 
@@ -36,7 +37,7 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
 }
 
 CUresult cuDeviceGetCount(int* count) {
-  if (!Call().machine.started) return CUDA_ERROR_NOT_INITIALIZED;
+  if (!ApiCall().simulator.started) return CUDA_ERROR_NOT_INITIALIZED;
   *count = kGpus;
   return CUDA_SUCCESS;
 }
@@ -70,8 +71,8 @@ CUresult cuDeviceTotalMem(size_t* bytes, CUdevice /*device*/) {
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
-  const Call call;
-  *context = &call.machine.contexts.at(device);
+  const ApiCall call;
+  *context = &call.simulator.contexts.at(device);
   (*context)->active = true;
   return CUDA_SUCCESS;
 }
@@ -79,18 +80,18 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags,
                                     int* active) {
   *flags = 0;
-  *active = Call().machine.contexts.at(device).active ? 1 : 0;
+  *active = ApiCall().simulator.contexts.at(device).active ? 1 : 0;
   return CUDA_SUCCESS;
 }
 
 CUresult cuCtxPushCurrent(CUcontext context) {
-  const Call call;
+  const ApiCall call;
   ThisThread().contexts.push_back(context);
   return CUDA_SUCCESS;
 }
 
 CUresult cuCtxPopCurrent(CUcontext* context) {
-  const Call call;
+  const ApiCall call;
   if (ThisThread().contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
   *context = call.context();
   ThisThread().contexts.pop_back();
@@ -98,19 +99,20 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
 }
 
 CUresult cuCtxGetCurrent(CUcontext* context) {
-  const Call call;
+  const ApiCall call;
   *context = ThisThread().contexts.empty() ? nullptr : call.context();
   return CUDA_SUCCESS;
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
-  const Call call;
+  const ApiCall call;
   std::swap(*mode, ThisThread().capture_mode);
   return CUDA_SUCCESS;
 }
 
-// Not the driver's: for tests of what Tandem asks of it.
-size_t TandemDoubleEventsCreated() { return Call().machine.events.size(); }
+// Returns how many events have been created. The real driver has no such
+// function, so tests also look this symbol up to tell the double from a GPU.
+size_t TandemDoubleEventsCreated() { return ApiCall().simulator.events.size(); }
 
 }  // extern "C"
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -1,44 +1,56 @@
-// Modules and launches. The double knows two kernels: a host version of
-// Tandem's, and for any other name one that traps.
+// The CUDA double's driver functions for loading and launching kernels. The
+// double cannot run PTX. It knows two kernels: a host version of
+// tandem_combine, and under any other name, one that faults. simulator.h
+// describes the double.
 
 #include <algorithm>
 #include <cstring>
 #include <string_view>
 #include <type_traits>
 
-#include "tandem/core/device/combination.h"
+#include "tandem/core/device/combine_kernel.h"
 #include "tandem/core/dtype.h"
-#include "tests/cuda_double/machine.h"
+#include "tests/cuda_double/simulator.h"
 
 namespace tandem::cuda_double {
 namespace {
 
-using internal::Combination;
+using internal::CombineParams;
 
-constexpr std::string_view kCombine = "tandem_combine";
+constexpr std::string_view kCombineName = "tandem_combine";
 
-// Its address stands for that kernel.
+// The address of this variable is the CUfunction of tandem_combine. That of the
+// faulting kernel is null.
 char combine_handle;
 
-CUdeviceptr AddressOf(const Combination::Operand& operand, int64_t offset) {
+// Returns the device address that is `offset` elements from the operand's
+// first.
+CUdeviceptr AddressOf(const CombineParams::Operand& operand, int64_t offset) {
   return reinterpret_cast<CUdeviceptr>(operand.data) +
          offset * SizeOf(static_cast<DType>(operand.type));
 }
 
-Span SpanOf(const Combination::Operand& operand, const Combination& whole) {
+// Returns the memory that `operand` spans, from its lowest element to the end
+// of its highest.
+MemoryRange RangeOf(const CombineParams::Operand& operand,
+                    const CombineParams& params) {
   int64_t lowest = 0;
   int64_t highest = 0;
-  for (int dim = 0; dim < whole.ndim; ++dim) {
-    const int64_t reach = (whole.shape[dim] - 1) * operand.strides[dim];
+  for (int dim = 0; dim < params.ndim; ++dim) {
+    const int64_t reach = (params.shape[dim] - 1) * operand.strides[dim];
     (reach < 0 ? lowest : highest) += reach;
   }
   return {AddressOf(operand, lowest),
           AddressOf(operand, highest + 1) - AddressOf(operand, lowest)};
 }
 
+// Loads and stores elements of simulated GPU memory for CombineAt. At an
+// address that a kernel cannot reach it sets `has_faulted`, and accesses
+// nothing more.
 struct GlobalMemory {
+  // Calls `visit` with a reference to one element, in the operand's type.
   template <typename F>
-  void Visit(const Combination::Operand& operand, int64_t offset, F visit) {
+  void Visit(const CombineParams::Operand& operand, int64_t offset, F visit) {
     std::byte* const element = LocateForKernel(AddressOf(operand, offset));
     has_faulted |= element == nullptr;
     if (has_faulted) return;
@@ -49,14 +61,14 @@ struct GlobalMemory {
   }
 
   template <typename T>
-  T Load(const Combination::Operand& from, int64_t offset) {
+  T Load(const CombineParams::Operand& from, int64_t offset) {
     T value = 0;
     Visit(from, offset, [&](auto element) { value = ValueOf<T>(element); });
     return value;
   }
 
   template <typename T>
-  void Store(const Combination::Operand& to, int64_t offset, T value) {
+  void Store(const CombineParams::Operand& to, int64_t offset, T value) {
     Visit(to, offset,
           [&]<typename E>(E& element) { element = ValueOf<E>(value); });
   }
@@ -64,16 +76,18 @@ struct GlobalMemory {
   bool has_faulted = false;
 };
 
-Work Combine(const Combination& whole) {
-  Work work = {.touches = {SpanOf(whole.out, whole)}};
-  for (int i = 0; i < whole.num_terms; ++i) {
-    work.touches.push_back(SpanOf(whole.terms[i], whole));
+// Returns the queue entry that runs tandem_combine with `params`.
+Work MakeCombineWork(const CombineParams& params) {
+  Work work = {.accessed_ranges = {RangeOf(params.out, params)}};
+  for (int i = 0; i < params.num_terms; ++i) {
+    work.accessed_ranges.push_back(RangeOf(params.terms[i], params));
   }
-  work.run = [whole] {
+  work.run = [params] {
     GlobalMemory memory;
-    // Backwards, since a GPU promises no order.
-    for (int64_t index = whole.count; index-- > 0;) {
-      CombineAt(whole, index, memory);
+    // Go backwards, to expose code that relies on an order: a GPU promises
+    // none.
+    for (int64_t index = params.count; index-- > 0;) {
+      CombineAt(params, index, memory);
     }
     return memory.has_faulted ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
   };
@@ -86,8 +100,9 @@ Work Combine(const Combination& whole) {
 extern "C" {
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  // A module is just a pointer to its PTX text.
   *module = static_cast<CUmodule>(const_cast<void*>(image));
-  return Call().Check();
+  return ApiCall().CheckContext();
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module,
@@ -95,9 +110,10 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module,
   if (std::strstr(reinterpret_cast<const char*>(module), name) == nullptr) {
     return CUDA_ERROR_NOT_FOUND;
   }
-  *function = name == kCombine ? reinterpret_cast<CUfunction>(&combine_handle)
-                               : nullptr;
-  return Call().Check();
+  *function = name == kCombineName
+                  ? reinterpret_cast<CUfunction>(&combine_handle)
+                  : nullptr;
+  return ApiCall().CheckContext();
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x,
@@ -105,8 +121,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x,
                         unsigned block_x, unsigned /*block_y*/,
                         unsigned /*block_z*/, unsigned /*shared_bytes*/,
                         CUstream stream, void** parameters, void** /*extra*/) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.Check());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
   if (grid_x == 0 || block_x == 0 || block_x > 1024) {
     return CUDA_ERROR_INVALID_VALUE;
   }
@@ -114,7 +130,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x,
       call.Resolve(stream),
       function == nullptr
           ? Work{.run = [] { return CUDA_ERROR_LAUNCH_FAILED; }}
-          : Combine(*static_cast<const Combination*>(parameters[0])));
+          : MakeCombineWork(*static_cast<const CombineParams*>(parameters[0])));
 }
 
 }  // extern "C"

@@ -1,7 +1,11 @@
-// Allocating, mapping, sharing and copying memory.
+// The CUDA double's driver functions for allocating, mapping, sharing and
+// copying memory. simulator.h describes the double.
 //
-// Device addresses are reserved in the host's address space with no access. The
-// bytes behind them are mapped somewhere else, where only copies find them.
+// Device addresses are reserved in the host's address space with no access, so
+// host code that touches them crashes. The bytes behind them are mapped at
+// other addresses, to which only copies, fills and kernels translate. Pinned
+// memory is ordinary host memory, and any address outside the known ranges is
+// pageable.
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -12,83 +16,95 @@
 #include <cstring>
 #include <utility>
 
-#include "tests/cuda_double/machine.h"
+#include "tests/cuda_double/simulator.h"
 
 // NOLINTBEGIN(performance-no-int-to-ptr, google-runtime-int)
 namespace tandem::cuda_double {
 namespace {
 
-// Memory of a GPU. It ends with its last handle and mapping.
-struct Physical {
-  Physical(CUcontext owner, size_t size, int file)
+// The bytes of one allocation on a GPU. Handles and mappings share ownership of
+// them. Memory that can be exported is in a memfd.
+struct PhysicalMemory {
+  PhysicalMemory(CUcontext owner, size_t size, int file)
       : context(owner), bytes(size), fd(file) {
     const int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
     data = static_cast<std::byte*>(
         mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, fd, 0));
     if (context != nullptr) context->used_bytes += bytes;
   }
-  Physical(const Physical&) = delete;
-  Physical& operator=(const Physical&) = delete;
-  ~Physical() {
+  PhysicalMemory(const PhysicalMemory&) = delete;
+  PhysicalMemory& operator=(const PhysicalMemory&) = delete;
+  ~PhysicalMemory() {
     munmap(data, bytes);
     if (fd >= 0) close(fd);
     if (context != nullptr) context->used_bytes -= bytes;
   }
 
-  CUcontext context;  // Null if it was imported.
+  CUcontext context;  // Whose memory it counts against; null if imported.
   size_t bytes;
   int fd;  // Negative if it cannot be exported.
   std::byte* data;
 };
 
-enum class Kind { kReserved, kAllocated, kPinned };
+// Which call made a range: cuMemAddressReserve, cuMemAlloc or cuMemHostAlloc.
+enum class RangeKind { kReserved, kAllocated, kPinned };
 
+// A range of addresses that the driver has handed out.
 struct Range {
   size_t bytes;
-  Kind kind;
+  RangeKind kind;
 };
 
-struct Mapped {
+// Physical memory that is mapped at a device address.
+struct Mapping {
   size_t bytes;
-  std::shared_ptr<Physical> memory;
-  bool accessible;
+  std::shared_ptr<PhysicalMemory> memory;
+  bool accessible;  // After cuMemMap, false until cuMemSetAccess.
 };
 
-struct Memory {
+// All the memory of both GPUs. Ranges and mappings are keyed by their start.
+struct MemoryState {
   std::map<CUdeviceptr, Range> ranges;
-  std::map<CUdeviceptr, Mapped> mappings;
-  std::map<CUmemGenericAllocationHandle, std::shared_ptr<Physical>> handles;
+  std::map<CUdeviceptr, Mapping> mappings;
+  std::map<CUmemGenericAllocationHandle, std::shared_ptr<PhysicalMemory>>
+      handles;
   CUmemGenericAllocationHandle last_handle = 0;
 };
 
-// Guarded by the machine's mutex.
-Memory& State() {
-  static Memory& memory = *new Memory;
+// Returns the one MemoryState, which the simulator's mutex guards.
+MemoryState& State() {
+  static MemoryState& memory = *new MemoryState;
   return memory;
 }
 
-// The entry that contains `address`, or null.
+// Returns the range or mapping that contains `address`, or null.
 template <typename Entry>
-std::pair<const CUdeviceptr, Entry>* Find(std::map<CUdeviceptr, Entry>& entries,
-                                          CUdeviceptr address) {
+std::pair<const CUdeviceptr, Entry>* FindContaining(
+    std::map<CUdeviceptr, Entry>& entries, CUdeviceptr address) {
   auto next = entries.upper_bound(address);
   if (next == entries.begin()) return nullptr;
   --next;
   return address - next->first < next->second.bytes ? &*next : nullptr;
 }
 
-CUmemGenericAllocationHandle NewHandle(std::shared_ptr<Physical> memory) {
+CUmemGenericAllocationHandle NewHandle(std::shared_ptr<PhysicalMemory> memory) {
   State().handles[++State().last_handle] = std::move(memory);
   return State().last_handle;
 }
 
-std::shared_ptr<Physical> MemoryOf(CUmemGenericAllocationHandle handle) {
-  if (!State().handles.contains(handle)) BrokenRule("a dead handle was used");
+// Returns the memory behind `handle`. Aborts if the handle has been released.
+std::shared_ptr<PhysicalMemory> MemoryOf(CUmemGenericAllocationHandle handle) {
+  if (!State().handles.contains(handle)) {
+    AbortOnMisuse("a dead handle was used");
+  }
   return State().handles[handle];
 }
 
-CUresult AddRange(CUdeviceptr* address, size_t bytes, Kind kind) {
-  const int access = kind == Kind::kPinned ? PROT_READ | PROT_WRITE : PROT_NONE;
+// Maps and records a new range that is aligned to kPageSize, and stores its
+// start in `address`. The host can access it only if it is pinned.
+CUresult AddRange(CUdeviceptr* address, size_t bytes, RangeKind kind) {
+  const int access =
+      kind == RangeKind::kPinned ? PROT_READ | PROT_WRITE : PROT_NONE;
   void* start = mmap(nullptr, bytes + kPageSize, access,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
@@ -106,65 +122,73 @@ void RemoveRange(CUdeviceptr address) {
   State().ranges.erase(address);
 }
 
-void RequireUnused(const Machine& machine, Span freed) {
-  for (CUstream stream : machine.busy_streams) {
+// Aborts if any queued work accesses memory in `freed`.
+void AbortIfInUse(const Simulator& simulator, MemoryRange freed) {
+  for (CUstream stream : simulator.busy_streams) {
     for (const Work& work : stream->queue) {
-      for (const Span& span : work.touches) {
+      for (const MemoryRange& span : work.accessed_ranges) {
         if (span.address < freed.address + freed.bytes &&
             freed.address < span.address + span.bytes) {
-          BrokenRule("memory was freed while queued work still uses it");
+          AbortOnMisuse("memory was freed while queued work still uses it");
         }
       }
     }
   }
 }
 
-CUresult Free(CUdeviceptr address, Kind kind) {
-  Call call;
-  TANDEM_DOUBLE_TRY(call.CheckUnsafe());
+// Implements cuMemFree and cuMemFreeHost. As the real driver may, it first
+// waits for all the work that is queued.
+CUresult Free(CUdeviceptr address, RangeKind kind) {
+  ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckUnsafeInCapture());
   const auto range = State().ranges.find(address);
   if (range == State().ranges.end() || range->second.kind != kind) {
     return CUDA_ERROR_INVALID_VALUE;
   }
-  RequireUnused(call.machine, {address, range->second.bytes});
-  std::vector<CUevent_st> ends;
-  ends.reserve(call.machine.busy_streams.size());
-  for (CUstream stream : call.machine.busy_streams) {
-    ends.push_back({stream->context, stream, stream->queued});
+  AbortIfInUse(call.simulator, {address, range->second.bytes});
+  std::vector<CUevent_st> stream_ends;
+  stream_ends.reserve(call.simulator.busy_streams.size());
+  for (CUstream stream : call.simulator.busy_streams) {
+    stream_ends.push_back({stream->context, stream, stream->queued});
   }
-  TANDEM_DOUBLE_TRY(call.Await(
-      [&] { return std::ranges::all_of(ends, &CUevent_st::has_passed); }));
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.WaitUntil([&] {
+    return std::ranges::all_of(stream_ends, &CUevent_st::has_passed);
+  }));
   State().mappings.erase(address);
   RemoveRange(address);
   return CUDA_SUCCESS;
 }
 
-// Where the byte at `address` is, and how many of the next `bytes` follow it.
-// Null if the GPU would fault.
+// Returns the host's pointer to the byte at `address`, or null if the GPU would
+// fault there. Lowers `bytes` if fewer than that are contiguous from there.
 std::byte* Locate(CUdeviceptr address, size_t& bytes) {
-  const auto* range = Find(State().ranges, address);
-  if (range == nullptr || range->second.kind == Kind::kPinned) {
+  const auto* range = FindContaining(State().ranges, address);
+  if (range == nullptr || range->second.kind == RangeKind::kPinned) {
     return reinterpret_cast<std::byte*>(address);
   }
-  const auto* mapping = Find(State().mappings, address);
+  const auto* mapping = FindContaining(State().mappings, address);
   if (mapping == nullptr || !mapping->second.accessible) return nullptr;
   const size_t offset = address - mapping->first;
   bytes = std::min(bytes, mapping->second.bytes - offset);
   return mapping->second.memory->data + offset;
 }
 
+// Returns whether `address` is ordinary host memory, unknown to the driver.
 bool IsPageable(CUdeviceptr address) {
-  return Find(State().ranges, address) == nullptr;
+  return FindContaining(State().ranges, address) == nullptr;
 }
 
-bool IsWithinOneRange(Span span) {
-  const auto* range = Find(State().ranges, span.address);
+// Returns false if `span` starts in a range of the driver and runs past its
+// end.
+bool IsWithinOneRange(MemoryRange span) {
+  const auto* range = FindContaining(State().ranges, span.address);
   return range == nullptr ||
          span.bytes <= range->first + range->second.bytes - span.address;
 }
 
-// Copies from `from`; or if that is zero, fills with `value`.
-CUresult Write(CUdeviceptr to, CUdeviceptr from, int value, size_t bytes) {
+// Copies `bytes` bytes from `from` to `to`. If `from` is zero, fills them with
+// `value` instead.
+CUresult CopyOrFill(CUdeviceptr to, CUdeviceptr from, int value, size_t bytes) {
   for (size_t done = 0; done < bytes;) {
     size_t step = bytes - done;
     std::byte* target = Locate(to + done, step);
@@ -193,47 +217,48 @@ std::byte* LocateForKernel(CUdeviceptr address) {
 extern "C" {
 
 CUresult cuMemGetInfo(size_t* free_bytes, size_t* total_bytes) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.Check());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
   *free_bytes = kMemoryBytes - call.context()->used_bytes;
   *total_bytes = kMemoryBytes;
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.CheckUnsafe());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckUnsafeInCapture());
   if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
   if (bytes > kMemoryBytes - call.context()->used_bytes) {
     return CUDA_ERROR_OUT_OF_MEMORY;
   }
-  TANDEM_DOUBLE_TRY(AddRange(address, bytes, Kind::kAllocated));
+  TANDEM_DOUBLE_RETURN_IF_ERROR(
+      AddRange(address, bytes, RangeKind::kAllocated));
   State().mappings[*address] = {
-      bytes, std::make_shared<Physical>(call.context(), bytes, -1), true};
+      bytes, std::make_shared<PhysicalMemory>(call.context(), bytes, -1), true};
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
-  return Free(address, Kind::kAllocated);
+  return Free(address, RangeKind::kAllocated);
 }
 
 CUresult cuMemHostAlloc(void** data, size_t bytes, unsigned /*flags*/) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.CheckUnsafe());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckUnsafeInCapture());
   CUdeviceptr address = 0;
-  TANDEM_DOUBLE_TRY(AddRange(&address, bytes, Kind::kPinned));
+  TANDEM_DOUBLE_RETURN_IF_ERROR(AddRange(&address, bytes, RangeKind::kPinned));
   *data = reinterpret_cast<void*>(address);
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemFreeHost(void* data) {
-  return Free(reinterpret_cast<CUdeviceptr>(data), Kind::kPinned);
+  return Free(reinterpret_cast<CUdeviceptr>(data), RangeKind::kPinned);
 }
 
 CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* data,
                                    unsigned /*flags*/) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.Check());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
   *address = reinterpret_cast<CUdeviceptr>(data);
   return IsPageable(*address) ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
 }
@@ -248,20 +273,20 @@ CUresult cuMemGetAllocationGranularity(
 CUresult cuMemAddressReserve(CUdeviceptr* address, size_t bytes,
                              size_t /*alignment*/, CUdeviceptr /*hint*/,
                              unsigned long long /*flags*/) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.Check());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
   if (bytes == 0 || bytes % kPageSize != 0) return CUDA_ERROR_INVALID_VALUE;
-  return AddRange(address, bytes, Kind::kReserved);
+  return AddRange(address, bytes, RangeKind::kReserved);
 }
 
 CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.Check());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
   if (!State().ranges.contains(address) ||
       State().ranges[address].bytes != bytes ||
       State().mappings.lower_bound(address) !=
           State().mappings.lower_bound(address + bytes)) {
-    BrokenRule("only a whole reservation with no mapping can be freed");
+    AbortOnMisuse("only a whole reservation with no mapping can be freed");
   }
   RemoveRange(address);
   return CUDA_SUCCESS;
@@ -270,15 +295,15 @@ CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) {
 CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
                      const CUmemAllocationProp* properties,
                      unsigned long long /*flags*/) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.CheckUnsafe());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckUnsafeInCapture());
   if (properties->location.id != 0) return CUDA_ERROR_NOT_SUPPORTED;
   if (bytes == 0 || bytes % kPageSize != 0 ||
       properties->type != CU_MEM_ALLOCATION_TYPE_PINNED ||
       properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE) {
     return CUDA_ERROR_INVALID_VALUE;
   }
-  CUcontext context = call.machine.contexts.data();
+  CUcontext context = call.simulator.contexts.data();
   if (bytes > kMemoryBytes - context->used_bytes) {
     return CUDA_ERROR_OUT_OF_MEMORY;
   }
@@ -289,23 +314,23 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
       return CUDA_ERROR_OUT_OF_MEMORY;
     }
   }
-  *handle = NewHandle(std::make_shared<Physical>(context, bytes, fd));
+  *handle = NewHandle(std::make_shared<PhysicalMemory>(context, bytes, fd));
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.CheckUnsafe());
-  MemoryOf(handle);
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckUnsafeInCapture());
+  MemoryOf(handle);  // Aborts on a second release.
   State().handles.erase(handle);
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle,
                                      void* address) {
-  const Call call;
+  const ApiCall call;
   const auto* mapping =
-      Find(State().mappings, reinterpret_cast<CUdeviceptr>(address));
+      FindContaining(State().mappings, reinterpret_cast<CUdeviceptr>(address));
   if (mapping == nullptr) return CUDA_ERROR_INVALID_VALUE;
   *handle = NewHandle(mapping->second.memory);
   return CUDA_SUCCESS;
@@ -314,12 +339,12 @@ CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle,
 CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset,
                   CUmemGenericAllocationHandle handle,
                   unsigned long long /*flags*/) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.CheckUnsafe());
-  std::shared_ptr<Physical> memory = MemoryOf(handle);
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckUnsafeInCapture());
+  std::shared_ptr<PhysicalMemory> memory = MemoryOf(handle);
   if (offset != 0 || bytes != memory->bytes || address % kPageSize != 0 ||
       IsPageable(address) || !IsWithinOneRange({address, bytes}) ||
-      Find(State().mappings, address) != nullptr) {
+      FindContaining(State().mappings, address) != nullptr) {
     return CUDA_ERROR_INVALID_VALUE;
   }
   State().mappings[address] = {bytes, std::move(memory), false};
@@ -328,8 +353,8 @@ CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset,
 
 CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes,
                         const CUmemAccessDesc* access, size_t /*count*/) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.CheckUnsafe());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckUnsafeInCapture());
   for (const CUdeviceptr end = address + bytes; address < end;) {
     const auto mapping = State().mappings.find(address);
     if (mapping == State().mappings.end()) return CUDA_ERROR_INVALID_VALUE;
@@ -341,13 +366,13 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes,
 }
 
 CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.CheckUnsafe());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckUnsafeInCapture());
   const auto mapping = State().mappings.find(address);
   if (mapping == State().mappings.end() || mapping->second.bytes != bytes) {
-    BrokenRule("only a whole mapping can be unmapped");
+    AbortOnMisuse("only a whole mapping can be unmapped");
   }
-  RequireUnused(call.machine, {address, bytes});
+  AbortIfInUse(call.simulator, {address, bytes});
   State().mappings.erase(mapping);
   return CUDA_SUCCESS;
 }
@@ -356,8 +381,8 @@ CUresult cuMemExportToShareableHandle(void* fd,
                                       CUmemGenericAllocationHandle handle,
                                       CUmemAllocationHandleType /*type*/,
                                       unsigned long long /*flags*/) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.Check());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
   const int copy = fcntl(MemoryOf(handle)->fd, F_DUPFD_CLOEXEC, 0);
   *static_cast<int*>(fd) = copy;
   return copy < 0 ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
@@ -366,24 +391,27 @@ CUresult cuMemExportToShareableHandle(void* fd,
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle,
                                         void* shared,
                                         CUmemAllocationHandleType /*type*/) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.CheckUnsafe());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckUnsafeInCapture());
   const int fd = fcntl(static_cast<int>(reinterpret_cast<intptr_t>(shared)),
                        F_DUPFD_CLOEXEC, 0);
-  struct stat facts = {};
-  if (fstat(fd, &facts) != 0) return CUDA_ERROR_INVALID_VALUE;
-  *handle = NewHandle(std::make_shared<Physical>(nullptr, facts.st_size, fd));
+  struct stat file_info = {};
+  if (fstat(fd, &file_info) != 0) return CUDA_ERROR_INVALID_VALUE;
+  *handle = NewHandle(
+      std::make_shared<PhysicalMemory>(nullptr, file_info.st_size, fd));
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* request, CUstream stream) {
-  Call call;
-  TANDEM_DOUBLE_TRY(call.Check());
+  ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
   stream = call.Resolve(stream);
   const CUDA_MEMCPY2D copy = *request;
   const size_t width = copy.WidthInBytes;
-  const Span to = {copy.dstDevice, (copy.Height - 1) * copy.dstPitch + width};
-  const Span from = {copy.srcDevice, (copy.Height - 1) * copy.srcPitch + width};
+  const MemoryRange to = {copy.dstDevice,
+                          (copy.Height - 1) * copy.dstPitch + width};
+  const MemoryRange from = {copy.srcDevice,
+                            (copy.Height - 1) * copy.srcPitch + width};
   if (to.address == 0 || from.address == 0 || !IsWithinOneRange(to) ||
       !IsWithinOneRange(from) ||
       width > std::min(copy.dstPitch, copy.srcPitch)) {
@@ -391,14 +419,17 @@ CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* request, CUstream stream) {
   }
   const auto run = [=] {
     for (size_t row = 0; row < copy.Height; ++row) {
-      TANDEM_DOUBLE_TRY(Write(to.address + row * copy.dstPitch,
-                              from.address + row * copy.srcPitch, 0, width));
+      TANDEM_DOUBLE_RETURN_IF_ERROR(
+          CopyOrFill(to.address + row * copy.dstPitch,
+                     from.address + row * copy.srcPitch, 0, width));
     }
     return CUDA_SUCCESS;
   };
-  TANDEM_DOUBLE_TRY(call.Enqueue(stream, {.run = run, .touches = {to, from}}));
+  TANDEM_DOUBLE_RETURN_IF_ERROR(
+      call.Enqueue(stream, {.run = run, .accessed_ranges = {to, from}}));
+  // A copy with pageable memory blocks until the stream has done it.
   if (!IsPageable(to.address) && !IsPageable(from.address)) return CUDA_SUCCESS;
-  return call.Await(
+  return call.WaitUntil(
       [&, end = stream->queued] { return stream->finished >= end; });
 }
 
@@ -417,14 +448,14 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes,
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes,
                          CUstream stream) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.Check());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
   if (IsPageable(to) || !IsWithinOneRange({to, bytes})) {
     return CUDA_ERROR_INVALID_VALUE;
   }
   return call.Enqueue(call.Resolve(stream),
-                      {.run = [=] { return Write(to, 0, value, bytes); },
-                       .touches = {{to, bytes}}});
+                      {.run = [=] { return CopyOrFill(to, 0, value, bytes); },
+                       .accessed_ranges = {{to, bytes}}});
 }
 
 }  // extern "C"

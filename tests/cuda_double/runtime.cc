@@ -1,6 +1,7 @@
-// The CUDA runtime cannot run on the double, since it speaks to the driver
-// through private tables. This stands in for it, on GPU 0, so that the
-// benchmark's code is run. The times that come out mean nothing.
+// A stand-in for the CUDA runtime, which cannot run on the double because it
+// talks to the driver through private tables. It provides the functions that
+// the GPU benchmark calls, on GPU 0, so that tests can run the benchmark's
+// code. The times that the benchmark then reports mean nothing.
 
 #include <cuda_runtime_api.h>
 
@@ -11,6 +12,7 @@ namespace {
 using tandem::cuda::Context;
 using tandem::cuda::Driver;
 
+// Calls a function of the driver in the primary context of GPU 0.
 template <typename F, typename... Args>
 cudaError_t Forward(F Driver::* function, Args... arguments) {
   static Context& context =

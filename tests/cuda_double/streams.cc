@@ -1,25 +1,30 @@
-// Streams, events and host functions.
+// The CUDA double's driver functions for streams, events and host functions.
+// simulator.h describes the double.
 
 #include <atomic>
 
-#include "tests/cuda_double/machine.h"
+#include "tests/cuda_double/simulator.h"
 
 namespace tandem::cuda_double {
 namespace {
 
-// A wait that involves a capture, on either side.
+// Implements cuStreamWaitEvent when the stream is capturing, or the event was
+// recorded in a capture. If the wait is allowed, the stream joins the event's
+// capture, and its next node depends on the event's nodes. A wait that crosses
+// the boundary of a capture fails, and invalidates the captures under way that
+// it involves.
 CUresult WaitInCapture(CUstream stream, const CUevent_st& event) {
   if (event.capture == nullptr || !event.capture->capturing) {
     if (stream->capture == nullptr) return CUDA_ERROR_CAPTURED_EVENT;
-    stream->capture->ruined = true;
+    stream->capture->invalidated = true;
     return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
   }
   if (stream->capture != nullptr && stream->capture != event.capture) {
-    stream->capture->ruined = event.capture->ruined = true;
+    stream->capture->invalidated = event.capture->invalidated = true;
     return CUDA_ERROR_STREAM_CAPTURE_MERGE;
   }
   if (stream == &stream->context->legacy) {
-    event.capture->ruined = true;
+    event.capture->invalidated = true;
     return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
   }
   stream->capture = event.capture;
@@ -33,56 +38,56 @@ CUresult WaitInCapture(CUstream stream, const CUevent_st& event) {
 extern "C" {
 
 CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.Check());
-  *stream = &call.machine.streams.emplace_back();
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
+  *stream = &call.simulator.streams.emplace_back();
   (*stream)->context = call.context();
   (*stream)->blocking = (flags & CU_STREAM_NON_BLOCKING) == 0;
   return CUDA_SUCCESS;
 }
 
 CUresult cuStreamDestroy(CUstream stream) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.Check());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
   call.Resolve(stream)->destroyed = true;
   return CUDA_SUCCESS;
 }
 
 CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.Check());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
   *context = call.Resolve(stream)->context;
   return CUDA_SUCCESS;
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
-  Call call;
-  TANDEM_DOUBLE_TRY(call.CheckUnsafe());
+  ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckUnsafeInCapture());
   stream = call.Resolve(stream);
   if (stream->capture != nullptr) {
-    stream->capture->ruined = true;
+    stream->capture->invalidated = true;
     return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   }
-  return call.Await(
+  return call.WaitUntil(
       [&, end = stream->queued] { return stream->finished >= end; });
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.Check());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
   stream = call.Resolve(stream);
   if (stream->capture != nullptr || event->capture != nullptr) {
     return WaitInCapture(stream, *event);
   }
-  // A copy, since recording the event again does not change this wait.
+  // Wait for a copy, since recording the event again must not change this wait.
   return call.Enqueue(
       stream, {.is_ready = [copy = *event] { return copy.has_passed(); }});
 }
 
 CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address,
                              cuuint32_t value, unsigned flags) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.Check());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
   if (flags != CU_STREAM_WAIT_VALUE_GEQ) return CUDA_ERROR_NOT_SUPPORTED;
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   const std::atomic_ref word(*reinterpret_cast<uint32_t*>(address));
@@ -92,8 +97,8 @@ CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address,
 }
 
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.Check());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
   const auto run = [=] {
     function(argument);
     return CUDA_SUCCESS;
@@ -103,20 +108,20 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.Check());
-  *event = &call.machine.events.emplace_back();
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
+  *event = &call.simulator.events.emplace_back();
   (*event)->context = call.context();
   return CUDA_SUCCESS;
 }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.Check());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
   stream = call.Resolve(stream);
   if (event->context != stream->context) return CUDA_ERROR_INVALID_HANDLE;
-  if (Graph* capture = BlockingCapture(call.machine, stream)) {
-    capture->ruined = true;
+  if (Graph* capture = BlockingCapture(call.simulator, stream)) {
+    capture->invalidated = true;
     return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
   }
   *event = {event->context, stream, stream->queued, stream->capture,
@@ -125,10 +130,10 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 }
 
 CUresult cuEventQuery(CUevent event) {
-  const Call call;
-  TANDEM_DOUBLE_TRY(call.CheckUnsafe());
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckUnsafeInCapture());
   if (event->capture != nullptr) {
-    event->capture->ruined = true;
+    event->capture->invalidated = true;
     return CUDA_ERROR_CAPTURED_EVENT;
   }
   return event->has_passed() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;

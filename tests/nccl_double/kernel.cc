@@ -14,17 +14,19 @@
 namespace tandem::nccl_double {
 namespace {
 
-// Freeing pinned memory waits for the whole GPU, so it is only ever reused.
-struct Spares {
-  static Spares& Get() {
-    static Spares& spares = *new Spares;
-    return spares;
+// The blocks of pinned memory that no kernel is using. Freeing pinned memory
+// waits for the whole GPU, so blocks are reused and never freed.
+struct PinnedPool {
+  static PinnedPool& Get() {
+    static PinnedPool& pool = *new PinnedPool;
+    return pool;
   }
 
   std::mutex mutex;
   std::multimap<size_t, std::byte*> by_size;
 };
 
+// The upper 16 bits of a float. Conversion rounds to nearest, ties to even.
 struct BFloat16 {
   explicit BFloat16(float value) {
     const auto word = std::bit_cast<uint32_t>(value);
@@ -37,8 +39,8 @@ struct BFloat16 {
   uint16_t bits;
 };
 
-// Calls `visit` with the element's type, and the type in which two are
-// combined.
+// Calls `visit.operator()<T, Wide>()`, where T is the C++ type of `type` and
+// Wide is the type in which two such elements are combined.
 template <typename F>
 void VisitType(ncclDataType_t type, F visit) {
   switch (type) {
@@ -63,20 +65,22 @@ void VisitType(ncclDataType_t type, F visit) {
     case ncclFloat64:
       return visit.template operator()<double, double>();
     default:
-      BrokenRule("the double has no such type");
+      AbortOnMisuse("the double has no such type");
   }
 }
 
-// As NCCL, it rounds after each step, and scales floats before it sums them. It
-// goes from the last rank to the first, so that nothing can rely on the order.
+// Reduces `inputs`, which holds `count` elements from each rank in turn, into
+// its first `count` elements. Like NCCL, it rounds after each step, and for an
+// average scales floats before it sums them. It goes from the last rank to the
+// first, to expose code that relies on the order.
 //
 // NOLINTBEGIN(bugprone-signed-char-misuse): an int8 is a number here.
 template <typename T, typename Wide>
-void Combine(std::span<T> parts, size_t count, ncclRedOp_t op) {
+void ReduceInPlace(std::span<T> inputs, size_t count, ncclRedOp_t op) {
   constexpr bool kIsFloat = std::is_floating_point_v<Wide>;
-  const auto ranks = static_cast<int>(parts.size() / count);
+  const auto ranks = static_cast<int>(inputs.size() / count);
   const auto at = [&](int rank, size_t i) {
-    const auto value = static_cast<Wide>(parts[rank * count + i]);
+    const auto value = static_cast<Wide>(inputs[rank * count + i]);
     return kIsFloat && op == ncclAvg ? value / ranks : value;
   };
   for (size_t i = 0; i < count; ++i) {
@@ -89,36 +93,38 @@ void Combine(std::span<T> parts, size_t count, ncclRedOp_t op) {
                          : op == ncclMax ? std::max(total, next)
                                          : total + next));
     }
-    parts[i] =
+    inputs[i] =
         static_cast<T>(!kIsFloat && op == ncclAvg ? total / ranks : total);
   }
 }
 // NOLINTEND(bugprone-signed-char-misuse)
 
-void Require(CUresult result) {
+void AbortIfFailed(CUresult result) {
   if (result != CUDA_SUCCESS) {
-    BrokenRule("a launch needs a valid stream and memory");
+    AbortOnMisuse("a launch needs a valid stream and memory");
   }
 }
 
-// `function` owns what it captured until the stream has run it.
+// Queues `function` on `stream` as a host function. What it captured stays
+// alive until the stream has run it.
 void EnqueueFunction(CUstream stream, std::function<void()> function) {
   const CUhostFn run = [](void* argument) {
     const std::unique_ptr<std::function<void()>> owned(
         static_cast<std::function<void()>*>(argument));
     (*owned)();
   };
-  Require(TANDEM_DOUBLE_CU(cuLaunchHostFunc, stream, run,
-                           new std::function<void()>(std::move(function))));
+  AbortIfFailed(
+      TANDEM_DOUBLE_CU(cuLaunchHostFunc, stream, run,
+                       new std::function<void()>(std::move(function))));
 }
 
-CUdeviceptr Address(const void* data) {
+CUdeviceptr ToDevicePointer(const void* data) {
   return reinterpret_cast<CUdeviceptr>(data);
 }
 
 }  // namespace
 
-void BrokenRule(const char* rule) {
+void AbortOnMisuse(const char* rule) {
   std::fprintf(stderr, "NCCL double: a rule was broken: %s\n", rule);
   std::abort();
 }
@@ -130,89 +136,96 @@ size_t SizeOf(ncclDataType_t type) {
 }
 
 Kernel::~Kernel() {
-  const std::scoped_lock lock(Spares::Get().mutex);
+  const std::scoped_lock lock(PinnedPool::Get().mutex);
   for (const std::span<std::byte> block : pinned_) {
-    Spares::Get().by_size.emplace(block.size(), block.data());
+    PinnedPool::Get().by_size.emplace(block.size(), block.data());
   }
 }
 
 void Kernel::Send(int peer, const void* data, size_t bytes) {
-  loads_.push_back({data, Pinned(bytes)});
-  sends_.push_back({peer, loads_.back().host});
+  input_copies_.push_back({data, AllocatePinned(bytes)});
+  sends_.push_back({peer, input_copies_.back().host});
 }
 
 void Kernel::Receive(int peer, void* data, size_t bytes) {
-  stores_.push_back({data, Pinned(bytes)});
-  receives_.push_back({peer, stores_.back().host});
+  output_copies_.push_back({data, AllocatePinned(bytes)});
+  receives_.push_back({peer, output_copies_.back().host});
 }
 
 void Kernel::Reduce(int ranks, void* data, size_t count, ncclDataType_t type,
                     ncclRedOp_t op) {
   const size_t bytes = count * SizeOf(type);
-  const std::span<std::byte> parts = Pinned(ranks * bytes);
+  const std::span<std::byte> inputs = AllocatePinned(ranks * bytes);
   for (int peer = 0; peer < ranks; ++peer) {
-    receives_.push_back({peer, parts.subspan(peer * bytes, bytes)});
+    receives_.push_back({peer, inputs.subspan(peer * bytes, bytes)});
   }
-  stores_.push_back({data, parts.first(bytes)});
+  output_copies_.push_back({data, inputs.first(bytes)});
   reductions_.emplace_back([=] {
     VisitType(type, [&]<typename T, typename Wide>() {
-      Combine<T, Wide>({reinterpret_cast<T*>(parts.data()), ranks * count},
-                       count, op);
+      ReduceInPlace<T, Wide>(
+          {reinterpret_cast<T*>(inputs.data()), ranks * count}, count, op);
     });
   });
 }
 
 void Kernel::Enqueue(const std::shared_ptr<Kernel>& kernel, CUstream stream) {
-  kernel->gate_ = new (kernel->Pinned(sizeof(uint32_t)).data()) uint32_t(0);
-  for (const auto& [device, host] : kernel->loads_) {
-    Require(TANDEM_DOUBLE_CU(cuMemcpyAsync, Address(host.data()),
-                             Address(device), host.size(), stream));
+  kernel->done_flag_ =
+      new (kernel->AllocatePinned(sizeof(uint32_t)).data()) uint32_t(0);
+  for (const auto& [device, host] : kernel->input_copies_) {
+    AbortIfFailed(TANDEM_DOUBLE_CU(cuMemcpyAsync, ToDevicePointer(host.data()),
+                                   ToDevicePointer(device), host.size(),
+                                   stream));
   }
-  EnqueueFunction(stream, [kernel] { kernel->reached_.store(true); });
-  Require(TANDEM_DOUBLE_CU(cuStreamWaitValue32, stream, Address(kernel->gate_),
-                           1, CU_STREAM_WAIT_VALUE_GEQ));
-  for (const auto& [device, host] : kernel->stores_) {
-    Require(TANDEM_DOUBLE_CU(cuMemcpyAsync, Address(device),
-                             Address(host.data()), host.size(), stream));
+  EnqueueFunction(stream, [kernel] { kernel->inputs_ready_.store(true); });
+  AbortIfFailed(TANDEM_DOUBLE_CU(cuStreamWaitValue32, stream,
+                                 ToDevicePointer(kernel->done_flag_), 1,
+                                 CU_STREAM_WAIT_VALUE_GEQ));
+  for (const auto& [device, host] : kernel->output_copies_) {
+    AbortIfFailed(TANDEM_DOUBLE_CU(cuMemcpyAsync, ToDevicePointer(device),
+                                   ToDevicePointer(host.data()), host.size(),
+                                   stream));
   }
+  // Keep the kernel, and so its pinned memory, until those copies are done.
   EnqueueFunction(stream, [kernel] {});
 }
 
-void Kernel::Run(Fabric& fabric) {
-  while (!reached_.load() && !fabric.aborted()) {
+void Kernel::Run(SocketMesh& mesh) {
+  while (!inputs_ready_.load() && !mesh.aborted()) {
     std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
-  const auto is_own = [&](const Message& message) {
+  // Copy each send to this rank into the matching receive, and empty both so
+  // that the mesh skips them.
+  const auto is_with_self = [&](const Message& message) {
     return message.peer == rank_;
   };
   auto receive = receives_.begin();
   for (Message& send : sends_) {
-    if (!is_own(send) || fabric.aborted()) continue;
-    receive = std::find_if(receive, receives_.end(), is_own);
+    if (!is_with_self(send) || mesh.aborted()) continue;
+    receive = std::find_if(receive, receives_.end(), is_with_self);
     if (receive == receives_.end() ||
         receive->bytes.size() != send.bytes.size()) {
-      BrokenRule("a send to oneself needs its receive in the same group");
+      AbortOnMisuse("a send to oneself needs its receive in the same group");
     }
     std::ranges::copy(std::exchange(send.bytes, {}),
                       std::exchange(receive++->bytes, {}).begin());
   }
-  if (fabric.Move(sends_, receives_)) {
+  if (mesh.SendAndReceive(sends_, receives_)) {
     for (const std::function<void()>& reduce : reductions_) reduce();
   }
-  std::atomic_ref(*gate_).store(1);
+  std::atomic_ref(*done_flag_).store(1);
 }
 
-std::span<std::byte> Kernel::Pinned(size_t bytes) {
+std::span<std::byte> Kernel::AllocatePinned(size_t bytes) {
   const size_t size = std::bit_ceil(std::max<size_t>(bytes, 4096));
   void* data = nullptr;
   {
-    const std::scoped_lock lock(Spares::Get().mutex);
-    if (const auto spare = Spares::Get().by_size.extract(size)) {
+    const std::scoped_lock lock(PinnedPool::Get().mutex);
+    if (const auto spare = PinnedPool::Get().by_size.extract(size)) {
       data = spare.mapped();
     }
   }
   if (data == nullptr) {
-    Require(TANDEM_DOUBLE_CU(cuMemHostAlloc, &data, size, 0));
+    AbortIfFailed(TANDEM_DOUBLE_CU(cuMemHostAlloc, &data, size, 0));
   }
   return pinned_.emplace_back(static_cast<std::byte*>(data), size).first(bytes);
 }

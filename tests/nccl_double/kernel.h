@@ -12,9 +12,9 @@
 #include <span>
 #include <vector>
 
-#include "tests/nccl_double/fabric.h"
+#include "tests/nccl_double/socket_mesh.h"
 
-// Calls a function of the CUDA driver, which is the double.
+// Calls a function of the CUDA driver, which here is the CUDA double.
 #define TANDEM_DOUBLE_CU(function, ...)                                       \
   reinterpret_cast<decltype(&::function)>(                                    \
       dlsym(dlopen("libcuda.so.1", RTLD_NOW), TANDEM_DOUBLE_NAME(function)))( \
@@ -23,12 +23,21 @@
 
 namespace tandem::nccl_double {
 
-[[noreturn]] void BrokenRule(const char* rule);
+// Prints `rule`, a rule of NCCL that the caller has broken, and aborts.
+[[noreturn]] void AbortOnMisuse(const char* rule);
 
+// Returns the size of one element in bytes.
 size_t SizeOf(ncclDataType_t type);
 
-// The calls of one group. On its stream it copies its inputs to the host, waits
-// until a thread has run it there, and copies its outputs back.
+// Stands in for the GPU kernel that NCCL launches for one group of calls. Send,
+// Receive and Reduce describe its work. The stream and the communicator's
+// thread then do that work together:
+//
+//   the stream (Enqueue)                the communicator's thread (Run)
+//   copies the inputs to the host
+//   sets inputs_ready_            --->  sends, receives and reduces
+//   waits for done_flag_          <---  sets done_flag_
+//   copies the outputs to the GPU
 class Kernel {
  public:
   explicit Kernel(int rank) : rank_(rank) {}
@@ -36,38 +45,49 @@ class Kernel {
   Kernel& operator=(const Kernel&) = delete;
   ~Kernel();
 
-  bool empty() const { return loads_.empty() && stores_.empty(); }
+  bool empty() const { return input_copies_.empty() && output_copies_.empty(); }
 
+  // Send and Receive add a transfer of the `bytes` bytes at the device address
+  // `data`. `peer` may be this rank.
   void Send(int peer, const void* data, size_t bytes);
   void Receive(int peer, void* data, size_t bytes);
 
-  // Receives `count` elements from each of `ranks` ranks, and reduces them.
+  // Adds a step that receives `count` elements from each of `ranks` ranks, and
+  // reduces them into the device address `data`.
   void Reduce(int ranks, void* data, size_t count, ncclDataType_t type,
               ncclRedOp_t op);
 
+  // Queues the stream's half of the work. The stream keeps `kernel` alive until
+  // it has done it.
   static void Enqueue(const std::shared_ptr<Kernel>& kernel, CUstream stream);
 
-  // Waits for the stream to reach it, and lets the stream go on afterwards.
-  // After an abort it does so at once, over invalid data.
-  void Run(Fabric& fabric);
+  // Does the thread's half of the work: waits for the inputs, communicates, and
+  // lets the stream go on. After an abort it lets the stream go on at once,
+  // with invalid outputs.
+  void Run(SocketMesh& mesh);
 
  private:
+  // A buffer on the device, and its staging copy on the host.
   struct Copy {
     const void* device;
     std::span<std::byte> host;
   };
 
-  std::span<std::byte> Pinned(size_t bytes);
+  // Returns `bytes` bytes of pinned memory, which last as long as this kernel.
+  std::span<std::byte> AllocatePinned(size_t bytes);
 
   const int rank_;
+  // The blocks behind AllocatePinned, which go back to a pool on destruction.
   std::vector<std::span<std::byte>> pinned_;
-  std::vector<Copy> loads_;
-  std::vector<Copy> stores_;
+  std::vector<Copy> input_copies_;
+  std::vector<Copy> output_copies_;
   std::vector<Message> sends_;
   std::vector<Message> receives_;
+  // What to run once all the messages have arrived.
   std::vector<std::function<void()>> reductions_;
-  std::atomic<bool> reached_ = false;
-  uint32_t* gate_ = nullptr;
+  std::atomic<bool> inputs_ready_ = false;
+  // A word of pinned memory, which the stream waits for Run to set to 1.
+  uint32_t* done_flag_ = nullptr;
 };
 
 }  // namespace tandem::nccl_double

@@ -35,7 +35,7 @@ absl::Status Context::Error(CUresult result, const char* call) const {
   return Annotate(driver_.Error(result, call), name());
 }
 
-uint64_t Context::CaptureOf(CUstream stream) const {
+uint64_t Context::CaptureIdOf(CUstream stream) const {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   cuuint64_t id = 0;
   const CUresult result = Call(&Driver::cuStreamGetCaptureInfo, stream, &status,
@@ -45,11 +45,13 @@ uint64_t Context::CaptureOf(CUstream stream) const {
   if (result != CUDA_SUCCESS || status == CU_STREAM_CAPTURE_STATUS_NONE) {
     return 0;
   }
-  // The driver's ids may start at zero.
+  // Add one, since the driver's ids may start at 0, which here means no
+  // capture.
   return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? id + 1 : kBlockedByCapture;
 }
 
-// Two threads may both load it; one copy then lies unused.
+// No lock is taken, so two threads may both load the kernel. One copy then lies
+// unused.
 absl::StatusOr<CUfunction> Context::CombineKernel() {
   static constexpr char kPtx[] =
 #include "core/cuda/combine.ptx.inc"
@@ -82,40 +84,42 @@ void Context::ReturnEvent(CUevent event) {
   spare_events_.push_back(event);
 }
 
-absl::StatusOr<Gate> Context::TakeGate() {
-  if (const MutexLock lock(mutex_); !spare_gates_.empty()) {
-    const Gate gate = spare_gates_.back();
-    spare_gates_.pop_back();
-    return gate;
+absl::StatusOr<WaitFlag> Context::TakeFlag() {
+  if (const MutexLock lock(mutex_); !spare_flags_.empty()) {
+    const WaitFlag flag = spare_flags_.back();
+    spare_flags_.pop_back();
+    return flag;
   }
-  constexpr size_t kGates = 1024;
+  // Pin a new page, return its first word as a flag, and pool the others.
+  constexpr size_t kFlagsPerPage = 1024;
   void* page = nullptr;
   CUdeviceptr address = 0;
   TANDEM_RETURN_IF_ERROR(TANDEM_CUDA_CALL(*this, cuMemHostAlloc, &page,
-                                          kGates * sizeof(uint32_t),
+                                          kFlagsPerPage * sizeof(uint32_t),
                                           CU_MEMHOSTALLOC_DEVICEMAP));
   TANDEM_RETURN_IF_ERROR(
       TANDEM_CUDA_CALL(*this, cuMemHostGetDevicePointer, &address, page, 0));
   auto* words = static_cast<uint32_t*>(page);
-  std::fill_n(words, kGates, 0);
+  std::fill_n(words, kFlagsPerPage, 0);
   const MutexLock lock(mutex_);
-  for (size_t i = 1; i < kGates; ++i) {
-    spare_gates_.push_back({&words[i], address + i * sizeof(uint32_t), 1});
+  for (size_t i = 1; i < kFlagsPerPage; ++i) {
+    spare_flags_.push_back({&words[i], address + i * sizeof(uint32_t), 1});
   }
-  return Gate{words, address, 1};
+  return WaitFlag{words, address, 1};
 }
 
-void Context::Open(const Gate& gate) {
-  std::atomic_ref(*gate.word).store(gate.open_value, std::memory_order_release);
-  // Streams wait for at least their value, so the word can serve again before
-  // this one has looked at it.
+void Context::SetFlag(const WaitFlag& flag) {
+  std::atomic_ref(*flag.word).store(flag.set_value, std::memory_order_release);
+  // A stream waits for the word to be at least its value. The word can
+  // therefore be reused with the next value even before that stream has read
+  // this one.
   const MutexLock lock(mutex_);
-  spare_gates_.push_back({gate.word, gate.address, gate.open_value + 1});
+  spare_flags_.push_back({flag.word, flag.address, flag.set_value + 1});
 }
 
-void Context::KeepForGood(std::shared_ptr<void> object) {
+void Context::KeepUntilExit(std::shared_ptr<void> object) {
   const MutexLock lock(mutex_);
-  kept_.push_back(std::move(object));
+  kept_until_exit_.push_back(std::move(object));
 }
 
 }  // namespace tandem::cuda

@@ -1,3 +1,5 @@
+// Context, through which every call to the CUDA driver for one GPU is made.
+
 #ifndef TANDEM_CORE_CUDA_DRIVER_CONTEXT_H_
 #define TANDEM_CORE_CUDA_DRIVER_CONTEXT_H_
 
@@ -16,7 +18,8 @@
 #include "tandem/core/executor.h"
 #include "tandem/core/threading/mutex.h"
 
-// Calls a function of the driver in a Context, and returns a Status.
+// Calls the driver's `function` through Context::Call, and turns its result
+// into a Status that names the function.
 #define TANDEM_CUDA_CALL(context, function, ...)                      \
   (context).Check(                                                    \
       (context).Call(&::tandem::cuda::Driver::function, __VA_ARGS__), \
@@ -34,19 +37,23 @@ inline std::byte* FromDevicePointer(CUdeviceptr address) {
 
 using internal::HostFunctionScope;
 
-// A word of pinned memory that a stream waits on until the host opens it.
-struct Gate {
+// A word of pinned memory by which the host holds up a stream. The stream
+// waits, with cuStreamWaitValue32, until the word is at least `set_value`,
+// which Context::SetFlag stores there.
+struct WaitFlag {
   uint32_t* word;
-  CUdeviceptr address;  // Of the word, for the GPU.
-  uint32_t open_value;
+  CUdeviceptr address;  // The GPU's address for `word`.
+  uint32_t set_value;
 };
 
-// The primary context of one GPU, and what its streams share. It is never
-// destroyed, so they refer to it plainly.
+// The primary context of one GPU, and what its streams share: pools of events
+// and flags, the kernel, the poller, and the threads that run callbacks. A
+// Context is never destroyed, so other objects hold plain references to it.
 //
 // Thread-safe.
 class Context {
  public:
+  // Retains the primary context of the GPU with the ordinal `index`.
   static absl::StatusOr<std::unique_ptr<Context>> Open(const Driver& driver,
                                                        int index);
 
@@ -55,8 +62,12 @@ class Context {
   CUdevice device() const { return device_; }
   CUcontext handle() const { return handle_; }
 
-  // Calls the driver with this context current, and leaves the thread as it
-  // was. The call does not disturb a graph capture on another stream.
+  // Calls a function of the driver with this context current, and then restores
+  // the thread's context. The call is made in the relaxed capture mode, so it
+  // does not invalidate a graph capture on another stream.
+  //
+  // Inside a host function, where CUDA forbids every call, this makes none and
+  // returns CUDA_ERROR_NOT_PERMITTED.
   template <typename F, typename... Args>
   CUresult Call(F Driver::* function, Args... arguments) const {
     if (HostFunctionScope::active()) return CUDA_ERROR_NOT_PERMITTED;
@@ -73,44 +84,56 @@ class Context {
     return result;
   }
 
+  // Turns the result of the driver function named `call` into a Status.
   absl::Status Check(CUresult result, const char* call) const {
     return result == CUDA_SUCCESS ? absl::OkStatus() : Error(result, call);
   }
 
-  // The id of the graph capture that `stream` is in, or 0.
-  uint64_t CaptureOf(CUstream stream) const;
+  // Returns the id of the graph capture that `stream` is in, 0 if it is in
+  // none, or kBlockedByCapture.
+  uint64_t CaptureIdOf(CUstream stream) const;
 
-  // Stands for the id when a capture has been ruined, or when it is another
-  // stream's and only keeps the legacy stream from being used.
+  // What CaptureIdOf returns for a stream that can neither run nor capture
+  // work: its capture has been invalidated, or it is the legacy stream and a
+  // blocking stream is capturing.
   static constexpr uint64_t kBlockedByCapture = UINT64_MAX;
 
-  // An event may be returned while it is pending: waits that are already queued
-  // keep what it stood for.
+  // Returns an event from the pool, or a new one if the pool is empty.
   absl::StatusOr<CUevent> TakeEvent();
+
+  // Puts `event` back in the pool. It may still be pending: recording it again
+  // does not affect the waits that are already queued for it.
   void ReturnEvent(CUevent event);
 
-  // A gate starts shut. Open is called once for each, from any thread.
-  absl::StatusOr<Gate> TakeGate();
-  void Open(const Gate& gate);
+  // Returns a flag that is not set, from a pool that grows a page at a time.
+  absl::StatusOr<WaitFlag> TakeFlag();
 
-  // See core/device/combination.h. The first call loads it, which may wait for
-  // the GPU.
+  // Sets `flag`, which releases the stream that waits for it, and puts it back
+  // in the pool. Call it once for each TakeFlag. It makes no call to the
+  // driver, so any thread may.
+  void SetFlag(const WaitFlag& flag);
+
+  // Returns the kernel of core/device/combine_kernel.h. The first call loads
+  // it, which may wait for the GPU.
   absl::StatusOr<CUfunction> CombineKernel();
 
-  // Keeps `object` until exit.
-  void KeepForGood(std::shared_ptr<void> object);
+  // Keeps `object` alive until the process exits, for something that the driver
+  // may still point to.
+  void KeepUntilExit(std::shared_ptr<void> object);
 
-  // Runs the callbacks of this GPU's futures.
+  // Returns the threads that run the callbacks of this GPU's futures.
   Executor& callbacks() { return callbacks_; }
+
   Poller& poller() { return poller_; }
 
  private:
-  // As many callbacks as this may block at once without holding up others.
+  // How many callbacks may block at once before they hold up others.
   static constexpr int kMaxCallbackThreads = 64;
 
   Context(const Driver& driver, int index, CUdevice device, CUcontext handle)
       : driver_(driver), index_(index), device_(device), handle_(handle) {}
 
+  // Returns the error for a failed call, with this GPU's name in its message.
   absl::Status Error(CUresult result, const char* call) const;
 
   const Driver& driver_;
@@ -123,8 +146,8 @@ class Context {
 
   Mutex mutex_;  // Never held during a call to the driver.
   std::vector<CUevent> spare_events_ ABSL_GUARDED_BY(mutex_);
-  std::vector<Gate> spare_gates_ ABSL_GUARDED_BY(mutex_);
-  std::vector<std::shared_ptr<void>> kept_ ABSL_GUARDED_BY(mutex_);
+  std::vector<WaitFlag> spare_flags_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::shared_ptr<void>> kept_until_exit_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tandem::cuda

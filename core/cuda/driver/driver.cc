@@ -11,11 +11,14 @@
 namespace tandem::cuda {
 namespace {
 
-// After one of these, every call in the context fails until the process ends.
+// The CUresults, such as an illegal address (700), after which every call in
+// the context fails until the process ends.
 constexpr auto kStickyErrors = std::to_array<int>(
     {214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911});
 
-absl::StatusOr<Driver> Start() {
+// Opens the driver's library, finds its functions and calls cuInit. Every
+// failure is Unavailable, with a message that says what is missing.
+absl::StatusOr<Driver> LoadAndInitialize() {
   void* library = dlopen(kDriverLibrary, RTLD_NOW);
   if (library == nullptr) {
     return Unavailable("no NVIDIA driver is installed (%s)", dlerror());
@@ -54,10 +57,11 @@ absl::StatusOr<Driver> Start() {
 }  // namespace
 
 absl::StatusOr<const Driver*> Driver::Load() {
+  // Never destroyed, so that it outlives any static object that uses it.
   static const auto& driver = *[] {
-    auto* started = new absl::StatusOr<Driver>;
-    *started = Start();
-    return started;
+    auto* loaded = new absl::StatusOr<Driver>;
+    *loaded = LoadAndInitialize();
+    return loaded;
   }();
   if (!driver.ok()) return Annotate(driver.status(), "CUDA cannot be used");
   return &*driver;

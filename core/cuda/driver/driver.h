@@ -8,7 +8,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
-// Every function of the driver that Tandem calls.
+// Applies the macro X to every function of the driver that Tandem calls.
 #define TANDEM_CUDA_FUNCTIONS(X)    \
   X(cuCtxPopCurrent)                \
   X(cuCtxPushCurrent)               \
@@ -53,7 +53,8 @@
   X(cuStreamWaitValue32)            \
   X(cuThreadExchangeStreamCaptureMode)
 
-// The symbol behind a function of cuda.h, whose macros add a version to some.
+// Expands to the symbol of a function of cuda.h, as a string. That may differ
+// from its name: cuda.h defines cuMemAlloc as cuMemAlloc_v2, for example.
 #define TANDEM_CUDA_SYMBOL(function) TANDEM_CUDA_SYMBOL_IMPL(function)
 #define TANDEM_CUDA_SYMBOL_IMPL(symbol) #symbol
 
@@ -61,17 +62,22 @@ namespace tandem::cuda {
 
 inline constexpr char kDriverLibrary[] = "libcuda.so.1";
 
-// The CUDA driver, loaded at run time so that a program starts without one.
+// The functions of the CUDA driver, which is loaded at run time so that a
+// program can start on a machine without one.
 //
-// Unlike the runtime library, it keeps no last error for Tandem to clobber, and
-// lets a call restore the thread's context without creating one on GPU 0.
+// Tandem uses the driver instead of the CUDA runtime for two reasons. The
+// driver keeps no last error for Tandem to clobber, and it lets a call restore
+// the thread's context without creating one on GPU 0.
 struct Driver {
-  // Loads and starts it on the first call. Thread-safe.
+  // Loads and initialises the driver on the first call. Later calls return the
+  // same driver, or the same error. Thread-safe.
   static absl::StatusOr<const Driver*> Load();
 
-  // Describes the failure of `call`.
+  // Returns the error for a failure of the function named `call`, with a code
+  // that suits `result`.
   absl::Status Error(CUresult result, std::string_view call) const;
 
+// Declares one pointer for each function, with the same name and type.
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define TANDEM_DECLARE(function) decltype(&::function) function = nullptr;
   TANDEM_CUDA_FUNCTIONS(TANDEM_DECLARE)

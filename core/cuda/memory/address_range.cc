@@ -16,7 +16,8 @@ absl::StatusOr<std::unique_ptr<AddressRange>> AddressRange::Reserve(
       new AddressRange(context, base, bytes, page_size));
 }
 
-// Errors are ignored: they come from a dead context, or one at exit.
+// Errors are ignored: they can come only from a context that has had a fault,
+// or while the process exits.
 AddressRange::~AddressRange() {
   Unmap(0, size_);
   context_.Call(&Driver::cuMemAddressFree, base_, size_);
@@ -24,12 +25,12 @@ AddressRange::~AddressRange() {
 
 absl::Status AddressRange::Map(
     size_t offset, size_t bytes,
-    absl::FunctionRef<absl::Status(size_t offset, PageHandle&)> obtain) {
+    absl::FunctionRef<absl::Status(size_t offset, PageHandle&)> get_page) {
   absl::Status status;
   for (size_t next = offset; status.ok() && next < offset + bytes;
        next += page_size_) {
     PageHandle page = 0;
-    status = obtain(next, page);
+    status = get_page(next, page);
     if (status.ok()) status = MapPage(next, page);
   }
   if (status.ok()) {
@@ -57,15 +58,15 @@ absl::Status AddressRange::MapPage(size_t offset, PageHandle page) {
 }
 
 void AddressRange::Unmap(size_t offset, size_t bytes) {
-  std::vector<std::pair<size_t, PageHandle>> leaving;
+  std::vector<std::pair<size_t, PageHandle>> to_unmap;
   {
     const MutexLock lock(mutex_);
     const auto begin = pages_.lower_bound(offset);
     const auto end = pages_.lower_bound(offset + bytes);
-    leaving.assign(begin, end);
+    to_unmap.assign(begin, end);
     pages_.erase(begin, end);
   }
-  for (const auto& [page_offset, page] : leaving) {
+  for (const auto& [page_offset, page] : to_unmap) {
     context_.Call(&Driver::cuMemUnmap, base_ + page_offset, page_size_);
     context_.Call(&Driver::cuMemRelease, page);
   }

@@ -13,14 +13,17 @@
 
 namespace tandem::cuda {
 
+// The driver's handle to one page of physical GPU memory.
 using PageHandle = CUmemGenericAllocationHandle;
 
-// Owns addresses on a GPU, and the pages that are mapped there. Offsets and
-// sizes are whole pages. No work may be using a page when it is unmapped.
+// Owns a range of virtual addresses on a GPU, and the pages that are mapped
+// there. Offsets and sizes are in bytes, and are multiples of the page size. No
+// work may be using a page when it is unmapped.
 //
 // Thread-safe for calls on different pages.
 class AddressRange {
  public:
+  // Reserves `bytes` of addresses, with no pages mapped.
   static absl::StatusOr<std::unique_ptr<AddressRange>> Reserve(
       Context& context, size_t bytes, size_t page_size);
 
@@ -32,16 +35,18 @@ class AddressRange {
   size_t size() const { return size_; }
   size_t page_size() const { return page_size_; }
 
-  // Maps the page that `obtain` gives for each offset, for reading and writing;
-  // or fails and changes nothing.
+  // Maps pages over the `bytes` bytes at `offset`, for reading and writing.
+  // Calls `get_page` with each page's offset to create or import that page, and
+  // takes ownership of it. On failure, nothing is left changed.
   absl::Status Map(
       size_t offset, size_t bytes,
-      absl::FunctionRef<absl::Status(size_t offset, PageHandle&)> obtain);
+      absl::FunctionRef<absl::Status(size_t offset, PageHandle&)> get_page);
 
-  // Skips the offsets that have no page.
+  // Unmaps and releases the pages in a range. Offsets that have no page are
+  // skipped.
   void Unmap(size_t offset, size_t bytes);
 
-  // Requires that one is mapped there.
+  // Returns the page at `offset`. Requires that a page is mapped there.
   PageHandle PageAt(size_t offset) const;
 
  private:
@@ -49,6 +54,8 @@ class AddressRange {
                size_t page_size)
       : context_(context), base_(base), size_(size), page_size_(page_size) {}
 
+  // Maps `page` at `offset`, without granting access to it yet. Releases the
+  // page if that fails.
   absl::Status MapPage(size_t offset, PageHandle page);
 
   Context& context_;
@@ -56,6 +63,7 @@ class AddressRange {
   const size_t size_;
   const size_t page_size_;
   mutable Mutex mutex_;  // Never held during a call to the driver.
+  // The mapped pages, by offset.
   std::map<size_t, PageHandle> pages_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -11,19 +11,22 @@
 namespace tandem::cuda {
 namespace {
 
-constexpr auto kAsDescriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+// Pages are shared between processes as file descriptors.
+constexpr auto kFdHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
+// Returns the properties with which to create a page on the GPU of `context`.
 CUmemAllocationProp PageProperties(const Context& context, bool shareable) {
   CUmemAllocationProp properties = {};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   properties.location.id = context.index();
-  if (shareable) properties.requestedHandleTypes = kAsDescriptor;
+  if (shareable) properties.requestedHandleTypes = kFdHandleType;
   return properties;
 }
 
-// Each page is an allocation of its own, since the driver takes back and shares
-// only whole ones.
+// Maps pages into one range of addresses on demand, with CUDA's virtual memory
+// management. Each page is an allocation of its own, since the driver can
+// release or share only a whole allocation.
 class VirtualBacking final : public PagedBacking {
  public:
   VirtualBacking(Context& context, std::unique_ptr<AddressRange> range,
@@ -50,13 +53,14 @@ class VirtualBacking final : public PagedBacking {
     return shareable_ ? range_->page_size() : 0;
   }
 
+  // Shares one page, since each page has a descriptor of its own.
   absl::Status Share(
       const std::byte* data, size_t /*bytes*/,
       absl::FunctionRef<absl::Status(const SharedPiece&)> send) override {
     int fd = -1;
     TANDEM_RETURN_IF_ERROR(TANDEM_CUDA_CALL(
         context_, cuMemExportToShareableHandle, &fd,
-        range_->PageAt(data - range_->data()), kAsDescriptor, 0));
+        range_->PageAt(data - range_->data()), kFdHandleType, 0));
     const Fd page(fd);
     return send({page.get(), 0, range_->page_size()});
   }
@@ -67,9 +71,10 @@ class VirtualBacking final : public PagedBacking {
   const bool shareable_;
 };
 
-class PlainBacking final : public SegmentBacking {
+// Takes segments from cuMemAlloc, the driver's cudaMalloc.
+class MemAllocBacking final : public SegmentBacking {
  public:
-  explicit PlainBacking(Context& context) : context_(context) {}
+  explicit MemAllocBacking(Context& context) : context_(context) {}
 
   absl::StatusOr<std::byte*> Allocate(size_t bytes) override {
     CUdeviceptr address = 0;
@@ -86,7 +91,8 @@ class PlainBacking final : public SegmentBacking {
   Context& context_;
 };
 
-// In segments, because one copy may not span two pinned allocations.
+// Takes pinned host memory from cuMemHostAlloc. It supplies segments instead of
+// pages because one copy may not span two pinned allocations.
 class PinnedBacking final : public SegmentBacking {
  public:
   explicit PinnedBacking(Context& context) : context_(context) {}
@@ -106,6 +112,8 @@ class PinnedBacking final : public SegmentBacking {
   Context& context_;
 };
 
+// Creates the backing for each MemoryKind, and maps blocks that other processes
+// have shared.
 class GpuMemory final : public internal::DeviceMemory {
  public:
   explicit GpuMemory(Context& context) : context_(context) {
@@ -122,7 +130,7 @@ class GpuMemory final : public internal::DeviceMemory {
     }
     const bool shareable = kind == MemoryKind::kShareable;
     if (kind == MemoryKind::kSegments || (!shareable && !HasVirtualMemory())) {
-      return std::make_shared<PlainBacking>(context_);
+      return std::make_shared<MemAllocBacking>(context_);
     }
     TANDEM_ASSIGN_OR_RETURN(auto range, Reserve(capacity, shareable));
     return std::make_shared<VirtualBacking>(context_, std::move(range),
@@ -143,14 +151,15 @@ class GpuMemory final : public internal::DeviceMemory {
       // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver wants it so.
       void* const fd = reinterpret_cast<void*>(intptr_t{piece.fd});
       return TANDEM_CUDA_CALL(context_, cuMemImportFromShareableHandle, &page,
-                              fd, kAsDescriptor);
+                              fd, kFdHandleType);
     };
     TANDEM_RETURN_IF_ERROR(range->Map(0, range->size(), import));
+    // The result points to the bytes but owns the range, which unmaps them.
     return std::shared_ptr<std::byte>(range, range->data());
   }
 
  private:
-  bool Has(CUdevice_attribute attribute) const {
+  bool HasAttribute(CUdevice_attribute attribute) const {
     int value = 0;
     context_.Call(&Driver::cuDeviceGetAttribute, &value, attribute,
                   context_.device());
@@ -158,14 +167,18 @@ class GpuMemory final : public internal::DeviceMemory {
   }
 
   bool HasVirtualMemory() const {
-    return Has(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+    return HasAttribute(
+        CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
   }
 
+  // Reserves addresses for at least `bytes`, in pages of the smallest size that
+  // the GPU allows. Fails if `shareable` is set and the GPU cannot share pages.
   absl::StatusOr<std::unique_ptr<AddressRange>> Reserve(size_t bytes,
                                                         bool shareable) const {
     if (shareable &&
         !(HasVirtualMemory() &&
-          Has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED))) {
+          HasAttribute(
+              CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED))) {
       return Unimplemented(
           "%s cannot share memory: it lacks virtual memory management with "
           "file descriptors",

@@ -8,7 +8,9 @@
 
 namespace tandem::cuda {
 
-// The memory of a GPU: virtual, from cuMemAlloc, pinned and shared.
+// Returns the source of a GPU's memory. It makes backings from virtual memory,
+// which can be shared between processes, from cuMemAlloc, and from pinned host
+// memory.
 std::unique_ptr<internal::DeviceMemory> NewGpuMemory(Context& context);
 
 }  // namespace tandem::cuda

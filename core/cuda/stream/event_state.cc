@@ -9,18 +9,19 @@
 namespace tandem::cuda {
 
 Event EventState::Record(Context& context, CUstream stream,
-                         internal::StreamImpl& owner, bool watched) {
-  auto marker = Ref<EventState>::Adopt(new EventState(context, stream));
+                         internal::StreamImpl& stream_owner, bool always_poll) {
+  auto state = Ref<EventState>::Adopt(new EventState(context, stream));
   std::optional<absl::Status> failure;
   {
-    const MutexLock lock(marker->mutex_);
-    marker->owner_ = Ref<internal::StreamImpl>::Share(&owner);
-    if (!HostFunctionScope::active()) failure = marker->TryToRecord();
+    const MutexLock lock(state->mutex_);
+    state->stream_owner_ = Ref<internal::StreamImpl>::Share(&stream_owner);
+    if (!HostFunctionScope::active()) failure = state->TryToRecord();
   }
   if (failure) return Event(*std::move(failure));
-  // The longer the recording is put off, the more later work it covers.
-  if (watched || HostFunctionScope::active()) marker->OnCallbackAdded();
-  return Event::FromState(std::move(marker));
+  // From a host function, have the poller record the event soon: the longer
+  // that is put off, the more later work the event covers.
+  if (always_poll || HostFunctionScope::active()) state->OnCallbackAdded();
+  return Event::FromState(std::move(state));
 }
 
 EventState::~EventState() {
@@ -31,36 +32,37 @@ void EventState::Poll() {
   if (HostFunctionScope::active()) return;
   const MutexLock lock(mutex_);
   if (IsFinal()) return;
-  std::optional<absl::Status> outcome = Step();
+  std::optional<absl::Status> outcome = QueryOutcome();
   if (!outcome) return;
-  owner_ = nullptr;
+  stream_owner_ = nullptr;
   if (event_ != nullptr) context_.ReturnEvent(std::exchange(event_, nullptr));
   const internal::DeferUserCode defer(context_.callbacks());
   Finalize(*std::move(outcome));
 }
 
-std::optional<absl::Status> EventState::Step() {
-  if (unrecorded_) {
+std::optional<absl::Status> EventState::QueryOutcome() {
+  if (needs_recording_) {
     std::optional<absl::Status> failure = TryToRecord();
-    if (failure || unrecorded_) return failure;
+    if (failure || needs_recording_) return failure;
   }
   const CUresult result = context_.Call(&Driver::cuEventQuery, event_);
   if (result == CUDA_ERROR_NOT_READY) return std::nullopt;
   if (result == CUDA_ERROR_CAPTURED_EVENT) {
-    // Another thread made a whole capture just as it was being recorded.
-    unrecorded_ = true;
+    // Another thread began and ended a capture around the cuEventRecord, so
+    // neither check in TryToRecord saw it.
+    needs_recording_ = true;
     return std::nullopt;
   }
   return context_.Check(result, "cuEventQuery");
 }
 
 std::optional<absl::Status> EventState::TryToRecord() {
-  const uint64_t capture = context_.CaptureOf(stream_);
-  // In a capture it is recorded once, for the streams of that capture to wait
-  // on.
-  if (capture != 0 &&
-      (capture_ != 0 || capture == Context::kBlockedByCapture)) {
-    if (capture_ == 0) capture_ = capture;
+  const uint64_t capture_id = context_.CaptureIdOf(stream_);
+  // During a capture the event is recorded only once, for the streams of that
+  // capture to wait for, and not at all if the stream is blocked.
+  if (capture_id != 0 &&
+      (capture_id_ != 0 || capture_id == Context::kBlockedByCapture)) {
+    if (capture_id_ == 0) capture_id_ = capture_id;
     return std::nullopt;
   }
   absl::Status status;
@@ -73,30 +75,34 @@ std::optional<absl::Status> EventState::TryToRecord() {
     status = TANDEM_CUDA_CALL(context_, cuEventRecord, event_, stream_);
   }
   if (!status.ok()) {
-    // A final future says that the work no longer touches its buffers.
-    if (capture == 0) context_.Call(&Driver::cuStreamSynchronize, stream_);
+    // The error makes the future final, which promises that the work no longer
+    // touches its buffers. So wait for that work first.
+    if (capture_id == 0) context_.Call(&Driver::cuStreamSynchronize, stream_);
     return status;
   }
-  capture_ = capture;
-  // Another thread may have begun a capture meanwhile, and querying an event of
-  // that capture would ruin it.
-  unrecorded_ = capture != 0 || context_.CaptureOf(stream_) != 0;
+  capture_id_ = capture_id;
+  // Check again: another thread may have begun a capture meanwhile, and
+  // querying an event of that capture would invalidate it.
+  needs_recording_ = capture_id != 0 || context_.CaptureIdOf(stream_) != 0;
   return std::nullopt;
 }
 
-bool EventState::OrderBefore(Context& context, CUstream stream,
-                             uint64_t capture) {
+bool EventState::MakeStreamWait(Context& context, CUstream stream,
+                                uint64_t capture_id) {
   const MutexLock lock(mutex_);
   if (IsFinal()) return true;
-  if (unrecorded_ && TryToRecord()) return false;
-  if (unrecorded_) {
-    if (capture_ == Context::kBlockedByCapture) return capture != 0;
-    if (capture_ == 0) return false;  // It raced with the start of a capture.
+  if (needs_recording_ && TryToRecord()) return false;
+  if (needs_recording_) {
+    // The event cannot be recorded for now. A stream that is capturing must not
+    // wait for work outside its graph, and any other waits in another way.
+    if (capture_id_ == Context::kBlockedByCapture) return capture_id != 0;
+    // The recording raced with the start of a capture.
+    if (capture_id_ == 0) return false;
     // Work of another capture is not running, so there is nothing to wait for.
-    if (capture != 0 && capture != capture_) return true;
-    // A stream in no capture joins this one, unless it has ended.
-    if (context_.CaptureOf(stream_) != capture_) return false;
-  } else if (capture != 0) {
+    if (capture_id != 0 && capture_id != capture_id_) return true;
+    // By waiting, `stream` joins the event's capture, unless that has ended.
+    if (context_.CaptureIdOf(stream_) != capture_id_) return false;
+  } else if (capture_id != 0) {
     return false;  // A graph cannot wait for work outside it.
   }
   return context.Call(&Driver::cuStreamWaitEvent, stream, event_, 0) ==
@@ -104,12 +110,13 @@ bool EventState::OrderBefore(Context& context, CUstream stream,
 }
 
 void EventState::Drive(Deadline deadline) {
-  // It may not call CUDA, so another thread must.
+  // A host function may not call CUDA, so the poller must query the event.
   if (HostFunctionScope::active()) return OnCallbackAdded();
-  constexpr absl::Duration kSpin = absl::Microseconds(20);
+  // Poll without a pause for this long, and then sleep between polls.
+  constexpr absl::Duration kSpinTime = absl::Microseconds(20);
   const Stopwatch waited;
   for (Poll(); !IsFinal() && !deadline.Expired(); Poll()) {
-    if (waited.Elapsed() < kSpin) continue;
+    if (waited.Elapsed() < kSpinTime) continue;
     absl::SleepFor(
         std::min(PollInterval(waited.Elapsed()), deadline.Remaining()));
   }

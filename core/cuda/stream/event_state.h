@@ -11,26 +11,40 @@
 
 namespace tandem::cuda {
 
-// The state behind an Event on a GPU: a pooled CUDA event, which whoever asks
-// about the future polls. One that nobody asks about costs nothing more.
+// The state behind an Event on a GPU: a CUDA event from the context's pool.
+// Whichever thread asks about the future queries that event; if a callback is
+// added, the context's Poller does. An event that nobody asks about normally
+// costs no query at all.
 //
-// An event cannot be recorded from a host function, and cannot be queried if it
-// was recorded during a graph capture. Then it is recorded later, when it can
-// be. That covers more work than was asked for, and never less.
+// A CUDA event cannot be recorded from a host function, and cannot be queried
+// if it was recorded during a graph capture. In both cases a later poll records
+// it, once that is possible. The event then covers more work than was asked
+// for, and never less. The states are:
 //
-// Thread-safe.
+//   needs_recording_  capture_id_
+//   true              0                  not recorded, or to be recorded again
+//   true              a capture's id     recorded in that capture, whose
+//                                        streams can wait for it
+//   true              kBlockedByCapture  a capture prevents recording
+//   false             0                  recorded, and can be queried
+//
+// Thread-safe. `mutex_` is held during calls to the driver, and during
+// Finalize.
 class EventState final : public internal::ValueState<void> {
  public:
-  // Marks the end of the work on `stream`, which `owner` keeps valid. One that
-  // is `watched` is polled even if nobody asks about it.
+  // Returns an event for the end of the work queued on `stream`. The event
+  // holds a reference to `stream_owner`, which keeps `stream` valid, until it
+  // is final. With `always_poll`, the Poller watches it even if nobody asks
+  // about it.
   static Event Record(Context& context, CUstream stream,
-                      internal::StreamImpl& owner, bool watched);
+                      internal::StreamImpl& stream_owner, bool always_poll);
 
   void Poll() override;
 
-  // Makes a stream that is in the capture `capture`, or with 0 in none, wait
-  // for this. Returns false if the GPU cannot do so with an event.
-  bool OrderBefore(Context& context, CUstream stream, uint64_t capture);
+  // Makes `stream`, which belongs to `context`, wait for this event on the GPU.
+  // `capture_id` is the CaptureIdOf `stream`. Returns true if the wait was
+  // queued or none is needed, and false if the caller must wait in another way.
+  bool MakeStreamWait(Context& context, CUstream stream, uint64_t capture_id);
 
  private:
   EventState(Context& context, CUstream stream)
@@ -40,8 +54,13 @@ class EventState final : public internal::ValueState<void> {
   void Drive(Deadline deadline) override;
   void OnCallbackAdded() override;
 
-  // These return the outcome, once there is one.
-  std::optional<absl::Status> Step() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Records the event if that is still to be done, and queries it. Returns the
+  // future's result, or nullopt while the event is pending.
+  std::optional<absl::Status> QueryOutcome()
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Records the event, unless a capture prevents that, and updates the state.
+  // Returns the error if the driver fails, and otherwise nullopt.
   std::optional<absl::Status> TryToRecord()
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -50,12 +69,12 @@ class EventState final : public internal::ValueState<void> {
 
   Mutex mutex_;
   CUevent event_ ABSL_GUARDED_BY(mutex_) = nullptr;
-  Ref<internal::StreamImpl> owner_
-      ABSL_GUARDED_BY(mutex_);  // Until it is final.
+  // Keeps `stream_` valid until the future is final.
+  Ref<internal::StreamImpl> stream_owner_ ABSL_GUARDED_BY(mutex_);
   // Whether the event has yet to be recorded outside any capture.
-  bool unrecorded_ ABSL_GUARDED_BY(mutex_) = true;
-  // The capture in which it was recorded, or 0.
-  uint64_t capture_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool needs_recording_ ABSL_GUARDED_BY(mutex_) = true;
+  // The capture in which the event was recorded; see the table above.
+  uint64_t capture_id_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace tandem::cuda

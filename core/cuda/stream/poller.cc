@@ -10,11 +10,13 @@
 namespace tandem::cuda {
 namespace {
 
-// Keeps pollers out of the driver once the process exits.
+// Keeps pollers from calling the driver once the process has begun to exit. A
+// poller holds `mutex` while it polls, so the exit handler waits for that.
 struct ExitGuard {
   static ExitGuard& Get() {
     static ExitGuard& guard = []() -> ExitGuard& {
-      // The driver registered its own handler earlier, so that runs later.
+      // Exit handlers run in reverse order, and the driver has already
+      // registered its own, so this one runs first.
       std::atexit([] {
         const MutexLock lock(Get().mutex);
         Get().exiting = true;
@@ -36,12 +38,12 @@ absl::Duration PollInterval(absl::Duration waited) {
 
 void Poller::Watch(Ref<internal::FutureState> state) {
   const MutexLock lock(mutex_);
-  arrivals_.push_back(std::move(state));
+  new_states_.push_back(std::move(state));
   if (!std::exchange(running_, true)) {
     thread_.Execute([this] { Run(); });
-  } else if (arrivals_.size() == 1) {
-    arrival_count_.fetch_add(1);
-    tandem::internal::FutexWakeAll(arrival_count_);
+  } else if (new_states_.size() == 1) {
+    wake_count_.fetch_add(1);
+    tandem::internal::FutexWakeAll(wake_count_);
   }
 }
 
@@ -50,16 +52,16 @@ void Poller::Run() {
   std::vector<Ref<internal::FutureState>> watched;
   Stopwatch since_change;
   while (true) {
-    const uint32_t arrival_count = arrival_count_.load();
+    const uint32_t wake_count = wake_count_.load();
     {
       const MutexLock lock(mutex_);
-      if (!arrivals_.empty()) since_change = Stopwatch();
-      for (auto& state : arrivals_) watched.push_back(std::move(state));
-      arrivals_.clear();
+      if (!new_states_.empty()) since_change = Stopwatch();
+      for (auto& state : new_states_) watched.push_back(std::move(state));
+      new_states_.clear();
       running_ = !watched.empty();
       if (!running_) return;
     }
-    const Stopwatch round;
+    const Stopwatch poll_timer;
     {
       const MutexLock lock(guard.mutex);
       if (guard.exiting) break;
@@ -70,15 +72,17 @@ void Poller::Run() {
       if (finished > 0) since_change = Stopwatch();
     }
     if (watched.empty()) continue;
-    // A long list must not keep a core busy.
+    // Sleep at least four times as long as the polls took, so that a long list
+    // does not keep a core busy.
     tandem::internal::FutexWait(
-        arrival_count_, arrival_count,
+        wake_count_, wake_count,
         Deadline::After(std::max(PollInterval(since_change.Elapsed()),
-                                 4 * round.Elapsed())));
+                                 4 * poll_timer.Elapsed())));
   }
-  // Each refers to itself through its callbacks, and would show as a leak.
+  // The process is exiting. Keep the pending states reachable: each refers to
+  // itself through its callbacks, so a leak checker would report it.
   const MutexLock lock(mutex_);
-  arrivals_.insert(arrivals_.end(), watched.begin(), watched.end());
+  new_states_.insert(new_states_.end(), watched.begin(), watched.end());
 }
 
 }  // namespace tandem::cuda

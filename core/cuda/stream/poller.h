@@ -13,30 +13,39 @@
 
 namespace tandem::cuda {
 
-// How long to sleep before looking again at something that has been pending for
-// `waited`. It adds at most an eighth to a wait, and at most a millisecond.
+// Returns how long to sleep before the next poll of something that has been
+// pending for `waited`: an eighth of that, within 10 microseconds and 1
+// millisecond.
 absl::Duration PollInterval(absl::Duration waited);
 
-// Completes the futures that have a callback and perhaps no waiter, by polling.
-// CUDA's own callbacks would not do: they stall their stream, and never come
-// after a fault.
+// Polls futures on a thread of its own, so that those with a callback become
+// final even if no thread waits for them. CUDA's own callbacks would not do:
+// they stall their stream, and never come after a fault.
 //
-// Its thread starts on first use, and sleeps while it has nothing to watch. It
-// stops when the process exits, before the driver is torn down.
+// Watch adds a future to `new_states_`, from which Run moves it to a list of
+// its own. The thread starts on first use, and sleeps while it has nothing to
+// watch. It stops polling when the process exits, before the driver is torn
+// down.
 //
-// Thread-safe. It must never be destroyed.
+// Thread-safe. A Poller must never be destroyed.
 class Poller {
  public:
-  // Calls state->Poll() until it is final.
+  // Has the poller's thread call state->Poll() repeatedly until `state` is
+  // final.
   void Watch(Ref<internal::FutureState> state);
 
  private:
+  // Polls the watched futures, and returns when none is left or the process
+  // exits.
   void Run();
 
   Mutex mutex_;
-  std::vector<Ref<internal::FutureState>> arrivals_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Ref<internal::FutureState>> new_states_ ABSL_GUARDED_BY(mutex_);
+  // Whether a call to Run is queued or under way.
   bool running_ ABSL_GUARDED_BY(mutex_) = false;
-  std::atomic<uint32_t> arrival_count_ = 0;  // What Run sleeps on.
+  // The futex on which Run sleeps between polls. Watch increments it to end
+  // that sleep.
+  std::atomic<uint32_t> wake_count_ = 0;
   ThreadPool thread_{1};
 };
 

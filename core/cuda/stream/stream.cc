@@ -7,20 +7,22 @@
 
 #include "tandem/core/async/user_code.h"
 #include "tandem/core/cuda/stream/event_state.h"
-#include "tandem/core/device/combination.h"
+#include "tandem/core/device/combine_kernel.h"
 #include "tandem/core/status.h"
 
 namespace tandem::cuda {
 
+// A function given to Enqueue, with the promise of its result.
 struct GpuStream::HostCall {
-  // Runs on a thread of the driver.
+  // Calls the function and sets the promise. Runs on a thread of the driver.
   static void Run(std::unique_ptr<HostCall> call) {
     Executor& callbacks = call->stream->context_.callbacks();
     const HostFunctionScope scope(callbacks);
     const absl::Status status = CatchExceptions(std::ref(call->function));
     call->stream->NoteError(status);
     call->promise.Set(status);
-    // What the function captured may call CUDA when it is destroyed.
+    // Destroy the function on another thread, since the destructors of what it
+    // captured may call CUDA.
     callbacks.Execute([call = std::move(call)] {});
   }
 
@@ -29,13 +31,17 @@ struct GpuStream::HostCall {
   Promise<> promise;
 };
 
-// Gives a HostCall to the first who asks: the driver, to run it, or the poller,
-// which has seen a fault after which the driver runs nothing.
-class GpuStream::Ticket {
+// Holds a HostCall until one of two threads takes it. Normally that is the
+// driver's thread, which runs it. After a fault the driver runs no more host
+// functions, so the callback of an event behind it takes the call instead, and
+// fails its promise.
+class GpuStream::HostCallSlot {
  public:
-  explicit Ticket(std::unique_ptr<HostCall> call) : call_(call.release()) {}
+  explicit HostCallSlot(std::unique_ptr<HostCall> call)
+      : call_(call.release()) {}
 
-  std::unique_ptr<HostCall> Redeem() {
+  // Returns the call the first time, and null afterwards. Thread-safe.
+  std::unique_ptr<HostCall> Take() {
     return std::unique_ptr<HostCall>(call_.exchange(nullptr));
   }
 
@@ -53,22 +59,24 @@ Future<> GpuStream::Enqueue(HostFunction function) {
   Future<> future = promise.future();
   auto call = std::make_unique<HostCall>(
       Ref<GpuStream>::Share(this), std::move(function), std::move(promise));
-  const auto ticket = std::make_shared<Ticket>(std::move(call));
+  const auto slot = std::make_shared<HostCallSlot>(std::move(call));
   const CUhostFn run = [](void* argument) {
-    if (auto redeemed = static_cast<Ticket*>(argument)->Redeem()) {
-      HostCall::Run(std::move(redeemed));
+    if (auto taken = static_cast<HostCallSlot*>(argument)->Take()) {
+      HostCall::Run(std::move(taken));
     }
   };
   const absl::Status queued =
-      TANDEM_CUDA_CALL(context_, cuLaunchHostFunc, handle_, run, ticket.get());
+      TANDEM_CUDA_CALL(context_, cuLaunchHostFunc, handle_, run, slot.get());
   if (!queued.ok()) {
-    ticket->Redeem();
+    slot->Take();
     return FutureOf(queued);
   }
-  Record().OnReady([ticket, &context = context_](const absl::Status& status) {
-    if (const std::unique_ptr<HostCall> abandoned = ticket->Redeem()) {
-      // The driver may have been just about to ask.
-      context.KeepForGood(ticket);
+  // This callback keeps the slot alive until the stream has passed the
+  // function. If the call is still in the slot by then, there has been a fault.
+  Record().OnReady([slot, &context = context_](const absl::Status& status) {
+    if (const std::unique_ptr<HostCall> abandoned = slot->Take()) {
+      // The driver's thread may be just about to use its pointer to the slot.
+      context.KeepUntilExit(slot);
       abandoned->promise.Set(status);
     }
   });
@@ -80,9 +88,9 @@ Future<> GpuStream::Copy(void* to, const void* from, size_t bytes) {
                                    ToDevicePointer(from), bytes, handle_));
 }
 
-Future<> GpuStream::CopyPieces(void* to, ptrdiff_t to_pitch, const void* from,
-                               ptrdiff_t from_pitch, size_t bytes,
-                               size_t count) {
+Future<> GpuStream::CopyStrided(void* to, ptrdiff_t to_pitch, const void* from,
+                                ptrdiff_t from_pitch, size_t bytes,
+                                size_t count) {
   const auto is_pitch = [&](ptrdiff_t pitch) {
     return std::cmp_greater_equal(pitch, bytes) && pitch <= INT32_MAX;
   };
@@ -94,12 +102,13 @@ Future<> GpuStream::CopyPieces(void* to, ptrdiff_t to_pitch, const void* from,
                               .dstPitch = static_cast<size_t>(to_pitch),
                               .WidthInBytes = bytes,
                               .Height = count};
-  // The driver may refuse any pitch that it did not choose itself.
+  // Try a single 2D copy. The driver may refuse any pitch that it did not
+  // choose itself, so fall back to one copy for each piece.
   if (is_pitch(to_pitch) && is_pitch(from_pitch) &&
       context_.Call(&Driver::cuMemcpy2DAsync, &copy, handle_) == CUDA_SUCCESS) {
     return Record();
   }
-  return StreamImpl::CopyPieces(to, to_pitch, from, from_pitch, bytes, count);
+  return StreamImpl::CopyStrided(to, to_pitch, from, from_pitch, bytes, count);
 }
 
 Future<> GpuStream::Fill(void* to, uint8_t value, size_t bytes) {
@@ -107,22 +116,24 @@ Future<> GpuStream::Fill(void* to, uint8_t value, size_t bytes) {
                                    ToDevicePointer(to), value, bytes, handle_));
 }
 
-absl::Status GpuStream::Combine(const internal::Combination& whole) {
+absl::Status GpuStream::Combine(const internal::CombineParams& params) {
   constexpr int64_t kThreads = 256;
-  constexpr int64_t kMaxBlocks = 1 << 16;  // Threads loop over the rest.
+  // Beyond this many blocks, each thread computes several elements.
+  constexpr int64_t kMaxBlocks = 1 << 16;
   TANDEM_ASSIGN_OR_RETURN(CUfunc_st* const kernel, context_.CombineKernel());
   const int64_t blocks =
-      std::min((whole.count + kThreads - 1) / kThreads, kMaxBlocks);
-  void* parameter = const_cast<internal::Combination*>(&whole);
+      std::min((params.count + kThreads - 1) / kThreads, kMaxBlocks);
+  void* parameter = const_cast<internal::CombineParams*>(&params);
   return TANDEM_CUDA_CALL(context_, cuLaunchKernel, kernel, blocks, 1, 1,
                           kThreads, 1, 1, 0, handle_, &parameter, nullptr);
 }
 
 Event GpuStream::Record() {
-  // An event holds its stream until it is seen to be final, and the stream's
-  // lender may be waiting for that.
+  // An event keeps its stream alive until a poll finds it final. The owner of a
+  // wrapped stream may be waiting for `on_release_`, so such events are always
+  // polled.
   return EventState::Record(context_, handle_, *this,
-                            /*watched=*/on_release_ != nullptr);
+                            /*always_poll=*/on_release_ != nullptr);
 }
 
 void GpuStream::Wait(Ref<internal::FutureState> state) {
@@ -130,26 +141,30 @@ void GpuStream::Wait(Ref<internal::FutureState> state) {
     return NoteError(
         FailedPrecondition("WaitOn: a host function on a GPU may not call it"));
   }
-  const uint64_t capture = context_.CaptureOf(handle_);
+  // Prefer a CUDA event, then a flag that the host sets, and last a wait on
+  // this thread.
+  const uint64_t capture_id = context_.CaptureIdOf(handle_);
   internal::FutureState& awaited = *state;
-  if (auto* marker = dynamic_cast<EventState*>(&awaited);
-      marker != nullptr && marker->OrderBefore(context_, handle_, capture)) {
+  if (auto* event = dynamic_cast<EventState*>(&awaited);
+      event != nullptr &&
+      event->MakeStreamWait(context_, handle_, capture_id)) {
     return;
   }
-  if (capture == 0 && WaitAtGate(awaited)) return;
+  if (capture_id == 0 && WaitOnFlag(awaited)) return;
   // The GPU cannot wait, so the host must.
   awaited.Await(Deadline::Never());
 }
 
-// A host function that blocked would hold up those of other streams.
-bool GpuStream::WaitAtGate(internal::FutureState& state) {
-  const absl::StatusOr<Gate> gate = context_.TakeGate();
-  if (!gate.ok()) return false;
+// Queueing a host function that blocks would be simpler, but would hold up the
+// host functions of other streams, which may share its thread.
+bool GpuStream::WaitOnFlag(internal::FutureState& state) {
+  const absl::StatusOr<WaitFlag> flag = context_.TakeFlag();
+  if (!flag.ok()) return false;
   const CUresult result =
-      context_.Call(&Driver::cuStreamWaitValue32, handle_, gate->address,
-                    gate->open_value, CU_STREAM_WAIT_VALUE_GEQ);
+      context_.Call(&Driver::cuStreamWaitValue32, handle_, flag->address,
+                    flag->set_value, CU_STREAM_WAIT_VALUE_GEQ);
   state.AddCallback(
-      [&context = context_, gate = *gate] { context.Open(gate); });
+      [&context = context_, flag = *flag] { context.SetFlag(flag); });
   return result == CUDA_SUCCESS;
 }
 
@@ -160,7 +175,7 @@ absl::Status GpuStream::Synchronize() {
                                   ? "a host function on a GPU may not wait"
                                   : "the stream is capturing a graph");
   }
-  // Unlike cuStreamSynchronize, this sleeps.
+  // Unlike cuStreamSynchronize, which may spin, this wait sleeps.
   NoteError(Record().Wait());
   const MutexLock lock(mutex_);
   return std::exchange(first_error_, absl::OkStatus());
@@ -170,9 +185,9 @@ void GpuStream::Destroy() {
   if (HostFunctionScope::active()) {
     return context_.callbacks().Execute([this] { Destroy(); });
   }
-  // The driver lets the queued work finish.
+  // The driver still finishes the work that is queued on a destroyed stream.
   if (owned_) context_.Call(&Driver::cuStreamDestroy, handle_);
-  // The caller may hold an allocator's lock.
+  // Run the user's function elsewhere: the caller may hold an allocator's lock.
   if (on_release_) context_.callbacks().Execute(std::move(on_release_));
   delete this;
 }

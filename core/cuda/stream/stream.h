@@ -12,9 +12,16 @@
 
 namespace tandem::cuda {
 
-// A CUDA stream behind a Stream.
+// The implementation of a Stream on a GPU. Each operation is queued with the
+// driver at once, on the calling thread, and its future is an event recorded
+// just after it (see EventState). Only the future of a host function is set by
+// the function's own return.
+//
+// Thread-safe.
 class GpuStream final : public internal::StreamImpl {
  public:
+  // Wraps `handle`. When the last reference drops, the CUDA stream is destroyed
+  // if it is `owned`, and `on_release` is run on a callback thread.
   GpuStream(Context& context, CUstream handle, bool owned,
             Task on_release = nullptr)
       : context_(context),
@@ -26,32 +33,41 @@ class GpuStream final : public internal::StreamImpl {
 
   Future<> Enqueue(HostFunction function) override;
   Future<> Copy(void* to, const void* from, size_t bytes) override;
-  Future<> CopyPieces(void* to, ptrdiff_t to_pitch, const void* from,
-                      ptrdiff_t from_pitch, size_t bytes,
-                      size_t count) override;
+  Future<> CopyStrided(void* to, ptrdiff_t to_pitch, const void* from,
+                       ptrdiff_t from_pitch, size_t bytes,
+                       size_t count) override;
   Future<> Fill(void* to, uint8_t value, size_t bytes) override;
-  absl::Status Combine(const internal::Combination& whole) override;
+  absl::Status Combine(const internal::CombineParams& params) override;
   Event Record() override;
   void Wait(Ref<internal::FutureState> state) override;
   absl::Status Synchronize() override;
-  bool IsCapturing() override { return context_.CaptureOf(handle_) != 0; }
+  bool IsCapturing() override { return context_.CaptureIdOf(handle_) != 0; }
 
  private:
   struct HostCall;
-  class Ticket;
+  class HostCallSlot;
 
   void Destroy() override;
 
-  // The future of work that was queued with that result.
+  // Returns the future of an operation, given the status of queueing it: an
+  // event after the operation, or that error, which is also noted for
+  // Synchronize.
   Future<> FutureOf(const absl::Status& queued);
+
+  // Keeps `status` for Synchronize, if it is the first error since the last
+  // one.
   void NoteError(const absl::Status& status);
-  bool WaitAtGate(internal::FutureState& state);
+
+  // Makes the stream wait for a WaitFlag that a callback of `state` sets.
+  // Returns false if that wait could not be queued.
+  bool WaitOnFlag(internal::FutureState& state);
 
   Context& context_;
   CUstream_st* const handle_;
   const bool owned_;
   Task on_release_;
   Mutex mutex_;
+  // The first error of queued work since the last Synchronize.
   absl::Status first_error_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -1,9 +1,13 @@
+// Implements core/kernels/combine.h and combine/unchecked.h. On the host it
+// loops over rows with the vector kernels of cpu/elementwise.h; on a GPU it
+// launches the kernel of core/device/combine_kernel.h.
+
 #include "tandem/core/kernels/combine.h"
 
 #include <algorithm>
 #include <type_traits>
 
-#include "tandem/core/device/combination.h"
+#include "tandem/core/device/combine_kernel.h"
 #include "tandem/core/kernels/combine/unchecked.h"
 #include "tandem/core/kernels/cpu/elementwise.h"
 #include "tandem/core/status.h"
@@ -12,8 +16,10 @@
 namespace tandem::kernels {
 namespace {
 
-using internal::Combination;
+using internal::CombineParams;
 
+// Works like VisitDType, but instantiates `visit` only for floating-point
+// types.
 template <typename F>
 void VisitFloatingPoint(DType dtype, F visit) {
   VisitDType(dtype, [&]<typename E>(std::type_identity<E> type) {
@@ -21,10 +27,12 @@ void VisitFloatingPoint(DType dtype, F visit) {
   });
 }
 
-// What elements of type E are computed in.
+// The type in which arithmetic on elements of type E is done.
 template <typename E>
-using Wide = std::conditional_t<std::is_same_v<E, double>, double, float>;
+using ComputeType =
+    std::conditional_t<std::is_same_v<E, double>, double, float>;
 
+// Sets every element of `out` to `constant`.
 void Fill(const Tensor& out, double constant) {
   VisitFloatingPoint(out.dtype(), [&]<typename E>(std::type_identity<E>) {
     ForEachRow<E, 1>({&out}, [value = ValueOf<E>(constant)](const auto& rows,
@@ -37,11 +45,12 @@ void Fill(const Tensor& out, double constant) {
   });
 }
 
+// Computes out = alpha * x + constant, for tensors of one type.
 void AffineRows(const Tensor& out, const Tensor& x, double alpha,
                 double constant) {
   VisitFloatingPoint(out.dtype(), [&]<typename E>(std::type_identity<E>) {
     ForEachRow<E, 2>({&out, &x}, [&](const auto& rows, int64_t length) {
-      using T = Wide<E>;
+      using T = ComputeType<E>;
       const auto& [to, from] = rows;
       if constexpr (std::is_floating_point_v<E>) {
         if (to.stride == 1 && from.stride == 1) {
@@ -56,11 +65,12 @@ void AffineRows(const Tensor& out, const Tensor& x, double alpha,
   });
 }
 
-void Linear(const Tensor& out, const Tensor& x, const Tensor& y, double alpha,
-            double beta) {
+// Computes out = alpha * x + beta * y, for tensors of one type.
+void LinearRows(const Tensor& out, const Tensor& x, const Tensor& y,
+                double alpha, double beta) {
   VisitFloatingPoint(out.dtype(), [&]<typename E>(std::type_identity<E>) {
     ForEachRow<E, 3>({&out, &x, &y}, [&](const auto& rows, int64_t length) {
-      using T = Wide<E>;
+      using T = ComputeType<E>;
       const auto& [to, a, b] = rows;
       if constexpr (std::is_floating_point_v<E>) {
         if (to.stride == 1 && a.stride == 1 && b.stride == 1) {
@@ -76,7 +86,7 @@ void Linear(const Tensor& out, const Tensor& x, const Tensor& y, double alpha,
   });
 }
 
-// The address of the element that is `index`th in row-major order.
+// Returns the address of the element that is `index`th in row-major order.
 char* ElementAt(const Tensor& tensor, int64_t index) {
   int64_t offset = 0;
   for (int dim = tensor.ndim(); dim-- > 0; index /= tensor.shape()[dim]) {
@@ -86,49 +96,54 @@ char* ElementAt(const Tensor& tensor, int64_t index) {
          offset * static_cast<int64_t>(SizeOf(tensor.dtype()));
 }
 
+// Computes out = alpha * x + constant, for tensors of different types. Unless
+// both are contiguous, it converts one element at a time.
 void ConvertAffine(const Tensor& out, const Tensor& x, double alpha,
                    double constant) {
-  const int64_t run =
+  const int64_t run_length =
       out.is_contiguous() && x.is_contiguous() ? out.numel() : 1;
-  for (int64_t index = 0; index < out.numel(); index += run) {
+  for (int64_t index = 0; index < out.numel(); index += run_length) {
     Convert(alpha, x.dtype(), ElementAt(x, index), out.dtype(),
-            ElementAt(out, index), run);
+            ElementAt(out, index), run_length);
   }
   if (constant != 0) AffineRows(out, out, 1, constant);
 }
 
+// Records `stream` on the tensors, and queues the GPU kernel on it.
 absl::Status CombineOnGpu(const Tensor& out, std::initializer_list<Term> terms,
                           double constant, const Stream& stream) {
   const auto is_contiguous = [](const Term& term) {
     return term.tensor.is_contiguous();
   };
+  // If all the tensors are contiguous, the kernel treats them as
+  // one-dimensional.
   const bool is_flat =
       out.is_contiguous() && std::ranges::all_of(terms, is_contiguous);
-  if (!is_flat && out.ndim() > Combination::kMaxDims) {
+  if (!is_flat && out.ndim() > CombineParams::kMaxDims) {
     return Unimplemented(
         "on a GPU, strided tensors have at most %d dimensions, unlike %s",
-        Combination::kMaxDims, out.Describe());
+        CombineParams::kMaxDims, out.Describe());
   }
-  const auto describe = [&](const Tensor& tensor, double scale) {
+  const auto to_operand = [&](const Tensor& tensor, double scale) {
     tensor.RecordStream(stream);
-    Combination::Operand operand = {
+    CombineParams::Operand operand = {
         tensor.data(),
-        static_cast<Combination::Type>(tensor.dtype()),
+        static_cast<CombineParams::Type>(tensor.dtype()),
         scale,
         {1}};
     if (!is_flat) std::ranges::copy(tensor.strides(), operand.strides);
     return operand;
   };
-  Combination whole = {.out = describe(out, 1),
-                       .ndim = is_flat ? 1 : out.ndim(),
-                       .shape = {out.numel()},
-                       .count = out.numel(),
-                       .constant = constant};
-  if (!is_flat) std::ranges::copy(out.shape(), whole.shape);
+  CombineParams params = {.out = to_operand(out, 1),
+                          .ndim = is_flat ? 1 : out.ndim(),
+                          .shape = {out.numel()},
+                          .count = out.numel(),
+                          .constant = constant};
+  if (!is_flat) std::ranges::copy(out.shape(), params.shape);
   for (const Term& term : terms) {
-    whole.terms[whole.num_terms++] = describe(term.tensor, term.scale);
+    params.terms[params.num_terms++] = to_operand(term.tensor, term.scale);
   }
-  return stream.impl()->Combine(whole);
+  return stream.impl()->Combine(params);
 }
 
 }  // namespace
@@ -137,7 +152,8 @@ absl::Status CombineUnchecked(const Tensor& out,
                               std::initializer_list<Term> terms,
                               double constant, const Stream& stream) {
   if (out.numel() == 0) return absl::OkStatus();
-  // Only adding this zero keeps the sign of every other.
+  // Adding +0.0 would turn an element of -0.0 into +0.0; adding -0.0 changes no
+  // element.
   if (constant == 0 && terms.size() > 0) constant = -0.0;
   if (!stream.is_cpu() && !stream.device().has_host_memory()) {
     return CombineOnGpu(out, terms, constant, stream);
@@ -146,7 +162,7 @@ absl::Status CombineUnchecked(const Tensor& out,
   if (terms.size() == 2) {
     const auto linear = [alpha = term[0].scale,
                          beta = term[1].scale](const auto&... tensors) {
-      Linear(tensors..., alpha, beta);
+      LinearRows(tensors..., alpha, beta);
     };
     return RunOnHost(stream, linear, out, term[0].tensor, term[1].tensor);
   }
@@ -165,7 +181,7 @@ absl::Status CombineUnchecked(const Tensor& out,
 absl::Status Combine(const Tensor& out, std::initializer_list<Term> terms,
                      double constant, const Stream& stream) {
   const auto check = [&](const Tensor& tensor) {
-    const Device home = tensor.storage().stream().device();
+    const Device tensor_device = tensor.storage().stream().device();
     if (!IsFloatingPoint(tensor.dtype())) {
       return InvalidArgument("Combine: %s is not floating-point",
                              tensor.Describe());
@@ -175,9 +191,9 @@ absl::Status Combine(const Tensor& out, std::initializer_list<Term> terms,
       return InvalidArgument("Combine: %s does not fit %s", tensor.Describe(),
                              out.Describe());
     }
-    if (home != stream.device()) {
+    if (tensor_device != stream.device()) {
       return InvalidArgument("Combine: a tensor is on %s, and the stream on %s",
-                             home.name(), stream.device().name());
+                             tensor_device.name(), stream.device().name());
     }
     return absl::OkStatus();
   };

@@ -9,7 +9,8 @@
 namespace tandem::kernels {
 
 // Does what Combine does without validating the arguments, for callers that
-// have already checked them against Combine's requirements.
+// have already checked them against Combine's requirements. It does not call
+// MarkChanged on `out` either.
 absl::Status CombineUnchecked(const Tensor& out,
                               std::initializer_list<Term> terms,
                               double constant, const Stream& stream);

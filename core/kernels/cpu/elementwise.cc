@@ -15,22 +15,28 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Stores `function(a, b)` to `out`: whole vectors, then single lanes.
+// Sets out[i] to `function` of a[i] and b[i]: in whole vectors first, and then
+// the remainder one lane at a time. `function` takes a Highway tag and two
+// vectors.
 template <typename T, typename F>
 HWY_INLINE void Map(const T* a, const T* b, T* out, size_t count, F function) {
-  const hn::ScalableTag<T> wide;
-  const hn::CappedTag<T, 1> one;
+  const hn::ScalableTag<T> full_vector;
+  const hn::CappedTag<T, 1> one_lane;
   size_t i = 0;
-  for (; i + hn::Lanes(wide) <= count; i += hn::Lanes(wide)) {
-    hn::StoreU(function(wide, hn::LoadU(wide, a + i), hn::LoadU(wide, b + i)),
-               wide, out + i);
+  for (; i + hn::Lanes(full_vector) <= count; i += hn::Lanes(full_vector)) {
+    hn::StoreU(function(full_vector, hn::LoadU(full_vector, a + i),
+                        hn::LoadU(full_vector, b + i)),
+               full_vector, out + i);
   }
   for (; i < count; ++i) {
-    hn::StoreU(function(one, hn::LoadU(one, a + i), hn::LoadU(one, b + i)), one,
-               out + i);
+    hn::StoreU(function(one_lane, hn::LoadU(one_lane, a + i),
+                        hn::LoadU(one_lane, b + i)),
+               one_lane, out + i);
   }
 }
 
+// LinearLanes and the three structs after it are the functions that Map applies
+// for the kernels of the same names.
 template <typename T>
 struct LinearLanes {
   template <typename D, typename V>
@@ -45,7 +51,7 @@ struct LinearLanes {
 template <typename T>
 struct AffineLanes {
   template <typename D, typename V>
-  HWY_INLINE V operator()(D d, V x, V /*again*/) const {
+  HWY_INLINE V operator()(D d, V x, V /*x_again*/) const {
     return hn::Add(hn::Mul(hn::Set(d, alpha), x), hn::Set(d, constant));
   }
 
@@ -67,7 +73,8 @@ struct GateLanes {
   }
 };
 
-// Highway dispatches to plain functions, so each type needs its own.
+// Highway cannot dispatch to templates, so this defines plain functions for
+// each element type: LinearF32, LinearF64 and so on.
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #undef TANDEM_DEFINE_KERNELS
 #define TANDEM_DEFINE_KERNELS(T, Suffix)                                       \
@@ -88,7 +95,8 @@ struct GateLanes {
 TANDEM_DEFINE_KERNELS(float, F32)
 TANDEM_DEFINE_KERNELS(double, F64)
 
-// The compiler vectorises this loop, for the instruction set at hand.
+// Implements Convert for one pair of types. The compiler vectorises this loop
+// for each instruction set.
 template <typename From, typename To>
 void ConvertArray(double alpha, const void* x, void* out, size_t count) {
   using T = std::conditional_t<std::is_same_v<To, double>, double, float>;
@@ -98,6 +106,7 @@ void ConvertArray(double alpha, const void* x, void* out, size_t count) {
   }
 }
 
+// Calls the ConvertArray for `out_type`. The table is in the order of DType.
 template <typename From>
 void ConvertFrom(double alpha, const void* x, DType out_type, void* out,
                  size_t count) {
@@ -107,6 +116,7 @@ void ConvertFrom(double alpha, const void* x, DType out_type, void* out,
   kByType[static_cast<size_t>(out_type)](alpha, x, out, count);
 }
 
+// Calls the ConvertFrom for `x_type`. The table is in the order of DType.
 void ConvertAny(double alpha, DType x_type, const void* x, DType out_type,
                 void* out, size_t count) {
   constexpr std::array kByType = {ConvertFrom<float>, ConvertFrom<double>,
@@ -121,6 +131,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace tandem::kernels {
 
+// Defines the functions of the header for one element type. Each calls the
+// version for the best instruction set that this machine has.
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define TANDEM_EXPORT_KERNELS(T, Suffix)                                       \
   HWY_EXPORT(Linear##Suffix);                                                  \

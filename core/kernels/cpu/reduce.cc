@@ -1,3 +1,7 @@
+// Implements core/kernels/reduce.h. There is one kernel for each element type,
+// reduction and instruction set, built from three loops: ReduceFloats for float
+// and double, ReduceBFloat16Pairs for bfloat16, and ReduceBlocks for the rest.
+
 #include "tandem/core/kernels/reduce.h"
 
 #include <algorithm>
@@ -20,6 +24,8 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+// Applies `op` to two floating-point vectors. An average is summed here, and
+// the caller divides.
 template <ReduceOp op, typename V>
 HWY_INLINE V CombineVectors(V a, V b) {
   if constexpr (op == ReduceOp::kProduct) {
@@ -33,7 +39,8 @@ HWY_INLINE V CombineVectors(V a, V b) {
   }
 }
 
-// Reduces whole vectors of type D from element `begin`. Returns where it ended.
+// Reduces the elements from `begin` on, for as long as a whole vector of the
+// Highway tag `d` fits below `count`. Returns the first element not reduced.
 template <ReduceOp op, typename D, typename Inputs, typename Outputs>
 HWY_INLINE size_t ReduceVectors(D d, const Inputs& inputs,
                                 const Outputs& outputs, size_t begin,
@@ -55,28 +62,31 @@ HWY_INLINE size_t ReduceVectors(D d, const Inputs& inputs,
   return i;
 }
 
+// Reduces arrays of float or double: in whole vectors first, and then the
+// remainder one lane at a time.
 template <ReduceOp op, typename T>
 void ReduceFloats(absl::Span<const void* const> inputs,
                   absl::Span<void* const> outputs, size_t count) {
-  const hn::ScalableTag<T> wide;
+  const hn::ScalableTag<T> full_vector;
   size_t done = 0;
-  // With two operands the pointers stay in registers and the inner loops
-  // vanish.
+  // Two inputs are given to ReduceVectors as arrays of fixed size, so that the
+  // pointers stay in registers and the inner loops unroll.
   if (inputs.size() == 2 && (outputs.size() == 1 || outputs.size() == 2)) {
     const std::array two_inputs = {inputs[0], inputs[1]};
     done =
         outputs.size() == 1
-            ? ReduceVectors<op>(wide, two_inputs, std::array{outputs[0]}, 0,
-                                count)
-            : ReduceVectors<op>(wide, two_inputs,
+            ? ReduceVectors<op>(full_vector, two_inputs, std::array{outputs[0]},
+                                0, count)
+            : ReduceVectors<op>(full_vector, two_inputs,
                                 std::array{outputs[0], outputs[1]}, 0, count);
   } else {
-    done = ReduceVectors<op>(wide, inputs, outputs, 0, count);
+    done = ReduceVectors<op>(full_vector, inputs, outputs, 0, count);
   }
   ReduceVectors<op>(hn::CappedTag<T, 1>(), inputs, outputs, done, count);
 }
 
-// As BFloat16::FromFloat, into the upper half of each lane.
+// Rounds floats as BFloat16::FromFloat does. Each result is in the upper half
+// of its 32-bit lane, and the lower half is garbage.
 template <typename V>
 HWY_INLINE auto RoundToBFloat16(V value) {
   const hn::ScalableTag<uint32_t> words;
@@ -87,9 +97,9 @@ HWY_INLINE auto RoundToBFloat16(V value) {
                         hn::Add(word, hn::Add(odd, hn::Set(words, 0x7FFF))));
 }
 
-// The fast path of bfloat16. A 32-bit lane holds two, and a mask or a shift
-// makes either a float, so nothing is shuffled or stored on the way. Returns
-// how many it has reduced.
+// Reduces as many bfloat16 elements as fill whole vectors, and returns how
+// many. Each 32-bit lane holds two elements, and a mask or a shift turns either
+// into a float, so nothing is shuffled or stored on the way.
 template <ReduceOp op>
 size_t ReduceBFloat16Pairs(absl::Span<const void* const> inputs,
                            absl::Span<void* const> outputs, size_t count) {
@@ -125,9 +135,12 @@ size_t ReduceBFloat16Pairs(absl::Span<const void* const> inputs,
   return i;
 }
 
+// Applies `op` to two elements. An average is summed here, and the caller
+// divides.
 template <ReduceOp op, typename T>
 HWY_INLINE T CombineScalars(T a, T b) {
-  // Unsigned and at least as wide as int, so that overflow wraps.
+  // Integers are computed in an unsigned type at least as wide as int, so that
+  // overflow wraps.
   using Wrapping = std::conditional_t<
       std::is_floating_point_v<T>, T,
       std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>>;
@@ -151,8 +164,10 @@ HWY_INLINE T CombineScalars(T a, T b) {
   // NOLINTEND(misc-redundant-expression,bugprone-signed-char-misuse)
 }
 
-// Integers and halves, for which Highway lacks operations or rounds otherwise.
-// The compiler vectorises these loops for the instruction set in force.
+// Reduces the elements [first, count) with plain loops, a block of them at a
+// time through buffers on the stack. This serves integers and half-precision
+// types, for which Highway lacks some operations or rounds differently. The
+// compiler vectorises the loops for each instruction set.
 template <ReduceOp op, typename T>
 void ReduceBlocks(absl::Span<const void* const> inputs,
                   absl::Span<void* const> outputs, size_t first, size_t count) {
@@ -197,6 +212,8 @@ void ReduceBlocks(absl::Span<const void* const> inputs,
   }
 }
 
+// Implements Reduce for one reduction and element type, by choosing the loop
+// that suits them.
 template <ReduceOp op, typename T>
 void ReduceAs(absl::Span<const void* const> inputs,
               absl::Span<void* const> outputs, size_t count) {
@@ -205,6 +222,7 @@ void ReduceAs(absl::Span<const void* const> inputs,
   } else if constexpr (std::is_floating_point_v<T>) {
     ReduceFloats<op, T>(inputs, outputs, count);
   } else if constexpr (std::is_same_v<T, bool>) {
+    // A bool is a byte that is 0 or 1, and its sum ("or") is the maximum.
     ReduceAs<op == ReduceOp::kSum ? ReduceOp::kMax : op, uint8_t>(
         inputs, outputs, count);
   } else if constexpr (std::is_signed_v<T> && op != ReduceOp::kMin &&
@@ -223,7 +241,7 @@ void ReduceAs(absl::Span<const void* const> inputs,
 using Kernel = void (*)(absl::Span<const void* const>, absl::Span<void* const>,
                         size_t);
 
-// In the order of ReduceOp.
+// The kernels for elements of type T, in the order of ReduceOp.
 template <typename T>
 constexpr std::array<Kernel, 8> kKernels = {
     ReduceAs<ReduceOp::kSum, T>,     ReduceAs<ReduceOp::kAverage, T>,
@@ -231,6 +249,7 @@ constexpr std::array<Kernel, 8> kKernels = {
     ReduceAs<ReduceOp::kMax, T>,     ReduceAs<ReduceOp::kBitAnd, T>,
     ReduceAs<ReduceOp::kBitOr, T>,   ReduceAs<ReduceOp::kBitXor, T>};
 
+// Returns this instruction set's kernel for `dtype` and `op`.
 Kernel FindKernel(DType dtype, ReduceOp op) {
   return VisitDType(dtype, [op]<typename T>(std::type_identity<T>) {
     return kKernels<T>[static_cast<size_t>(op)];

@@ -1,4 +1,4 @@
-// Allocating and freeing while a CUDA graph is captured.
+// Tests allocating and freeing while a CUDA graph is captured.
 
 #include <memory>
 #include <optional>
@@ -12,7 +12,9 @@ using absl::StatusCode;
 using allocator::CachingAllocator;
 using ::testing::ElementsAre;
 
-// What `body` queues on a stream, captured in the strictest mode.
+// A CUDA graph of the work that `body` queues on `stream`. It is captured in
+// the global mode, the strictest, in which an unsafe call on any thread fails
+// it.
 class Graph {
  public:
   Graph(const Stream& stream, absl::FunctionRef<void()> body)
@@ -31,6 +33,7 @@ class Graph {
     if (executable_ != nullptr) CU(cuGraphExecDestroy, executable_);
   }
 
+  // Queues a replay of the graph on the stream that captured it.
   void Launch() const {
     ASSERT_NE(executable_, nullptr);
     ASSERT_CU(cuGraphLaunch, executable_, stream_);
@@ -41,6 +44,8 @@ class Graph {
   CUgraphExec executable_ = nullptr;
 };
 
+// Provides `allocator_`, which takes the blocks that are requested on a
+// capturing stream from the private pool `pool_`.
 class GraphTest : public CudaTest {
  protected:
   GraphTest() { EXPECT_OK(allocator_.RouteCaptures(pool_)); }
@@ -54,6 +59,7 @@ class GraphTest : public CudaTest {
     BytesOf(to).CopyFrom(temporary, stream);
   }
 
+  // Returns a block of 2 MiB, with a fill of `value` queued on `stream_`.
   Storage Filled(uint8_t value) const {
     Storage block = allocator_.Allocate(2 * kMiB, stream_).value();
     Fill(block, value, stream_);
@@ -86,12 +92,12 @@ TEST_F(GraphTest, ReplaysNeverMeetOrdinaryBlocks) {
   pool_.Trim();
   EXPECT_EQ(pool_.stats().reserved_bytes, 2 * kMiB);
 
-  const Storage bystander = Filled(9);
+  const Storage ordinary_block = Filled(9);
   for (const uint8_t value : {2, 3}) {
     Fill(input, value, stream_);
     graph.Launch();
     EXPECT_THAT(ValuesIn(output, stream_), ElementsAre(value));
-    EXPECT_THAT(ValuesIn(bystander, stream_), ElementsAre(9));
+    EXPECT_THAT(ValuesIn(ordinary_block, stream_), ElementsAre(9));
   }
 }
 
@@ -119,6 +125,8 @@ TEST_F(GraphTest, BlockMovesBetweenBranchesByAnEdge) {
   const Storage copy_of_two = Filled(0);
   const Graph graph(stream_, [&] {
     stream_.Record().WaitOn(other_);
+    // `other_` has joined the capture. It reuses a block that `stream_` frees,
+    // so the graph needs an edge between the two branches.
     Storage temporary = allocator_.Allocate(2 * kMiB, stream_).value();
     const void* const first_address = temporary.data();
     BytesOf(temporary).CopyFrom(BytesOf(one), stream_);
@@ -151,11 +159,11 @@ TEST_F(GraphTest, OrdinaryBlockFreedDuringACaptureIsWithheldUntilItEnds) {
   Stall stall(stream_);
   std::optional<Storage> block = Filled(1);
   const void* const address = block->data();
-  Storage meanwhile;
+  Storage allocated_during_capture;
   const Graph graph(stream_, [&] {
     block.reset();
-    meanwhile = allocator_.Allocate(2 * kMiB, other_).value();
-    EXPECT_NE(meanwhile.data(), address);
+    allocated_during_capture = allocator_.Allocate(2 * kMiB, other_).value();
+    EXPECT_NE(allocated_during_capture.data(), address);
     EXPECT_FALSE(other_.IsCapturing());
   });
   stall.End();

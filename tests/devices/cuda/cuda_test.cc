@@ -1,4 +1,6 @@
-// The conformance suite on CUDA, and what only CUDA has.
+// Tests what only CUDA devices have: loading the driver, faults, wrapped
+// streams and the limits on host functions. It also defines the three functions
+// through which the device conformance suite runs on CUDA.
 
 #include "tests/devices/cuda/cuda_test.h"
 
@@ -16,6 +18,8 @@ bool IsRealGpu() {
   return FindInDriver("TandemDoubleEventsCreated") == nullptr;
 }
 
+// Counts the pages from `data` on, up to the first that the driver does not
+// know.
 size_t MappedBytesAt(const void* data) {
   constexpr ptrdiff_t kPage = 2 * kMiB;
   const CurrentGpu current;
@@ -38,7 +42,8 @@ using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::FieldsAre;
 
-// So that no log of a pass leaves in doubt what it ran on.
+// Prints the device's name, so that the log shows whether the tests ran on a
+// GPU or on the double.
 TEST(DriverTest, NamesTheDevice) {
   ASSERT_OK(cuda::OpenDevice(0));
   std::array<char, 256> name = {};
@@ -46,17 +51,19 @@ TEST(DriverTest, NamesTheDevice) {
   std::printf("cuda:0 is %s\n", name.data());
 }
 
-// Returns the error of asking for CUDA, if everything else works.
+// Runs in a process where CUDA cannot be used, and returns the error of opening
+// a GPU. First loads `library` as the driver, unless it is empty. Also checks
+// that pinned memory for host streams works without CUDA.
 absl::Status AskForCuda(const Rank& /*rank*/, const std::string& library) {
   if (!library.empty()) dlopen(library.c_str(), RTLD_NOW);
-  absl::Status refusal = cuda::OpenDevice(0).status();
-  EXPECT_EQ(cuda::DeviceCount().status(), refusal);
+  absl::Status cuda_status = cuda::OpenDevice(0).status();
+  EXPECT_EQ(cuda::DeviceCount().status(), cuda_status);
   const Device host = Device::HostStreams();
   TANDEM_ASSIGN_OR_RETURN(
       const auto pinned,
       CachingAllocator::Create(host, {.memory = MemoryKind::kPinned}));
   TANDEM_RETURN_IF_ERROR(Tensor::Zeros({8}, DType::kInt8, pinned).status());
-  return refusal;
+  return cuda_status;
 }
 
 TEST(DriverTest, NoDriverIsOneClearError) {
@@ -69,8 +76,8 @@ TEST(DriverTest, NoDriverIsOneClearError) {
                         "installed|the driver sees no GPU)"));
 }
 
-// The stub has all the real driver's symbols, so this also shows that those
-// which Tandem looks for exist.
+// The toolkit's stub library has all the real driver's symbols, so this test
+// also shows that every symbol that Tandem loads exists.
 TEST(DriverTest, ToolkitsStubIsNamed) {
   const char* stub = std::getenv("TANDEM_DRIVER_STUB");
   if (stub == nullptr) GTEST_SKIP() << "needs the toolkit";
@@ -87,7 +94,8 @@ TEST(DriverTest, OrdinalIsChecked) {
   EXPECT_EQ(cuda::OpenDevice(0).value(), cuda::OpenDevice(0).value());
 }
 
-// Returns whether GPU 0 has a context, and whether this thread has one.
+// Uses GPU 1 alone. Returns whether GPU 0 then has a context, and whether this
+// thread has a current one.
 absl::StatusOr<std::tuple<bool, bool>> UseSecondGpu(const Rank& /*rank*/) {
   TANDEM_ASSIGN_OR_RETURN(const Device device, cuda::OpenDevice(1));
   TANDEM_ASSIGN_OR_RETURN(const auto allocator,
@@ -104,14 +112,16 @@ absl::StatusOr<std::tuple<bool, bool>> UseSecondGpu(const Rank& /*rank*/) {
   return std::tuple(active != 0, current != nullptr);
 }
 
-// On the double this GPU has no virtual memory, so it also tests the fallback.
+// On the double, GPU 1 has no virtual memory management, so this also tests the
+// fallback to cuMemAlloc.
 TEST(DriverTest, UsingOneGpuTouchesNoOtherAndLeavesTheThreadAlone) {
   if (cuda::DeviceCount().value() < 2) GTEST_SKIP() << "needs two GPUs";
   EXPECT_THAT(RunRanks(1, UseSecondGpu)[0],
               IsOkAndHolds(FieldsAre(false, false)));
 }
 
-// Returns the outcomes of work queued behind a fault, and of calls after it.
+// Launches a kernel that traps. Returns the results of work that was queued
+// behind it, and of calls made after the fault.
 absl::StatusOr<std::vector<absl::Status>> RunIntoAFault(const Rank& /*rank*/) {
   constexpr char kTrap[] =
       ".version 7.0\n.target sm_75\n.address_size 64\n"
@@ -127,6 +137,7 @@ absl::StatusOr<std::vector<absl::Status>> RunIntoAFault(const Rank& /*rank*/) {
                           CachingAllocator::Create(device));
   TANDEM_ASSIGN_OR_RETURN(const Storage block, allocator.Allocate(64, stream));
 
+  // Hold the stream up, so that all this work is queued before the fault.
   Stall stall(stream);
   EXPECT_CU(cuLaunchKernel, kernel, 1, 1, 1, 1, 1, 1, 0,
             cuda::NativeStream(stream), nullptr, nullptr);
@@ -152,7 +163,9 @@ TEST(DriverTest, FaultFailsAllPendingAndLaterWork) {
 }
 
 TEST(DriverTest, ProcessExitsWithWorkStillBeingPolled) {
-  const auto leave_work = +[](const Rank& /*rank*/) {
+  // The stream waits for a promise that is never set, so the poller is still
+  // polling the event behind it when the process exits.
+  const auto exit_with_pending_work = +[](const Rank& /*rank*/) {
     static auto& never = *new Promise<>;
     const Stream stream = OpenTestDevice().NewStream().value();
     never.future().WaitOn(stream);
@@ -160,7 +173,7 @@ TEST(DriverTest, ProcessExitsWithWorkStillBeingPolled) {
     return callback.WaitFor(kMoment) ? absl::InternalError("it ended")
                                      : absl::OkStatus();
   };
-  EXPECT_OK(RunRanks(1, leave_work)[0]);
+  EXPECT_OK(RunRanks(1, exit_with_pending_work)[0]);
 }
 
 TEST_F(CudaTest, UsersOwnStreamIsUsedUntilItIsReleased) {
@@ -173,6 +186,8 @@ TEST_F(CudaTest, UsersOwnStreamIsUsedUntilItIsReleased) {
   const CachingAllocator allocator = NewAllocator();
   std::optional<Storage> block = allocator.Allocate(2 * kMiB, *stream).value();
   Stall stall(*stream);
+  // Drop the handle and free the block while a memset is still queued. The
+  // block's next user must wait for that memset.
   stream.reset();
   ASSERT_CU(cuMemsetD8Async, reinterpret_cast<CUdeviceptr>(block->data()), 1,
             block->size(), own);
@@ -235,7 +250,8 @@ TEST_F(CudaTest, HostFunctionThatWouldCallCudaGetsAnError) {
   EXPECT_THAT(
       stream_.Enqueue([&] { return Fill(block, 1, other_).Wait(); }).Wait(),
       FailsWith(StatusCode::kFailedPrecondition, "may not call cuMemset"));
-  // What it captured is destroyed elsewhere.
+  // A deleter that the function captured may call CUDA, since the function is
+  // destroyed on another thread.
   Promise<> destroyed;
   stream_.Enqueue([wrapped = Storage::Wrap(nullptr, 0, [&] {
                      destroyed.Set(Fill(block, 1, other_).Wait());
@@ -272,24 +288,27 @@ TEST_F(CudaTest, TwoLibrariesShareAGpuThatIsReallyFull) {
     size_t free_bytes = 0;
     size_t total_bytes = 0;
     ASSERT_CU(cuMemGetInfo, &free_bytes, &total_bytes);
-    const size_t most = free_bytes / 5 * 3;
+    // Two blocks of this size do not fit, and `theirs` keeps one in its cache.
+    // Only an allocator whose on_pressure trims `theirs` can get another.
+    const size_t request_bytes = free_bytes / 5 * 3;
     const CachingAllocator theirs = NewAllocator({.memory = kind});
-    ASSERT_OK(theirs.Allocate(most, stream_));
+    ASSERT_OK(theirs.Allocate(request_bytes, stream_));
     ASSERT_OK(stream_.Synchronize());
 
-    const CachingAllocator helpless = NewAllocator({.memory = kind});
-    EXPECT_THAT(helpless.Allocate(most, stream_),
+    const CachingAllocator without_callback = NewAllocator({.memory = kind});
+    EXPECT_THAT(without_callback.Allocate(request_bytes, stream_),
                 FailsWith(StatusCode::kResourceExhausted,
                           "the backing said: .*CUDA_ERROR_OUT_OF_MEMORY"));
-    EXPECT_EQ(helpless.stats().reserved_bytes, 0);
+    EXPECT_EQ(without_callback.stats().reserved_bytes, 0);
     const CachingAllocator ours = NewAllocator(
         {.memory = kind, .on_pressure = [&](size_t) { theirs.Trim(); }});
-    EXPECT_OK(ours.Allocate(most, stream_));
+    EXPECT_OK(ours.Allocate(request_bytes, stream_));
     ASSERT_OK(stream_.Synchronize());
     ours.Trim();
   }
 }
 
+// Tests that need the CUDA double, and are skipped on a GPU.
 class DoubleTest : public CudaTest {
  protected:
   void SetUp() override {

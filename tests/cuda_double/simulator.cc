@@ -1,4 +1,4 @@
-#include "tests/cuda_double/machine.h"
+#include "tests/cuda_double/simulator.h"
 
 #include <algorithm>
 #include <chrono>
@@ -11,22 +11,26 @@
 namespace tandem::cuda_double {
 namespace {
 
-void Fault(Machine& machine, CUcontext context, CUresult error) {
+// Makes `error` the permanent fault of `context`, and discards all the work
+// that is queued in that context.
+void RaiseFault(Simulator& simulator, CUcontext context, CUresult error) {
   context->fault = error;
-  for (CUstream stream : machine.busy_streams) {
+  for (CUstream stream : simulator.busy_streams) {
     if (stream->context == context) stream->queue.clear();
   }
 }
 
-// One thread runs this for host functions, and another for all other work.
-[[noreturn]] void RunWork(Machine& machine, bool host_functions) {
+// The loop of a simulator thread. It repeatedly picks, at random, a stream
+// whose first entry is ready, and runs that entry. With `host_functions` it
+// runs only host functions, and without, only other work.
+[[noreturn]] void RunWork(Simulator& simulator, bool host_functions) {
   std::minstd_rand random(1);
-  std::unique_lock lock(machine.mutex);
+  std::unique_lock lock(simulator.mutex);
   while (true) {
-    std::erase_if(machine.busy_streams,
+    std::erase_if(simulator.busy_streams,
                   [](CUstream stream) { return stream->queue.empty(); });
     std::vector<CUstream> ready;
-    for (CUstream stream : machine.busy_streams) {
+    for (CUstream stream : simulator.busy_streams) {
       const Work& work = stream->queue.front();
       if (!stream->in_host_function &&
           work.is_host_function == host_functions &&
@@ -34,14 +38,16 @@ void Fault(Machine& machine, CUcontext context, CUresult error) {
         ready.push_back(stream);
       }
     }
-    if (ready.empty() && (host_functions || machine.busy_streams.empty())) {
+    if (ready.empty() && (host_functions || simulator.busy_streams.empty())) {
       // NOLINTNEXTLINE(bugprone-spuriously-wake-up-functions)
-      machine.changed.wait(lock);
+      simulator.changed.wait(lock);
       continue;
     }
     if (ready.empty()) {
-      // The host writes the words that streams wait on without a call.
-      machine.changed.wait_for(lock, std::chrono::microseconds(100));
+      // A stream may be waiting for a word of memory, which the host sets
+      // without calling the driver. Nothing notifies this thread of that, so it
+      // polls.
+      simulator.changed.wait_for(lock, std::chrono::microseconds(100));
       continue;
     }
 
@@ -56,21 +62,21 @@ void Fault(Machine& machine, CUcontext context, CUresult error) {
       stream->in_host_function = ThisThread().in_host_function = false;
     } else if (const CUresult result = work.run ? work.run() : CUDA_SUCCESS;
                result != CUDA_SUCCESS) {
-      Fault(machine, stream->context, result);
+      RaiseFault(simulator, stream->context, result);
     }
     ++stream->finished;
-    machine.changed.notify_all();
+    simulator.changed.notify_all();
   }
 }
 
 }  // namespace
 
-Machine& Machine::Get() {
-  static Machine& machine = *new Machine;
-  return machine;
+Simulator& Simulator::Get() {
+  static Simulator& simulator = *new Simulator;
+  return simulator;
 }
 
-void Machine::Start() {
+void Simulator::Start() {
   if (std::exchange(started, true)) return;
   for (CUctx_st& context : contexts) context.legacy.context = &context;
   for (const bool host_functions : {false, true}) {
@@ -83,55 +89,55 @@ ThreadState& ThisThread() {
   return state;
 }
 
-void BrokenRule(const char* rule) {
+void AbortOnMisuse(const char* rule) {
   std::fprintf(stderr, "CUDA double: a rule was broken: %s\n", rule);
   std::abort();
 }
 
-Call::Call() : lock_(machine.mutex) {
+ApiCall::ApiCall() : lock_(simulator.mutex) {
   if (ThisThread().in_host_function) {
-    BrokenRule("a host function may make no CUDA call");
+    AbortOnMisuse("a host function may make no CUDA call");
   }
 }
 
-CUresult Call::Check() const {
-  if (!machine.started) return CUDA_ERROR_NOT_INITIALIZED;
+CUresult ApiCall::CheckContext() const {
+  if (!simulator.started) return CUDA_ERROR_NOT_INITIALIZED;
   if (ThisThread().contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
   return context()->fault;
 }
 
-CUresult Call::CheckUnsafe() const {
-  TANDEM_DOUBLE_TRY(Check());
+CUresult ApiCall::CheckUnsafeInCapture() const {
+  TANDEM_DOUBLE_RETURN_IF_ERROR(CheckContext());
   if (ThisThread().capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED) {
     return CUDA_SUCCESS;
   }
-  for (const std::shared_ptr<Graph>& capture : machine.captures) {
+  for (const std::shared_ptr<Graph>& capture : simulator.captures) {
     if (capture->mode == CU_STREAM_CAPTURE_MODE_GLOBAL) {
-      capture->ruined = true;
+      capture->invalidated = true;
       return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     }
   }
   return CUDA_SUCCESS;
 }
 
-CUstream Call::Resolve(CUstream stream) const {
+CUstream ApiCall::Resolve(CUstream stream) const {
   if (stream == nullptr || stream == CU_STREAM_PER_THREAD) {
-    BrokenRule("a library must name its stream exactly");
+    AbortOnMisuse("a library must name its stream exactly");
   }
   if (stream == CU_STREAM_LEGACY) return &context()->legacy;
-  if (stream->destroyed) BrokenRule("a destroyed stream was used");
+  if (stream->destroyed) AbortOnMisuse("a destroyed stream was used");
   return stream;
 }
 
-CUresult Call::Enqueue(CUstream stream, Work work) const {
-  if (Graph* capture = BlockingCapture(machine, stream)) {
-    capture->ruined = true;
+CUresult ApiCall::Enqueue(CUstream stream, Work work) const {
+  if (Graph* capture = BlockingCapture(simulator, stream)) {
+    capture->invalidated = true;
     return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
   }
   if (const std::shared_ptr<Graph>& graph = stream->capture) {
-    if (graph->ruined) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+    if (graph->invalidated) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
     if (work.is_host_function || work.is_ready) {
-      BrokenRule("the double captures only copies and fills");
+      AbortOnMisuse("the double captures only copies and fills");
     }
     graph->nodes.push_back({std::move(work), stream->last_nodes});
     stream->last_nodes = {graph->nodes.size() - 1};
@@ -139,22 +145,22 @@ CUresult Call::Enqueue(CUstream stream, Work work) const {
   }
   stream->queue.push_back(std::move(work));
   ++stream->queued;
-  if (std::ranges::count(machine.busy_streams, stream) == 0) {
-    machine.busy_streams.push_back(stream);
+  if (std::ranges::count(simulator.busy_streams, stream) == 0) {
+    simulator.busy_streams.push_back(stream);
   }
-  machine.changed.notify_all();
+  simulator.changed.notify_all();
   return CUDA_SUCCESS;
 }
 
-CUresult Call::Await(const std::function<bool()>& done) {
-  machine.changed.wait(
+CUresult ApiCall::WaitUntil(const std::function<bool()>& done) {
+  simulator.changed.wait(
       lock_, [&] { return context()->fault != CUDA_SUCCESS || done(); });
   return context()->fault;
 }
 
-Graph* BlockingCapture(const Machine& machine, CUstream stream) {
+Graph* BlockingCapture(const Simulator& simulator, CUstream stream) {
   if (stream != &stream->context->legacy) return nullptr;
-  for (const std::shared_ptr<Graph>& capture : machine.captures) {
+  for (const std::shared_ptr<Graph>& capture : simulator.captures) {
     if (capture->origin->blocking &&
         capture->origin->context == stream->context) {
       return capture.get();

@@ -1,4 +1,4 @@
-#include "tests/nccl_double/fabric.h"
+#include "tests/nccl_double/socket_mesh.h"
 
 #include <poll.h>
 #include <sys/socket.h>
@@ -12,14 +12,18 @@
 namespace tandem::nccl_double {
 namespace {
 
+// The longest that any wait lasts before it checks for an abort.
 constexpr int kAbortCheckMillis = 2;
 
-int Attach(const std::string& name,
-           int (*attach)(int, const sockaddr*, socklen_t)) {
+// Makes a local socket, and binds or connects it to the abstract name `name`.
+// Returns -1 on failure.
+int OpenLocalSocket(const std::string& name,
+                    int (*bind_or_connect)(int, const sockaddr*, socklen_t)) {
   sockaddr_un address = {.sun_family = AF_UNIX};
   name.copy(address.sun_path + 1, sizeof(address.sun_path) - 1);
   const int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  if (attach(fd, reinterpret_cast<sockaddr*>(&address), sizeof(address)) == 0) {
+  if (bind_or_connect(fd, reinterpret_cast<sockaddr*>(&address),
+                      sizeof(address)) == 0) {
     return fd;
   }
   close(fd);
@@ -28,18 +32,21 @@ int Attach(const std::string& name,
 
 }  // namespace
 
-Fabric::~Fabric() {
+SocketMesh::~SocketMesh() {
   for (const int fd : sockets_) {
     if (fd >= 0) close(fd);
   }
 }
 
-bool Fabric::Connect() {
-  pollfd listener = {Attach(id_ + std::to_string(rank_), bind), POLLIN};
+bool SocketMesh::Connect() {
+  // Each rank connects to the lower ranks, and tells them its own number. It
+  // then accepts a connection from each higher rank.
+  pollfd listener = {OpenLocalSocket(id_ + std::to_string(rank_), bind),
+                     POLLIN};
   listen(listener.fd, SOMAXCONN);
   for (int peer = 0; peer < rank_; ++peer) {
-    while (!aborted() &&
-           (sockets_[peer] = Attach(id_ + std::to_string(peer), connect)) < 0) {
+    while (!aborted() && (sockets_[peer] = OpenLocalSocket(
+                              id_ + std::to_string(peer), connect)) < 0) {
       poll(nullptr, 0, kAbortCheckMillis);
     }
     send(sockets_[peer], &rank_, sizeof(rank_), MSG_NOSIGNAL);
@@ -56,10 +63,12 @@ bool Fabric::Connect() {
   return !aborted();
 }
 
-bool Fabric::Move(std::vector<Message> sends, std::vector<Message> receives) {
+bool SocketMesh::SendAndReceive(std::vector<Message> sends,
+                                std::vector<Message> receives) {
   while (!aborted()) {
     std::vector<pollfd> waits;
-    // Only the oldest message of each peer may move.
+    // Moves what it can without blocking, and adds to `waits` what to poll for.
+    // Only the oldest unfinished message of each peer may move.
     const auto advance = [&](std::vector<Message>& messages, int16_t event) {
       std::set<int> busy;
       for (auto& [peer, bytes] : messages) {
@@ -74,6 +83,7 @@ bool Fabric::Move(std::vector<Message> sends, std::vector<Message> receives) {
         if (bytes.empty()) {
           busy.erase(peer);
         } else {
+          // poll() ignores -1, so a dead peer is waited for until an abort.
           waits.push_back({is_dead ? -1 : sockets_[peer], event});
         }
       }
