@@ -1,5 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library", "tandem_test")
 
+# The stream-aware caching allocator.
 tandem_library(
     name = "allocator",
     srcs = [
@@ -10,6 +11,7 @@ tandem_library(
         "sharing/exporter.cc",
         "sharing/importer.cc",
         "streams/stream_checker.cc",
+        "trace/fill_segments.cc",
         "trace/snapshot.cc",
         "trace/trace.cc",
     ],
@@ -35,6 +37,7 @@ tandem_library(
         "sharing/exporter.h",
         "sharing/protocol.h",
         "streams/stream_checker.h",
+        "trace/fill_segments.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
@@ -45,6 +48,7 @@ tandem_library(
     ],
 )
 
+# The backings in host memory. c10d uses them for memory that the ranks of one host share.
 tandem_library(
     name = "host_backing",
     srcs = ["backing/host_backing.cc"],
@@ -58,6 +62,8 @@ tandem_library(
     ],
 )
 
+# The algorithms under the allocator: free ranges, committed pages and stream order. They have a
+# target of their own so that the tests can include their headers.
 tandem_library(
     name = "layers",
     srcs = [
@@ -90,13 +96,20 @@ tandem_library(
     ],
 )
 
+# The unit tests. Those that run on every kind of device are in //tests/devices.
 tandem_test(
     name = "allocator_test",
     srcs = [
-        "address/layers_test.cc",
+        "address/page_table_test.cc",
+        "address/ranges_test.cc",
+        "backing/host_backing_test.cc",
         "cache/caching_allocator_test.cc",
-        "testing/units.h",
-        "trace/insight_test.cc",
+        "cache/memory_resource_test.cc",
+        "cache/pressure_test.cc",
+        "streams/stream_order_test.cc",
+        "testing/helpers.h",
+        "trace/snapshot_test.cc",
+        "trace/trace_test.cc",
     ],
     deps = [
         ":allocator",
@@ -109,6 +122,7 @@ tandem_test(
     ],
 )
 
+# Times allocating and freeing on the CPU. `tools/compare allocator` runs it beside libtorch.
 tandem_benchmark(
     name = "allocator_benchmark",
     srcs = [

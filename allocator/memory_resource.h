@@ -13,14 +13,15 @@ namespace tandem::allocator {
 
 // Lets std::pmr containers take their memory from an Allocator.
 //
-// As that interface demands, a shortage throws std::bad_alloc, whose what() has
-// the allocator's message. Each allocation takes 64 bytes more than it asks
-// for, or its alignment if that is larger.
+// As std::pmr demands, a failed allocation throws std::bad_alloc, whose what()
+// is the allocator's error message. Each allocation has an overhead of 64
+// bytes, or of its alignment if that is larger.
 //
-// Thread-safe. It must outlive the containers that use it.
+// Thread-safe. The resource must outlive the containers that use it.
 class MemoryResource final : public std::pmr::memory_resource {
  public:
-  // Containers know nothing of streams, so the allocator must be the CPU's.
+  // Creates a resource over `allocator`. Containers know nothing of streams, so
+  // it returns InvalidArgument unless the allocator's device is the CPU.
   static absl::StatusOr<std::unique_ptr<MemoryResource>> Create(
       Allocator allocator);
 

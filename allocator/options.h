@@ -16,48 +16,60 @@ namespace tandem::allocator {
 
 using ::tandem::MemoryKind;
 
-// For CachingAllocator::Create.
+// The settings of a CachingAllocator.
 struct Options {
-  // The most memory to hold from the backing. By default, as much as the device
-  // has.
+  // The most memory to reserve from the backing, for live and cached blocks
+  // together. By default, all the memory that the device has.
   std::optional<size_t> limit_bytes;
 
-  // Which of the device's memory to use. With kPinned the result is an
-  // allocator for the CPU; on a device that is no GPU, one of ordinary memory.
+  // Which kind of the device's memory to use. With kPinned the allocator's
+  // device is the CPU, and its memory is pinned only if the device given to
+  // Create is a GPU.
   MemoryKind memory = MemoryKind::kDefault;
 
-  // Memory of your own instead. It must serve no other allocator.
+  // Your own source of memory, in place of `memory`. A backing can serve only
+  // one allocator.
   std::shared_ptr<Backing> backing;
 
-  // Every block starts at a multiple of this: a power of two from 64 to 4096.
-  // By default 64, or 256 on a GPU. A shareable block takes whole pages.
+  // Every block starts at a multiple of this many bytes: a power of two from 64
+  // to 4096. By default 64, or 256 on a GPU. A shareable block always takes
+  // whole pages.
   std::optional<size_t> alignment;
 
   // How long a request may wait for streams to finish with freed memory before
-  // it reports that there is none; and again after each `on_pressure`.
+  // it reports that it is out of memory. The timeout starts again after each
+  // call to `on_pressure`.
   absl::Duration reclaim_timeout = absl::Seconds(30);
 
-  // Is given the size of a request that would otherwise fail, so that it can
-  // free blocks or make another library give up memory. It runs again for as
-  // long as it frees blocks that prove too few. It runs on the requesting
-  // thread and under no lock, perhaps on several threads at once. Its own
-  // allocations call no such callback. It must not own a handle to this
-  // allocator or its blocks, which would then keep each other alive.
+  // Called with the size of a request that would otherwise fail, so that the
+  // program can free blocks or make another library give up memory. It is
+  // called again for as long as it frees blocks and the request still does not
+  // fit.
+  //
+  // The callback runs on the requesting thread, under no lock, and perhaps on
+  // several threads at once. Allocations that it makes itself never call a
+  // pressure callback. It must not own a handle to this allocator or to its
+  // blocks: the reference cycle would keep both alive.
   std::function<void(size_t bytes)> on_pressure;
 
-  // Makes it a private pool for CUDA graphs. It serves only streams that are
-  // capturing, and keeps all its memory, which the graphs use each time they
-  // run. Keep it until the last of those runs has ended.
+  // Makes the allocator a private pool for CUDA graphs: see
+  // CachingAllocator::RouteCaptures. A pool serves only streams that are
+  // capturing. It never returns memory to the backing, because the graphs use
+  // their addresses each time they run. Keep the pool until the last of those
+  // runs has finished.
   bool for_graphs = false;
 
-  // A slow mode for finding a missed RecordStream on host streams: see
-  // CachingAllocator::CheckStreams. It also marks free memory for ASan.
+  // Turns on a slow debugging mode that finds a missing Storage::RecordStream
+  // on host streams: see CachingAllocator::CheckStreams. The mode also poisons
+  // free memory for AddressSanitizer.
   bool check_streams = false;
 };
 
 namespace internal {
 
-// Checks `options` and fills in the limit, the backing and the alignment.
+// Validates `options` and returns them with the limit, the backing and the
+// alignment filled in. Marks the backing as used, so that no other allocator
+// accepts it.
 absl::StatusOr<Options> CompleteOptions(const Device& device, Options options);
 
 }  // namespace internal

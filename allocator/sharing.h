@@ -1,4 +1,6 @@
-// Blocks in more than one process. CachingAllocator::Export is the other half.
+// Shares blocks between the processes of one host. The owner of a block calls
+// CachingAllocator::Export and sends the Offer's handle to another process,
+// which passes it to Import.
 
 #ifndef TANDEM_ALLOCATOR_SHARING_H_
 #define TANDEM_ALLOCATOR_SHARING_H_
@@ -15,14 +17,16 @@
 
 namespace tandem::allocator {
 
-// Holds a block, and lets other processes import it any number of times.
-// Dropping the last copy ends that; what has been imported stays valid.
+// Keeps an exported block alive, and lets other processes import it any number
+// of times. Dropping the last copy ends the offer: later imports fail, and
+// earlier ones stay valid.
 //
 // A copyable, thread-safe handle.
 class Offer {
  public:
-  // A short line of text to give to Import. Any process of this user on this
-  // host that learns it can read and write the block.
+  // Returns the short line of text to give to Import. Treat it as a secret: any
+  // process of this user on this host that learns it can read and write the
+  // block.
   const std::string& handle() const { return *handle_; }
 
  private:
@@ -31,18 +35,22 @@ class Offer {
   explicit Offer(std::shared_ptr<const std::string> handle)
       : handle_(std::move(handle)) {}
 
-  std::shared_ptr<const std::string> handle_;  // Its deleter ends the offer.
+  // Shared by the copies of this Offer. Its deleter ends the offer.
+  std::shared_ptr<const std::string> handle_;
 };
 
-// Maps the block behind an Offer's handle, for work on `stream`. That is on a
-// GPU if the block is, and otherwise on the CPU or on host streams.
+// Maps the block that an Offer's `handle` names into this process, for work on
+// `stream`. The stream must be on a GPU if the block is, and otherwise on the
+// CPU or on host streams.
 //
-// The exporter does not reuse the block until the result has been dropped and
-// its streams have passed, or this process has died. The result outlives the
-// exporter. It costs each of the two processes one descriptor.
+// The exporter does not reuse the block until the returned Storage has been
+// dropped and the work queued on it has finished, or this process has died. The
+// Storage stays valid if the exporter exits. Each import costs both processes
+// one file descriptor.
 //
-//   InvalidArgument   the handle is damaged, or the stream is on the wrong side
-//   NotFound          the offer has ended, or the exporter has
+//   InvalidArgument   the handle is damaged, or only one of the block and the
+//                     stream is on a GPU
+//   NotFound          the offer has ended, or the exporter has exited
 //   DeadlineExceeded  the exporter did not answer within `timeout`
 absl::StatusOr<Storage> Import(std::string_view handle,
                                const Stream& stream = {},

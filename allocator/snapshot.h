@@ -10,39 +10,38 @@
 
 namespace tandem::allocator {
 
-// Where an allocator's memory is at one moment.
+// The layout of a CachingAllocator's memory at one moment, like
+// torch.cuda.memory._snapshot().
 struct Snapshot {
   enum class State {
-    kLive,
-    kPending,  // Freed, and withheld because another stream still uses it.
-    kFree,
+    kLive,     // Allocated, and not yet freed.
+    kPending,  // Freed, but withheld because another stream may still use it.
+    kFree,     // Cached for reuse.
   };
 
   struct Block {
     uintptr_t address;
-    size_t bytes;
-    size_t requested_bytes;  // Zero unless it is live.
+    size_t bytes;            // Including the padding for alignment.
+    size_t requested_bytes;  // Zero unless the block is live.
     State state;
   };
 
-  // A run of pages that have memory. Its blocks are in order, and fill it.
+  // A contiguous run of pages that have memory behind them. Its blocks are in
+  // order of address, and cover it with no gaps.
   struct Segment {
     uintptr_t address;
     size_t bytes;
     std::vector<Block> blocks;
   };
 
-  // For Tandem's own components. Lays out `taken` blocks, which lie inside
-  // `runs` of pages, with free blocks between them. The runs are in order, and
-  // have no blocks yet.
-  static std::vector<Segment> Arrange(std::vector<Segment> runs,
-                                      std::vector<Block> taken);
-
-  // As the file that PyTorch's memory viewer opens.
+  // Returns the contents of a pickle file that PyTorch's memory viewer
+  // (torch.cuda._memory_viz) opens.
   std::string ToPickle() const;
 
+  // In order of address.
   std::vector<Segment> segments;
-  Trace trace;  // So far, if the allocator is recording.
+  // The events recorded so far. Empty unless the allocator is recording.
+  Trace trace;
 };
 
 }  // namespace tandem::allocator

@@ -5,14 +5,17 @@
 
 namespace tandem::allocator {
 
+// The memory counters of a CachingAllocator. Peaks cover its whole life.
 struct Stats {
-  // Bytes in blocks that have a handle, as requested.
+  // The total requested size of the blocks that have not been freed. PyTorch
+  // calls these bytes "requested".
   size_t live_bytes = 0;
   size_t peak_live_bytes = 0;
-  // Bytes held from the backing.
+  // The memory taken from the backing and not yet returned, whether it is live
+  // or cached.
   size_t reserved_bytes = 0;
   size_t peak_reserved_bytes = 0;
-  // Times that memory was taken from the backing or returned to it.
+  // How many times memory was taken from the backing or returned to it.
   size_t backing_calls = 0;
 };
 

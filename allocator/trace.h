@@ -8,24 +8,27 @@
 
 namespace tandem::allocator {
 
-// One allocation or release.
+// One allocation or free of a block.
 struct TraceEvent {
   bool is_free = false;
-  uint64_t id = 0;         // Of the block. No two blocks have the same.
-  size_t bytes = 0;        // As requested.
-  uint64_t stream_id = 0;  // Of the stream that the block was allocated on.
+  uint64_t id = 0;   // Identifies the block; an allocator never reuses it.
+  size_t bytes = 0;  // The block's requested size.
+  uint64_t stream_id = 0;  // The stream that the block was allocated on.
   uintptr_t address = 0;
-  int64_t microseconds = 0;  // Since recording began.
+  int64_t microseconds = 0;  // The time since recording began.
 };
 
-// What an allocator did while it was recording. It starts with the allocations
-// of the blocks that were already live, so it can always be replayed.
+// The allocations and frees between CachingAllocator::StartTrace and StopTrace.
+// A trace starts with an allocation for each block that was already live, so it
+// can always be replayed.
 struct Trace {
-  // In the format that //tools/replay reads: see docs/allocator.md.
+  // Returns the trace in the CSV format that //tools/replay reads: see
+  // docs/guides/allocator.md.
   std::string ToCsv() const;
 
   std::vector<TraceEvent> events;
-  size_t dropped_events = 0;  // Those that came after it was full.
+  // How many events were left out because the trace was full.
+  size_t dropped_events = 0;
 };
 
 }  // namespace tandem::allocator

@@ -8,18 +8,18 @@ namespace tandem::allocator {
 PageTable::PageTable(uintptr_t base, size_t page_size)
     : base_(base), page_bits_(std::countr_zero(page_size)) {}
 
-std::vector<PageTable::Run> PageTable::MissingUnder(uintptr_t begin,
-                                                    uintptr_t end) const {
-  return Runs(PageOf(begin), PageOf(end - 1) + 1, /*committed=*/false);
+std::vector<PageTable::Run> PageTable::MissingRuns(uintptr_t begin,
+                                                   uintptr_t end) const {
+  return FindRuns(PageOf(begin), PageOf(end - 1) + 1, /*committed=*/false);
 }
 
-std::vector<PageTable::Run> PageTable::CommittedWithin(uintptr_t begin,
-                                                       uintptr_t end) const {
-  return Runs(PageOf(begin + (size_t{1} << page_bits_) - 1),
-              std::min(PageOf(end), committed_.size()), /*committed=*/true);
+std::vector<PageTable::Run> PageTable::CommittedRunsWithin(
+    uintptr_t begin, uintptr_t end) const {
+  return FindRuns(PageOf(begin + (size_t{1} << page_bits_) - 1),
+                  std::min(PageOf(end), committed_.size()), /*committed=*/true);
 }
 
-void PageTable::Mark(const Run& run, bool committed) {
+void PageTable::SetCommitted(const Run& run, bool committed) {
   const size_t end_page = PageOf(run.begin + run.bytes);
   committed_.resize(std::max(committed_.size(), end_page));
   std::fill(committed_.begin() + PageOf(run.begin),
@@ -35,8 +35,8 @@ size_t PageTable::CountMissing(uintptr_t begin, uintptr_t end) const {
   return (end_page - first_page - present) << page_bits_;
 }
 
-std::vector<PageTable::Run> PageTable::Runs(size_t page, size_t end_page,
-                                            bool committed) const {
+std::vector<PageTable::Run> PageTable::FindRuns(size_t page, size_t end_page,
+                                                bool committed) const {
   std::vector<Run> runs;
   while (page < end_page) {
     const size_t first = page;

@@ -1,5 +1,6 @@
-// The Space over a SegmentBacking: no block spans two segments, and only a
-// wholly free one can be returned.
+// Implements Space (space.h) over a SegmentBacking, such as cudaMalloc. No
+// block spans two segments, and a segment can be returned to the backing only
+// when all of it is free.
 
 #include <algorithm>
 #include <map>
@@ -33,16 +34,19 @@ class SegmentedSpace final : public Space {
 
   absl::StatusOr<Range*> Grow(size_t size, Trimmer trim) override {
     if (Range* range = TakeCached(size)) return range;
-    const size_t least = RoundUp(size, kUnit);
+    const size_t min_bytes = RoundUp(size, kUnit);
     absl::Status status;
-    if (MakeRoom(least, trim)) {
-      status = AddSegment(size, std::max(least, GenerousBytes(size)));
+    if (MakeRoom(min_bytes, trim)) {
+      status =
+          AddSegment(size, std::max(min_bytes, PreferredSegmentBytes(size)));
       if (!status.ok()) {
-        trim(0);  // The backing has a limit of its own.
-        status = AddSegment(size, least);
+        // The backing may have a limit of its own: return all unused memory,
+        // and ask for the smallest segment that will do.
+        trim(0);
+        status = AddSegment(size, min_bytes);
       }
     }
-    // The other zone is the last resort.
+    // If no segment could be added, the other zone is the last resort.
     for (Ranges* zone : {&ZoneFor(size), &small_zone_, &main_zone_}) {
       if (Range* range = zone->Take(size)) return range;
     }
@@ -51,7 +55,7 @@ class SegmentedSpace final : public Space {
   }
 
   void Trim(size_t keep_bytes, const StreamOrder& order) override {
-    std::vector<std::pair<uintptr_t, size_t>> leaving;
+    std::vector<std::pair<uintptr_t, size_t>> to_free;
     for (Ranges* zone : {&main_zone_, &small_zone_}) {
       std::vector<const Range*> unused;
       zone->ForEachFree([&](const Range& range) {
@@ -62,22 +66,22 @@ class SegmentedSpace final : public Space {
         return true;
       });
       for (const Range* range : unused) {
-        if (held_bytes() <= keep_bytes) break;
-        leaving.emplace_back(range->offset(), range->size());
+        if (reserved_bytes() <= keep_bytes) break;
+        to_free.emplace_back(range->offset(), range->size());
         segments_.erase(range->offset());
         CountReturned(range->size());
         zone->RemoveSegment(*range);
       }
     }
     WithoutLock([&] {
-      for (const auto& [address, bytes] : leaving) {
+      for (const auto& [address, bytes] : to_free) {
         backing_->Free(ToPointer(address), bytes);
       }
     });
   }
 
   size_t LargestFreeRun() const override {
-    size_t largest = room();
+    size_t largest = headroom_bytes();
     for (const Ranges* zone : {&main_zone_, &small_zone_}) {
       zone->ForEachFree([&](const Range& range) {
         largest = std::max(largest, range.size());
@@ -87,7 +91,7 @@ class SegmentedSpace final : public Space {
     return largest;
   }
 
-  void ForEachRun(RunVisitor visit) const override {
+  void ForEachBackedRun(RunVisitor visit) const override {
     for (const auto& [address, bytes] : segments_) {
       visit(address, address + bytes);
     }
@@ -98,12 +102,16 @@ class SegmentedSpace final : public Space {
     return size <= kMaxSmallBytes ? small_zone_ : main_zone_;
   }
 
-  // Segments grow with the memory held, so that middling blocks share one and
-  // waste little at its end.
-  size_t GenerousBytes(size_t size) const {
+  // Returns the preferred size of a new segment for a block of `size`. The
+  // caller raises it if the block needs more.
+  //
+  // In the main zone it is an eighth of the reserved memory, up to 32 MiB, so
+  // that medium blocks share a segment and little is wasted at its end.
+  size_t PreferredSegmentBytes(size_t size) const {
     constexpr size_t kMaxBytes = size_t{32} << 20;
     if (size <= kMaxSmallBytes) return kUnit;
-    return RoundDown(std::min({held_bytes() / 8, kMaxBytes, room()}), kUnit);
+    return RoundDown(
+        std::min({reserved_bytes() / 8, kMaxBytes, headroom_bytes()}), kUnit);
   }
 
   bool IsWholeSegment(const Range& range) const {
@@ -111,17 +119,21 @@ class SegmentedSpace final : public Space {
     return segment != segments_.end() && segment->second == range.size();
   }
 
-  // Adds one to the zone of blocks of `size`.
+  // Allocates a segment of `bytes`, and adds it to the zone for blocks of
+  // `size`. Releases the lock while it calls the backing.
   absl::Status AddSegment(size_t size, size_t bytes) {
-    TANDEM_ASSIGN_OR_RETURN(const uintptr_t address,
-                            WithoutLock([&] { return Obtain(bytes); }));
+    TANDEM_ASSIGN_OR_RETURN(const uintptr_t address, WithoutLock([&] {
+                              return AllocateSegment(bytes);
+                            }));
     segments_.emplace(address, bytes);
     ZoneFor(size).AddSegment(address, bytes);
     CountTaken(bytes);
     return absl::OkStatus();
   }
 
-  absl::StatusOr<uintptr_t> Obtain(size_t bytes) const {
+  // Asks the backing for a segment and returns its address. An exception, a
+  // null segment or a misaligned one becomes an error.
+  absl::StatusOr<uintptr_t> AllocateSegment(size_t bytes) const {
     TANDEM_ASSIGN_OR_RETURN(std::byte* const data, CatchExceptions([&] {
                               return backing_->Allocate(bytes);
                             }));
@@ -135,7 +147,8 @@ class SegmentedSpace final : public Space {
 
   const std::shared_ptr<SegmentBacking> backing_;
   const size_t alignment_;
-  std::map<uintptr_t, size_t> segments_;  // Each one's size, by address.
+  // The size of each segment, by its address.
+  std::map<uintptr_t, size_t> segments_;
   Ranges small_zone_{0, 0};
   Ranges main_zone_{0, 0};
 };

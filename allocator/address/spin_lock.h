@@ -10,9 +10,12 @@
 
 namespace tandem::allocator {
 
-// A lock for sections of a few nanoseconds. Nobody is woken, so unlocking is a
-// plain store: that halves the atomic updates, which are most of what a cached
-// allocation costs. A waiter backs off into short sleeps.
+// A lock for critical sections of a few nanoseconds.
+//
+// Unlike a mutex it never wakes a waiter, so unlocking is a plain store. That
+// halves the atomic read-modify-write operations, which are most of the cost of
+// a cached allocation. A waiter polls instead: it yields at first, and then
+// sleeps briefly between polls.
 class ABSL_LOCKABLE SpinLock {
  public:
   void lock() ABSL_EXCLUSIVE_LOCK_FUNCTION() {
@@ -23,6 +26,7 @@ class ABSL_LOCKABLE SpinLock {
   }
 
  private:
+  // Polls until it has taken the lock.
   [[gnu::noinline]] void LockSlowly() {
     constexpr int kYields = 64;
     for (int attempt = 0; held_.load(std::memory_order_relaxed) ||
@@ -39,6 +43,7 @@ class ABSL_LOCKABLE SpinLock {
   std::atomic<bool> held_ = false;
 };
 
+// Holds a SpinLock while in scope.
 class ABSL_SCOPED_LOCKABLE SpinLockHolder {
  public:
   explicit SpinLockHolder(SpinLock& lock) ABSL_EXCLUSIVE_LOCK_FUNCTION(lock)

@@ -14,7 +14,9 @@
 namespace tandem::allocator {
 namespace {
 
-absl::StatusOr<size_t> WholePages(size_t capacity) {
+// Rounds `capacity` up to a multiple of kHostPageSize. Fails if it is zero or
+// larger than any address space.
+absl::StatusOr<size_t> RoundCapacityToPages(size_t capacity) {
   constexpr size_t kMaxCapacity = size_t{1} << 56;
   if (capacity == 0 || capacity > kMaxCapacity) {
     return InvalidArgument(
@@ -23,8 +25,9 @@ absl::StatusOr<size_t> WholePages(size_t capacity) {
   return RoundUp(capacity, kHostPageSize);
 }
 
-// Taking a file's pages now makes a shortage an error here, not a SIGBUS later.
-absl::Status TakePages(int fd, size_t offset, size_t bytes) {
+// Puts memory behind a part of a memory file. Doing so before the first access
+// makes a shortage an error here, instead of a SIGBUS later.
+absl::Status AllocateFilePages(int fd, size_t offset, size_t bytes) {
   if (TEMP_FAILURE_RETRY(fallocate(fd, 0, static_cast<off_t>(offset),
                                    static_cast<off_t>(bytes))) == 0) {
     return absl::OkStatus();
@@ -32,6 +35,8 @@ absl::Status TakePages(int fd, size_t offset, size_t bytes) {
   return SystemError("fallocate");
 }
 
+// Anonymous memory, for MemoryKind::kDefault. Committing makes pages
+// accessible, and the kernel supplies them when they are first touched.
 class PrivateBacking final : public PagedBacking {
  public:
   explicit PrivateBacking(Mapping mapping) : mapping_(std::move(mapping)) {
@@ -50,8 +55,8 @@ class PrivateBacking final : public PagedBacking {
     return SystemError("mprotect");
   }
 
-  // The pages stay accessible: every change of protection would split the
-  // mapping, and a process may have only so many.
+  // Discards the pages but leaves them accessible: every change of protection
+  // would split the mapping, and the kernel limits a process's mappings.
   void Release(size_t offset, size_t bytes) override {
     madvise(mapping_.data() + offset, bytes, MADV_DONTNEED);
   }
@@ -60,6 +65,7 @@ class PrivateBacking final : public PagedBacking {
   Mapping mapping_;
 };
 
+// Segments from the C library's heap, for MemoryKind::kSegments.
 class HeapSegments final : public SegmentBacking {
  public:
   absl::StatusOr<std::byte*> Allocate(size_t bytes) override {
@@ -71,18 +77,20 @@ class HeapSegments final : public SegmentBacking {
   void Free(std::byte* data, size_t /*bytes*/) override { std::free(data); }
 };
 
-// Each segment is a file of its own. An importer that outlives this process
-// then keeps one segment alive, and not all its memory.
+// Segments that can be exported, for MemoryKind::kShareable. Each segment is a
+// memory file of its own, so an importer that outlives this process keeps one
+// segment alive, and not all of the allocator's memory.
 class ShareableSegments final : public SegmentBacking {
  public:
   absl::StatusOr<std::byte*> Allocate(size_t bytes) override {
-    // The kernel would hand out pages until it had to kill something.
+    // Refuse what cannot fit, or the kernel would hand out pages until it had
+    // to kill a process.
     if (bytes > PhysicalMemoryBytes()) {
       return ResourceExhausted("the host has only %d bytes",
                                PhysicalMemoryBytes());
     }
     TANDEM_ASSIGN_OR_RETURN(Fd file, CreateMemoryFile("tandem-blocks", bytes));
-    TANDEM_RETURN_IF_ERROR(TakePages(file.get(), 0, bytes));
+    TANDEM_RETURN_IF_ERROR(AllocateFilePages(file.get(), 0, bytes));
     TANDEM_ASSIGN_OR_RETURN(Mapping mapping, Mapping::OfFile(file.get()));
     std::byte* const data = mapping.data();
     const MutexLock lock(mutex_);
@@ -101,6 +109,7 @@ class ShareableSegments final : public SegmentBacking {
       const std::byte* data, size_t bytes,
       absl::FunctionRef<absl::Status(const SharedPiece&)> send) override {
     const MutexLock lock(mutex_);
+    // Find the segment that contains `data`. No block spans two segments.
     const auto& [start, segment] = *std::prev(segments_.upper_bound(data));
     return send({segment.file.get(), static_cast<size_t>(data - start), bytes});
   }
@@ -112,9 +121,11 @@ class ShareableSegments final : public SegmentBacking {
   };
 
   Mutex mutex_;
+  // By start address. The exporter's thread reads it in Share.
   std::map<const std::byte*, Segment> segments_ ABSL_GUARDED_BY(mutex_);
 };
 
+// The DeviceMemory of the CPU and of host streams.
 class HostMemory final : public ::tandem::internal::DeviceMemory {
  public:
   size_t total_bytes() const override { return PhysicalMemoryBytes(); }
@@ -153,7 +164,7 @@ class HostMemory final : public ::tandem::internal::DeviceMemory {
 
 absl::StatusOr<std::shared_ptr<PagedBacking>> NewPrivateBacking(
     size_t capacity) {
-  TANDEM_ASSIGN_OR_RETURN(capacity, WholePages(capacity));
+  TANDEM_ASSIGN_OR_RETURN(capacity, RoundCapacityToPages(capacity));
   TANDEM_ASSIGN_OR_RETURN(Mapping mapping,
                           Mapping::Reserve(capacity, kHostPageSize));
   return std::make_shared<PrivateBacking>(std::move(mapping));
@@ -161,20 +172,20 @@ absl::StatusOr<std::shared_ptr<PagedBacking>> NewPrivateBacking(
 
 absl::StatusOr<std::shared_ptr<SharedBacking>> SharedBacking::Create(
     size_t capacity) {
-  TANDEM_ASSIGN_OR_RETURN(capacity, WholePages(capacity));
+  TANDEM_ASSIGN_OR_RETURN(capacity, RoundCapacityToPages(capacity));
   TANDEM_ASSIGN_OR_RETURN(Fd file, CreateMemoryFile("tandem-pool", capacity));
   TANDEM_ASSIGN_OR_RETURN(Mapping mapping, Mapping::OfFile(file.get()));
   return std::make_shared<SharedBacking>(std::move(file), std::move(mapping));
 }
 
 absl::Status SharedBacking::Commit(size_t offset, size_t bytes) {
-  return TakePages(fd(), offset, bytes);
+  return AllocateFilePages(fd(), offset, bytes);
 }
 
 void SharedBacking::Release(size_t offset, size_t bytes) {
   fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
             static_cast<off_t>(offset), static_cast<off_t>(bytes));
-  // For detached pages.
+  // Detached pages are no longer part of the file, so discard them separately.
   madvise(mapping_.data() + offset, bytes, MADV_DONTNEED);
 }
 

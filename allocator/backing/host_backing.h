@@ -1,4 +1,5 @@
-// Backings in host memory. Their capacity costs addresses, not memory.
+// The backings that supply host memory. A backing's capacity costs only
+// addresses: memory is used when pages are committed.
 
 #ifndef TANDEM_ALLOCATOR_BACKING_HOST_BACKING_H_
 #define TANDEM_ALLOCATOR_BACKING_HOST_BACKING_H_
@@ -16,27 +17,34 @@
 
 namespace tandem::allocator {
 
-// The size of a huge page on x86-64, and on Arm with 4 KiB pages.
+// The unit in which host backings commit memory: the size of a huge page on
+// x86-64, and on Arm with 4 KiB pages.
 inline constexpr size_t kHostPageSize = size_t{2} << 20;
 
-// The memory of `device`, which may be the host's.
+// Returns the source of backings for `device`: the host's for the CPU and for
+// host streams, and otherwise the device's own.
 ::tandem::internal::DeviceMemory& MemoryOf(const Device& device);
 
-// Memory of this process alone, in huge pages where the kernel allows.
+// Returns a backing of at least `capacity` bytes that only this process can
+// access. It uses huge pages where the kernel allows.
 absl::StatusOr<std::shared_ptr<PagedBacking>> NewPrivateBacking(
     size_t capacity);
 
-// Memory in one nameless file, which other processes can map from its
-// descriptor. Its blocks cannot be exported, so that Detach cuts off no one but
-// those.
+// A backing in one memory file (memfd), all of which another process can map
+// from its descriptor.
+//
+// Its blocks cannot be exported with CachingAllocator::Export. Detach therefore
+// affects only the processes that were given the descriptor.
 class SharedBacking final : public PagedBacking {
  public:
+  // Creates and maps a file of at least `capacity` bytes.
   static absl::StatusOr<std::shared_ptr<SharedBacking>> Create(size_t capacity);
 
   SharedBacking(Fd file, Mapping mapping)
       : file_(std::move(file)), mapping_(std::move(mapping)) {}
 
-  // An offset in the file is the same offset from layout().base.
+  // Returns the file's descriptor, which the backing owns. An offset in the
+  // file equals the offset from layout().base.
   int fd() const { return file_.get(); }
 
   Layout layout() const override {
@@ -45,8 +53,9 @@ class SharedBacking final : public PagedBacking {
   absl::Status Commit(size_t offset, size_t bytes) override;
   void Release(size_t offset, size_t bytes) override;
 
-  // Replaces whole system pages with private zeros for good, so that nothing
-  // another process writes from now on can reach them. Thread-safe.
+  // Permanently replaces the given bytes with private zeros, so that no later
+  // write by another process can reach them. They must be whole system pages.
+  // Thread-safe.
   absl::Status Detach(size_t offset, size_t bytes);
 
  private:

@@ -1,9 +1,12 @@
+// Runs the benchmarks of method.h on Tandem's CachingAllocator, on the CPU.
+
 #include "allocator/benchmark/method.h"
 #include "tandem/allocator/caching_allocator.h"
 
 namespace tandem::allocator {
 namespace {
 
+// Adapts a CachingAllocator to the interface that method.h describes.
 struct Tandem {
   using Block = Storage;
 

@@ -10,7 +10,9 @@
 namespace tandem::allocator {
 
 Arena::~Arena() {
-  // A backing is the user's code, or makes calls that this thread may not.
+  // Destroy the Space once the pending uses have finished. That calls the
+  // backing, which may be the user's code, or may make driver calls that this
+  // thread is not allowed to make; hence RunUserCode.
   internal::RunUserCode(
       [pending = PendingEvents(), space = std::move(space_)]() mutable {
         JoinAll(pending).OnReady(
@@ -26,19 +28,19 @@ Arena::Range* Arena::Grow(size_t size) {
 }
 
 void Arena::Free(Range* range, uint64_t stream_id, PendingUses uses) {
-  const bool must_park = std::ranges::any_of(uses, [&](const PendingUse& use) {
+  const bool must_defer = std::ranges::any_of(uses, [&](const PendingUse& use) {
     return (use.stream_id != stream_id || !use.awaitable) && !use.end.IsReady();
   });
-  if (must_park) {
-    parked_.push_back({range, std::move(uses)});
+  if (must_defer) {
+    deferred_frees_.push_back({range, std::move(uses)});
   } else {
-    Retire(range, std::move(uses));
+    FreeWithUses(range, std::move(uses));
   }
 }
 
 void Arena::Trim(size_t keep_bytes) {
   if (keeps_memory_) return;
-  Unpark(/*can_wait=*/false);
+  ProcessDeferredFrees(/*can_wait=*/false);
   order_.ForgetFinished();
   space_->Trim(keep_bytes, order_);
 }
@@ -48,7 +50,8 @@ std::vector<Event> Arena::PendingEvents() const {
   const auto add = [&](size_t /*size*/, const PendingUses& uses) {
     for (const PendingUse& use : uses) events.push_back(use.end);
   };
-  for (const Parked& parked : parked_) add(parked.range->size(), parked.uses);
+  for (const DeferredFree& deferred : deferred_frees_)
+    add(deferred.range->size(), deferred.uses);
   order_.ForEachPending(add);
   return events;
 }
@@ -58,7 +61,8 @@ std::string Arena::DescribeShortage(size_t live_bytes) const {
   const auto add = [&](size_t size, const PendingUses& uses) {
     if (!AllDone(uses)) pending_bytes += size;
   };
-  for (const Parked& parked : parked_) add(parked.range->size(), parked.uses);
+  for (const DeferredFree& deferred : deferred_frees_)
+    add(deferred.range->size(), deferred.uses);
   order_.ForEachPending(add);
   const size_t limit = space_->limit_bytes();
   const size_t unit = space_->unit();
@@ -69,41 +73,42 @@ std::string Arena::DescribeShortage(size_t live_bytes) const {
   return absl::StrFormat(
       "%d bytes are live, %d cached and %d pending on streams; the largest "
       "free run is %d and the limit %d%s%s%s",
-      live_bytes, space_->held_bytes() - live_bytes - pending_bytes,
+      live_bytes, space_->reserved_bytes() - live_bytes - pending_bytes,
       pending_bytes, space_->LargestFreeRun(), limit, rounding,
       backing_error_.ok() ? "" : "; the backing said: ",
       backing_error_.message());
 }
 
-Arena::Range* Arena::TakeCachedOrParked(size_t size, bool can_wait) {
-  // Streams finish in order, so looking at the oldest keeps the list short at a
-  // constant cost for each request.
-  while (!parked_.empty() && AllDone(parked_.front().uses)) {
-    parked_.front().range->Free();
-    parked_.pop_front();
+Arena::Range* Arena::TakeCachedOrDeferred(size_t size, bool can_wait) {
+  // A stream finishes its work in order, so polling only the oldest entries
+  // keeps the list short, at a constant amortised cost for each request.
+  while (!deferred_frees_.empty() && AllDone(deferred_frees_.front().uses)) {
+    deferred_frees_.front().range->Free();
+    deferred_frees_.pop_front();
   }
+  // Prefer memory that is already free to ranges that other streams still use.
   if (Range* range = space_->TakeCached(size)) return range;
-  Unpark(can_wait);
+  ProcessDeferredFrees(can_wait);
   return space_->TakeCached(size);
 }
 
-void Arena::Unpark(bool can_wait) {
-  for (Parked& parked : std::exchange(parked_, {})) {
-    if (AllDone(parked.uses)) {
-      parked.range->Free();
+void Arena::ProcessDeferredFrees(bool can_wait) {
+  for (DeferredFree& deferred : std::exchange(deferred_frees_, {})) {
+    if (AllDone(deferred.uses)) {
+      deferred.range->Free();
     } else if (can_wait &&
-               std::ranges::all_of(parked.uses, [](const PendingUse& use) {
+               std::ranges::all_of(deferred.uses, [](const PendingUse& use) {
                  return use.awaitable || use.end.IsReady();
                })) {
-      Retire(parked.range, std::move(parked.uses));
+      FreeWithUses(deferred.range, std::move(deferred.uses));
     } else {
-      parked_.push_back(std::move(parked));
+      deferred_frees_.push_back(std::move(deferred));
     }
   }
 }
 
-void Arena::Retire(Range* range, PendingUses uses) {
-  order_.Retire(range->offset(), range->end(), std::move(uses));
+void Arena::FreeWithUses(Range* range, PendingUses uses) {
+  order_.AddUses(range->offset(), range->end(), std::move(uses));
   range->Free();
 }
 

@@ -14,80 +14,112 @@
 
 namespace tandem::allocator {
 
-// The policy that joins a Space and a StreamOrder: when freed bytes are given
-// out again.
+// Decides when freed memory is given out again. It combines a Space, which
+// knows the free addresses, with a StreamOrder, which knows the streams'
+// pending uses of them.
 //
-// A freed block that only its own stream uses is free at once. One that other
-// streams use is parked, so that its next owner need not wait for them. Rather
-// than grow, a stream takes parked blocks and waits on the device; memory thus
-// does not depend on how far ahead the host runs. The CPU has no queue to wait
-// in, so there a block stays parked until its uses end.
+// A freed block takes one of two paths:
 //
-// It is called under the allocator's lock, which Grow and Trim release as Space
-// describes. Nothing else blocks.
+// - If only its own stream still uses it, its range is free at once. The
+//   StreamOrder keeps the use, in case another stream takes those bytes.
+// - If another stream still uses it, or a use cannot be waited for on the
+//   device, the free is deferred: the range stays taken, so that the next
+//   request is not made to wait for that use.
+//
+// A deferred free completes when its uses have finished. It also completes when
+// a stream finds no other cached memory: rather than grow, the stream takes the
+// range and waits for the uses on the device. Peak memory thus does not depend
+// on how far the host runs ahead of the device. The CPU has no queue to wait
+// in, so its requests get such a range only after the uses have finished.
+//
+// The caller holds the allocator's lock for every call. Grow and Trim release
+// the lock while they call the backing, as Space describes. Nothing else
+// blocks.
 class Arena {
  public:
   using Range = Ranges::Range;
 
-  // One that `keeps_memory` returns none to the backing before its end.
+  // With `keeps_memory`, Trim does nothing, so no memory goes back to the
+  // backing before the arena is destroyed.
   Arena(std::unique_ptr<Space> space, bool keeps_memory)
       : space_(std::move(space)), keeps_memory_(keeps_memory) {}
 
-  // The memory outlives this until the streams that use it have passed.
+  // Does not block. The Space and its memory outlive the arena until all
+  // pending uses have finished.
   ~Arena();
 
   const Space& space() const { return *space_; }
 
-  // Takes `size` bytes, a multiple of Ranges::kMinSize, from the memory at
-  // hand; or returns null. The caller then claims them.
+  // Takes `size` bytes, a multiple of Ranges::kMinSize, from the memory that is
+  // already reserved. Returns null if it finds none. `can_wait` says whether
+  // the requesting stream can wait for pending uses on the device.
+  //
+  // The caller must pass the range to AcquireForStream before it is used.
   Range* TakeCached(size_t size, bool can_wait) {
-    if (parked_.empty()) return space_->TakeCached(size);
-    return TakeCachedOrParked(size, can_wait);
+    if (deferred_frees_.empty()) return space_->TakeCached(size);
+    return TakeCachedOrDeferred(size, can_wait);
   }
 
-  // Takes them with more memory from the backing; or returns null.
+  // Takes `size` bytes as TakeCached does, but may reserve more memory from the
+  // backing. Returns null if they do not fit; backing_error() then says whether
+  // the backing refused.
   Range* Grow(size_t size);
 
-  // Adds to `waits` what a stream must wait for before it uses `range`.
-  void Claim(const Range& range, uint64_t stream_id,
-             std::vector<Event>& waits) {
+  // Hands a newly taken `range` to a stream. Stores in `waits`, which must be
+  // empty, the events that the stream must wait for before it uses the range.
+  void AcquireForStream(const Range& range, uint64_t stream_id,
+                        std::vector<Event>& waits) {
     if (!order_.empty()) {
-      waits = order_.Claim(range.offset(), range.end(), stream_id);
+      waits = order_.AcquireForStream(range.offset(), range.end(), stream_id);
     }
   }
 
-  // Frees a range that was taken for `stream_id` and still has `uses`.
+  // Frees a range that was taken for `stream_id` and still has `uses`, at once
+  // or deferred as the class comment describes.
   void Free(Range* range, uint64_t stream_id, PendingUses uses);
 
-  // Returns unused memory to the backing until at most `keep_bytes` are held.
+  // Returns unused memory to the backing until at most `keep_bytes` are
+  // reserved. Memory with pending uses is kept.
   void Trim(size_t keep_bytes);
 
-  // The ends of the uses that keep freed memory from being reclaimed.
+  // Returns the end events of all uses that are recorded on freed memory. Some
+  // may have finished already.
   std::vector<Event> PendingEvents() const;
 
-  void ForEachParked(absl::FunctionRef<void(const Range&)> visit) const {
-    for (const Parked& parked : parked_) visit(*parked.range);
+  // Calls `visit` for each range whose free is still deferred.
+  void ForEachDeferredFree(absl::FunctionRef<void(const Range&)> visit) const {
+    for (const DeferredFree& deferred : deferred_frees_) visit(*deferred.range);
   }
 
-  // For the error after a failed Grow.
+  // Returns the backing's error in the last Grow; OK if there was none.
   const absl::Status& backing_error() const { return backing_error_; }
+
+  // Returns the part of an out-of-memory message that says where the memory is:
+  // live, cached or pending, with the limit and any error from the backing.
   std::string DescribeShortage(size_t live_bytes) const;
 
  private:
-  struct Parked {
+  // A range whose block has been freed, but which is still taken in the Space.
+  struct DeferredFree {
     Range* range;
     PendingUses uses;
   };
 
-  Range* TakeCachedOrParked(size_t size, bool can_wait);
-  void Unpark(bool can_wait);
-  void Retire(Range* range, PendingUses uses);
+  // Implements TakeCached when there are deferred frees.
+  Range* TakeCachedOrDeferred(size_t size, bool can_wait);
+
+  // Completes the deferred frees whose uses have finished. With `can_wait`,
+  // also completes those whose remaining uses can be waited for on the device.
+  void ProcessDeferredFrees(bool can_wait);
+
+  // Frees `range` in the Space, and records `uses` for its next owner.
+  void FreeWithUses(Range* range, PendingUses uses);
 
   std::unique_ptr<Space> space_;
   const bool keeps_memory_;
   StreamOrder order_;
-  std::deque<Parked> parked_;   // Oldest first.
-  absl::Status backing_error_;  // From the last Grow.
+  std::deque<DeferredFree> deferred_frees_;  // Oldest first.
+  absl::Status backing_error_;               // From the last Grow.
 };
 
 }  // namespace tandem::allocator

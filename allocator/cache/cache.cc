@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "tandem/allocator/trace/fill_segments.h"
 #include "tandem/core/async/user_code.h"
 #include "tandem/core/future.h"
 #include "tandem/core/os/memory.h"
@@ -14,10 +15,12 @@ namespace {
 using ::tandem::internal::HostFunctionScope;
 using ::tandem::internal::RunUserCode;
 
-// While this thread runs a pressure callback: the bytes that it has freed, less
-// those that it has allocated.
-thread_local int64_t* relieved_bytes = nullptr;
+// Non-null only while this thread runs a pressure callback. Points to the bytes
+// that the callback has freed, less those that it has allocated, in any
+// allocator.
+thread_local int64_t* bytes_freed_by_callback = nullptr;
 
+// Returns the Space that suits the kind of `options.backing`.
 std::unique_ptr<Space> NewSpace(const Options& options, SpinLock& lock) {
   if (auto paged = std::dynamic_pointer_cast<PagedBacking>(options.backing)) {
     return NewPagedSpace(std::move(paged), *options.limit_bytes, lock);
@@ -33,7 +36,7 @@ Cache::Cache(const Device& device, const Options& options)
     : tandem::internal::AllocatorImpl(
           options.memory == MemoryKind::kPinned ? Device::Cpu() : device),
       calls_driver_(device.kind() == DeviceKind::kCuda),
-      max_request_(*options.limit_bytes),
+      max_request_bytes_(*options.limit_bytes),
       alignment_(*options.alignment),
       reclaim_timeout_(options.reclaim_timeout),
       on_pressure_(options.on_pressure),
@@ -53,7 +56,8 @@ inline Cache::Block* Cache::NewBlock(Arena::Range* range, size_t bytes,
   block->id = ++last_id_;
   block->stream_id = stream_id;
   if (recording_) recording_->Add(EventFor(*block, /*is_free=*/false));
-  if (relieved_bytes != nullptr) *relieved_bytes -= static_cast<int64_t>(bytes);
+  if (bytes_freed_by_callback != nullptr)
+    *bytes_freed_by_callback -= static_cast<int64_t>(bytes);
   live_bytes_ += bytes;
   peak_live_bytes_ = std::max(peak_live_bytes_, live_bytes_);
   if (live_blocks_++ == 0) self_ = Ref<Cache>::Share(this);
@@ -64,22 +68,22 @@ inline Ref<Cache> Cache::Recycle(Block& block) {
   if (recording_) recording_->Add(EventFor(block, /*is_free=*/true));
   block.id = 0;
   live_bytes_ -= block.bytes;
-  if (relieved_bytes != nullptr) {
-    *relieved_bytes += static_cast<int64_t>(block.bytes);
+  if (bytes_freed_by_callback != nullptr) {
+    *bytes_freed_by_callback += static_cast<int64_t>(block.bytes);
   }
   block.next_spare = std::exchange(spare_blocks_, &block);
   return --live_blocks_ == 0 ? std::move(self_) : nullptr;
 }
 
 inline Cache::Block* Cache::TakeCached(Request& request) {
-  if (request.bytes > max_request_) return nullptr;
+  if (request.bytes > max_request_bytes_) return nullptr;
   const SpinLockHolder holder(lock_);
   Arena::Range* range = nullptr;
   if (request.bytes > 0) {
     range = arena_.TakeCached(RoundUp(request.bytes, alignment_),
                               /*can_wait=*/request.stream_id != 0);
     if (range == nullptr) return nullptr;
-    arena_.Claim(*range, request.stream_id, request.waits);
+    arena_.AcquireForStream(*range, request.stream_id, request.waits);
   }
   return NewBlock(range, request.bytes, request.stream_id);
 }
@@ -89,10 +93,12 @@ absl::StatusOr<Storage> Cache::Allocate(size_t bytes, const Stream& stream) {
     return FailedPrecondition(
         "Allocate: a host function on a GPU may not call it");
   }
+  // A graph uses its addresses each time it runs, long after the blocks have
+  // been freed. So captured and ordinary work never share a cache.
   if (stream.IsCapturing() != for_graphs_) {
-    return AllocateElsewhere(bytes, stream);
+    return AllocateFromGraphPool(bytes, stream);
   }
-  if (checker_) TANDEM_RETURN_IF_ERROR(checker_->verdict());
+  if (checker_) TANDEM_RETURN_IF_ERROR(checker_->first_error());
   Request request = {bytes, stream.id()};
   Block* block = TakeCached(request);
   if (block == nullptr) {
@@ -100,13 +106,11 @@ absl::StatusOr<Storage> Cache::Allocate(size_t bytes, const Stream& stream) {
   }
   for (const Event& event : request.waits) event.WaitOn(stream);
   if (checker_) StreamChecker::MarkAllocated(block->data(), bytes);
-  return block->Open(stream);
+  return block->MakeStorage(stream);
 }
 
-// A graph uses its addresses each time it runs, long after the blocks have been
-// freed. So captured and ordinary work never share a cache.
-absl::StatusOr<Storage> Cache::AllocateElsewhere(size_t bytes,
-                                                 const Stream& stream) {
+absl::StatusOr<Storage> Cache::AllocateFromGraphPool(size_t bytes,
+                                                     const Stream& stream) {
   if (for_graphs_) {
     return FailedPrecondition(
         "Allocate: this is a pool for graphs, and the stream is not capturing "
@@ -123,79 +127,83 @@ absl::StatusOr<Storage> Cache::AllocateElsewhere(size_t bytes,
       "see RouteCaptures");
 }
 
-Cache::Block* Cache::TakeGrowing(Request& request) {
-  if (request.bytes > max_request_) return nullptr;
+Cache::Block* Cache::TakeByGrowing(Request& request) {
+  if (request.bytes > max_request_bytes_) return nullptr;
   const MutexLock backing_lock(backing_mutex_);
   const SpinLockHolder holder(lock_);
   Arena::Range* range = arena_.Grow(RoundUp(request.bytes, alignment_));
   if (range == nullptr) return nullptr;
-  arena_.Claim(*range, request.stream_id, request.waits);
+  arena_.AcquireForStream(*range, request.stream_id, request.waits);
   return NewBlock(range, request.bytes, request.stream_id);
 }
 
-// Waits for one pending use after another, until the request fits.
 Cache::Block* Cache::TakeAfterWaiting(Request& request) {
-  if (request.bytes > max_request_) return nullptr;
+  if (request.bytes > max_request_bytes_) return nullptr;
   const Deadline deadline = Deadline::After(reclaim_timeout_);
-  // A stalled stream must not hide the progress of another, so no single wait
-  // is long.
-  constexpr absl::Duration kSlice = absl::Milliseconds(10);
+  // Wait for one event at a time, and only briefly, so that a stalled stream
+  // does not hide the progress of another.
+  constexpr absl::Duration kMaxSingleWait = absl::Milliseconds(10);
   std::vector<Event> pending;
+  // How many blocks had been freed at the previous iteration.
   std::optional<uint64_t> frees_seen;
   while (true) {
+    // Whether more memory may have become available since the last try.
     bool changed = false;
     {
       const SpinLockHolder holder(lock_);
       const uint64_t frees = last_id_ - live_blocks_;
-      // Other threads may free blocks for ever. Those are waited for only if
-      // the memory held would do.
+      // Collect the pending uses on the first iteration. Other threads may go
+      // on freeing blocks for ever, so collect theirs too only if the reserved
+      // memory that is not live could hold the request.
       if (!frees_seen ||
           (frees != *frees_seen &&
-           arena_.space().held_bytes() - live_bytes_ >= request.bytes)) {
+           arena_.space().reserved_bytes() - live_bytes_ >= request.bytes)) {
         pending = arena_.PendingEvents();
         changed = true;
       }
       frees_seen = frees;
     }
     changed |= std::erase_if(pending, std::mem_fn(&Event::IsReady)) > 0;
-    // Captured work does not end while the capture goes on.
-    const bool is_last = for_graphs_ || deadline.Expired();
+    // A graph pool does not wait: captured work cannot finish while the capture
+    // goes on.
+    const bool is_last_try = for_graphs_ || deadline.Expired();
     if (Block* block = TakeCached(request)) return block;
-    // A try that fails may take all of a device's memory for a moment, so each
-    // needs a reason.
-    if (changed || is_last) {
-      if (Block* block = TakeGrowing(request)) return block;
+    // A failed attempt to grow may take all of a device's memory for a moment,
+    // so make one only if something has changed, or as the last try.
+    if (changed || is_last_try) {
+      if (Block* block = TakeByGrowing(request)) return block;
     }
-    if (is_last || (pending.empty() && !changed)) return nullptr;
+    if (is_last_try || (pending.empty() && !changed)) return nullptr;
     if (!pending.empty()) {
-      pending.front().WaitFor(std::min(kSlice, deadline.Remaining()));
+      pending.front().WaitFor(std::min(kMaxSingleWait, deadline.Remaining()));
     }
   }
 }
 
-// Searches again after each step. Waiting comes before the callback, since it
-// costs the program nothing that it had cached.
 absl::StatusOr<Cache::Block*> Cache::TakeByReclaiming(Request& request) {
-  if (Block* block = TakeGrowing(request)) return block;
+  if (Block* block = TakeByGrowing(request)) return block;
+  // Wait before calling the callback, since waiting costs the program nothing
+  // that it had cached.
   if (Block* block = TakeAfterWaiting(request)) return block;
-  absl::Status relief;
-  bool go_on = on_pressure_ && request.bytes <= max_request_ &&
-               relieved_bytes == nullptr;
-  while (go_on) {
-    int64_t relieved = 0;
-    relieved_bytes = &relieved;
-    relief = CatchExceptions([&] {
+  absl::Status callback_status;
+  // A request that a pressure callback makes does not call one again.
+  bool call_callback = on_pressure_ && request.bytes <= max_request_bytes_ &&
+                       bytes_freed_by_callback == nullptr;
+  while (call_callback) {
+    int64_t freed_bytes = 0;
+    bytes_freed_by_callback = &freed_bytes;
+    callback_status = CatchExceptions([&] {
       on_pressure_(request.bytes);
       return absl::OkStatus();
     });
-    relieved_bytes = nullptr;
+    bytes_freed_by_callback = nullptr;
     if (Block* block = TakeAfterWaiting(request)) return block;
-    go_on = relieved > 0 && relief.ok();
+    call_callback = freed_bytes > 0 && callback_status.ok();
   }
   const SpinLockHolder holder(lock_);
-  // A device that has failed, say, is not out of memory.
+  // An internal error, such as a failed device, is not a lack of memory.
   if (const absl::Status& error = arena_.backing_error();
-      request.bytes <= max_request_ && absl::IsInternal(error)) {
+      request.bytes <= max_request_bytes_ && absl::IsInternal(error)) {
     return Annotate(error,
                     absl::StrFormat("cannot allocate %d bytes", request.bytes));
   }
@@ -203,29 +211,34 @@ absl::StatusOr<Cache::Block*> Cache::TakeByReclaiming(Request& request) {
       "out of memory on %s: cannot allocate %d bytes; %s%s%s",
       default_stream().device().name(), request.bytes,
       arena_.DescribeShortage(live_bytes_),
-      relief.ok() ? "" : "; the pressure callback failed: ", relief.message());
+      callback_status.ok() ? "" : "; the pressure callback failed: ",
+      callback_status.message());
 }
 
 void Cache::Block::Destroy() {
+  // Freeing may call the GPU's driver, which a host function must not do, so
+  // continue on another thread.
   if (HostFunctionScope::active()) return RunUserCode([this] { Destroy(); });
-  Ref<Cache> last_hold;  // Dropping it may destroy the cache, and this block.
+  // Declared first so that it is dropped after the lock is released: dropping
+  // it may destroy the cache, and this block with it.
+  Ref<Cache> cache_ref;
   if (!HasUses() && !cache_.checker_) {
     const SpinLockHolder holder(cache_.lock_);
-    last_hold = cache_.Recycle(*this);
+    cache_ref = cache_.Recycle(*this);
     if (range != nullptr) range->Free();
     return;
   }
-  PendingUses uses = MarkUses();
+  PendingUses uses = RecordPendingUses();
   const SpinLockHolder holder(cache_.lock_);
-  last_hold = cache_.Recycle(*this);
+  cache_ref = cache_.Recycle(*this);
   if (range != nullptr) cache_.arena_.Free(range, stream_id, std::move(uses));
 }
 
-PendingUses Cache::Block::MarkUses() {
+PendingUses Cache::Block::RecordPendingUses() {
   PendingUses uses;
   ConsumeUses([&](const Stream& user) {
     if (range == nullptr) return;
-    // No wait crosses between captured and ordinary work.
+    // Captured work cannot wait for ordinary work, nor the reverse.
     uses.push_back({user.id(), user.Record(),
                     /*awaitable=*/user.IsCapturing() == cache_.for_graphs_});
   });
@@ -237,17 +250,18 @@ PendingUses Cache::Block::MarkUses() {
 
 void Cache::set_graph_pool(Ref<tandem::internal::AllocatorImpl> pool) {
   const SpinLockHolder holder(lock_);
-  std::swap(graph_pool_, pool);  // The old one is dropped after the lock.
+  std::swap(graph_pool_, pool);  // Drops the old pool after unlocking.
 }
 
 Stats Cache::stats() {
   const SpinLockHolder holder(lock_);
   const Space& space = arena_.space();
-  return {live_bytes_, peak_live_bytes_, space.held_bytes(),
-          space.peak_held_bytes(), space.backing_calls()};
+  return {live_bytes_, peak_live_bytes_, space.reserved_bytes(),
+          space.peak_reserved_bytes(), space.backing_calls()};
 }
 
 void Cache::Trim() {
+  // A host function must not call the GPU's driver, so trim on another thread.
   if (HostFunctionScope::active()) {
     return RunUserCode([self = Ref<Cache>::Share(this)] { self->Trim(); });
   }
@@ -267,7 +281,7 @@ absl::Status Cache::CheckStreams() {
     pending = arena_.PendingEvents();
   }
   const bool ended = JoinAll(pending).WaitFor(reclaim_timeout_);
-  TANDEM_RETURN_IF_ERROR(checker_->verdict());
+  TANDEM_RETURN_IF_ERROR(checker_->first_error());
   if (ended) return absl::OkStatus();
   return DeadlineExceeded("CheckStreams: a stream is still busy after %s",
                           absl::FormatDuration(reclaim_timeout_));
@@ -310,10 +324,10 @@ Snapshot Cache::TakeSnapshot() {
   Trace trace;
   {
     const SpinLockHolder holder(lock_);
-    arena_.space().ForEachRun([&](uintptr_t begin, uintptr_t end) {
+    arena_.space().ForEachBackedRun([&](uintptr_t begin, uintptr_t end) {
       runs.push_back({begin, end - begin});
     });
-    arena_.ForEachParked([&](const Arena::Range& range) {
+    arena_.ForEachDeferredFree([&](const Arena::Range& range) {
       taken.push_back(
           {range.offset(), range.size(), 0, Snapshot::State::kPending});
     });
@@ -324,8 +338,7 @@ Snapshot Cache::TakeSnapshot() {
     }
     if (recording_) trace = recording_->trace;
   }
-  return {Snapshot::Arrange(std::move(runs), std::move(taken)),
-          std::move(trace)};
+  return {FillSegments(std::move(runs), std::move(taken)), std::move(trace)};
 }
 
 }  // namespace tandem::allocator

@@ -25,24 +25,35 @@
 
 namespace tandem::allocator {
 
-// What the handles of one CachingAllocator share: an Arena, the locks around
-// it, and the steps of reclaiming that may block.
+// The implementation of CachingAllocator, which all of its handles share. It
+// adds to an Arena the locking, the Storage owners, tracing, and the steps of
+// reclaiming memory that may block.
 //
-// `lock_` is never held across a call to the backing, so frees and cached
-// requests go on meanwhile; the slowest thing under it is a poll of an event.
-// `backing_mutex_` comes first, and lets one thread at a time into the backing.
+// A request goes through these steps, and stops at the first that finds room:
+//
+//   1. TakeCached        Reuse memory that is already reserved.
+//   2. TakeByGrowing     Reserve more, returning unused memory if need be.
+//   3. TakeAfterWaiting  Wait for streams to finish with freed memory.
+//   4. TakeByReclaiming  Call Options::on_pressure, and repeat step 3.
+//
+// Thread-safe: any thread may allocate or free, and the cache has no thread of
+// its own. `lock_` guards the mutable state. It is never held across a call to
+// the backing, so frees and cached requests go on meanwhile, and the slowest
+// thing that they do under it is to poll an event. `backing_mutex_` is taken
+// before `lock_`, and lets one thread at a time grow or trim.
 class Cache final : public tandem::internal::AllocatorImpl {
  public:
-  // `options` are complete.
+  // `options` must come from internal::CompleteOptions.
   Cache(const Device& device, const Options& options);
 
   absl::StatusOr<Storage> Allocate(size_t bytes, const Stream& stream) override;
 
   bool for_graphs() const { return for_graphs_; }
+  // Sets the allocator that serves capturing streams. Null removes it.
   void set_graph_pool(Ref<tandem::internal::AllocatorImpl> pool);
   Exporter& exporter() { return exporter_; }
 
-  // As in CachingAllocator.
+  // Each of these implements the CachingAllocator method of the same name.
   Stats stats();
   void Trim();
   absl::Status CheckStreams();
@@ -51,13 +62,14 @@ class Cache final : public tandem::internal::AllocatorImpl {
   Snapshot TakeSnapshot();
 
  private:
-  // The owner behind each Storage. These are recycled, so a cached allocation
-  // makes no heap call.
+  // The owner behind the Storage handles of one allocation. Block objects are
+  // recycled, so a cached allocation makes no heap call.
   class Block final : public tandem::internal::StorageOwner {
    public:
     explicit Block(Cache& cache) : cache_(cache) {}
 
-    Storage Open(const Stream& stream) {
+    // Returns the first handle to this block, allocated on `stream`.
+    Storage MakeStorage(const Stream& stream) {
       if (!stream.is_cpu()) set_stream(stream);
       return {data(), bytes, Ref<tandem::internal::StorageOwner>::Adopt(this)};
     }
@@ -70,20 +82,27 @@ class Cache final : public tandem::internal::AllocatorImpl {
     }
 
     Arena::Range* range = nullptr;  // Null if no bytes were asked for.
-    size_t bytes = 0;
-    uint64_t id = 0;  // Zero while it is spare.
-    uint64_t stream_id = 0;
-    Block* next_spare = nullptr;
+    size_t bytes = 0;               // The requested size.
+    uint64_t id = 0;                // Zero while the object is spare.
+    uint64_t stream_id = 0;         // The stream that it was allocated on.
+    Block* next_spare = nullptr;    // The next in Cache::spare_blocks_.
 
    private:
+    // Frees the block. Runs on the thread that drops the last handle.
     void Destroy() override;
-    PendingUses MarkUses();
+
+    // Records an event on each stream that may still use the block, and returns
+    // them. With Options::check_streams, returns instead a single use, which
+    // lasts until the checker has finished with the block.
+    PendingUses RecordPendingUses();
 
     Cache& cache_;
   };
 
   // A Trace while it is being recorded.
   struct Recording {
+    // Timestamps and appends `event`, or counts it as dropped if the trace is
+    // full.
     void Add(TraceEvent event);
 
     size_t max_events;
@@ -91,50 +110,77 @@ class Cache final : public tandem::internal::AllocatorImpl {
     Trace trace;
   };
 
-  // A request, and what its stream must wait for before it uses the block.
+  // One call to Allocate.
   struct Request {
     size_t bytes;
-    uint64_t stream_id;
+    uint64_t stream_id;  // Zero for the CPU.
+    // Output: what the stream must wait for before it uses the block.
     std::vector<Event> waits;
   };
 
+  // Returns the trace event, with no timestamp, for allocating or freeing
+  // `block`.
   static TraceEvent EventFor(const Block& block, bool is_free);
 
-  absl::StatusOr<Storage> AllocateElsewhere(size_t bytes, const Stream& stream);
+  // Handles a request that this cache must not serve itself, by forwarding it
+  // to the graph pool. Fails if there is no pool, or if this cache is a pool
+  // and the stream is not capturing.
+  absl::StatusOr<Storage> AllocateFromGraphPool(size_t bytes,
+                                                const Stream& stream);
 
-  // These return null if the request does not fit.
+  // Allocates from the memory that is already reserved, or returns null.
   Block* TakeCached(Request& request) ABSL_LOCKS_EXCLUDED(lock_);
-  Block* TakeGrowing(Request& request) ABSL_LOCKS_EXCLUDED(lock_);
+
+  // Allocates with more memory from the backing, or returns null if the limit
+  // or the backing does not allow it.
+  Block* TakeByGrowing(Request& request) ABSL_LOCKS_EXCLUDED(lock_);
+
+  // Blocks while streams finish with freed memory, and retries the request as
+  // they do. Returns null once nothing is left to wait for, or after
+  // `reclaim_timeout_`.
   Block* TakeAfterWaiting(Request& request);
+
+  // Runs steps 2 to 4 of the class comment. Returns the error for the user if
+  // the request still does not fit.
   absl::StatusOr<Block*> TakeByReclaiming(Request& request);
 
+  // Returns a live Block that owns `range`, and counts and traces the
+  // allocation.
   Block* NewBlock(Arena::Range* range, size_t bytes, uint64_t stream_id)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
 
-  // Returns the cache's hold on itself if this was the last block.
+  // Makes `block` a spare, and counts and traces the free. The caller frees its
+  // range. If this was the last live block, returns `self_`, which the caller
+  // must drop only after it has released `lock_`; otherwise returns null.
   Ref<Cache> Recycle(Block& block) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
 
-  const bool calls_driver_;  // Whether its memory comes from a GPU's driver.
-  const size_t max_request_;
+  // Whether the memory comes from a GPU's driver.
+  const bool calls_driver_;
+  // The limit. A larger request fails with no attempt to reclaim memory.
+  const size_t max_request_bytes_;
   const size_t alignment_;
   const absl::Duration reclaim_timeout_;
   const std::function<void(size_t)> on_pressure_;
   const bool for_graphs_;
-  const std::shared_ptr<StreamChecker> checker_;  // Usually null.
+  // Null unless Options::check_streams is set.
+  const std::shared_ptr<StreamChecker> checker_;
 
   Mutex backing_mutex_ ABSL_ACQUIRED_BEFORE(lock_);
   SpinLock lock_;
   Arena arena_ ABSL_GUARDED_BY(lock_);
+  // Every Block object, live or spare. A deque never moves its elements.
   std::deque<Block> blocks_ ABSL_GUARDED_BY(lock_);
   Block* spare_blocks_ ABSL_GUARDED_BY(lock_) = nullptr;
+  // The id of the newest block, and so the number of allocations so far.
   uint64_t last_id_ ABSL_GUARDED_BY(lock_) = 0;
+  // Set between StartTrace and StopTrace.
   std::optional<Recording> recording_ ABSL_GUARDED_BY(lock_);
   size_t live_bytes_ ABSL_GUARDED_BY(lock_) = 0;
   size_t peak_live_bytes_ ABSL_GUARDED_BY(lock_) = 0;
   Ref<tandem::internal::AllocatorImpl> graph_pool_ ABSL_GUARDED_BY(lock_);
 
-  // One reference stands for all live blocks, which spares each two atomic
-  // updates.
+  // While any block is live, `self_` keeps the cache alive. One reference for
+  // all blocks saves each block two atomic updates of the reference count.
   size_t live_blocks_ ABSL_GUARDED_BY(lock_) = 0;
   Ref<Cache> self_ ABSL_GUARDED_BY(lock_);
 

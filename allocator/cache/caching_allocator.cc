@@ -1,3 +1,6 @@
+// Implements allocator/caching_allocator.h. The handle validates arguments and
+// forwards to the Cache (cache.h) that its copies share.
+
 #include "tandem/allocator/caching_allocator.h"
 
 #include <utility>
@@ -8,6 +11,7 @@
 namespace tandem::allocator {
 namespace {
 
+// Downcasts the implementation of a CachingAllocator, which is always a Cache.
 Cache& CacheOf(tandem::internal::AllocatorImpl* impl) {
   return *static_cast<Cache*>(impl);
 }
@@ -37,8 +41,9 @@ Future<Offer> CachingAllocator::Export(const Storage& block) const {
   if (!exporter.can_share()) {
     return refuse("the allocator was not made with MemoryKind::kShareable");
   }
-  // An importer cannot wait for this stream, nor for the block's last owner,
-  // whom the stream may still be waiting for.
+  // Publish the offer only when the stream has finished its queued work. An
+  // importer cannot wait for this stream, nor for the block's previous owner,
+  // for which the stream may itself still be waiting.
   return block.stream().Record().Then(
       [&exporter, block] { return exporter.Export(block); });
 }

@@ -1,3 +1,6 @@
+// Tests CachingAllocator on the CPU: reuse, fragmentation at the limit, bad
+// requests, blocks that a stream still uses, and a backing that blocks.
+
 #include "tandem/allocator/caching_allocator.h"
 
 #include <algorithm>
@@ -7,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-#include "allocator/testing/units.h"
+#include "allocator/testing/helpers.h"
 #include "tandem/allocator/backing/host_backing.h"
 #include "tandem/core/tensor.h"
 #include "tandem/tests/harness/matchers.h"
@@ -18,6 +21,7 @@ namespace {
 using absl::StatusCode;
 using test::FailsWith;
 
+// Returns whether each of the `size` bytes at `data` equals `value`.
 bool IsFilledWith(const void* data, size_t size, char value) {
   const char* bytes = static_cast<const char*>(data);
   return size == 0 ||
@@ -56,12 +60,14 @@ TEST(CachingAllocatorTest, ScatteredBlocksDoNotUseUpTheAddresses) {
   const auto take = [&](size_t size) {
     return allocator.Allocate(size * kMiB);
   };
+  // Leave two small live blocks far apart. The last request fits none of the
+  // holes before them, and so needs addresses beyond the 1024 MiB limit.
   absl::StatusOr<Storage> large = take(480);
-  const Storage first_pin = take(2).value();
+  const Storage first_survivor = take(2).value();
   large = Storage();
   large = take(500);
   absl::StatusOr<Storage> filler = take(480);
-  const Storage second_pin = take(2).value();
+  const Storage second_survivor = take(2).value();
   large = filler = Storage();
   EXPECT_OK(take(900));
 }
@@ -73,7 +79,9 @@ TEST(CachingAllocatorTest, MemoryAtTheEndOfAHoleIsFound) {
   Storage first = allocator.Allocate(3 * kMiB).value();
   ASSERT_OK_AND_ASSIGN(const Storage second, allocator.Allocate(kMiB));
   first = Storage();
-  // This takes the page under the start of the hole.
+  // To stay within the limit, this releases the page under the start of the
+  // hole. Only the hole's end, which shares a page with `second`, still has
+  // memory.
   ASSERT_OK_AND_ASSIGN(const Storage third, allocator.Allocate(4 * kMiB));
   ASSERT_OK_AND_ASSIGN(const Storage last, allocator.Allocate(kMiB));
   EXPECT_EQ(static_cast<char*>(last.data()) + kMiB, second.data());
@@ -141,11 +149,14 @@ TEST(CachingAllocatorTest, SmallBlocksDoNotSplitTheHolesOfLargeOnes) {
   EXPECT_EQ(allocator.Allocate(100 * kMiB)->data(), hole);
 }
 
+// Provides a host stream, `stalled_`, that runs nothing until `stall_` is set.
 class StalledStreamTest : public ::testing::Test {
  protected:
   StalledStreamTest() { stall_.future().WaitOn(stalled_); }
 
-  // Drops a block on which the stalled stream has a write queued.
+  // Allocates a block, queues a write to it on the stalled stream, and frees
+  // it. Returns its address. The use is recorded through a slice, which must
+  // protect the whole block.
   void* DropBlockInUse(const Allocator& allocator, size_t bytes) {
     const Tensor tensor =
         Tensor::Empty({static_cast<int64_t>(bytes)}, DType::kInt8, allocator)
@@ -175,7 +186,8 @@ TEST_F(StalledStreamTest, CpuBlockIsWithheldUntilTheStreamPasses) {
   EXPECT_EQ(allocator.Allocate(1)->data(), dropped);
 }
 
-// Segments from the heap. Free announces itself, and then waits to be let go.
+// Allocates segments from the heap. Free sets `free_started`, and then blocks
+// until the test sets `may_finish_free`.
 class SlowBacking final : public SegmentBacking {
  public:
   absl::StatusOr<std::byte*> Allocate(size_t bytes) override {
@@ -183,14 +195,15 @@ class SlowBacking final : public SegmentBacking {
            misalignment;
   }
   void Free(std::byte* data, size_t /*bytes*/) override {
-    entered.Set();
-    EXPECT_TRUE(let_go.future().WaitFor(absl::Seconds(20)));
+    free_started.Set();
+    EXPECT_TRUE(may_finish_free.future().WaitFor(absl::Seconds(20)));
     std::free(data - misalignment);
   }
 
+  // The bytes by which each segment is shifted from an aligned address.
   size_t misalignment = 0;
-  Promise<> entered;
-  Promise<> let_go;
+  Promise<> free_started;
+  Promise<> may_finish_free;
 };
 
 TEST(CachingAllocatorTest, CachedRequestsGoOnWhileTheBackingBlocks) {
@@ -201,21 +214,21 @@ TEST(CachingAllocatorTest, CachedRequestsGoOnWhileTheBackingBlocks) {
   ASSERT_OK_AND_ASSIGN(const Storage small, allocator.Allocate(64));
   ASSERT_OK(allocator.Allocate(8 * kMiB));
   const std::jthread trimmer([&] { allocator.Trim(); });
-  ASSERT_OK(backing->entered.future().Wait());
+  ASSERT_OK(backing->free_started.future().Wait());
   EXPECT_OK(allocator.Allocate(64));
   EXPECT_EQ(allocator.stats().live_bytes, 64);
-  backing->let_go.Set();
+  backing->may_finish_free.Set();
 }
 
 TEST(CachingAllocatorTest, MisalignedSegmentIsRefusedAndReturned) {
   const auto backing = std::make_shared<SlowBacking>();
   backing->misalignment = 8;
-  backing->let_go.Set();
+  backing->may_finish_free.Set();
   EXPECT_THAT(
       CachingAllocator::Create(Device::Cpu(), {.backing = backing})
           ->Allocate(1),
       FailsWith(StatusCode::kResourceExhausted, "is not aligned to 64"));
-  EXPECT_TRUE(backing->entered.future().IsReady());
+  EXPECT_TRUE(backing->free_started.future().IsReady());
 }
 
 TEST(CachingAllocatorTest, AnyHoleThatFitsIsFoundAtTheLimit) {
@@ -226,7 +239,7 @@ TEST(CachingAllocatorTest, AnyHoleThatFitsIsFoundAtTheLimit) {
   for (const size_t bytes : {kMiB / 2 + 64, size_t{64}, kMiB / 2, kMiB - 128}) {
     blocks.push_back(allocator.Allocate(bytes).value());
   }
-  // Both holes are in one size class, and the newer is too small.
+  // Make two holes in one size class, of which the newer is too small.
   blocks[0] = Storage();
   blocks[2] = Storage();
   EXPECT_OK(allocator.Allocate(kMiB / 2 + 64));

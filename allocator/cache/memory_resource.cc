@@ -1,3 +1,10 @@
+// Implements allocator/memory_resource.h.
+//
+// The Storage handle that owns an allocation is kept inside the block, just
+// before the bytes that the caller gets, so freeing needs no lookup table:
+//
+//   | padding | Storage | the caller's bytes |
+
 #include "tandem/allocator/memory_resource.h"
 
 #include <algorithm>
@@ -6,15 +13,15 @@
 
 #include "tandem/core/status.h"
 
-// Each allocation's handle lies just before its bytes, so freeing looks nothing
-// up.
-
 namespace tandem::allocator {
 namespace {
 
+// The alignment that every Allocator guarantees, and so the least space that
+// precedes the caller's bytes.
 constexpr size_t kBlockAlignment = 64;
 static_assert(sizeof(Storage) <= kBlockAlignment);
 
+// A std::bad_alloc that carries the allocator's error message.
 class OutOfMemory final : public std::bad_alloc {
  public:
   explicit OutOfMemory(const absl::Status& error)
@@ -22,8 +29,8 @@ class OutOfMemory final : public std::bad_alloc {
   const char* what() const noexcept override { return message_->c_str(); }
 
  private:
-  std::shared_ptr<const std::string>
-      message_;  // An exception's copy must not throw.
+  // Shared, because copying an exception must not throw.
+  std::shared_ptr<const std::string> message_;
 };
 
 }  // namespace
@@ -41,6 +48,7 @@ absl::StatusOr<std::unique_ptr<MemoryResource>> MemoryResource::Create(
 
 void* MemoryResource::do_allocate(size_t bytes, size_t alignment) {
   alignment = std::max(alignment, kBlockAlignment);
+  // The min keeps the sum from overflowing; such a request fails anyway.
   absl::StatusOr<Storage> block =
       allocator_.Allocate(std::min(bytes, SIZE_MAX - alignment) + alignment);
   if (!block.ok()) throw OutOfMemory(block.status());
@@ -53,7 +61,8 @@ void* MemoryResource::do_allocate(size_t bytes, size_t alignment) {
 
 void MemoryResource::do_deallocate(void* data, size_t /*bytes*/,
                                    size_t /*alignment*/) {
-  // Moved out first, since dropping it frees the bytes that it lies in.
+  // Move the handle out first, since dropping it frees the bytes that it lies
+  // in.
   Storage* handle = std::launder(static_cast<Storage*>(data) - 1);
   const Storage block = std::move(*handle);
   std::destroy_at(handle);

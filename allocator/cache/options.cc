@@ -1,3 +1,6 @@
+// Implements CompleteOptions of allocator/options.h: validates an allocator's
+// options, and chooses its defaults and its backing.
+
 #include "tandem/allocator/options.h"
 
 #include <algorithm>
@@ -11,7 +14,9 @@
 namespace tandem::allocator::internal {
 namespace {
 
-absl::Status CheckChoices(const Device& device, const Options& options) {
+// Fails if an option is out of range, or conflicts with another option or with
+// `device`.
+absl::Status ValidateOptions(const Device& device, const Options& options) {
   if (const size_t alignment = options.alignment.value_or(64);
       !std::has_single_bit(alignment) || alignment < 64 || alignment > 4096) {
     return InvalidArgument(
@@ -22,8 +27,8 @@ absl::Status CheckChoices(const Device& device, const Options& options) {
     return InvalidArgument("%d is not a MemoryKind",
                            static_cast<int>(options.memory));
   }
-  const bool names_memory = options.memory != MemoryKind::kDefault;
-  if (names_memory && options.backing != nullptr) {
+  const bool has_memory_kind = options.memory != MemoryKind::kDefault;
+  if (has_memory_kind && options.backing != nullptr) {
     return InvalidArgument("give either a kind of memory or a backing");
   }
   if (options.for_graphs && (device.kind() != DeviceKind::kCuda ||
@@ -31,14 +36,17 @@ absl::Status CheckChoices(const Device& device, const Options& options) {
     return InvalidArgument("for_graphs needs the memory of a GPU");
   }
   if (options.check_streams &&
-      (!device.has_host_memory() || names_memory || options.backing)) {
+      (!device.has_host_memory() || has_memory_kind || options.backing)) {
     return InvalidArgument(
         "check_streams needs the default memory of the CPU or of host streams");
   }
   return absl::OkStatus();
 }
 
-absl::Status CheckLayout(const PagedBacking::Layout& layout, size_t alignment) {
+// Fails unless the allocator can use a paged backing with this `layout`, which
+// may come from the user's own class.
+absl::Status ValidateLayout(const PagedBacking::Layout& layout,
+                            size_t alignment) {
   if (!std::has_single_bit(layout.page_size) ||
       layout.capacity % layout.page_size != 0) {
     return InvalidArgument(
@@ -57,11 +65,15 @@ absl::Status CheckLayout(const PagedBacking::Layout& layout, size_t alignment) {
   return absl::OkStatus();
 }
 
+// Returns how much address space to reserve for an allocator that may use
+// `usable_bytes` of memory.
+//
 // Spare addresses let a request succeed when live blocks are scattered: it goes
-// to the end, and pages come back from the middle. A process has addresses for
-// only so many allocators, so fewer go to one that should never come near its
-// limit, which is all of the host's memory.
-size_t AddressesFor(size_t usable_bytes, bool may_fill_up) {
+// to the end of the range, and unused pages are released from the middle. But a
+// process has address space for only so many allocators. So an allocator gets
+// 16 times its memory only if it `may_fill_up`, and twice if its limit is all
+// of the host's memory, which it should never come near.
+size_t AddressBytesFor(size_t usable_bytes, bool may_fill_up) {
   constexpr size_t kMinAddresses = size_t{1} << 30;
   const size_t wanted = usable_bytes * (may_fill_up ? 16 : 2);
   return std::min(std::max(wanted, kMinAddresses), AddressBudget());
@@ -70,7 +82,7 @@ size_t AddressesFor(size_t usable_bytes, bool may_fill_up) {
 }  // namespace
 
 absl::StatusOr<Options> CompleteOptions(const Device& device, Options options) {
-  TANDEM_RETURN_IF_ERROR(CheckChoices(device, options));
+  TANDEM_RETURN_IF_ERROR(ValidateOptions(device, options));
   auto& memory = MemoryOf(device);
   const size_t total_bytes = options.memory == MemoryKind::kPinned
                                  ? PhysicalMemoryBytes()
@@ -80,24 +92,26 @@ absl::StatusOr<Options> CompleteOptions(const Device& device, Options options) {
       std::min(options.limit_bytes.value_or(total_bytes), size_t{1} << 62);
   options.alignment = options.alignment.value_or(memory.alignment());
 
-  const size_t addresses = AddressesFor(
+  const size_t address_bytes = AddressBytesFor(
       std::min(*options.limit_bytes, total_bytes),
       *options.limit_bytes < total_bytes || !device.has_host_memory());
   if (options.check_streams) {
-    TANDEM_ASSIGN_OR_RETURN(options.backing, NewCheckedBacking(addresses));
+    TANDEM_ASSIGN_OR_RETURN(options.backing, NewCheckedBacking(address_bytes));
+    // The checker works by pages, so no two blocks may share one.
     options.alignment = std::max(*options.alignment, PageSize());
   } else if (options.backing == nullptr) {
     TANDEM_ASSIGN_OR_RETURN(options.backing,
-                            memory.NewBacking(options.memory, addresses));
+                            memory.NewBacking(options.memory, address_bytes));
   }
   const size_t share_unit = options.backing->share_unit();
   if (share_unit != 0 && !std::has_single_bit(share_unit)) {
     return InvalidArgument("the backing's share unit, %d, is no power of two",
                            share_unit);
   }
+  // An importer maps whole pages, so no two shareable blocks may share one.
   options.alignment = std::max(*options.alignment, share_unit);
   if (const auto* paged = dynamic_cast<PagedBacking*>(options.backing.get())) {
-    TANDEM_RETURN_IF_ERROR(CheckLayout(paged->layout(), *options.alignment));
+    TANDEM_RETURN_IF_ERROR(ValidateLayout(paged->layout(), *options.alignment));
   }
   if (!options.backing->Claim()) {
     return InvalidArgument("the backing has been given to another allocator");

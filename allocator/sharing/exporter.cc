@@ -22,110 +22,138 @@ namespace {
 using sharing::Reply;
 using sharing::Request;
 
-// An importer asks one thing at a time, so a reply always fits its socket. One
-// importer thus never makes another wait.
-Deadline AtOnce() { return Deadline::After(absl::ZeroDuration()); }
+// Returns a deadline that has already passed, with which the server's socket
+// calls never block, so that one importer cannot make another wait. That is
+// enough: an importer sends one request at a time, so a reply always fits its
+// socket's buffer.
+Deadline NoWait() { return Deadline::After(absl::ZeroDuration()); }
 
 absl::StatusOr<Fd> NewEventFd() {
   return Fd::FromCall(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd");
 }
 
+// Sends a Reply that carries `error`, whose message is cut to fit. Ignores a
+// failure to send.
 void SendError(const Fd& socket, const absl::Status& error) {
   Reply reply = {.status_code = static_cast<int32_t>(error.code())};
   MessageOf(error).copy(reply.error.data(), reply.error.size());
-  Send(socket, sharing::BytesOf(reply), AtOnce()).IgnoreError();
+  Send(socket, sharing::BytesOf(reply), NoWait()).IgnoreError();
 }
 
 }  // namespace
 
+// Serves importers on a local socket.
+//
+// One detached thread calls Run, and does all the socket I/O. Any thread may
+// call Add and Withdraw; `mutex_` guards what they share with Run. A block is
+// kept alive by its entry in `offers_`, and by each importer that has asked for
+// it.
+//
+// The server stops permanently when it has no offer and no importer. The next
+// Export then starts a new server, with a new id.
 class Exporter::Server {
  public:
-  // `backing` is alive whenever one of its blocks is held here.
+  // Creates a server that is listening, but has no thread yet. It uses
+  // `backing` only while it holds one of its blocks, which keeps the backing
+  // alive.
   static absl::StatusOr<std::shared_ptr<Server>> Create(Backing& backing) {
     auto server = std::shared_ptr<Server>(new Server(backing));
     TANDEM_ASSIGN_OR_RETURN(server->listener_,
                             ListenLocal(sharing::SocketName(server->id_)));
-    TANDEM_ASSIGN_OR_RETURN(server->wake_, NewEventFd());
-    TANDEM_ASSIGN_OR_RETURN(server->spare_, NewEventFd());
+    TANDEM_ASSIGN_OR_RETURN(server->wake_fd_, NewEventFd());
+    TANDEM_ASSIGN_OR_RETURN(server->spare_fd_, NewEventFd());
     return server;
   }
 
   const std::string& id() const { return id_; }
 
-  // Returns false if it has stopped.
+  // Offers `block` under `token`. Returns false, and does nothing, if the
+  // server has stopped.
   bool Add(const std::string& token, const Storage& block) {
     const MutexLock lock(mutex_);
     if (!stopped_) offers_.emplace(token, block);
     return !stopped_;
   }
 
+  // Ends the offer under `token`. Importers that already have the block keep
+  // it.
   void Withdraw(const std::string& token) {
-    Storage block;  // Dropped after the lock.
+    Storage block;  // Declared first, so that it is freed after unlocking.
     const MutexLock lock(mutex_);
     block = std::move(offers_.extract(token).mapped());
-    if (offers_.empty()) eventfd_write(wake_.get(), 1);
+    if (offers_.empty()) eventfd_write(wake_fd_.get(), 1);
   }
 
-  // Serves until there is no offer and no importer.
+  // Serves requests until there is no offer and no importer.
   void Run() {
     while (!StopIfIdle()) {
-      std::vector<pollfd> waits;
-      waits.reserve(importers_.size() + 2);
+      std::vector<pollfd> poll_fds;
+      poll_fds.reserve(importers_.size() + 2);
       for (const Importer& importer : importers_) {
-        waits.push_back({importer.socket.get(), POLLIN});
+        poll_fds.push_back({importer.socket.get(), POLLIN});
       }
-      waits.push_back({wake_.get(), POLLIN});
-      waits.push_back({listener_.get(), POLLIN});
-      if (poll(waits.data(), waits.size(), -1) < 0) {
+      poll_fds.push_back({wake_fd_.get(), POLLIN});
+      poll_fds.push_back({listener_.get(), POLLIN});
+      if (poll(poll_fds.data(), poll_fds.size(), -1) < 0) {
         absl::SleepFor(kRetryInterval);
         continue;
       }
+      // Go backwards, so that removing an importer leaves the indices of those
+      // still to be visited unchanged.
       for (size_t i = importers_.size(); i-- > 0;) {
-        if (waits[i].revents == 0 || Serve(importers_[i])) continue;
+        if (poll_fds[i].revents == 0 || Serve(importers_[i])) continue;
         std::swap(importers_[i], importers_.back());
         importers_.pop_back();
       }
       eventfd_t ignored = 0;
-      eventfd_read(wake_.get(), &ignored);
-      if (waits.back().revents != 0) Accept();
+      eventfd_read(wake_fd_.get(), &ignored);
+      if (poll_fds.back().revents != 0) Accept();
     }
   }
 
  private:
-  // After the kernel has run short of something.
+  // How long to sleep after poll or accept has failed for lack of a kernel
+  // resource.
   static constexpr absl::Duration kRetryInterval = absl::Milliseconds(10);
 
+  // One connection from an importing process.
   struct Importer {
     Fd socket;
+    // Set by the first request that has a valid token.
     std::optional<Storage> block;
   };
 
   explicit Server(Backing& backing) : backing_(backing) {}
 
+  // Marks the server as stopped if it has no offer and no importer, and returns
+  // whether it did.
   bool StopIfIdle() {
     const MutexLock lock(mutex_);
     return stopped_ = offers_.empty() && importers_.empty();
   }
 
+  // Accepts one waiting importer, or refuses it if this process has no
+  // descriptor left.
   void Accept() {
-    absl::StatusOr<Fd> socket = AcceptLocal(listener_, AtOnce());
+    absl::StatusOr<Fd> socket = AcceptLocal(listener_, NoWait());
     if (socket.ok()) return importers_.push_back({*std::move(socket)});
     if (absl::IsDeadlineExceeded(socket.status())) return;
-    // Out of descriptors. The spare one makes room to tell the importer so.
-    spare_ = Fd();
-    if (const auto refused = AcceptLocal(listener_, AtOnce()); refused.ok()) {
+    // The process is out of descriptors. Close the spare one, to accept the
+    // connection for long enough to tell the importer so.
+    spare_fd_ = Fd();
+    if (const auto refused = AcceptLocal(listener_, NoWait()); refused.ok()) {
       SendError(*refused, Annotate(socket.status(), "the exporter"));
     } else {
       absl::SleepFor(kRetryInterval);
     }
-    spare_ = NewEventFd().value_or(Fd());
+    spare_fd_ = NewEventFd().value_or(Fd());
   }
 
-  // Answers one request. Returns false if the connection has ended.
+  // Reads and answers one request. Returns false if the connection has ended.
   bool Serve(Importer& importer) {
     Request request = {};
     if (!Receive(importer.socket,
-                 {reinterpret_cast<char*>(&request), sizeof(request)}, AtOnce())
+                 {reinterpret_cast<char*>(&request), sizeof(request)}, NoWait())
              .ok()) {
       return false;
     }
@@ -134,6 +162,8 @@ class Exporter::Server {
     return true;
   }
 
+  // Sends the reply to `request`, and the descriptor if it asks for a piece.
+  // Returns any error for the caller to send.
   absl::Status Answer(Importer& importer, const Request& request) {
     if (!importer.block) {
       const MutexLock lock(mutex_);
@@ -151,7 +181,7 @@ class Exporter::Server {
         .block_bytes = block.size(),
         .shared_bytes = RoundUp(block.size(), backing_.share_unit())};
     if (request.offset == Request::kDescribe) {
-      return Send(importer.socket, sharing::BytesOf(reply), AtOnce());
+      return Send(importer.socket, sharing::BytesOf(reply), NoWait());
     }
     if (request.offset >= reply.shared_bytes ||
         request.offset % backing_.share_unit() != 0) {
@@ -165,18 +195,19 @@ class Exporter::Server {
           reply.piece_offset = piece.offset;
           reply.piece_bytes = piece.bytes;
           TANDEM_RETURN_IF_ERROR(
-              Send(importer.socket, sharing::BytesOf(reply), AtOnce()));
-          return SendFd(importer.socket, piece.fd, AtOnce());
+              Send(importer.socket, sharing::BytesOf(reply), NoWait()));
+          return SendFd(importer.socket, piece.fd, NoWait());
         });
   }
 
   Backing& backing_;
   const std::string id_ = UniqueId();
   Fd listener_;
-  Fd wake_;
+  // An eventfd that wakes Run when the last offer is withdrawn.
+  Fd wake_fd_;
 
-  // Only Run touches these.
-  Fd spare_;
+  // Only Run's thread uses these two members.
+  Fd spare_fd_;  // Reserves a descriptor for Accept to refuse importers with.
   std::vector<Importer> importers_;
 
   Mutex mutex_;
@@ -194,9 +225,11 @@ absl::StatusOr<Offer> Exporter::Export(const Storage& block) {
     TANDEM_ASSIGN_OR_RETURN(
         std::thread thread,
         StartThread("tandem-export", [server] { server->Run(); }));
-    thread.detach();  // Importers may outlast every object here.
+    // Importers may outlive this Exporter, so nothing joins the thread.
+    thread.detach();
     server_ = server;
   }
+  // Dropping the last copy of the Offer withdraws it.
   return Offer(std::shared_ptr<const std::string>(
       new std::string(absl::StrFormat("%s%s:%s", sharing::kHandlePrefix,
                                       server->id(), token)),

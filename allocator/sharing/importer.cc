@@ -1,3 +1,6 @@
+// Implements Import of allocator/sharing.h: the importer's side of the protocol
+// in protocol.h.
+
 #include <algorithm>
 #include <cstring>
 
@@ -17,20 +20,22 @@ using sharing::kIdLength;
 using sharing::Reply;
 using sharing::Request;
 
-struct Address {
+// The two parts of an Offer's handle, as views into it.
+struct ParsedHandle {
   std::string_view exporter_id;
   std::string_view token;
 };
 
-absl::StatusOr<Address> ParseHandle(std::string_view handle) {
+// Splits `handle` into its parts. Returns InvalidArgument if it is malformed.
+absl::StatusOr<ParsedHandle> ParseHandle(std::string_view handle) {
   constexpr size_t kColon = kHandlePrefix.size() + kIdLength;
   if (handle.size() == kColon + 1 + kIdLength &&
       handle.starts_with(kHandlePrefix) && handle[kColon] == ':') {
-    const Address address = {handle.substr(kHandlePrefix.size(), kIdLength),
-                             handle.substr(kColon + 1)};
-    if (std::ranges::all_of(address.exporter_id, absl::ascii_isxdigit) &&
-        std::ranges::all_of(address.token, absl::ascii_isxdigit)) {
-      return address;
+    const ParsedHandle parsed = {handle.substr(kHandlePrefix.size(), kIdLength),
+                                 handle.substr(kColon + 1)};
+    if (std::ranges::all_of(parsed.exporter_id, absl::ascii_isxdigit) &&
+        std::ranges::all_of(parsed.token, absl::ascii_isxdigit)) {
+      return parsed;
     }
   }
   return InvalidArgument("\"%s\" (%d bytes) is not the handle of a block",
@@ -38,7 +43,8 @@ absl::StatusOr<Address> ParseHandle(std::string_view handle) {
                          handle.size());
 }
 
-// One importer's end of the protocol.
+// An importer's connection to the exporter, for one block. All its calls share
+// one deadline.
 class Connection {
  public:
   Connection(Fd socket, std::string_view token, Deadline deadline)
@@ -46,12 +52,15 @@ class Connection {
     token.copy(request_.token.data(), kIdLength);
   }
 
-  absl::StatusOr<Reply> Ask(uint64_t offset) {
+  // Sends a Request for `offset` and waits for the reply. Returns the
+  // exporter's error if the reply carries one.
+  absl::StatusOr<Reply> SendRequest(uint64_t offset) {
     request_.offset = offset;
-    // An exporter that refuses the connection has said why, so read on.
+    // Read the reply even if sending fails: an exporter that refuses the
+    // connection sends its reason before it closes.
     Send(socket_, sharing::BytesOf(request_), deadline_).IgnoreError();
     Reply reply = {};
-    TANDEM_RETURN_IF_ERROR(Explain(Receive(
+    TANDEM_RETURN_IF_ERROR(TranslateSocketError(Receive(
         socket_, {reinterpret_cast<char*>(&reply), sizeof(reply)}, deadline_)));
     if (reply.status_code == 0) return reply;
     return absl::Status(
@@ -59,18 +68,21 @@ class Connection {
         {reply.error.data(), strnlen(reply.error.data(), reply.error.size())});
   }
 
-  absl::StatusOr<SharedPiece> Fetch(size_t offset) {
-    TANDEM_ASSIGN_OR_RETURN(const Reply reply, Ask(offset));
+  // Returns the piece of the block that starts at `offset`. The connection owns
+  // the piece's descriptor, which is valid until the next call.
+  absl::StatusOr<SharedPiece> FetchPiece(size_t offset) {
+    TANDEM_ASSIGN_OR_RETURN(const Reply reply, SendRequest(offset));
     absl::StatusOr<Fd> piece = ReceiveFd(socket_, deadline_);
-    TANDEM_RETURN_IF_ERROR(Explain(piece.status()));
-    piece_ = *std::move(piece);
-    return SharedPiece{piece_.get(), reply.piece_offset, reply.piece_bytes};
+    TANDEM_RETURN_IF_ERROR(TranslateSocketError(piece.status()));
+    piece_fd_ = *std::move(piece);
+    return SharedPiece{piece_fd_.get(), reply.piece_offset, reply.piece_bytes};
   }
 
   Fd TakeSocket() && { return std::move(socket_); }
 
  private:
-  static absl::Status Explain(const absl::Status& status) {
+  // Turns a closed connection into NotFound, and adds context to other errors.
+  static absl::Status TranslateSocketError(const absl::Status& status) {
     if (absl::IsUnavailable(status)) {
       return absl::NotFoundError("the offer has ended, or the exporter has");
     }
@@ -80,29 +92,32 @@ class Connection {
   Fd socket_;
   const Deadline deadline_;
   Request request_ = {};
-  Fd piece_;
+  Fd piece_fd_;
 };
 
-// In this order, so that the memory is unmapped before the exporter hears.
-struct Hold {
+// What an imported Storage owns. Members are destroyed in reverse order, so the
+// memory is unmapped before the socket closes and the exporter may reuse the
+// block.
+struct ImportedMemory {
   Fd socket;
   std::shared_ptr<std::byte> mapping;
 };
 
+// Implements Import, apart from prefixing its errors.
 absl::StatusOr<Storage> ImportBlock(std::string_view handle,
                                     const Stream& stream, Deadline deadline) {
-  TANDEM_ASSIGN_OR_RETURN(const Address address, ParseHandle(handle));
+  TANDEM_ASSIGN_OR_RETURN(const ParsedHandle parsed, ParseHandle(handle));
   absl::StatusOr<Fd> socket =
-      ConnectLocal(sharing::SocketName(address.exporter_id));
+      ConnectLocal(sharing::SocketName(parsed.exporter_id));
   if (absl::IsUnavailable(socket.status())) {
     return absl::NotFoundError(
         "the offer has ended, or its exporter has; or that is on another host "
         "or in another network namespace");
   }
   TANDEM_RETURN_IF_ERROR(socket.status());
-  Connection connection(*std::move(socket), address.token, deadline);
+  Connection connection(*std::move(socket), parsed.token, deadline);
   TANDEM_ASSIGN_OR_RETURN(const Reply block,
-                          connection.Ask(Request::kDescribe));
+                          connection.SendRequest(Request::kDescribe));
   const Device device = stream.device();
   if ((block.on_host != 0) != device.has_host_memory()) {
     return InvalidArgument("the block is on %s, and the stream on %s",
@@ -113,18 +128,19 @@ absl::StatusOr<Storage> ImportBlock(std::string_view handle,
     return DataLoss("the exporter shares %d bytes of a block of %d",
                     block.shared_bytes, block.block_bytes);
   }
-  Hold hold;
+  ImportedMemory imported;
   if (block.shared_bytes > 0) {
-    TANDEM_ASSIGN_OR_RETURN(hold.mapping, MemoryOf(device).MapShared(
-                                              block.shared_bytes,
-                                              [&](size_t offset) {
-                                                return connection.Fetch(offset);
-                                              }));
+    TANDEM_ASSIGN_OR_RETURN(
+        imported.mapping,
+        MemoryOf(device).MapShared(
+            block.shared_bytes,
+            [&](size_t offset) { return connection.FetchPiece(offset); }));
   }
-  hold.socket = std::move(connection).TakeSocket();
-  std::byte* const data = hold.mapping.get();
+  imported.socket = std::move(connection).TakeSocket();
+  std::byte* const data = imported.mapping.get();
+  // The deleter has nothing to do: destroying it ends the import.
   return Storage::Wrap(
-      data, block.block_bytes, [hold = std::move(hold)] {}, stream);
+      data, block.block_bytes, [imported = std::move(imported)] {}, stream);
 }
 
 }  // namespace

@@ -10,13 +10,14 @@ bool AllDone(const PendingUses& uses) {
                      [](const PendingUse& use) { return use.end.IsReady(); });
 }
 
-void StreamOrder::Retire(size_t begin, size_t end, PendingUses uses) {
-  // Asking a GPU whether they have ended would cost more than noting them.
+void StreamOrder::AddUses(size_t begin, size_t end, PendingUses uses) {
+  // Record finished uses too: asking a GPU whether they have finished would
+  // cost more than recording them.
   spans_.emplace(end, Span{begin, std::move(uses)});
 }
 
-std::vector<Event> StreamOrder::Claim(size_t begin, size_t end,
-                                      uint64_t stream_id) {
+std::vector<Event> StreamOrder::AcquireForStream(size_t begin, size_t end,
+                                                 uint64_t stream_id) {
   std::vector<Event> waits;
   auto next = spans_.upper_bound(begin);
   while (next != spans_.end() && next->second.begin < end) {
@@ -26,7 +27,7 @@ std::vector<Event> StreamOrder::Claim(size_t begin, size_t end,
         waits.push_back(use.end);
       }
     }
-    // What sticks out on either side keeps its uses.
+    // The parts of the span outside [begin, end) keep their uses.
     if (span.begin < begin) spans_.emplace(begin, span);
     if (span_end > end) {
       span.begin = end;

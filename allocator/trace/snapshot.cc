@@ -1,6 +1,9 @@
+// Implements Snapshot::ToPickle of allocator/snapshot.h, with a writer for the
+// small part of Python's pickle format (protocol 2) that it needs. The keys and
+// values are those of torch.cuda.memory._snapshot().
+
 #include "tandem/allocator/snapshot.h"
 
-#include <algorithm>
 #include <initializer_list>
 #include <string_view>
 #include <utility>
@@ -8,12 +11,13 @@
 namespace tandem::allocator {
 namespace {
 
-// The few values of Python's pickle protocol 2 that a snapshot needs. Each is
-// the program that pushes it.
+// One Python value, as the pickle opcodes that push it onto the unpickler's
+// stack. The comments below use the opcodes' names from Python's pickletools.
 struct Pickled {
   std::string code;
 };
 
+// Returns the lowest `bytes` bytes of `value`, the least significant first.
 std::string LittleEndian(uint64_t value, int bytes) {
   std::string encoded;
   for (int i = 0; i < bytes; ++i) {
@@ -22,14 +26,17 @@ std::string LittleEndian(uint64_t value, int bytes) {
   return encoded;
 }
 
+// Pickles an int: LONG1, with a length of 8.
 Pickled Integer(uint64_t value) {
   return {"\x8a\x08" + LittleEndian(value, 8)};
 }
 
+// Pickles a str: BINUNICODE.
 Pickled Text(std::string_view text) {
   return {"X" + LittleEndian(text.size(), 4) + std::string(text)};
 }
 
+// Pickles a dict with str keys: EMPTY_DICT, MARK, the items, SETITEMS.
 Pickled Dict(
     std::initializer_list<std::pair<std::string_view, Pickled>> items) {
   Pickled dict = {"}("};
@@ -40,8 +47,10 @@ Pickled Dict(
   return dict;
 }
 
+// Pickles a list: EMPTY_LIST, and for each batch MARK, the items, APPENDS.
 Pickled List(const std::vector<Pickled>& items) {
-  // The viewer passes each batch as the arguments of one JavaScript call.
+  // Keep batches short: the viewer passes each as the arguments of one
+  // JavaScript call.
   constexpr size_t kBatch = 1000;
   Pickled list = {"]"};
   for (size_t i = 0; i < items.size(); ++i) {
@@ -52,13 +61,15 @@ Pickled List(const std::vector<Pickled>& items) {
   return list;
 }
 
+// Returns PyTorch's name for a block's state.
 std::string_view NameOf(Snapshot::State state) {
   if (state == Snapshot::State::kLive) return "active_allocated";
   return state == Snapshot::State::kPending ? "active_pending_free"
                                             : "inactive";
 }
 
-// The viewer ties each segment to a stream. Ours serve all, so they say 0.
+// Pickles a segment and its blocks. PyTorch ties each segment to one stream;
+// Tandem's segments serve all streams, so they are shown on stream 0.
 Pickled Pickle(const Snapshot::Segment& segment) {
   size_t live = 0;
   size_t active = 0;
@@ -87,6 +98,7 @@ Pickled Pickle(const Snapshot::Segment& segment) {
                {"blocks", List(blocks)}});
 }
 
+// Pickles one entry of a trace. `action` is PyTorch's name for the event.
 Pickled Pickle(const TraceEvent& event, std::string_view action) {
   return Dict({{"action", Text(action)},
                {"addr", Integer(event.address)},
@@ -98,29 +110,6 @@ Pickled Pickle(const TraceEvent& event, std::string_view action) {
 
 }  // namespace
 
-std::vector<Snapshot::Segment> Snapshot::Arrange(std::vector<Segment> runs,
-                                                 std::vector<Block> taken) {
-  std::ranges::sort(taken, {}, &Block::address);
-  auto next = taken.begin();
-  for (Segment& segment : runs) {
-    uintptr_t filled = segment.address;
-    const auto fill_to = [&](uintptr_t end) {
-      if (filled < end) {
-        segment.blocks.push_back({filled, end - filled, 0, State::kFree});
-      }
-    };
-    for (;
-         next != taken.end() && next->address < segment.address + segment.bytes;
-         ++next) {
-      fill_to(next->address);
-      segment.blocks.push_back(*next);
-      filled = next->address + next->bytes;
-    }
-    fill_to(segment.address + segment.bytes);
-  }
-  return runs;
-}
-
 std::string Snapshot::ToPickle() const {
   std::vector<Pickled> pickled_segments;
   pickled_segments.reserve(segments.size());
@@ -129,11 +118,13 @@ std::string Snapshot::ToPickle() const {
   }
   std::vector<Pickled> entries;
   for (const TraceEvent& event : trace.events) {
-    if (event.bytes == 0) continue;  // It has no address to tell it by.
+    // The viewer identifies blocks by address, and an empty block has none.
+    if (event.bytes == 0) continue;
     entries.push_back(
         Pickle(event, event.is_free ? "free_requested" : "alloc"));
     if (event.is_free) entries.push_back(Pickle(event, "free_completed"));
   }
+  // PROTO 2, the value, STOP.
   return "\x80\x02" +
          Dict({{"segments", List(pickled_segments)},
                {"device_traces", List({List(entries)})}})

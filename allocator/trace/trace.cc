@@ -1,3 +1,5 @@
+// Implements Trace::ToCsv of allocator/trace.h.
+
 #include "tandem/allocator/trace.h"
 
 #include "absl/strings/str_cat.h"

@@ -1,5 +1,7 @@
-// What an exporter and an importer read from each other, over real local
-// sockets.
+// Fuzzes the protocol that shares blocks between processes
+// (allocator/sharing/protocol.h), over real local sockets. The first byte of
+// the input chooses which side is tested; the rest becomes what the other side
+// sends.
 
 #include <sys/socket.h>
 
@@ -19,16 +21,20 @@ namespace {
 
 namespace sharing = allocator::sharing;
 
-Deadline Soon() { return Deadline::After(absl::Seconds(10)); }
+// Returns a deadline that only a hang should reach.
+Deadline TestDeadline() { return Deadline::After(absl::Seconds(10)); }
 
+// Closes the sending half of `socket`, and discards what arrives until the
+// other side closes too.
 void Drain(const Fd& socket) {
   shutdown(socket.get(), SHUT_WR);
   std::array<char, 1024> ignored;
-  while (ReceiveSome(socket, absl::MakeSpan(ignored), Soon()).ok()) {
+  while (ReceiveSome(socket, absl::MakeSpan(ignored), TestDeadline()).ok()) {
   }
 }
 
-void PlayTheImporter(Input& input) {
+// Sends arbitrary bytes as requests to a real exporter, which must not crash.
+void FuzzExporter(Input& input) {
   static const auto& offer = *new allocator::Offer([] {
     const auto memory = allocator::CachingAllocator::Create(
                             Device::Cpu(), {.memory = MemoryKind::kShareable})
@@ -40,32 +46,37 @@ void PlayTheImporter(Input& input) {
   const Fd socket =
       ConnectLocal(sharing::SocketName(handle.substr(0, sharing::kIdLength)))
           .value();
+  // Half of the inputs start with the valid token, to get past that check.
   const std::string token =
       input.Next() % 2 == 0 ? handle.substr(sharing::kIdLength + 1) : "";
-  Send(socket, token + std::string(input.Take(500)), Soon()).IgnoreError();
+  Send(socket, token + std::string(input.Take(500)), TestDeadline())
+      .IgnoreError();
   Drain(socket);
 }
 
-void PlayTheExporter(Input& input) {
+// Runs Import against a fake exporter that sends arbitrary replies. Each reply
+// after the first comes with the descriptor of a file of four pages of zeros.
+void FuzzImporter(Input& input) {
   static const std::string& id = *new std::string(UniqueId());
   static const Fd& listener =
       *new Fd(ListenLocal(sharing::SocketName(id)).value());
   static const Fd& file =
       *new Fd(CreateMemoryFile("fuzz", 4 * PageSize()).value());
   const std::jthread exporter([&] {
-    const Fd socket = AcceptLocal(listener, Soon()).value();
+    const Fd socket = AcceptLocal(listener, TestDeadline()).value();
     for (int replies = 0; replies < 4 && !input.empty(); ++replies) {
-      // Most of a reply is the text of an error.
+      // Fuzz only the first 48 bytes, which cover the numeric fields. The rest
+      // of a reply is the text of an error.
       sharing::Reply reply = {};
       input.Take(48).copy(reinterpret_cast<char*>(&reply), 48);
-      Send(socket, sharing::BytesOf(reply), Soon()).IgnoreError();
-      if (replies > 0) SendFd(socket, file.get(), Soon()).IgnoreError();
+      Send(socket, sharing::BytesOf(reply), TestDeadline()).IgnoreError();
+      if (replies > 0) SendFd(socket, file.get(), TestDeadline()).IgnoreError();
     }
     Drain(socket);
   });
   const auto block = allocator::Import(
       absl::StrFormat("%s%s:%s", sharing::kHandlePrefix, id, id));
-  // Every byte that an import gives must be there to read.
+  // If the import succeeded, every page of the block must be readable.
   for (size_t offset = 0; block.ok() && offset < block->size();
        offset += PageSize()) {
     Require(static_cast<const volatile char*>(block->data())[offset] == 0);
@@ -75,7 +86,7 @@ void PlayTheExporter(Input& input) {
 }  // namespace
 
 void Fuzz(Input input) {
-  input.Next() % 2 == 0 ? PlayTheImporter(input) : PlayTheExporter(input);
+  input.Next() % 2 == 0 ? FuzzExporter(input) : FuzzImporter(input);
 }
 
 }  // namespace tandem::fuzz
