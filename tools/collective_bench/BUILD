@@ -1,5 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_binary", "tandem_library")
 
+# Checks and times collectives on the CPU backends.
 tandem_binary(
     name = "collective_bench",
     srcs = ["main.cc"],
@@ -11,6 +12,7 @@ tandem_binary(
     ],
 )
 
+# Checks and times collectives on GPUs, with NCCL.
 tandem_binary(
     name = "nccl_bench",
     srcs = ["nccl_main.cc"],
@@ -24,15 +26,16 @@ tandem_binary(
     ],
 )
 
+# Everything in those two programs but the choice of backend.
 tandem_library(
     name = "bench",
     srcs = [
         "bench.cc",
-        "group_subject.cc",
+        "process_group_collective.cc",
     ],
     hdrs = [
         "bench.h",
-        "group_subject.h",
+        "process_group_collective.h",
     ],
     deps = [
         ":method",
@@ -46,11 +49,12 @@ tandem_library(
     ],
 )
 
+# The timing loop, which the programs of //tools/peers share. It depends on no part of Tandem.
 tandem_library(
     name = "method",
     hdrs = [
-        "method.h",
         "round_trip_probe.h",
+        "timing_loop.h",
     ],
     visibility = ["//tools/peers:__pkg__"],
 )

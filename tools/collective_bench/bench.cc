@@ -14,7 +14,7 @@
 #include "tandem/c10d/process_group.h"
 #include "tandem/core/program.h"
 #include "tandem/core/status.h"
-#include "tandem/tools/collective_bench/group_subject.h"
+#include "tandem/tools/collective_bench/process_group_collective.h"
 
 ABSL_FLAG(std::string, collective, "allreduce",
           "allreduce, broadcast, reduce, allgather, gather, scatter, "
@@ -44,7 +44,8 @@ namespace {
 using c10d::OpKind;
 using c10d::ProcessGroup;
 
-absl::StatusOr<OpKind> ChosenCollective() {
+// Returns the operation that --collective names, in any letter case.
+absl::StatusOr<OpKind> ParseCollectiveFlag() {
   const std::string name = absl::GetFlag(FLAGS_collective);
   for (int code = 0; code <= static_cast<int>(OpKind::kSend); ++code) {
     const auto kind = static_cast<OpKind>(code);
@@ -56,7 +57,8 @@ absl::StatusOr<OpKind> ChosenCollective() {
   return InvalidArgument("--collective: there is no \"%s\"; see --help", name);
 }
 
-absl::StatusOr<std::vector<int64_t>> ChosenSizes(OpKind kind) {
+// Returns the sizes in bytes that --sizes lists. A barrier has the one size 0.
+absl::StatusOr<std::vector<int64_t>> ParseSizesFlag(OpKind kind) {
   if (kind == OpKind::kBarrier) return std::vector<int64_t>{0};
   std::vector<int64_t> sizes;
   for (const std::string& text : absl::GetFlag(FLAGS_sizes)) {
@@ -70,10 +72,14 @@ absl::StatusOr<std::vector<int64_t>> ChosenSizes(OpKind kind) {
   return sizes;
 }
 
+// Runs one rank, which measures each size; rank 0 prints the results and writes
+// the report. When it was not started by a launcher, it starts --ranks copies
+// of this program instead.
 absl::Status Main(const CommandLine& line,
                   const c10d::BackendFactory& backend) {
-  TANDEM_ASSIGN_OR_RETURN(const OpKind kind, ChosenCollective());
-  TANDEM_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes, ChosenSizes(kind));
+  TANDEM_ASSIGN_OR_RETURN(const OpKind kind, ParseCollectiveFlag());
+  TANDEM_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes,
+                          ParseSizesFlag(kind));
   if (absl::GetFlag(FLAGS_bfloat16) && kind != OpKind::kAllReduce) {
     return InvalidArgument("--bfloat16 is for allreduce alone");
   }
@@ -95,6 +101,8 @@ absl::Status Main(const CommandLine& line,
            .backend = backend,
            .creation_timeout =
                std::max(absl::GetFlag(FLAGS_timeout), absl::Seconds(30))}));
+  // A backend for GPUs needs tensors on its device, so those always come from
+  // the group's allocator.
   const Allocator allocator =
       absl::GetFlag(FLAGS_group_memory) || !group.allocator().device().is_cpu()
           ? group.allocator()
@@ -108,14 +116,14 @@ absl::Status Main(const CommandLine& line,
   std::map<int64_t, std::vector<Sample>> by_size;
   for (const int64_t bytes : sizes) {
     TANDEM_ASSIGN_OR_RETURN(
-        const auto subject,
-        GroupSubject::Create(group, kind, bytes / 4, allocator));
+        const auto collective,
+        ProcessGroupCollective::Create(group, kind, bytes / 4, allocator));
     if (absl::GetFlag(FLAGS_bfloat16)) {
-      TANDEM_RETURN_IF_ERROR(subject->UseBFloat16());
+      TANDEM_RETURN_IF_ERROR(collective->UseBFloat16());
     }
     std::vector<Sample>& samples = by_size[bytes] =
-        Measure(*subject, group.rank(), probe);
-    TANDEM_RETURN_IF_ERROR(subject->status());
+        Measure(*collective, group.rank(), probe);
+    TANDEM_RETURN_IF_ERROR(collective->status());
     if (samples.empty()) return DataLoss("wrong result for %d bytes", bytes);
     std::ranges::sort(samples, {}, &Sample::microseconds);
     const double median = samples[samples.size() / 2].microseconds;

@@ -8,8 +8,11 @@
 
 namespace tandem::bench {
 
-// The whole of a main() that times collectives. `choose_backend` is called in
-// each rank once the flags are parsed.
+// Runs the whole collective benchmark, as the body of a main(), and returns the
+// exit code. It parses the flags, starts the ranks unless a launcher has, and
+// prints the latency and bandwidth for each size.
+//
+// `choose_backend` is called in each process, once the flags have been parsed.
 int RunCollectiveBench(
     int argc, char** argv,
     const std::function<absl::StatusOr<c10d::BackendFactory>()>&

@@ -1,3 +1,6 @@
+// The collective_bench program: checks and times a collective on one of the CPU
+// backends. bench.cc has the benchmark and its other flags.
+
 #include <string>
 
 #include "absl/flags/flag.h"

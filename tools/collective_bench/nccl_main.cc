@@ -1,3 +1,6 @@
+// The nccl_bench program: checks and times a collective on GPUs, with the NCCL
+// backend. bench.cc has the benchmark and its other flags.
+
 #include <string>
 #include <vector>
 
@@ -14,6 +17,7 @@ ABSL_FLAG(std::vector<std::string>, devices,
 namespace tandem::bench {
 namespace {
 
+// Creates this rank's NCCL backend, on the GPU that --devices gives it.
 absl::StatusOr<std::unique_ptr<c10d::Backend>> CreateNccl(
     c10d::BackendContext& context) {
   const std::vector<std::string> devices = absl::GetFlag(FLAGS_devices);

@@ -13,38 +13,45 @@
 namespace tandem::bench {
 
 // Measures how long a cache line takes from rank 0's core to rank 1's and back.
+// The two ranks take turns to increment a counter in a shared file: rank 0 when
+// it is even, and rank 1 when it is odd.
 //
-// A hypervisor may move virtual cores between one shared cache and two at any
-// moment, which changes every shared-memory figure severalfold. This tells the
-// two placements apart, the same way for every library.
+// At any moment, a hypervisor may move two virtual cores between physical cores
+// that share a cache and ones that do not, which changes every shared-memory
+// timing severalfold. The round trip tells those placements apart, in the same
+// way for every library.
 class RoundTripProbe {
  public:
-  // Both ranks map `path`, which starts out missing or empty. With no path, or
-  // on another rank, the probe does nothing.
-  RoundTripProbe(const std::string& path, int rank) : turn_(rank) {
+  // Maps the file at `path`, which must be missing or empty before the two
+  // ranks start. The probe does nothing if `path` is empty or cannot be mapped,
+  // or if `rank` is above 1.
+  RoundTripProbe(const std::string& path, int rank) : awaited_value_(rank) {
     const int fd = rank > 1 || path.empty()
                        ? -1
                        : open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     if (fd < 0) return;
-    void* data = ftruncate(fd, sizeof(*ball_)) == 0
-                     ? mmap(nullptr, sizeof(*ball_), PROT_READ | PROT_WRITE,
+    void* data = ftruncate(fd, sizeof(*counter_)) == 0
+                     ? mmap(nullptr, sizeof(*counter_), PROT_READ | PROT_WRITE,
                             MAP_SHARED, fd, 0)
                      : MAP_FAILED;
-    if (data != MAP_FAILED) ball_ = static_cast<std::atomic<uint64_t>*>(data);
+    if (data != MAP_FAILED)
+      counter_ = static_cast<std::atomic<uint64_t>*>(data);
     close(fd);
   }
   RoundTripProbe(const RoundTripProbe&) = delete;
   RoundTripProbe& operator=(const RoundTripProbe&) = delete;
   ~RoundTripProbe() {
-    if (ball_ != nullptr) munmap(ball_, sizeof(*ball_));
+    if (counter_ != nullptr) munmap(counter_, sizeof(*counter_));
   }
 
-  // Both ranks call it together. Zero means that there is no measurement.
+  // Returns the mean time of a round trip, or zero if the probe is not active.
+  // Ranks 0 and 1 must call it together.
   double MeasureNanoseconds() {
     constexpr int kTrips = 50;
-    if (!Volley(2)) return 0;  // Until both have arrived.
+    // Two untimed round trips ensure that both ranks have arrived.
+    if (!RunRoundTrips(2)) return 0;
     const auto start = Clock::now();
-    if (!Volley(kTrips)) return 0;
+    if (!RunRoundTrips(kTrips)) return 0;
     return std::chrono::duration<double, std::nano>(Clock::now() - start)
                .count() /
            kTrips;
@@ -53,25 +60,31 @@ class RoundTripProbe {
  private:
   using Clock = std::chrono::steady_clock;
 
-  // Gives up for good if the other rank does not play.
-  bool Volley(int trips) {
+  // Takes this rank's next `trips` turns, spinning until each comes. Returns
+  // whether the probe is still active: it stops permanently if the other rank
+  // does not answer within a few seconds.
+  bool RunRoundTrips(int trips) {
     constexpr uint64_t kMaxSpins = uint64_t{1} << 33;  // A few seconds.
-    for (int trip = 0; trip < trips && playing(); ++trip, turn_ += 2) {
+    for (int trip = 0; trip < trips && is_active();
+         ++trip, awaited_value_ += 2) {
       for (uint64_t spins = 0;
-           playing() && ball_->load(std::memory_order_acquire) != turn_;
+           is_active() &&
+           counter_->load(std::memory_order_acquire) != awaited_value_;
            ++spins) {
-        abandoned_ = spins == kMaxSpins;
+        timed_out_ = spins == kMaxSpins;
       }
-      ball_->store(turn_ + 1, std::memory_order_release);
+      counter_->store(awaited_value_ + 1, std::memory_order_release);
     }
-    return playing();
+    return is_active();
   }
 
-  bool playing() const { return ball_ != nullptr && !abandoned_; }
+  bool is_active() const { return counter_ != nullptr && !timed_out_; }
 
-  std::atomic<uint64_t>* ball_ = nullptr;
-  uint64_t turn_;
-  bool abandoned_ = false;
+  // In the shared file; null if no file is mapped.
+  std::atomic<uint64_t>* counter_ = nullptr;
+  // The value of the counter at this rank's next turn.
+  uint64_t awaited_value_;
+  bool timed_out_ = false;
 };
 
 }  // namespace tandem::bench

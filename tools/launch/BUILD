@@ -1,5 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_binary")
 
+# Runs a program as the ranks of a job on this host, as torchrun does.
 tandem_binary(
     name = "launch",
     srcs = ["main.cc"],

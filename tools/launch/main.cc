@@ -1,3 +1,7 @@
+// The launch program, Tandem's counterpart of torchrun on one host. It hosts a
+// store, and starts copies of a program as the ranks of a job. This file only
+// turns flags into the options of c10d::Launch (c10d/launch.h).
+
 #include "absl/flags/flag.h"
 #include "tandem/c10d/launch.h"
 #include "tandem/core/program.h"

@@ -1,9 +1,12 @@
+# The programs behind tools/compare; compare.py describes the folders. Bazel builds only those in
+# probes/. tools/compare compiles libtorch/ and mpi/ itself, against the peers that it installs.
+
 load("//tools/build:defs.bzl", "tandem_binary")
 
-# tools/compare compiles the other sources here itself, against the peers that it installs.
+# One rank that creates groups on request, so that their creation can be timed.
 tandem_binary(
     name = "create_group",
-    srcs = ["create_group.cc"],
+    srcs = ["probes/create_group.cc"],
     deps = [
         "//c10d",
         "//core",
@@ -11,16 +14,18 @@ tandem_binary(
     ],
 )
 
+# The time that two cores need to exchange data: the limit for a collective in shared memory.
 tandem_binary(
     name = "core_to_core",
-    srcs = ["core_to_core.cc"],
+    srcs = ["probes/core_to_core.cc"],
     linkopts = ["-pthread"],
     deps = ["//tools/collective_bench:method"],
 )
 
+# The time of the matrix products of //examples/train alone: the limit for a training epoch.
 tandem_binary(
     name = "matrix_products",
-    srcs = ["matrix_products.cc"],
+    srcs = ["probes/matrix_products.cc"],
     linkopts = ["-pthread"],
     deps = [
         "//allocator",
@@ -28,8 +33,9 @@ tandem_binary(
     ],
 )
 
+# The time to exchange data over loopback TCP: the limit for the store and the gloo backend.
 tandem_binary(
     name = "loopback",
-    srcs = ["loopback.cc"],
+    srcs = ["probes/loopback.cc"],
     linkopts = ["-pthread"],
 )

@@ -1,4 +1,15 @@
-"""Measures Tandem beside its peers, each at its best setting, in alternating rounds."""
+"""The program behind tools/compare, which measures Tandem beside its peers.
+
+A peer here is another library that does the same job: PyTorch, libtorch, Open MPI or MPICH.
+docs/reference/performance.md has the results and the method. The folders beside this file are:
+
+    comparisons/  what each comparison group measures, and its goals
+    measuring/    the code that they share: building, running, timing and printing
+    pytorch/      the Python programs that measure PyTorch
+    libtorch/     the C++ programs that measure libtorch
+    mpi/          the C++ program that measures an MPI, and the settings to try
+    probes/       programs that measure the hardware's limits, and Tandem's group creation
+"""
 
 import argparse
 import math
@@ -6,20 +17,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-import allocator
-import collectives
-import creation
-import engine
-import idle
-import rpc
-import store
-import train
-from workbench import CompareError, Run, Target, print_table
+from comparisons import allocator, collectives, creation, engine, idle, rpc, store, train
+from measuring.context import RunContext
+from measuring.programs import CompareError
+from measuring.results import GoalResult, print_table
 
+DESCRIPTION = "Measures Tandem beside its peers, each at its best setting, in alternating rounds."
+
+# The function that runs each comparison group, by the group's name on the command line. Each prints
+# its own tables, and returns its rows for the summary.
 GROUPS = {
     "allreduce": collectives.compare_allreduce,
     "collectives": collectives.compare_others,
-    "crowded": collectives.compare_crowded,
+    "crowded": collectives.compare_oversubscribed,
     "bfloat16": collectives.compare_bfloat16,
     "gloo": collectives.compare_gloo,
     "train": train.compare,
@@ -32,19 +42,22 @@ GROUPS = {
 }
 
 
-def print_summary(targets: list[Target]) -> None:
+def print_summary(goal_results: list[GoalResult]) -> None:
+    """Prints one row for each goal, which says whether Tandem met it."""
     rows = [["case", "against", "speed", "goal", "met"]]
-    for case, against, speed, goal in targets:
-        shown = math.floor(100 * speed) / 100  # So that a miss never reads as the goal.
+    for case, against, speed, goal in goal_results:
+        # Round down, so that a missed goal never looks as if it were met.
+        shown = math.floor(100 * speed) / 100
         rows.append(
             [case, against, f"{shown:.2f}x", f"{goal:.2g}x", "yes" if speed >= goal else "no"]
         )
-    if targets:
+    if goal_results:
         print_table("Summary", rows)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="tools/compare", description=__doc__)
+    """Runs the chosen groups, and returns the exit code. One that fails does not stop the rest."""
+    parser = argparse.ArgumentParser(prog="tools/compare", description=DESCRIPTION)
     parser.add_argument(
         "groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; all by default"
     )
@@ -62,19 +75,19 @@ def main() -> int:
     if flags.chart and (flags.chart.is_dir() or not flags.chart.parent.is_dir()):
         parser.error(f"--chart: {flags.chart} is not a file in a folder that exists")
 
-    targets: list[Target] = []
+    goal_results: list[GoalResult] = []
     status = 0
     with tempfile.TemporaryDirectory(prefix="tandem-compare-") as scratch:
         for group in groups:
             try:
-                targets += GROUPS[group](Run(flags.rounds, Path(scratch), flags.chart))
+                goal_results += GROUPS[group](RunContext(flags.rounds, Path(scratch), flags.chart))
             except (CompareError, OSError) as error:
                 print(f"compare: {group}: {error}", file=sys.stderr)
                 status = 1
             except KeyboardInterrupt:
                 print("compare: interrupted", file=sys.stderr)
                 return 130
-    print_summary(targets)
+    print_summary(goal_results)
     return status
 
 

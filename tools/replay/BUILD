@@ -1,5 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_binary", "tandem_library", "tandem_test")
 
+# Replays a trace of allocations on the caching allocator, and reports the memory that it needed.
 tandem_binary(
     name = "replay",
     srcs = ["main.cc"],
@@ -13,6 +14,7 @@ tandem_binary(
     ],
 )
 
+# Reads, replays and plots traces, for the program and its test.
 tandem_library(
     name = "parts",
     srcs = [
@@ -40,6 +42,7 @@ tandem_library(
     ],
 )
 
+# Tests the library and the program, with the sample traces in traces/.
 tandem_test(
     name = "replay_test",
     srcs = ["replay_test.cc"],

@@ -7,6 +7,8 @@
 namespace tandem::replay {
 namespace {
 
+// Converts UTF-16 to UTF-8, with "?" for each half of a surrogate pair. A
+// byte-order mark is converted like any other character.
 std::string FromUtf16(std::string_view bytes, bool big_endian) {
   std::string text;
   for (size_t i = 0; i + 1 < bytes.size(); i += 2) {
@@ -34,6 +36,8 @@ std::string FromUtf16(std::string_view bytes, bool big_endian) {
 }  // namespace
 
 std::string NormalizeText(std::string content) {
+  // These are the byte-order marks of little-endian and big-endian UTF-16, and
+  // then that of UTF-8.
   if (content.starts_with("\xFF\xFE") || content.starts_with("\xFE\xFF")) {
     content = FromUtf16(content, /*big_endian=*/content[0] == '\xFE');
   }

@@ -1,3 +1,7 @@
+// The replay program: runs a trace of allocations on the caching allocator
+// without touching memory, and prints how much memory the allocator reserved.
+// docs/guides/allocator.md describes its flags and the format of a trace.
+
 #include <array>
 #include <filesystem>
 #include <fstream>
@@ -37,6 +41,7 @@ absl::StatusOr<std::string> ReadFile(const std::string& path) {
   return content;
 }
 
+// Writes `content` to `path`, but refuses to overwrite the trace.
 absl::Status WriteFile(const std::string& path, const std::string& content) {
   std::error_code ignored;
   if (std::filesystem::equivalent(path, absl::GetFlag(FLAGS_trace), ignored)) {
@@ -49,7 +54,8 @@ absl::Status WriteFile(const std::string& path, const std::string& content) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<size_t>> ChosenLimit() {
+// Returns the value of --limit_bytes, or nullopt if it was not given.
+absl::StatusOr<std::optional<size_t>> ParseLimitFlag() {
   const std::string text = absl::GetFlag(FLAGS_limit_bytes);
   size_t bytes = 0;
   if (text.empty()) return std::nullopt;
@@ -63,30 +69,30 @@ absl::Status Main(const CommandLine& /*line*/) {
   if (path.empty()) {
     return InvalidArgument("name a file with --trace; see --help");
   }
-  TANDEM_ASSIGN_OR_RETURN(const std::optional<size_t> limit, ChosenLimit());
+  TANDEM_ASSIGN_OR_RETURN(const std::optional<size_t> limit, ParseLimitFlag());
   TANDEM_ASSIGN_OR_RETURN(std::string content, ReadFile(path));
-  const absl::StatusOr<Script> script = ParseTrace(std::move(content));
-  TANDEM_RETURN_IF_ERROR(Annotate(script.status(), path));
-  TANDEM_ASSIGN_OR_RETURN(
-      const Outcome outcome,
-      Replay(*script, limit, absl::GetFlag(FLAGS_segments)));
+  const absl::StatusOr<ParsedTrace> trace = ParseTrace(std::move(content));
+  TANDEM_RETURN_IF_ERROR(Annotate(trace.status(), path));
+  TANDEM_ASSIGN_OR_RETURN(const ReplayResult result,
+                          Replay(*trace, limit, absl::GetFlag(FLAGS_segments)));
 
-  // The way to a shortage is worth a picture too.
+  // Plot before reporting a lack of memory, since the plot shows what led to
+  // it.
   if (const std::string plot = absl::GetFlag(FLAGS_plot); !plot.empty()) {
     TANDEM_RETURN_IF_ERROR(WriteFile(
         plot, PlotAsSvg(std::filesystem::path(path).filename().string(),
-                        outcome.levels)));
+                        result.usage)));
   }
-  TANDEM_RETURN_IF_ERROR(Annotate(outcome.shortage, path));
+  TANDEM_RETURN_IF_ERROR(Annotate(result.out_of_memory, path));
 
-  const allocator::Stats& stats = outcome.stats;
+  const allocator::Stats& stats = result.stats;
   absl::PrintF(
       "allocations          %d\nstreams              %d\npeak live bytes      "
       "%d\n"
       "peak reserved bytes  %d\nefficiency           %.1f%%\nbacking calls     "
       "   %d\n",
-      script->blocks, script->streams, stats.peak_live_bytes,
-      stats.peak_reserved_bytes, 100 * outcome.efficiency(),
+      trace->blocks, trace->streams, stats.peak_live_bytes,
+      stats.peak_reserved_bytes, 100 * result.efficiency(),
       stats.backing_calls);
   const std::string report = absl::GetFlag(FLAGS_report);
   if (report.empty()) return absl::OkStatus();

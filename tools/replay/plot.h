@@ -9,10 +9,11 @@
 
 namespace tandem::replay {
 
-// Draws live and reserved memory by step, as an SVG image. Where steps
-// outnumber pixels it draws the highest, so no peak is lost. `title` may be any
-// bytes.
-std::string PlotAsSvg(std::string_view title, absl::Span<const Level> levels);
+// Returns an SVG image of the live and the reserved memory after each step.
+// Where several steps share a pixel column it draws the highest, so no peak is
+// lost. `title` may be any bytes.
+std::string PlotAsSvg(std::string_view title,
+                      absl::Span<const MemoryUsage> usage);
 
 }  // namespace tandem::replay
 

@@ -1,3 +1,6 @@
+// Tests the replay tool: parsing traces, replaying them, the plot, and the
+// program as a whole.
+
 #include "tandem/tools/replay/replay.h"
 
 #include <fstream>
@@ -19,17 +22,20 @@ using ::testing::ElementsAre;
 using ::testing::FieldsAre;
 using ::testing::HasSubstr;
 
-std::string Read(const std::string& path) {
+std::string ReadFile(const std::string& path) {
   std::ifstream file(path);
   return {std::istreambuf_iterator<char>(file), {}};
 }
 
+// Encodes `ascii` as little-endian UTF-16, with a byte-order mark.
 std::string AsUtf16(const std::string& ascii) {
   std::string bytes = "\xFF\xFE";
   for (const char letter : ascii) bytes += {letter, '\0'};
   return bytes;
 }
 
+// Each input holds the same three steps, as a different program might save
+// them.
 TEST(TraceReaderTest, ReadsCsvAsPeopleSaveIt) {
   for (const std::string& csv :
        {std::string(
@@ -41,16 +47,17 @@ TEST(TraceReaderTest, ReadsCsvAsPeopleSaveIt) {
                     "8\r0;0;;free;7;\r"),
         AsUtf16("op\tid\tbytes\tstream\r\nalloc\ta\t4096."
                 "0\tmain\r\n\"alloc\"\tb\t\"10\"\tcopy\r\nfree\ta\r\n")}) {
-    ASSERT_OK_AND_ASSIGN(const Script script, ParseTrace(csv));
-    EXPECT_THAT(script, FieldsAre(ElementsAre(FieldsAre(_, false, 0, 4096, 0),
-                                              FieldsAre(_, false, 1, 10, 1),
-                                              FieldsAre(_, true, 0, _, _)),
-                                  2, 2))
+    ASSERT_OK_AND_ASSIGN(const ParsedTrace trace, ParseTrace(csv));
+    EXPECT_THAT(trace, FieldsAre(ElementsAre(FieldsAre(_, false, 0, 4096, 0),
+                                             FieldsAre(_, false, 1, 10, 1),
+                                             FieldsAre(_, true, 0, _, _)),
+                                 2, 2))
         << csv;
   }
 }
 
 TEST(TraceReaderTest, NamesTheLineOfARealFault) {
+  // The given rows start on line 4, after an allocation of id 1 on line 3.
   const auto parse = [](const std::string& rows) {
     return ParseTrace("op,id,bytes\n\nalloc,1,8\n" + rows);
   };
@@ -88,51 +95,55 @@ TEST(ReplayTest, RecordedTraceReplaysToTheSameFigures) {
     blocks[i % 3] =
         allocator.Allocate(i * 300'000, device.NewStream().value()).value();
   }
-  ASSERT_OK_AND_ASSIGN(const Script script,
+  ASSERT_OK_AND_ASSIGN(const ParsedTrace trace,
                        ParseTrace(allocator.StopTrace().ToCsv()));
-  ASSERT_OK_AND_ASSIGN(const Outcome outcome, Replay(script, std::nullopt));
-  EXPECT_EQ(script.streams, 20);
-  EXPECT_EQ(outcome.stats.peak_live_bytes, allocator.stats().peak_live_bytes);
-  EXPECT_EQ(outcome.stats.peak_reserved_bytes,
+  ASSERT_OK_AND_ASSIGN(const ReplayResult result, Replay(trace, std::nullopt));
+  EXPECT_EQ(trace.streams, 20);
+  EXPECT_EQ(result.stats.peak_live_bytes, allocator.stats().peak_live_bytes);
+  EXPECT_EQ(result.stats.peak_reserved_bytes,
             allocator.stats().peak_reserved_bytes);
 }
 
-// The floors are one point below a model of PyTorch's expandable segments.
+// Each floor is one percentage point below the efficiency that a model of
+// PyTorch's expandable segments reaches on that trace.
 TEST(ReplayTest, SampleTracesAreEfficientAndFitATightLimit) {
   for (const auto& [name, floor] : {std::pair("train-varlen", 0.961),
                                     {"train-recompute", 0.892},
                                     {"decode", 0.970}}) {
     SCOPED_TRACE(name);
-    ASSERT_OK_AND_ASSIGN(
-        const Script script,
-        ParseTrace(Read(absl::StrFormat("tools/replay/traces/%s.csv", name))));
-    ASSERT_OK_AND_ASSIGN(const Outcome unlimited, Replay(script, std::nullopt));
+    ASSERT_OK_AND_ASSIGN(const ParsedTrace trace,
+                         ParseTrace(ReadFile(absl::StrFormat(
+                             "tools/replay/traces/%s.csv", name))));
+    ASSERT_OK_AND_ASSIGN(const ReplayResult unlimited,
+                         Replay(trace, std::nullopt));
     EXPECT_GE(unlimited.efficiency(), floor);
-    EXPECT_LE(unlimited.stats.backing_calls * 100, script.blocks);
+    EXPECT_LE(unlimited.stats.backing_calls * 100, trace.blocks);
     const size_t limit = unlimited.stats.peak_live_bytes * 102 / 100;
-    ASSERT_OK_AND_ASSIGN(const Outcome limited, Replay(script, limit));
-    EXPECT_OK(limited.shortage);
+    ASSERT_OK_AND_ASSIGN(const ReplayResult limited, Replay(trace, limit));
+    EXPECT_OK(limited.out_of_memory);
     EXPECT_LE(limited.stats.peak_reserved_bytes, limit);
   }
 }
 
+// Block b takes the start of the 64 MiB that a has freed. With pages, c reuses
+// the rest and needs 2 MiB more. With segments, c needs a whole new segment.
 TEST(ReplayTest, SegmentsStrandWhatPagesReturn) {
-  ASSERT_OK_AND_ASSIGN(const Script script,
+  ASSERT_OK_AND_ASSIGN(const ParsedTrace trace,
                        ParseTrace("op,id,bytes\nalloc,a,67108864\nfree,a,0\n"
                                   "alloc,b,2097152\nalloc,c,67108864\n"));
-  EXPECT_EQ(Replay(script, std::nullopt)->stats.peak_reserved_bytes, 66 << 20);
-  EXPECT_EQ(Replay(script, std::nullopt, /*segments=*/true)
-                ->stats.peak_reserved_bytes,
-            128 << 20);
+  EXPECT_EQ(Replay(trace, std::nullopt)->stats.peak_reserved_bytes, 66 << 20);
+  EXPECT_EQ(
+      Replay(trace, std::nullopt, /*segments=*/true)->stats.peak_reserved_bytes,
+      128 << 20);
 }
 
 TEST(PlotTest, TitleStaysTextAndPeaksSurvive) {
-  std::vector<Level> levels(5000, {0, 1024});
-  levels[2501].live = 512;
-  const std::string svg = PlotAsSvg("<a>&\x01\xFF", levels);
+  std::vector<MemoryUsage> usage(5000, {0, 1024});
+  usage[2501].live = 512;
+  const std::string svg = PlotAsSvg("<a>&\x01\xFF", usage);
   EXPECT_THAT(svg, HasSubstr(">&lt;a&gt;&amp; \uFFFD<"));
-  EXPECT_THAT(svg,
-              HasSubstr("V220.0H481.0"));  // Half the height, half way along.
+  // The single peak is drawn at half the height, half way along.
+  EXPECT_THAT(svg, HasSubstr("V220.0H481.0"));
   EXPECT_THAT(PlotAsSvg("", {}), ::testing::EndsWith("</svg>\n"));
 }
 
@@ -148,18 +159,18 @@ TEST(ProgramTest, ReportsPlotsAndNamesAShortage) {
   };
   EXPECT_THAT(run("--report=" + stem + ".json"),
               FieldsAre(0, HasSubstr("71.5%")));
-  EXPECT_EQ(Read(stem + ".json"),
+  EXPECT_EQ(ReadFile(stem + ".json"),
             "{\"peak_live_bytes\": 3000100, \"peak_reserved_bytes\": 4194304, "
             "\"backing_calls\": 2}\n");
   EXPECT_EQ(run("--plot=" + stem + ".svg").code, 0);
-  EXPECT_THAT(Read(stem + ".svg"), HasSubstr(">replay.csv<"));
+  EXPECT_THAT(ReadFile(stem + ".svg"), HasSubstr(">replay.csv<"));
   EXPECT_THAT(run("--limit_bytes=3000000"),
               FieldsAre(1, HasSubstr("replay.csv: line 3: out of memory")));
   EXPECT_THAT(run("--plot=" + stem + ".csv"),
               FieldsAre(1, HasSubstr("will not be overwritten")));
   EXPECT_THAT(run("--trace=/"),
               FieldsAre(1, HasSubstr("cannot read /: Is a directory")));
-  EXPECT_EQ(Read(stem + ".csv"), csv);
+  EXPECT_EQ(ReadFile(stem + ".csv"), csv);
 }
 
 }  // namespace

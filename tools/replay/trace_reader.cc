@@ -16,22 +16,28 @@
 namespace tandem::replay {
 namespace {
 
+// The index of a column that the header does not have.
 constexpr size_t kAbsent = SIZE_MAX;
 
+// The index of each known column in a row.
 struct Columns {
   size_t op = kAbsent;
   size_t id = kAbsent;
   size_t bytes = kAbsent;
   size_t stream = kAbsent;  // Optional.
-  size_t count = 0;
+  size_t count = 0;         // The number of fields in the header, known or not.
 };
 
+// Returns the first 40 bytes of `text`, escaped and quoted for an error
+// message.
 std::string Quote(const std::string& text) {
   return absl::StrFormat("\"%s\"", absl::Utf8SafeCEscape(text.substr(0, 40)));
 }
 
-// Nothing if `fields` are not the header.
-absl::StatusOr<std::optional<Columns>> AsHeader(
+// Returns the columns that `fields` name, in any letter case, or nullopt if a
+// required one is missing and the row is thus not the header. Fails if a known
+// column appears twice.
+absl::StatusOr<std::optional<Columns>> ParseHeader(
     const std::vector<std::string>& fields) {
   Columns columns = {.count = fields.size()};
   const std::array<std::pair<const char*, size_t*>, 4> names = {
@@ -54,14 +60,16 @@ absl::StatusOr<std::optional<Columns>> AsHeader(
   return columns;
 }
 
-// Spreadsheets write 4096 as "4096.0", "4096,00" or "4.096E+03". Nothing is
-// guessed: "4.000" could be four thousand, and "4.1E+03" has lost digits.
+// Parses a size. Spreadsheets write 4096 as "4096.0", "4096,00" or "4.096E+03",
+// and all of those are accepted. Nothing is guessed: "4.000" is refused because
+// it could be four thousand, and "4.1E+03" because it has lost digits.
 absl::StatusOr<size_t> ParseBytes(const std::string& text) {
   const std::pair<std::string, std::string> number =
       absl::StrSplit(text, absl::MaxSplits(absl::ByAnyChar("eE"), 1));
   const std::pair<std::string, std::string> digits =
       absl::StrSplit(number.first, absl::MaxSplits(absl::ByAnyChar(".,"), 1));
   const std::string& decimals = digits.second;
+  // The exponent: how many of the decimals belong before the point.
   size_t shift = 0;
   const bool exact =
       number.first == text
@@ -77,11 +85,13 @@ absl::StatusOr<size_t> ParseBytes(const std::string& text) {
       Quote(text));
 }
 
-// Checks rows against the blocks that are live, and numbers blocks and streams.
-class ScriptBuilder {
+// Builds a ParsedTrace row by row. It checks each row against the blocks that
+// are live, and gives blocks and streams their indices.
+class TraceBuilder {
  public:
-  explicit ScriptBuilder(const Columns& columns) : columns_(columns) {}
+  explicit TraceBuilder(const Columns& columns) : columns_(columns) {}
 
+  // Adds the step for one row, or skips the row if it is blank.
   absl::Status Add(std::vector<std::string> fields, size_t line) {
     const auto is_blank = [](const std::string& field) {
       return field.empty();
@@ -108,61 +118,66 @@ class ScriptBuilder {
                     line);
   }
 
-  Script Finish() && { return std::move(script_); }
+  ParsedTrace Finish() && { return std::move(trace_); }
 
  private:
-  // The latest use of an id, which may be allocated again once it is free.
-  struct Use {
+  // What last happened to an id. An id may be allocated again once it is freed.
+  struct IdState {
     size_t block = 0;
-    size_t line = 0;
+    size_t line = 0;  // Of its latest allocation or free; 0 if there was none.
     bool live = false;
   };
 
+  // Adds an allocation. Fails if `size` is invalid or `id` is still live.
   absl::Status Allocate(const std::string& id, const std::string& size,
                         const std::string& stream, size_t line) {
     TANDEM_ASSIGN_OR_RETURN(const size_t bytes, ParseBytes(size));
-    Use& use = uses_[id];
-    if (use.live) {
+    IdState& state = ids_[id];
+    if (state.live) {
       return InvalidArgument(
           "id %s is allocated again, and is still live from line %d", Quote(id),
-          use.line);
+          state.line);
     }
-    use = {script_.blocks++, line, /*live=*/true};
+    state = {trace_.blocks++, line, /*live=*/true};
     const size_t stream_index =
         streams_.try_emplace(stream, streams_.size()).first->second;
-    script_.streams = streams_.size();
-    script_.steps.push_back(
-        {line, /*is_free=*/false, use.block, bytes, stream_index});
+    trace_.streams = streams_.size();
+    trace_.steps.push_back(
+        {line, /*is_free=*/false, state.block, bytes, stream_index});
     return absl::OkStatus();
   }
 
+  // Adds a free. Fails unless `id` is live.
   absl::Status Free(const std::string& id, size_t line) {
-    Use& use = uses_[id];
-    if (use.line == 0) {
+    IdState& state = ids_[id];
+    if (state.line == 0) {
       return InvalidArgument("id %s is freed, and was never allocated",
                              Quote(id));
     }
-    if (!use.live) {
+    if (!state.live) {
       return InvalidArgument("double free: id %s was already freed on line %d",
-                             Quote(id), use.line);
+                             Quote(id), state.line);
     }
-    use = {use.block, line, /*live=*/false};
-    script_.steps.push_back({line, /*is_free=*/true, use.block});
+    state = {state.block, line, /*live=*/false};
+    trace_.steps.push_back({line, /*is_free=*/true, state.block});
     return absl::OkStatus();
   }
 
   const Columns columns_;
-  absl::flat_hash_map<std::string, Use> uses_;
-  absl::flat_hash_map<std::string, size_t> streams_;
-  Script script_;
+  absl::flat_hash_map<std::string, IdState> ids_;
+  absl::flat_hash_map<std::string, size_t> streams_;  // Indices by name.
+  ParsedTrace trace_;
 };
 
+// Prefixes `error` with a line number.
 absl::Status AtLine(const absl::Status& error, size_t line) {
   return Annotate(error, absl::StrFormat("line %d", line));
 }
 
-absl::StatusOr<Script> ParseRows(CsvReader& reader, const Columns& columns) {
-  ScriptBuilder builder(columns);
+// Parses all the rows that follow the header.
+absl::StatusOr<ParsedTrace> ParseRows(CsvReader& reader,
+                                      const Columns& columns) {
+  TraceBuilder builder(columns);
   while (!reader.at_end()) {
     const size_t line = reader.line();
     absl::StatusOr<std::vector<std::string>> fields = reader.ReadRow();
@@ -175,9 +190,9 @@ absl::StatusOr<Script> ParseRows(CsvReader& reader, const Columns& columns) {
 
 }  // namespace
 
-absl::StatusOr<Script> ParseTrace(std::string content) {
-  // A title may come first. The separator is the one that makes a line a
-  // header.
+absl::StatusOr<ParsedTrace> ParseTrace(std::string content) {
+  // Title lines may precede the header, and the separator is unknown. So try
+  // each separator on the first lines, until one of them parses as the header.
   constexpr size_t kMaxHeaderLine = 100;
   const std::string text = NormalizeText(std::move(content));
   for (const char separator : {',', ';', '\t', '|'}) {
@@ -186,14 +201,15 @@ absl::StatusOr<Script> ParseTrace(std::string content) {
       const size_t line = reader.line();
       const std::vector<std::string> fields =
           reader.ReadRow().value_or(std::vector<std::string>());
-      const absl::StatusOr<std::optional<Columns>> columns = AsHeader(fields);
+      const absl::StatusOr<std::optional<Columns>> columns =
+          ParseHeader(fields);
       if (!columns.ok()) return AtLine(columns.status(), line);
       if (*columns) return ParseRows(reader, **columns);
-      const auto is_op = [](const std::string& field) {
+      const auto is_alloc = [](const std::string& field) {
         return absl::AsciiStrToLower(field) == "alloc";
       };
-      if (std::any_of(fields.begin(), fields.end(), is_op)) {
-        break;  // Data is no title.
+      if (std::any_of(fields.begin(), fields.end(), is_alloc)) {
+        break;  // The data has begun, so no header can follow.
       }
     }
   }

@@ -1,5 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_binary")
 
+# Times RPCs and a distributed backward pass between two processes.
 tandem_binary(
     name = "rpc_bench",
     srcs = ["main.cc"],

@@ -1,5 +1,7 @@
-// Times calls from worker 0 to worker 1. tools/peers/pytorch_rpc.py has the
-// same cases.
+// Times three cases between two worker processes: an empty call, a call with a
+// 16 MiB tensor, and a forward call with its distributed backward pass. Worker
+// 0 calls and worker 1 serves. tools/peers/pytorch/rpc_worker.py has the same
+// cases for PyTorch.
 
 #include <algorithm>
 #include <cstdint>
@@ -29,18 +31,21 @@ using c10d::rpc::Agent;
 constexpr int64_t kLargeElements = (int64_t{16} << 20) / sizeof(float);
 constexpr int64_t kSmallElements = 16;
 
-absl::StatusOr<Tensor> Filled(int64_t count, float value) {
+// Returns a float32 vector of `count` elements, each equal to `value`.
+absl::StatusOr<Tensor> FilledTensor(int64_t count, float value) {
   TANDEM_ASSIGN_OR_RETURN(Tensor tensor,
                           Tensor::Empty({count}, DType::kFloat32));
   std::fill_n(tensor.data<float>(), count, value);
   return tensor;
 }
 
-absl::Status Expect(bool holds) {
-  return holds ? absl::OkStatus() : DataLoss("a result is wrong");
+absl::Status CheckResult(bool is_correct) {
+  return is_correct ? absl::OkStatus() : DataLoss("a result is wrong");
 }
 
-// Prints the median.
+// Repeats `step` for a quarter of --time to warm up, and then for --time.
+// Prints the median duration of the latter steps, in the form that
+// tools/compare parses.
 absl::Status Measure(const char* name, absl::FunctionRef<absl::Status()> step) {
   std::vector<absl::Duration> times;
   for (const absl::Duration length :
@@ -59,27 +64,30 @@ absl::Status Measure(const char* name, absl::FunctionRef<absl::Status()> step) {
   return absl::OkStatus();
 }
 
+// Times each case against worker 1, and checks its results.
 absl::Status MeasureAll(const Agent& agent, const Runtime& runtime) {
   TANDEM_RETURN_IF_ERROR(
       Measure("empty call", [&] { return agent.Call(1, "nothing").Wait(); }));
 
-  TANDEM_ASSIGN_OR_RETURN(const Tensor large, Filled(kLargeElements, 1));
+  TANDEM_ASSIGN_OR_RETURN(const Tensor large, FilledTensor(kLargeElements, 1));
   TANDEM_RETURN_IF_ERROR(Measure("16 MiB argument", [&]() -> absl::Status {
     TANDEM_ASSIGN_OR_RETURN(const float sum, agent.Call<float>(1, "sample", large).Wait());
-    return Expect(sum * 1024 == kLargeElements);
+    return CheckResult(sum * 1024 == kLargeElements);
   }));
 
-  TANDEM_ASSIGN_OR_RETURN(const Tensor small, Filled(kSmallElements, 1));
+  TANDEM_ASSIGN_OR_RETURN(const Tensor small, FilledTensor(kSmallElements, 1));
   const Variable x = Variable::Parameter(small);
   return Measure("backward step", [&]() -> absl::Status {
     const ScopedContext context(runtime);
     TANDEM_ASSIGN_OR_RETURN(const Variable y, agent.Call<Variable>(1, "scale", x).Wait());
     TANDEM_RETURN_IF_ERROR(context.Backward(Sum(y)));
     TANDEM_ASSIGN_OR_RETURN(const Tensor gradient, context.grad(x));
-    return Expect(*gradient.data<float>() == 3);
+    return CheckResult(*gradient.data<float>() == 3);
   });
 }
 
+// Runs one worker. When it was not started by a launcher, it starts two copies
+// of this program as the workers instead.
 absl::Status Main(const CommandLine& line) {
   if (!c10d::StartedByLauncher()) {
     return c10d::Launch(
@@ -89,9 +97,9 @@ absl::Status Main(const CommandLine& line) {
       const auto agent,
       Agent::Create({.always_use_tcp = absl::GetFlag(FLAGS_tcp)}));
   TANDEM_ASSIGN_OR_RETURN(const Runtime runtime, Runtime::Create(*agent));
-  TANDEM_ASSIGN_OR_RETURN(const Tensor threes, Filled(kSmallElements, 3));
+  TANDEM_ASSIGN_OR_RETURN(const Tensor threes, FilledTensor(kSmallElements, 3));
   TANDEM_RETURN_IF_ERROR(agent->Register("nothing", [] {}));
-  // It reads an element of each page.
+  // Sums one element of each 4 KiB page, so that every page is really read.
   TANDEM_RETURN_IF_ERROR(agent->Register("sample", [](const Tensor& tensor) {
     float sum = 0;
     for (int64_t i = 0; i < tensor.numel(); i += 1024) {

@@ -1,5 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_binary")
 
+# A TCP store in a process of its own, which outlives any of the ranks that use it.
 tandem_binary(
     name = "store_server",
     srcs = ["main.cc"],
@@ -13,6 +14,7 @@ tandem_binary(
     ],
 )
 
+# Measures how the store server scales to thousands of ranks.
 tandem_benchmark(
     name = "rendezvous_benchmark",
     srcs = ["rendezvous_benchmark.cc"],

@@ -1,3 +1,7 @@
+// The store_server program: serves a TCP store until SIGINT or SIGTERM. With
+// the store in its own process, the failure of a rank does not take the store
+// with it.
+
 #include <sys/resource.h>
 
 #include <csignal>
@@ -16,15 +20,16 @@ ABSL_FLAG(std::string, host, "127.0.0.1",
 ABSL_FLAG(int, port, 29500, "The port. With 0 the kernel chooses.");
 ABSL_FLAG(int, max_connections,
           tandem::c10d::TcpStoreServerOptions().max_connections,
-          "How many connections it takes.");
+          "How many connections the server accepts.");
 ABSL_FLAG(size_t, max_bytes, tandem::c10d::TcpStoreServerOptions().max_bytes,
-          "How much its keys and values may take.");
+          "How many bytes the store's keys and values may take.");
 
 namespace tandem {
 namespace {
 
-// Each client takes a descriptor, and the usual limit is 1,024.
-void AllowAllDescriptors() {
+// Raises the limit on open descriptors as far as allowed. Each client takes
+// one, and the usual limit is only 1,024.
+void RaiseDescriptorLimit() {
   rlimit limit = {};
   getrlimit(RLIMIT_NOFILE, &limit);
   limit.rlim_cur = limit.rlim_max;
@@ -32,12 +37,14 @@ void AllowAllDescriptors() {
 }
 
 absl::Status Main(const CommandLine& /*line*/) {
-  sigset_t stops;
-  sigemptyset(&stops);
-  sigaddset(&stops, SIGINT);
-  sigaddset(&stops, SIGTERM);
-  pthread_sigmask(SIG_BLOCK, &stops, nullptr);
-  AllowAllDescriptors();
+  // Block the signals before the server starts its thread, which inherits the
+  // mask, so that only the sigwait below receives them.
+  sigset_t stop_signals;
+  sigemptyset(&stop_signals);
+  sigaddset(&stop_signals, SIGINT);
+  sigaddset(&stop_signals, SIGTERM);
+  pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+  RaiseDescriptorLimit();
 
   const std::string host = absl::GetFlag(FLAGS_host);
   TANDEM_ASSIGN_OR_RETURN(
@@ -48,7 +55,7 @@ absl::Status Main(const CommandLine& /*line*/) {
   absl::PrintF("serving a store at %s\n", HostPort(host, server->port()));
   std::fflush(stdout);
   int signal_number = 0;
-  sigwait(&stops, &signal_number);
+  sigwait(&stop_signals, &signal_number);
   return absl::OkStatus();
 }
 

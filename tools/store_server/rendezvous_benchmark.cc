@@ -1,6 +1,6 @@
-// Takes a number of ranks, as threads, through the creation and closing of one
-// group on a store server in a process of its own. Time and the server's memory
-// should both grow linearly.
+// Measures how the rendezvous scales. Thousands of ranks, as threads, create
+// and close one group through a store server in another process. Both the time
+// and the server's memory should grow linearly with the number of ranks.
 
 #include <sys/resource.h>
 #include <unistd.h>
@@ -23,7 +23,8 @@
 namespace tandem::c10d {
 namespace {
 
-// A real backend connects every pair of ranks, which is not the store's doing.
+// A backend that connects to nothing and supports no operation. A real one
+// connects every pair of ranks, and that cost is not the store's.
 class IdleBackend final : public Backend {
  public:
   std::string_view name() const override { return "idle"; }
@@ -43,17 +44,20 @@ class IdleBackend final : public Backend {
   EventCount event_count_;
 };
 
-class Server {
+// Runs //tools/store_server as a child process, on a port that the kernel
+// chooses.
+class ServerProcess {
  public:
-  Server() {
-    std::array<int, 2> ends = {};
-    if (pipe(ends.data()) != 0) return;
-    const Fd output(ends[0]);
+  ServerProcess() {
+    std::array<int, 2> pipe_fds = {};
+    if (pipe(pipe_fds.data()) != 0) return;
+    const Fd output(pipe_fds[0]);
     process_ = std::make_unique<Process>(
         Process::Spawn({{"tools/store_server/store_server", "--port=0"},
                         {},
-                        {Fd(ends[1]).get()}})
+                        {Fd(pipe_fds[1]).get()}})
             .value());
+    // The server prints "serving a store at HOST:PORT" once it is listening.
     std::string line(100, '\0');
     if (read(output.get(), line.data(), line.size()) > 0) {
       port_ = std::stoi(line.substr(line.find(':') + 1));
@@ -62,6 +66,7 @@ class Server {
 
   int port() const { return port_; }
 
+  // Returns the server's peak resident memory so far.
   double PeakBytes() const {
     std::ifstream status(absl::StrFormat("/proc/%d/status", process_->pid()));
     double kibibytes = 0;
@@ -76,7 +81,9 @@ class Server {
   int port_ = 0;
 };
 
-absl::Status Meet(int port, int rank, int size) {
+// Plays one rank: connects to the store at `port`, creates a group of `size`
+// ranks, and closes it.
+absl::Status CreateAndCloseGroup(int port, int rank, int size) {
   TANDEM_ASSIGN_OR_RETURN(
       const auto store,
       TcpStore::Connect("127.0.0.1", port,
@@ -94,21 +101,25 @@ absl::Status Meet(int port, int rank, int size) {
   return group.Close();
 }
 
+// Times the rendezvous of state.range(0) ranks, and reports the time and the
+// server's memory for each rank.
 void Rendezvous(benchmark::State& state) {
+  // Every rank needs a descriptor, so raise the limit as far as allowed.
   rlimit descriptors = {};
   getrlimit(RLIMIT_NOFILE, &descriptors);
   descriptors.rlim_cur = descriptors.rlim_max;
   setrlimit(RLIMIT_NOFILE, &descriptors);
 
   const auto size = static_cast<int>(state.range(0));
-  const Server server;
+  const ServerProcess server;
   const double bytes_at_rest = server.PeakBytes();
   std::vector<absl::Status> outcomes(size);
   for ([[maybe_unused]] auto iteration : state) {
     std::vector<std::jthread> ranks(size);
     for (int rank = 0; rank < size; ++rank) {
-      ranks[rank] = std::jthread(
-          [&, rank] { outcomes[rank] = Meet(server.port(), rank, size); });
+      ranks[rank] = std::jthread([&, rank] {
+        outcomes[rank] = CreateAndCloseGroup(server.port(), rank, size);
+      });
     }
   }
   for (const absl::Status& outcome : outcomes) {

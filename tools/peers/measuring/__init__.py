@@ -1,0 +1,1 @@
+"""The code that the comparison groups share: building, running, timing and printing."""

@@ -1,0 +1,67 @@
+"""One of two ranks that time PyTorch's allreduce on Gloo, for `tools/compare gloo`.
+
+The method and the report's format are those of tools/collective_bench/timing_loop.h.
+"""
+
+import argparse
+import json
+import os
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+# From this size up, each call is timed alone, with a read of its result: see kLargeInputBytes.
+LARGE_INPUT_BYTES = 64 << 10
+
+
+def measure(size: int) -> list[float]:
+    """Checks an allreduce of `size` bytes, and returns the slower rank's microseconds by sample."""
+    values = torch.arange(size // 4, dtype=torch.float32) % 1021
+    tensor = values + 1024 * dist.get_rank()
+    dist.all_reduce(tensor)
+    if not torch.equal(tensor, 2 * values + 1024):
+        raise SystemExit("the sum is wrong")
+
+    # Call the group's own method, to spare PyTorch the checks that all_reduce makes in Python.
+    allreduce = dist.group.WORLD.allreduce
+    is_large = size >= LARGE_INPUT_BYTES
+    calls = 1 if is_large else 200
+    one_per_cache_line = tensor[::16]
+    times = torch.zeros(32 if is_large else 12, dtype=torch.float64)
+    for sample in range(len(times)):
+        tensor.fill_(1 if is_large else 0)
+        dist.barrier()
+        start = time.perf_counter()
+        for _ in range(calls):
+            allreduce([tensor]).wait()
+        if is_large:
+            one_per_cache_line.sum()
+        times[sample] = (time.perf_counter() - start) / calls * 1e6
+    dist.all_reduce(times, dist.ReduceOp.MAX)
+    return list(times.tolist())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bytes", type=int)
+    parser.add_argument("report", type=Path)
+    parser.add_argument("--batch-scheduling", action="store_true")
+    parser.add_argument("--pin", action="store_true")
+    flags = parser.parse_args()
+    if flags.batch_scheduling:
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if flags.pin:
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[int(os.environ["RANK"]) % len(cores)]})
+    dist.init_process_group("gloo")
+    # The zeros stand for the round trips of a cache line, which this program does not measure.
+    samples = [[microseconds, 0, 0] for microseconds in measure(flags.bytes)]
+    if dist.get_rank() == 0:
+        flags.report.write_text(json.dumps({flags.bytes: samples}))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

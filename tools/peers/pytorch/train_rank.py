@@ -1,0 +1,121 @@
+"""One rank that trains the model of //examples/train in PyTorch, tuned for speed.
+
+Rank 0 writes the epochs' times, the test accuracy and its peak memory to --report, as JSON.
+"""
+
+import argparse
+import gzip
+import json
+import os
+import resource
+import time
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+# The data set, the widths of the layers and the schedule are those of //examples/train.
+DATA = Path("/usr/share/datasets/fashion-mnist")
+WIDTHS = [784, 256, 128, 10]
+BATCH_SIZE = 64
+EPOCHS = 3
+
+
+def load(stem: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the images and labels of the "train" or "t10k" set.
+
+    All images are converted to floats here, which spends memory to save time in each step.
+    """
+
+    def read(name: str, header_bytes: int) -> torch.Tensor:
+        content = bytearray(gzip.decompress((DATA / f"{stem}-{name}-ubyte.gz").read_bytes()))
+        return torch.frombuffer(content, dtype=torch.uint8, offset=header_bytes)
+
+    return read("images-idx3", 16).view(-1, WIDTHS[0]).float().div_(255), read(
+        "labels-idx1", 8
+    ).long()
+
+
+def make_model() -> torch.nn.Module:
+    """Returns a multilayer perceptron of WIDTHS, with a ReLU after every layer but the last."""
+    layers = []
+    for inputs, outputs in pairwise(WIDTHS):
+        linear = torch.nn.Linear(inputs, outputs)
+        torch.nn.init.kaiming_normal_(linear.weight)
+        torch.nn.init.zeros_(linear.bias)
+        layers += [linear, torch.nn.ReLU(inplace=True)]
+    return torch.nn.Sequential(*layers[:-1])
+
+
+def train(model: torch.nn.Module, alone: bool) -> list[float]:
+    """Trains `model`, and returns the seconds that each epoch took.
+
+    With `alone`, the ranks do not average their gradients.
+    """
+    images, labels = load("train")
+    parallel = (
+        model
+        if alone
+        else torch.nn.parallel.DistributedDataParallel(
+            model, gradient_as_bucket_view=True, static_graph=True, broadcast_buffers=False
+        )
+    )
+    optimizer = torch.optim.SGD(parallel.parameters(), lr=0.1, fused=True)
+    ranks = dist.get_world_size()
+    steps = len(labels) // (BATCH_SIZE * ranks)
+    epoch_seconds = []
+    for _ in range(EPOCHS):
+        dist.barrier()
+        start = time.perf_counter()
+        order = torch.randperm(len(labels))[: steps * ranks * BATCH_SIZE]
+        for batch in order.view(steps, ranks, BATCH_SIZE)[:, dist.get_rank()]:
+            logits = parallel(images.index_select(0, batch))
+            torch.nn.functional.cross_entropy(logits, labels.index_select(0, batch)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        epoch_seconds.append(time.perf_counter() - start)
+    return epoch_seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--report", type=Path, required=True)
+    parser.add_argument("--pin", action="store_true", help="keep each rank on one core")
+    parser.add_argument(
+        "--batch-scheduling",
+        action="store_true",
+        help="keep Gloo's threads from preempting the rank",
+    )
+    parser.add_argument("--alone", action="store_true", help="do not average the gradients")
+    flags = parser.parse_args()
+    if flags.pin:
+        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[int(os.environ["RANK"])]])
+    if flags.batch_scheduling:
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model = make_model()
+    epoch_seconds = train(model, flags.alone)
+    peak_rss_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    with torch.no_grad():
+        images, labels = load("t10k")
+        accuracy = (model(images).argmax(1) == labels).float().mean().item()
+        own = torch.nn.utils.parameters_to_vector(model.parameters())
+        of_last_rank = own.clone()
+        dist.broadcast(of_last_rank, dist.get_world_size() - 1)
+    if dist.get_rank() == 0:
+        report = {
+            "epoch_seconds": epoch_seconds,
+            "test_accuracy": accuracy,
+            "replicas_identical": torch.equal(own, of_last_rank),
+            "peak_rss_bytes": peak_rss_bytes,
+        }
+        flags.report.write_text(json.dumps(report))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
