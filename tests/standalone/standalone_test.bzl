@@ -10,7 +10,8 @@ _UNWATCHED = ["abseil", "absl", "asio"]
 def _places_of(label):
     repository = label.repo_name
     if not repository:
-        return [label.package]
+        # Only this repository's own builds depend on the precompiled headers.
+        return [] if label.package == "tools/build" else [label.package]
     if [name for name in _UNWATCHED if name in repository]:
         return []
     return [place for name, place in _WATCHED.items() if name in repository] or ["@" + repository]

@@ -1,20 +1,21 @@
-"""The C++ rules as this repository uses them."""
+"""The macros that declare Tandem's libraries, programs and tests, each with the right flags."""
 
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 load(":benchmark_test.bzl", "benchmark_test")
+load(":precompiled_header.bzl", "precompiled")
 load(":unified_source.bzl", "unify")
 
-_COPTS = ["-std=c++20"]
+COPTS = ["-std=c++20"]
 
-# Optimising test bodies takes far longer than running them.
-_TEST_COPTS = ["-O0", "-U_FORTIFY_SOURCE"]
+# Tests are not optimised, since optimising their bodies takes far longer than running them.
+TEST_COPTS = COPTS + ["-O0", "-U_FORTIFY_SOURCE"]
 
-def tandem_library(name, srcs = [], copts = [], deps = [], implementation_deps = [], private_hdrs = [], friends = None, **kwargs):
-    """A library whose headers are included as "tandem/<package>/<file>".
+_LIBRARY_HEADERS = precompiled("library_headers")
+_TEST_HEADERS = precompiled("test_headers")
+_NO_HEADERS = struct(copts = [], deps = [])
 
-    Its users cannot include `private_hdrs`, or the headers of `implementation_deps`. This package,
-    and those in `friends`, get them by also depending on NAME_private.
-    """
+def _library(name, copts, headers, srcs = [], deps = [], implementation_deps = [], private_hdrs = [], friends = None, **kwargs):
+    """Implements tandem_library, with the given `copts` and precompiled `headers`."""
     prefix = "tandem/" + native.package_name()
     if private_hdrs:
         cc_library(
@@ -30,19 +31,36 @@ def tandem_library(name, srcs = [], copts = [], deps = [], implementation_deps =
     cc_library(
         name = name,
         srcs = srcs,
-        copts = _COPTS + copts,
-        implementation_deps = implementation_deps + sources,
+        copts = copts + headers.copts,
+        implementation_deps = implementation_deps + sources + headers.deps,
         include_prefix = prefix,
         linkstatic = True,
         deps = deps,
         **kwargs
     )
 
-def tandem_binary(name, **kwargs):
-    """A program."""
+def tandem_library(name, copts = [], **kwargs):
+    """A cc_library whose headers are included as "tandem/<package>/<file>".
+
+    Its sources are compiled as one unit: see unified_source.bzl.
+
+    Args:
+      name: the target's name.
+      copts: further compiler flags. They may not suit the precompiled header, so a library that
+        has any is compiled without it.
+      **kwargs: the arguments of cc_library, and two more. `private_hdrs` are headers that the
+        library's users cannot include, just as they cannot include those of `implementation_deps`.
+        A target of this package, or of one in the visibility list `friends`, gets both kinds by
+        also depending on NAME_private.
+    """
+    _library(name, COPTS + copts, _NO_HEADERS if copts else _LIBRARY_HEADERS, **kwargs)
+
+def tandem_binary(name, deps = [], **kwargs):
+    """A cc_binary with the repository's compiler flags."""
     cc_binary(
         name = name,
-        copts = _COPTS,
+        copts = COPTS + _LIBRARY_HEADERS.copts,
+        deps = deps + _LIBRARY_HEADERS.deps,
         **kwargs
     )
 
@@ -64,7 +82,7 @@ def tandem_benchmark(name, deps = [], test_filter = ".", **kwargs):
     )
 
 def tandem_fuzzer(name, deps):
-    """A libFuzzer program from NAME.cc. Only --config=fuzz can link it; the rest compile it."""
+    """A libFuzzer program from NAME.cc. Only --config=fuzz links it; other builds compile it."""
     tandem_library(
         name = name + "_body",
         testonly = True,
@@ -81,14 +99,14 @@ def tandem_fuzzer(name, deps):
     )
 
 def tandem_double(name, srcs, deps, linkopts = [], **kwargs):
-    """A shared library that stands in for the one of that name."""
+    """A shared library that a test loads in place of the real library called `name`."""
     srcs, sources = unify(name, srcs)
     cc_binary(
         name = name,
         testonly = True,
         srcs = srcs,
         # LeakSanitizer crashes on the thread-local blocks that a loaded library gets otherwise.
-        copts = _COPTS + ["-fPIC", "-ftls-model=initial-exec"],
+        copts = COPTS + ["-fPIC", "-ftls-model=initial-exec"],
         linkopts = linkopts + ["-pthread", "-Wl,-soname," + name],
         linkshared = True,
         deps = deps + sources,
@@ -96,23 +114,17 @@ def tandem_double(name, srcs, deps, linkopts = [], **kwargs):
     )
 
 def tandem_test_library(name, **kwargs):
-    """Test cases that run in every test which depends on them."""
-    tandem_library(
-        name = name,
-        testonly = True,
-        alwayslink = True,
-        copts = _TEST_COPTS,
-        **kwargs
-    )
+    """A library of test cases or test helpers. Its cases run in every test that depends on it."""
+    _library(name, TEST_COPTS, _TEST_HEADERS, testonly = True, alwayslink = True, **kwargs)
 
 def tandem_test(name, srcs = [], deps = [], env = {}, tags = [], timeout = "moderate", **kwargs):
-    """A hermetic test: it sees no network but its own loopback interface."""
+    """A hermetic cc_test, which sees no network but its own loopback interface."""
     srcs, sources = unify(name, srcs)
     cc_test(
         name = name,
         srcs = srcs,
-        deps = deps + sources,
-        copts = _COPTS + _TEST_COPTS,
+        deps = deps + sources + _TEST_HEADERS.deps,
+        copts = TEST_COPTS + _TEST_HEADERS.copts,
         # The system's OpenMP runtime is not instrumented for TSan.
         env = {"OMP_NUM_THREADS": "1"} | env,
         size = "small",
