@@ -21,13 +21,13 @@ using ::testing::IsEmpty;
 TEST(BackwardTest, GradientsAccumulateAndNeverAliasEachOther) {
   const Variable a = Scalar(2);
   const Variable b = Scalar(3);
-  const Variable seed = Variable::Constant(Of({}, {10}));
+  const Variable seed = Variable::Constant(TensorOf({}, {10}));
   ASSERT_OK(autograd::Backward({{a + b, seed}}));
   ASSERT_OK(autograd::Backward({{a * b}, {a * a, seed}}));
   EXPECT_THAT(Grad(a), ElementsAre(53));
   EXPECT_THAT(Grad(b), ElementsAre(12));
   EXPECT_THAT(Values(seed), ElementsAre(10));
-  EXPECT_THAT(autograd::Backward({{a, Variable::Constant(Of({1}, {1}))}}),
+  EXPECT_THAT(autograd::Backward({{a, Variable::Constant(TensorOf({1}, {1}))}}),
               FailsWith(StatusCode::kInvalidArgument,
                         "float32\\[1\\] on cpu cannot be"));
 }
@@ -51,7 +51,7 @@ TEST(BackwardTest, OnlyWhatLeadsToTheInputsRuns) {
   const Variable b = Scalar(3);
   // This node returns an invalid gradient, so any pass that runs it fails.
   const Variable pruned =
-      Tap::On(b, [](const auto&, const auto&) { return Variable(); });
+      BackwardProbe::On(b, [](const auto&, const auto&) { return Variable(); });
   const Variable middle = a * a;
   const Variable loss = middle * pruned;
   ASSERT_OK_AND_ASSIGN(
@@ -129,7 +129,7 @@ TEST(BackwardTest, AChangeInPlaceIsAnErrorThatNamesTheOperation) {
 
   const Variable y = Exp(x);
   const Variable total = Sum(y);
-  ASSERT_OK(y.value().Slice(0, 1, 2)->CopyFrom(Of({1}, {0})));
+  ASSERT_OK(y.value().Slice(0, 1, 2)->CopyFrom(TensorOf({1}, {0})));
   EXPECT_THAT(Backward(total), changed("backward of Exp"));
   EXPECT_THAT(Sum(y).status(),
               changed("^Sum: .* that Exp made has been changed"));
@@ -158,7 +158,7 @@ TEST(BackwardTest, MemoryComesFromTheOperandsAllocatorAndIsFreedAsThePassGoes) {
   const Variable x = Variable::Parameter(
       Tensor::Zeros({100}, DType::kFloat32, allocator).value());
   size_t live_bytes_at_last_node = 0;
-  Variable y = Tap::On(x, [&](const auto&, const Variable& gradient) {
+  Variable y = BackwardProbe::On(x, [&](const auto&, const Variable& gradient) {
     live_bytes_at_last_node = allocator.stats().live_bytes;
     return gradient;
   });
@@ -191,7 +191,7 @@ TEST(BackwardTest, PassesOnSeveralThreadsShareAGraphAndItsParameters) {
 TEST(BackwardTest, APassRunsInTheBackground) {
   const Variable x = Scalar(3);
   Promise<> go;
-  const Variable y = Tap::On(
+  const Variable y = BackwardProbe::On(
       x, [may_continue = go.future()](const auto&, const Variable& gradient) {
         may_continue.Wait().IgnoreError();
         return gradient;
@@ -220,7 +220,7 @@ TEST(BackwardTest, LongChainsAreFreedInConstantStack) {
 
 // A parameter's name must not be able to inject DOT syntax into ToGraphviz.
 TEST(BackwardTest, APictureKeepsNamesAsText) {
-  const Variable x = Variable::Parameter(Of({}, {1}), "\"];\\N\n&lt;");
+  const Variable x = Variable::Parameter(TensorOf({}, {1}), "\"];\\N\n&lt;");
   EXPECT_EQ(
       autograd::ToGraphviz({Exp(x)}),
       "digraph backward {\n  n0 [label=\"Exp\", shape=box];\n  n0 -> n1;\n"
@@ -243,7 +243,8 @@ class ExpAndProduct final : public autograd::Function {
     if (x.size() != 2) throw std::runtime_error("two, please");
     const Variable exp = Exp(x[0]);
     context.saved = {x[0], x[1], exp};
-    return Variables{exp, x[0] * x[1], Variable::Constant(Of<int>({}, {2}))};
+    return Variables{exp, x[0] * x[1],
+                     Variable::Constant(TensorOf<int>({}, {2}))};
   }
 
   absl::StatusOr<InputGradients> Backward(
@@ -261,8 +262,8 @@ class ExpAndProduct final : public autograd::Function {
 };
 
 TEST(FunctionTest, HasSeveralResultsAndASecondDerivativeOnlyIfItSaysSo) {
-  const std::vector<Tensor> inputs = {Of<double>({2}, {0.5, -1}),
-                                      Of<double>({2}, {2, 3})};
+  const std::vector<Tensor> inputs = {TensorOf<double>({2}, {0.5, -1}),
+                                      TensorOf<double>({2}, {2, 3})};
   for (const bool has_second_derivative : {false, true}) {
     for (const bool uses_both : {false, true}) {
       const auto function = [&](absl::Span<const Variable> x) {
@@ -284,11 +285,12 @@ TEST(FunctionTest, ItsErrorsAndWrongGradientsAreNamed) {
   EXPECT_THAT(Call(std::make_unique<ExpAndProduct>(false), {x})[2].status(),
               FailsWith(StatusCode::kUnknown, "^ExpAndProduct: .*two, please"));
   EXPECT_THAT(
-      Backward(Tap::On(
+      Backward(BackwardProbe::On(
           x, [](const auto&, const Variable& g) { return Reshape(g, {1}); })),
-      FailsWith(StatusCode::kInvalidArgument,
-                "backward of Tap: it gave float32\\[1\\] on cpu as the "
-                "gradient of input 0"));
+      FailsWith(
+          StatusCode::kInvalidArgument,
+          "backward of BackwardProbe: it gave float32\\[1\\] on cpu as the "
+          "gradient of input 0"));
 }
 
 TEST(CheckpointTest, KeepsOnlyItsInputAndRecomputesOnce) {
@@ -335,7 +337,7 @@ TEST(CheckpointTest, AParameterChangedBeforeTheSecondCallIsAnError) {
       Checkpoint([&](const Variable& x) { return Exp(shift(x)); }, Scalar(1));
   const Variable nested = Checkpoint(
       [&](const Variable& x) { return Exp(Checkpoint(shift, x)); }, Scalar(1));
-  ASSERT_OK(w.value().CopyFrom(Of({}, {5.F})));
+  ASSERT_OK(w.value().CopyFrom(TensorOf({}, {5.F})));
   for (const Variable& loss : {direct, nested}) {
     EXPECT_THAT(Backward(loss),
                 FailsWith(StatusCode::kFailedPrecondition, "changed in place"));
@@ -371,8 +373,8 @@ TEST(CheckpointTest, APassInsideOrNoFunctionIsRefused) {
 }
 
 TEST(BackwardTest, AReshapeThatCopiesIsNoView) {
-  const Variable flat =
-      Reshape(Transpose(Variable::Parameter(Of({2, 2}, {1, 2, 3, 4}))), {4});
+  const Variable flat = Reshape(
+      Transpose(Variable::Parameter(TensorOf({2, 2}, {1, 2, 3, 4}))), {4});
   ASSERT_OK(Backward(Sum(flat)));
   EXPECT_THAT(Backward(Sum(flat)), FailsWith(StatusCode::kFailedPrecondition,
                                              "Reshape.*keep_graph"));

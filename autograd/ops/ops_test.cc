@@ -30,7 +30,7 @@ auto Near(const std::vector<double>& values, double tolerance = 1e-6) {
 // Returns a float32 constant on the CPU.
 Variable Const(absl::Span<const int64_t> shape,
                const std::vector<float>& values) {
-  return Variable::Constant(Of(shape, values));
+  return Variable::Constant(TensorOf(shape, values));
 }
 
 // A function whose derivatives are to be checked, and the shapes of its inputs.
@@ -49,7 +49,7 @@ std::map<std::string, Case> EveryOperation() {
     return Case{{std::move(a), std::move(b)},
                 [](Inputs x) { return MatMul(x[0], x[1]); }};
   };
-  const Tensor indices = Of<int64_t>({2, 2}, {2, 0, 2, 1});
+  const Tensor indices = TensorOf<int64_t>({2, 2}, {2, 0, 2, 1});
   return {
       {"Add", {{{2, 1, 3}, {2, 1}}, [](Inputs x) { return x[0] + x[1]; }}},
       {"Subtract", {{{3}, {2, 3}}, [](Inputs x) { return x[0] - x[1]; }}},
@@ -173,7 +173,7 @@ TEST(GradientTest, RandomGraphs) {
 }
 
 TEST(GradientTest, TheCheckFindsAWrongDerivativeOfEitherOrder) {
-  const Tensor x = Of<double>({2}, {0.5, 2});
+  const Tensor x = TensorOf<double>({2}, {0.5, 2});
   EXPECT_THAT(GradCheck([](Inputs in) { return in[0] * in[0].Detach(); }, {x}),
               FailsWith(StatusCode::kFailedPrecondition,
                         "order 1, element 0 of input 0"));
@@ -210,7 +210,7 @@ TEST(ValueTest, ShapesAndSums) {
               ElementsAre(1, 4, 2, 5, 3, 6));
   EXPECT_THAT(Values(autograd::Concatenate({Slice(x, 1, 2, 3), x}, -1)),
               ElementsAre(3, 1, 2, 3, 6, 4, 5, 6));
-  EXPECT_THAT(Values(Embedding(x, Of<int64_t>({2}, {1, 1}))),
+  EXPECT_THAT(Values(Embedding(x, TensorOf<int64_t>({2}, {1, 1}))),
               ElementsAre(4, 5, 6, 4, 5, 6));
   EXPECT_THAT(Values(Sum(x, {0})), ElementsAre(5, 7, 9));
   EXPECT_THAT(Values(Mean(x, {-1})), Near({2, 5}));
@@ -228,7 +228,7 @@ TEST(ValueTest, ALongSumInFloat32KeepsItsSmallTerms) {
 TEST(ValueTest, MatMulTakesAnyStrides) {
   for (const Variable& x :
        {Const({2, 3}, {1, 2, 3, 4, 5, 6}),
-        Variable::Constant(Of<double>({2, 3}, {1, 2, 3, 4, 5, 6}))}) {
+        Variable::Constant(TensorOf<double>({2, 3}, {1, 2, 3, 4, 5, 6}))}) {
     EXPECT_THAT(Values(MatMul(x, Transpose(x))), ElementsAre(14, 32, 32, 77));
     EXPECT_THAT(Values(MatMul(Slice(x, 1, 1, 3), Slice(x, 1, 0, 1))),
                 ElementsAre(14, 29));
@@ -242,28 +242,29 @@ TEST(ValueTest, MatMulTakesAnyStrides) {
 }
 
 TEST(ValueTest, SoftmaxStaysFiniteOnHugeAndMaskedLogits) {
-  const Variable x = Variable::Parameter(Of({2, 2}, {1000, -INFINITY, 5, 5}));
+  const Variable x =
+      Variable::Parameter(TensorOf({2, 2}, {1000, -INFINITY, 5, 5}));
   EXPECT_THAT(Values(Softmax(x)), ElementsAre(1, 0, 0.5, 0.5));
-  const Variable loss = CrossEntropy(x, Of<int64_t>({2}, {0, 1}));
+  const Variable loss = CrossEntropy(x, TensorOf<int64_t>({2}, {0, 1}));
   EXPECT_THAT(Values(loss), Near({std::log(2.0) / 2}));
   ASSERT_OK(Backward(loss));
   EXPECT_THAT(Grad(x), Near({0, 0, 0.25, -0.25}));
-  EXPECT_THAT(Values(CrossEntropy(x, Of<int64_t>({2}, {-100, 1}), -100)),
+  EXPECT_THAT(Values(CrossEntropy(x, TensorOf<int64_t>({2}, {-100, 1}), -100)),
               Near({std::log(2.0)}));
 }
 
 TEST(ErrorTest, NamesTheOperationAndTheValues) {
-  const Variable pair = Variable::Parameter(Of({2}, {1, 2}));
-  const Variable row = Variable::Parameter(Of({1, 3}, {1, 2, 3}));
+  const Variable pair = Variable::Parameter(TensorOf({2}, {1, 2}));
+  const Variable row = Variable::Parameter(TensorOf({1, 3}, {1, 2, 3}));
   const Allocator on_streams =
       allocator::CachingAllocator::Create(Device::HostStreams()).value();
-  const Tensor three = Of<int64_t>({1}, {3});
+  const Tensor three = TensorOf<int64_t>({1}, {3});
   for (
       const auto& [result, message] :
       std::vector<std::pair<Variable, std::string>>{
           {Sum(MatMul(row, Relu(pair + row))),
            "Add: float32[2] and float32[1, 3] do not broadcast"},
-          {pair * Variable::Constant(Of<double>({}, {1})),
+          {pair * Variable::Constant(TensorOf<double>({}, {1})),
            "Multiply: float32[2] and float64[] differ in type"},
           {pair - CopyTo(pair, on_streams),
            "Subtract: float32[2] on cpu and float32[2] on host streams are on"},
@@ -314,7 +315,7 @@ TEST(ErrorTest, NamesTheOperationAndTheValues) {
 // parameter with no gradient stays unchanged.
 template <typename Optimizer, typename Options>
 double ValueAfterThreeSteps(const Options& options) {
-  const Variable x = Variable::Parameter(Of<double>({}, {1}));
+  const Variable x = Variable::Parameter(TensorOf<double>({}, {1}));
   const Variable unused = Scalar(5);
   Optimizer optimizer({x, unused}, options);
   for (int step = 0; step < 3; ++step) {
@@ -344,10 +345,11 @@ TEST(OptimizerTest, ADecayTooSmallToScaleByStillCounts) {
   const Variable x = Scalar(1);
   Sgd sgd({x}, {.learning_rate = 1, .weight_decay = 0x1p-26});
   // Without the decay, 1 - gradient is a tie that rounds back to 1.
-  ASSERT_OK(sgd.Step({Of({}, {0x1p-25F})}));
+  ASSERT_OK(sgd.Step({TensorOf({}, {0x1p-25F})}));
   EXPECT_THAT(Values(x), ElementsAre(1 - 0x1p-24));
-  EXPECT_THAT(sgd.Step({Of({1}, {1})}), FailsWith(StatusCode::kInvalidArgument,
-                                                  "cannot be the gradient"));
+  EXPECT_THAT(
+      sgd.Step({TensorOf({1}, {1})}),
+      FailsWith(StatusCode::kInvalidArgument, "cannot be the gradient"));
 }
 
 TEST(OptimizerTest, MovesNothingAfterAnError) {

@@ -30,15 +30,15 @@ inline Tensor CopyOf(const Tensor& tensor, const Allocator& allocator) {
 
 // Returns a tensor of `shape` that holds `values`.
 template <typename T = float>
-Tensor Of(absl::Span<const int64_t> shape, const std::vector<T>& values,
-          const Allocator& allocator = {}) {
+Tensor TensorOf(absl::Span<const int64_t> shape, const std::vector<T>& values,
+                const Allocator& allocator = {}) {
   return CopyOf(*Tensor::Borrow(absl::MakeSpan(values)).Reshape(shape),
                 allocator);
 }
 
 // Returns a float32 parameter of shape [].
 inline Variable Scalar(float value, const Allocator& allocator = {}) {
-  return Variable::Parameter(Of({}, {value}, allocator));
+  return Variable::Parameter(TensorOf({}, {value}, allocator));
 }
 
 // Returns a tensor of uniform random numbers from -1 to 1.
@@ -76,19 +76,19 @@ inline std::vector<double> Grad(const Variable& parameter) {
 
 // An identity operation whose backward step calls `body`, so that a test can
 // observe, delay, replace or fail a gradient at a chosen point of a graph.
-class Tap final : public autograd::Function {
+class BackwardProbe final : public autograd::Function {
  public:
   // Receives the result's gradient, and returns the input's.
   using Body = std::function<Variable(const BackwardContext&, const Variable&)>;
 
   // Returns a copy of `x` whose gradient passes through `body`.
   static Variable On(const Variable& x, Body body) {
-    return Call(std::make_unique<Tap>(std::move(body)), {x})[0];
+    return Call(std::make_unique<BackwardProbe>(std::move(body)), {x})[0];
   }
 
-  explicit Tap(Body body) : body_(std::move(body)) {}
+  explicit BackwardProbe(Body body) : body_(std::move(body)) {}
 
-  std::string_view name() const override { return "Tap"; }
+  std::string_view name() const override { return "BackwardProbe"; }
   absl::StatusOr<Variables> Forward(
       ForwardContext& /*context*/, absl::Span<const Variable> inputs) override {
     return Variables{inputs[0] * 1.0};

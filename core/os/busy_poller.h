@@ -14,29 +14,30 @@ namespace tandem {
 // short spell of polling pays, since waking an idle core takes longer than a
 // whole request on one host.
 //
-//   busy_poller.Begin();
-//   while (!HasMessage() && busy_poller.Continue()) {}
+//   busy_poller.StartPolling();
+//   while (!HasMessage() && busy_poller.YieldAndKeepPolling()) {}
 //   if (!HasMessage()) SleepUntilMessage();
 //
 // On a busy core the opposite holds: yielding between polls gives away a whole
 // time slice, whereas a sleeping thread would be woken at once. So after a
-// yield that took long, the poller backs off: for a while, Begin does nothing.
+// yield that took long, the poller backs off: for a while, StartPolling does
+// nothing.
 //
 // Thread-compatible.
 class BusyPoller {
  public:
-  // `duration` is how long polling lasts after each call to Begin.
+  // `duration` is how long polling lasts after each call to StartPolling.
   explicit BusyPoller(absl::Duration duration) : duration_(duration) {}
 
   // Starts or extends a spell of polling, unless the poller is backing off.
   // Call it when a message is likely to come soon.
-  void Begin() {
+  void StartPolling() {
     if (back_off_until_.Expired()) poll_until_ = Deadline::After(duration_);
   }
 
   // Returns false if the spell is over, and the caller should sleep. Otherwise
   // yields to other threads and returns true, and the caller should poll again.
-  bool Continue() {
+  bool YieldAndKeepPolling() {
     if (poll_until_.Expired()) return false;
     const Stopwatch yield_timer;
     sched_yield();

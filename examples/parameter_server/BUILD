@@ -3,7 +3,7 @@ load("//tools/build:defs.bzl", "tandem_binary")
 tandem_binary(
     name = "parameter_server",
     srcs = ["main.cc"],
-    visibility = ["//tests:__pkg__"],
+    visibility = ["//tests:__subpackages__"],
     deps = [
         "//autograd",
         "//autograd/ddp",

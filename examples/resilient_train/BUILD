@@ -3,7 +3,7 @@ load("//tools/build:defs.bzl", "tandem_binary")
 tandem_binary(
     name = "resilient_train",
     srcs = ["main.cc"],
-    visibility = ["//tests:__pkg__"],
+    visibility = ["//tests:__subpackages__"],
     deps = [
         "//autograd",
         "//autograd/ddp",

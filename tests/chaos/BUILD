@@ -1,6 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_test", "tandem_test_library")
 
-# Seeded runs of random operations, with a fault at a random moment. For many, as docs/testing.md says:
+# Seeded runs of random operations, with a fault at a random moment. For many, as docs/guides/testing.md says:
 #   tools/bazel run //tests/chaos -- --seeds=300
 tandem_test(
     name = "chaos",

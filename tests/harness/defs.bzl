@@ -1,4 +1,4 @@
-"""Tests whose ranks are real processes. docs/testing.md is the guide."""
+"""Tests whose ranks are real processes. docs/guides/testing.md is the guide."""
 
 load("@rules_cc//cc:defs.bzl", "cc_test")
 

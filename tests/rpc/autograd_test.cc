@@ -57,7 +57,7 @@ void RegisterLayers(Worker& worker) {
           return client.Call<Variable>(next, "scale", y, route, action);
         }
         return Future<Variable>(
-            Tap::On(y, [=](const auto&, const Variable& gradient) {
+            BackwardProbe::On(y, [=](const auto&, const Variable& gradient) {
               if (action == "throw") throw std::runtime_error("boom");
               if (action == "hold") {
                 latches.Open("holding");
@@ -69,14 +69,15 @@ void RegisterLayers(Worker& worker) {
   // "witness" is the identity. Its backward step opens the latch
   // "<worker> ran", and "<worker> stopped" if its pass then fails.
   worker.Register("witness", [=](const Variable& x) {
-    return Tap::On(x, [=](const auto& step, const Variable& gradient) {
-      step.pass.AddFinalCallback([=](const absl::Status& status) {
-        if (!status.ok()) latches.Open(name + " stopped");
-        return absl::OkStatus();
-      });
-      latches.Open(name + " ran");
-      return gradient;
-    });
+    return BackwardProbe::On(
+        x, [=](const auto& step, const Variable& gradient) {
+          step.pass.AddFinalCallback([=](const absl::Status& status) {
+            if (!status.ok()) latches.Open(name + " stopped");
+            return absl::OkStatus();
+          });
+          latches.Open(name + " ran");
+          return gradient;
+        });
   });
   // "own" creates a context, and calls "scale" in it on `first` and along
   // `route`. It then opens "owning", and runs the backward pass once "proceed"
@@ -251,8 +252,9 @@ TEST(DistributedAutogradTest, NoDerivativeIsLostInSilence) {
 
 TEST(DistributedAutogradTest, ARemoteErrorNamesItsWorker) {
   const Job job = StartJob<RegisterLayers>({.size = 3});
-  for (const auto& [route, pattern] : {std::pair(Route(), "worker1.*Tap.*boom"),
-                                       {Route{2}, "worker2.*Tap.*boom"}}) {
+  for (const auto& [route, pattern] :
+       {std::pair(Route(), "worker1.*BackwardProbe.*boom"),
+        {Route{2}, "worker2.*BackwardProbe.*boom"}}) {
     const ScopedContext context(job.runtime());
     EXPECT_THAT(context.Backward(Scale(job, Scalar(5), 1, route, "throw")),
                 FailsWith(StatusCode::kUnknown, pattern));
@@ -271,12 +273,13 @@ TEST(DistributedAutogradTest, AnErrorStopsEveryWorkerPassAndWaitsForNone) {
   // 3 is busy with a node when the pass fails.
   const Variable early =
       witness(Scalar(1)) + Scale(job, Scalar(1), 3, {}, "hold");
-  const Variable late = Tap::On(Scale(job, witness(Scalar(1)), 1, {}, "throw"),
-                                [&](const auto&, const Variable& gradient) {
-                                  EXPECT_OK(job.Await("worker2 ran"));
-                                  EXPECT_OK(job.Await("holding"));
-                                  return gradient;
-                                });
+  const Variable late =
+      BackwardProbe::On(Scale(job, witness(Scalar(1)), 1, {}, "throw"),
+                        [&](const auto&, const Variable& gradient) {
+                          EXPECT_OK(job.Await("worker2 ran"));
+                          EXPECT_OK(job.Await("holding"));
+                          return gradient;
+                        });
   EXPECT_THAT(context.Backward(late + early),
               FailsWith(StatusCode::kUnknown, "worker1.*boom"));
   EXPECT_OK(job.Await("worker2 stopped"));

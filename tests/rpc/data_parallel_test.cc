@@ -72,7 +72,8 @@ absl::StatusOr<Numbers> Train(const Worker& worker, int steps,
 void RegisterTrainers(Worker& worker) {
   const Variable shared = Scalar(3);
   worker.Register("scale", [shared](const Variable& x, bool fails) {
-    return Tap::On(x * shared, [fails](const auto&, const Variable& gradient) {
+    return BackwardProbe::On(x * shared, [fails](const auto&,
+                                                 const Variable& gradient) {
       return fails ? Variable::Failed(absl::DataLossError("boom")) : gradient;
     });
   });

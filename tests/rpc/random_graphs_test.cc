@@ -94,7 +94,7 @@ absl::StatusOr<Variables> Evaluate(const Program& program, Variables values,
     }
   }
   const Variable first = any();
-  const Variable tapped = Tap::On(
+  const Variable tapped = BackwardProbe::On(
       first + environment.parameter,
       [hook = environment.on_backward](const auto&, const Variable& gradient) {
         hook();
@@ -224,11 +224,11 @@ TEST_P(RandomGraphsTest, EndInAnInjectedError) {
         TimedBackward(context,
                       DistributedLoss(
                           job, {static_cast<uint64_t>(seed), kDepth, faulty})),
-        FailsWith(
-            absl::StatusCode::kUnknown,
-            worker == 0
-                ? "^backward of Tap.*boom"
-                : absl::StrFormat("worker%d: backward of Tap.*boom", worker)));
+        FailsWith(absl::StatusCode::kUnknown,
+                  worker == 0 ? "^backward of BackwardProbe.*boom"
+                              : absl::StrFormat(
+                                    "worker%d: backward of BackwardProbe.*boom",
+                                    worker)));
   }
   EXPECT_EQ(job.CountContexts(), 0);
 }

@@ -4,7 +4,7 @@ load("//tools/build:defs.bzl", "tandem_binary")
 tandem_binary(
     name = "rpc_bench",
     srcs = ["main.cc"],
-    visibility = ["//tests:__pkg__"],
+    visibility = ["//tests:__subpackages__"],
     deps = [
         "//autograd:variable",
         "//autograd/distributed",

@@ -68,7 +68,7 @@ void Network::Run(Listener& listener) {
   Deadline timer_deadline = Deadline::Never();
   BusyPoller busy_poller(kBusyPollTime);
   while (!is_stopping_) {
-    const bool is_busy_polling = busy_poller.Continue();
+    const bool is_busy_polling = busy_poller.YieldAndKeepPolling();
     if (timer_deadline.Expired()) timer_deadline = listener.OnTimer();
     const int count =
         epoll_wait(epoll_.get(), events.data(), events.size(),
@@ -93,7 +93,7 @@ void Network::Run(Listener& listener) {
       link.Close();
       listener.OnClosed(peer, status);
     }
-    if (count > 0) busy_poller.Begin();
+    if (count > 0) busy_poller.StartPolling();
   }
 }
 

@@ -45,8 +45,8 @@ class SocketConnection final : public StoreConnection {
   // the same host often arrives sooner than a sleeping thread can be woken.
   void BusyPollForReply() {
     pollfd input = {socket_.get(), POLLIN};
-    busy_poller_.Begin();
-    while (poll(&input, 1, 0) == 0 && busy_poller_.Continue()) {
+    busy_poller_.StartPolling();
+    while (poll(&input, 1, 0) == 0 && busy_poller_.YieldAndKeepPolling()) {
     }
   }
 

@@ -294,8 +294,8 @@ class Server final : public TcpStoreServer {
   // has been ready for protocol::kBusyPollTime.
   void ServeBurst() {
     io_.run_one();
-    for (busy_poller_.Begin(); busy_poller_.Continue();) {
-      if (io_.poll() > 0) busy_poller_.Begin();
+    for (busy_poller_.StartPolling(); busy_poller_.YieldAndKeepPolling();) {
+      if (io_.poll() > 0) busy_poller_.StartPolling();
     }
   }
 

@@ -75,7 +75,8 @@ Numbers Train(const Allocator& allocator, const ProcessGroup* group,
   };
   autograd::Sgd sgd(p, {.learning_rate = 0.5, .momentum = 0.5});
   std::mt19937 shared(99);
-  const Tensor labels = Of<int64_t>({12}, {0, 1, 2, 2, 1, 0, 0, 0, 1, 1, 2, 2});
+  const Tensor labels =
+      TensorOf<int64_t>({12}, {0, 1, 2, 2, 1, 0, 0, 0, 1, 1, 2, 2});
   for (int step = 0; step < 4; ++step) {
     const Variable x =
         Slice(Variable::Constant(Random<float>({12, 60}, shared)), 0,
@@ -175,7 +176,7 @@ absl::StatusOr<std::vector<Numbers>> UseParametersInManyWays(
   // Rank 1 runs two nested passes that reach p[0] before the outer pass does.
   // The first launches the bucket, so the other two gradients arrive late.
   const Variable nesting =
-      Tap::On(p[0], [&](const auto&, const Variable& gradient) {
+      BackwardProbe::On(p[0], [&](const auto&, const Variable& gradient) {
         const autograd::GradScope scope;
         for (int i = 0; i < 2 * rank; ++i) EXPECT_OK(Backward(p[0] * 100));
         return gradient;
@@ -259,10 +260,11 @@ absl::Status InjectFaultOnRankOne(const Player& player, Fault fault) {
                       return autograd::ddp::CompressToFloat16(group, bucket);
                     });
   const auto loss = [&] {
-    return Tap::On(model.p[0], [&](const auto&, const Variable& gradient) {
-      throw_if(Fault::kNodeThrows);
-      return gradient;
-    });
+    return BackwardProbe::On(model.p[0],
+                             [&](const auto&, const Variable& gradient) {
+                               throw_if(Fault::kNodeThrows);
+                               return gradient;
+                             });
   };
   TANDEM_RETURN_IF_ERROR(Backward(loss()));
   TANDEM_RETURN_IF_ERROR(player.store()->Barrier("stepped", 3, kPatience));
@@ -287,7 +289,7 @@ TEST_P(BackendTest, ARankThatLeavesOrFailsIsAPromptErrorOnAll) {
             "did not call Join.* on rank 1"},
            {Fault::kBadLoss, StatusCode::kCancelled, "rank 1 .*Slice: float32"},
            {Fault::kNodeThrows, StatusCode::kCancelled,
-            "rank 1 .*backward of Tap.*boom"},
+            "rank 1 .*backward of BackwardProbe.*boom"},
            {Fault::kHookThrows, StatusCode::kCancelled, "rank 1 .*boom"}}) {
     const auto outcomes = Play<InjectFaultOnRankOne>(3, fault);
     EXPECT_THAT((std::vector{outcomes[0], outcomes[2]}),
@@ -427,8 +429,9 @@ absl::StatusOr<std::vector<Numbers>> ApplyCollectives(const Player& player) {
                 Pointwise(DoubleNear(1e-12), Values(result)));
     const Numbers counting = {10.0 * rank + 1, 10.0 * rank + 2,
                               10.0 * rank + 3};
-    values.push_back(Values(apply(Slice(
-        Variable::Constant(Of({3}, counting, player.allocator)), 0, 0, rows))));
+    values.push_back(Values(apply(
+        Slice(Variable::Constant(TensorOf({3}, counting, player.allocator)), 0,
+              0, rows))));
   }
 
   // A plain collective that overwrites a Variable's value must be detected.

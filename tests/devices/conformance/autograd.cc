@@ -26,8 +26,8 @@ class AutogradTest : public DeviceTest {
 };
 
 TEST_F(AutogradTest, CombineAddsScalesFillsConvertsAndCopies) {
-  const Tensor x = Of({2, 3}, {1, 2, 3, 4, 5, 2049}, allocator_);
-  const Tensor out = Of({3, 2}, {0, 0, 0, 0, 0, 0}, allocator_);
+  const Tensor x = TensorOf({2, 3}, {1, 2, 3, 4, 5, 2049}, allocator_);
+  const Tensor out = TensorOf({3, 2}, {0, 0, 0, 0, 0, 0}, allocator_);
   ASSERT_OK(kernels::Combine(*out.Slice(1, 1, 2), {}, 7, default_stream_));
   ASSERT_OK(kernels::Combine(out, {{2, out}, {-1, *x.Transpose(0, 1)}}, 0,
                              default_stream_));
@@ -45,7 +45,7 @@ TEST_F(AutogradTest, CombineAddsScalesFillsConvertsAndCopies) {
   EXPECT_THAT(kernels::Combine(out, {{1, x}}, 0, default_stream_),
               FailsWith(StatusCode::kInvalidArgument,
                         "float32\\[2, 3\\] does not fit"));
-  EXPECT_THAT(kernels::Combine(Of({}, {1}), {}, 0, default_stream_),
+  EXPECT_THAT(kernels::Combine(TensorOf({}, {1}), {}, 0, default_stream_),
               FailsWith(StatusCode::kInvalidArgument, "a tensor is on cpu"));
 }
 
@@ -93,7 +93,7 @@ class Loss final : public autograd::Function {
 };
 
 TEST_F(AutogradTest, ACustomFunctionTrains) {
-  const Variable x = Variable::Parameter(Of({3}, {-1, 0, 9}, allocator_));
+  const Variable x = Variable::Parameter(TensorOf({3}, {-1, 0, 9}, allocator_));
   autograd::Sgd sgd({x}, {.learning_rate = 0.5, .momentum = 0.2});
   for (int step = 0; step < 30; ++step) {
     const StreamScope scope(step % 2 == 0 ? stream_ : other_);
@@ -112,7 +112,7 @@ TEST_F(AutogradTest, BackwardStepsGoOnTheirForwardStreamsAndAllAreWaitedFor) {
   std::optional<Stall> stall;
   const auto branch = [&](const Stream& stream, double factor) {
     const StreamScope scope(stream);
-    return Tap::On(
+    return BackwardProbe::On(
         x, [&, stream, factor](const auto& context, const Variable& gradient) {
           EXPECT_EQ(context.stream, stream);
           if (stream == other_) stall.emplace(stream);

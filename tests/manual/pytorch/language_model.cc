@@ -116,9 +116,10 @@ absl::Status TrainAndReport(const Allocator& allocator) {
 
   autograd::Adam adam(parameters, {.learning_rate = 0.01});
   for (int step = 0; step < 5; ++step) {
-    const Variable loss = Loss(
-        weights, Of({kBatch, kLength + 1}, words),
-        Variable::Constant(Of({kLength, kLength}, causal_mask, allocator)));
+    const Variable loss =
+        Loss(weights, TensorOf({kBatch, kLength + 1}, words),
+             Variable::Constant(
+                 TensorOf({kLength, kLength}, causal_mask, allocator)));
     TANDEM_RETURN_IF_ERROR(Backward(loss));
     report["losses"].push_back(Values(loss)[0]);
     for (const auto& [name, weight] : weights) {
