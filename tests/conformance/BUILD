@@ -65,9 +65,19 @@ tandem_test_library(
     ],
 )
 
+# The suite on the backends that need no GPU.
+#
+# An ordinary build runs every pair of a backend and a device. The sanitizers share the pairs, here
+# and in gpu_test, so that each case runs on each backend and each device under both sanitizers, and
+# on each pair under at least one.
 tandem_test(
     name = "host_test",
     timeout = "long",
+    args = select({
+        "//tools/build:asan": ["--gtest_filter=-*/ShmOnHostStreams:*/Gloo"],
+        "//tools/build:tsan": ["--gtest_filter=-*/Shm:*/GlooOnHostStreams"],
+        "//conditions:default": [],
+    }),
     deps = [
         ":conformance",
         ":data_parallel",
@@ -101,6 +111,11 @@ tandem_test_library(
 tandem_test(
     name = "gpu_test",
     timeout = "long",
+    args = select({
+        "//tools/build:asan": ["--gtest_filter=-*/ShmOnGpu"],
+        "//tools/build:tsan": ["--gtest_filter=-*/GlooOnGpu"],
+        "//conditions:default": [],
+    }),
     data = [
         "//tests/cuda_double:libcuda.so.1",
         "//tests/nccl_double:libnccl.so.2",

@@ -10,6 +10,19 @@ tandem_library(
     alwayslink = True,
 )
 
+# Which sanitizer the build uses, if any. The configurations in .bazelrc set it.
+config_setting(
+    name = "asan",
+    define_values = {"tandem_sanitizer": "address"},
+    visibility = ["//:internal"],
+)
+
+config_setting(
+    name = "tsan",
+    define_values = {"tandem_sanitizer": "thread"},
+    visibility = ["//:internal"],
+)
+
 config_setting(
     name = "precompiled_headers",
     define_values = {"tandem_precompiled_headers": "1"},
