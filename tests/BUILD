@@ -1,6 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_test")
 
-# Scenarios with ranks as real processes.
+# Tests of process groups whose ranks are real processes, and of the harness that starts them.
 tandem_test(
     name = "distributed_test",
     srcs = [
@@ -21,7 +21,7 @@ tandem_test(
     ],
 )
 
-# The programs, run as their users run them.
+# Tests of the launcher, the tools and the examples, which run them as their users do.
 tandem_test(
     name = "programs_test",
     srcs = [

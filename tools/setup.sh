@@ -46,10 +46,12 @@ install_packages() {
   return 1
 }
 
+# Prints the path of micromamba, mamba or conda.
 find_conda() {
   type -P micromamba || type -P mamba || type -P conda
 }
 
+# Installs the conda-forge packages "${@:2}" into the folder $1, unless they are there already.
 create_conda_prefix() {
   local prefix=$1 conda
   shift

@@ -90,8 +90,9 @@ class Space {
   // Returns whether `bytes` more memory fit the limit, after calling `trim` if
   // they do not fit at first.
   bool MakeRoom(size_t bytes, Trimmer trim) const {
-    if (bytes <= limit_bytes_ && bytes > headroom_bytes())
+    if (bytes <= limit_bytes_ && bytes > headroom_bytes()) {
       trim(limit_bytes_ - bytes);
+    }
     return bytes <= headroom_bytes();
   }
 

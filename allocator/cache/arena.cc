@@ -50,8 +50,9 @@ std::vector<Event> Arena::PendingEvents() const {
   const auto add = [&](size_t /*size*/, const PendingUses& uses) {
     for (const PendingUse& use : uses) events.push_back(use.end);
   };
-  for (const DeferredFree& deferred : deferred_frees_)
+  for (const DeferredFree& deferred : deferred_frees_) {
     add(deferred.range->size(), deferred.uses);
+  }
   order_.ForEachPending(add);
   return events;
 }
@@ -61,8 +62,9 @@ std::string Arena::DescribeShortage(size_t live_bytes) const {
   const auto add = [&](size_t size, const PendingUses& uses) {
     if (!AllDone(uses)) pending_bytes += size;
   };
-  for (const DeferredFree& deferred : deferred_frees_)
+  for (const DeferredFree& deferred : deferred_frees_) {
     add(deferred.range->size(), deferred.uses);
+  }
   order_.ForEachPending(add);
   const size_t limit = space_->limit_bytes();
   const size_t unit = space_->unit();

@@ -56,8 +56,9 @@ inline Cache::Block* Cache::NewBlock(Arena::Range* range, size_t bytes,
   block->id = ++last_id_;
   block->stream_id = stream_id;
   if (recording_) recording_->Add(EventFor(*block, /*is_free=*/false));
-  if (bytes_freed_by_callback != nullptr)
+  if (bytes_freed_by_callback != nullptr) {
     *bytes_freed_by_callback -= static_cast<int64_t>(bytes);
+  }
   live_bytes_ += bytes;
   peak_live_bytes_ = std::max(peak_live_bytes_, live_bytes_);
   if (live_blocks_++ == 0) self_ = Ref<Cache>::Share(this);

@@ -263,8 +263,9 @@ absl::StatusOr<Variables> TryCall(std::unique_ptr<Function> function,
   TANDEM_RETURN_IF_ERROR(Annotate(results.status(), function->name()));
   for (const Variable& result : *results) {
     if (!internal::mode.checks_nan ||
-        !CheckDifferentiableType(result.value()).ok())
+        !CheckDifferentiableType(result.value()).ok()) {
       continue;
+    }
     TANDEM_RETURN_IF_ERROR(
         CheckNoNan(function->name(), result.value(), operands));
   }

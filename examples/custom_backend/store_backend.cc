@@ -194,8 +194,8 @@ class Backend final : public tandem::c10d::Backend {
   tandem::Future<Messages> replies_{Messages()};
   std::optional<Signature> last_finished_;  // For BlameStragglers.
   std::atomic<int> awaited_rank_ = 0;
-  std::atomic<bool> ended_ =
-      false;  // Set by Fail and Close, to stop the thread.
+  // Set by Fail and Close, to stop the thread.
+  std::atomic<bool> ended_ = false;
   // Declared last, so that it is joined before the members that it uses are
   // destroyed.
   tandem::ThreadPool thread_{1};

@@ -1,6 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_test", "tandem_test_library")
 
-# Seeded runs of random operations, with a fault at a random moment. For many, as docs/guides/testing.md says:
+# Seeded runs of random operations, with a fault at a random moment. To make many runs:
 #   tools/bazel run //tests/chaos -- --seeds=300
 tandem_test(
     name = "chaos",
@@ -10,6 +10,7 @@ tandem_test(
     ],
 )
 
+# The same runs on NCCL, with the doubles in place of a GPU.
 tandem_test(
     name = "nccl_chaos",
     data = [
@@ -23,6 +24,7 @@ tandem_test(
     ],
 )
 
+# The test cases that the two targets above share.
 tandem_test_library(
     name = "runs",
     srcs = ["chaos_test.cc"],

@@ -2,7 +2,8 @@ load("//tools/build:defs.bzl", "tandem_library", "tandem_test", "tandem_test_lib
 
 package(default_visibility = ["//tests:__subpackages__"])
 
-# What every backend must do. The test that links it names the backends: see conformance.h.
+# The conformance suite: what every backend must do. A test that links it supplies the list of
+# backends, as conformance.h describes.
 tandem_test_library(
     name = "conformance",
     srcs = [
@@ -18,7 +19,7 @@ tandem_test_library(
     ],
 )
 
-# Apart from those, so that a backend's author need not build autograd.
+# The suite's data-parallel cases. They are separate so that a backend's author need not build autograd.
 tandem_test_library(
     name = "data_parallel",
     srcs = ["cases/data_parallel.cc"],
@@ -30,6 +31,7 @@ tandem_test_library(
     ],
 )
 
+# The fixture and the helpers that the cases share.
 tandem_test_library(
     name = "suite",
     srcs = ["suite.cc"],
@@ -45,6 +47,7 @@ tandem_test_library(
     ],
 )
 
+# A serial implementation of every collective, against which results are checked.
 tandem_library(
     name = "reference",
     testonly = True,
@@ -107,7 +110,8 @@ tandem_test_library(
     ],
 )
 
-# On the doubles. //tests/gpu:bundle takes the same cases to a GPU.
+# The suite with tensors on a GPU, using the CUDA and NCCL doubles. //tests/gpu:bundle runs the same
+# cases on a real GPU.
 tandem_test(
     name = "gpu_test",
     timeout = "long",

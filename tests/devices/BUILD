@@ -1,6 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_test", "tandem_test_library")
 
-# What every device and its allocators must do. The test that links it names the device.
+# The conformance suite for devices and their allocators. A test that links it supplies the device.
 tandem_test_library(
     name = "conformance",
     srcs = [
@@ -44,7 +44,7 @@ tandem_test_library(
     ],
 )
 
-# On the double. //tests/gpu:bundle takes the same cases to a GPU.
+# The suite on the CUDA double. //tests/gpu:bundle runs the same cases on a real GPU.
 tandem_test(
     name = "cuda_test",
     data = [

@@ -1,6 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_fuzzer")
 
-# One for each kind of message that Tandem reads from a socket. tools/fuzz runs them.
+# There is one fuzzer for each kind of message that Tandem reads from a socket. tools/fuzz runs them.
 
 tandem_fuzzer(
     name = "store_request",

@@ -30,7 +30,7 @@ tandem_library(
     ],
 )
 
-# The same, and whole programs too.
+# The harness, and a way to run whole programs from a test.
 tandem_library(
     name = "command",
     testonly = True,
@@ -65,7 +65,7 @@ tandem_library(
     deps = ["//core/os"],
 )
 
-# What tandem_distributed_test links.
+# The DistributedTest fixture, which the macro tandem_distributed_test links.
 tandem_test_library(
     name = "distributed",
     srcs = ["distributed.cc"],

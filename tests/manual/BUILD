@@ -14,7 +14,7 @@ _OUTSIDE_THE_SANDBOX = [
     "manual",
 ]
 
-# PyTorch's TCPStore, torchrun, Open MPI and MPICH, which it installs.
+# Runs Tandem with PyTorch's TCPStore, torchrun, Open MPI and MPICH, which it installs.
 # buildifier: disable=native-sh-test
 sh_test(
     name = "real_clients_test",
@@ -35,7 +35,7 @@ sh_test(
     tags = _OUTSIDE_THE_SANDBOX,
 )
 
-# A small transformer, against PyTorch, which it installs.
+# Compares a small transformer's losses and gradients with those of PyTorch, which it installs.
 # buildifier: disable=native-sh-test
 sh_test(
     name = "language_model_test",
@@ -71,7 +71,7 @@ tandem_binary(
     deps = [":language_model_main"],
 )
 
-# Two hosts made of network namespaces. It needs root, or user namespaces.
+# Runs a job on two network namespaces that stand for two hosts. It needs root, or user namespaces.
 # buildifier: disable=native-sh-test
 sh_test(
     name = "two_hosts_test",
@@ -108,7 +108,7 @@ tandem_test_library(
     deps = ["//tests/harness:command"],
 )
 
-# It takes 9 GiB.
+# Collectives on more than 2^31 elements. It needs 9 GiB of memory.
 tandem_test(
     name = "huge_test",
     tags = ["manual"],

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# A program with a process group loads at most 25 MB.
+# Checks that the program $1, which creates a process group, takes at most 25 MB together with the
+# shared libraries that it loads.
 set -euo pipefail
 
 mapfile -t libraries < <(ldd "$1" | grep -o '/[^ ]*')

@@ -8,6 +8,7 @@ _WATCHED = {"cuda": "@cuda", "dlpack": "@dlpack", "gloo": "@gloo", "highway": "@
 _UNWATCHED = ["abseil", "absl", "asio"]
 
 def _places_of(label):
+    """Returns the entries of targets.bzl that a dependency on `label` needs: none, or one."""
     repository = label.repo_name
     if not repository:
         # Only this repository's own builds depend on the precompiled headers.
@@ -23,7 +24,8 @@ def _reached_impl(target, ctx):
 
 _reached = aspect(implementation = _reached_impl, attr_aspects = ["deps", "implementation_deps"])
 
-# Compiles a header with only what its users get, and looks at what that includes.
+# Compiles a header alone, with only the include paths that its users get. It fails if the header
+# includes one of the third-party libraries that must stay out of the public API.
 _CHECK_HEADER = """
 included=$1 && shift
 g++ -std=c++20 -xc++ -fsyntax-only -Wall -Wextra -Werror -MD -MF "$included" "$@" || exit
@@ -57,8 +59,8 @@ def _standalone_test_impl(ctx):
     ]
     strays = [place for place in library[_ReachedInfo].places.to_list() if place not in ctx.attr.may_reach]
     script = ctx.actions.declare_file(ctx.label.name + ".sh")
-    verdict = "echo '{} depends on {}'; exit 1".format(library.label, ", ".join(strays)) if strays else ""
-    ctx.actions.write(script, "#!/bin/sh\n" + verdict + "\n", is_executable = True)
+    body = "echo '{} depends on {}'; exit 1".format(library.label, ", ".join(strays)) if strays else ""
+    ctx.actions.write(script, "#!/bin/sh\n" + body + "\n", is_executable = True)
     return [DefaultInfo(executable = script, runfiles = ctx.runfiles(checks))]
 
 standalone_test = rule(
@@ -66,6 +68,6 @@ standalone_test = rule(
     test = True,
     attrs = {
         "library": attr.label(mandatory = True, aspects = [_reached], providers = [CcInfo]),
-        "may_reach": attr.string_list(mandatory = True, doc = "As in targets.bzl."),
+        "may_reach": attr.string_list(mandatory = True, doc = "What the library may depend on: see targets.bzl."),
     },
 )

@@ -1,4 +1,4 @@
-"""Every public library, and all else in Tandem that it may depend on."""
+"""Lists every public library with what it is allowed to depend on. BUILD makes a test of each."""
 
 _CORE = ["core", "core/os"]
 _STORE = _CORE + ["c10d/store"]
@@ -7,7 +7,8 @@ _SHM = _GROUP + ["c10d/shm", "core/kernels", "@hwy"]
 _GLOO = _GROUP + ["c10d/gloo", "core/kernels", "@hwy", "@gloo"]
 _VARIABLE = ["core", "core/kernels", "autograd", "autograd/engine", "@hwy"]
 
-# From each to the packages, and the libraries other than Abseil and Asio, that it may reach.
+# Maps each library to the packages and the @repositories that it may depend on, directly or not.
+# Abseil and Asio are always allowed.
 PUBLIC_LIBRARIES = {
     "//allocator": _CORE + ["allocator"],
     "//autograd": _VARIABLE + ["@onednn"],

@@ -1,4 +1,4 @@
-"""A test that a Google Benchmark program runs without an error. It judges no time."""
+"""A test that a Google Benchmark program runs without an error. It does not check the times."""
 
 _SCRIPT = """#!/usr/bin/env bash
 set -o pipefail

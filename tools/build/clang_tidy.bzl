@@ -7,10 +7,10 @@ def _flags(context, ctx):
     flags.add_all(["-xc++", "-std=c++20", "-Wall", "-Wextra", "-Wthread-safety"])
     flags.add_all(["-Wno-missing-field-initializers", "-Wno-sign-compare"])
 
-    # The system's headers, whoever built this clang-tidy.
+    # Use the system's headers, and not those that this clang-tidy was built with.
     flags.add_all(["--sysroot=/", "--gcc-toolchain=/usr"])
 
-    # Following every call would triple the time.
+    # Keep the static analyzer shallow: following every call would triple the time.
     flags.add_all(["-Xclang", "-analyzer-config", "-Xclang", "mode=shallow,max-nodes=20000"])
     flags.add_all(context.defines, format_each = "-D%s")
     flags.add_all(context.includes, format_each = "-I%s")

@@ -10,15 +10,15 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 _INCLUDE = '#include "%s"  // NOLINT(bugprone-suspicious-include)\\n'
 
 def unify(name, srcs, apart = []):
-    """Joins the sources of a target.
+    """Generates one source that includes all the sources of a target.
 
     Args:
-      name: the target's.
-      srcs: its sources and private headers.
+      name: the target's name.
+      srcs: the target's sources and private headers.
       apart: sources to leave as they are.
 
     Returns:
-      The `srcs` that it should have instead, and the dependencies to add to it.
+      The `srcs` that the target should have instead, and the dependencies to add to it.
     """
     joined = [source for source in srcs if source.endswith(".cc") and source not in apart]
     if len(joined) < 2:

@@ -34,8 +34,9 @@ class RoundTripProbe {
                      ? mmap(nullptr, sizeof(*counter_), PROT_READ | PROT_WRITE,
                             MAP_SHARED, fd, 0)
                      : MAP_FAILED;
-    if (data != MAP_FAILED)
+    if (data != MAP_FAILED) {
       counter_ = static_cast<std::atomic<uint64_t>*>(data);
+    }
     close(fd);
   }
   RoundTripProbe(const RoundTripProbe&) = delete;

@@ -43,8 +43,10 @@ namespace tandem::c10d::rpc::internal {
 // The owner drops the counts of lost workers when every remaining peer has
 // reported every one of them.
 //
-// A pin is dropped as soon as its receiver or the value's owner is lost. If a
-// reference to a freed value does reach the owner, reading it gives NotFound.
+// A pin is dropped as soon as its receiver or the value's owner is lost. That
+// leaves one gap: if B passes the reference on to C and dies before the owner
+// has counted B, A drops its pin, and the value may be freed before C is
+// counted. Reading a freed value gives NotFound.
 //
 // Thread-safe. Frames may be sent under `mutex_`, but references are destroyed
 // only after it is released, since that may run a value's destructor.

@@ -154,8 +154,9 @@ void Link::WriteSome() {
   // Update the epoll registration only if the queue has become empty or
   // non-empty.
   if (std::exchange(awaits_writable_, !send_queue_.empty()) ==
-      !send_queue_.empty())
+      !send_queue_.empty()) {
     return;
+  }
   epoll_event event = {awaits_writable_ ? EPOLLIN | EPOLLOUT : EPOLLIN,
                        {.u64 = tag_}};
   epoll_ctl(epoll_, EPOLL_CTL_MOD, socket_.get(), &event);
