@@ -15,7 +15,7 @@ namespace tandem::allocator {
 struct Snapshot {
   enum class State {
     kLive,     // Allocated, and not yet freed.
-    kPending,  // Freed, but withheld because another stream may still use it.
+    kPending,  // A deferred free: another stream may still use the block.
     kFree,     // Cached for reuse.
   };
 

@@ -83,8 +83,9 @@ class Function {
 // Runs `function` on `inputs` and records it in the history. Returns
 // num_results() Variables, all of which carry the error if there was one.
 //
-// The function's stream is the one on which an operation would run whose
-// operand is the first input on a device. With no such input, it is the CPU's.
+// The function runs on the device of its first input that is not on the CPU:
+// on the current StreamScope's stream if that belongs to the device, and
+// otherwise on that input's stream. With no such input, it runs on the CPU.
 Variables Call(std::unique_ptr<Function> function,
                absl::Span<const Variable> inputs);
 

@@ -101,10 +101,10 @@ class Backend {
   // calls Begin. The default, the CPU's stream, makes this a host backend.
   virtual Stream stream() const { return {}; }
 
-  // Tells a device backend of `operation` during the call that issues it, which
-  // may be long before Begin. The operation has its sequence number, so the
-  // backend can start to compare signatures with its peers. A host backend
-  // never gets this call.
+  // Announces `operation` to a device backend early, so that the backend can
+  // start to compare signatures with its peers. It is called while the user
+  // issues the operation, which may be long before Begin. The operation already
+  // has its sequence number. A host backend never gets this call.
   virtual void Expect(Operation& /*operation*/) {}
 
   // Returns the event count on which the front end sleeps while every operation
@@ -133,10 +133,11 @@ class Backend {
   // host backend must make those checks before it uses any data from a peer.
   virtual absl::StatusOr<Progress> Advance(Operation& operation) = 0;
 
-  // Returns true if the last Advance of a send or receive also did all that
-  // advancing the other pending ones would do, and none of those has finished.
-  // The front end then skips them, so that a poll costs one call however many
-  // are pending. Returning false is always correct.
+  // An optional optimisation: returning true lets the front end skip advancing
+  // the other pending sends and receives, so that a poll costs one call however
+  // many there are. Return true only if the last Advance of one of them made
+  // all the progress that is possible on the rest, and finished none of those.
+  // Returning false is always correct.
   virtual bool AreTransfersQuiet() { return false; }
 
   // Returns an error if a peer has reported a failure, has died (Member::Died),

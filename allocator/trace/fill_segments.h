@@ -7,12 +7,13 @@
 
 namespace tandem::allocator {
 
-// Builds the segments of a Snapshot. Returns `runs` with each of the `taken`
-// (live or pending) blocks in the run that contains it, and a free block in
-// every gap.
+// Builds the segments of a Snapshot. `runs` are the runs of addresses that have
+// memory, as segments with no blocks. Returns them with each of the `taken`
+// blocks, which are live or deferred frees, in the run that contains it, and a
+// free block in every gap.
 //
-// `runs` must be in order of address, and have no blocks yet. `taken` may be in
-// any order, but each of its blocks must lie inside a run.
+// `runs` must be in order of address. `taken` may be in any order, but each of
+// its blocks must lie inside a run.
 std::vector<Snapshot::Segment> FillSegments(std::vector<Snapshot::Segment> runs,
                                             std::vector<Snapshot::Block> taken);
 

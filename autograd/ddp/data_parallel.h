@@ -26,7 +26,8 @@ namespace tandem::autograd::ddp {
 // Every rank must run equally many steps, one at a time, or else call Join. A
 // pass that fails, or whose loss carries an error, fails the group.
 //
-// Move-only and thread-compatible.
+// Move-only and thread-compatible. It must not be destroyed while another
+// thread runs a pass that reaches its parameters.
 class [[nodiscard]] DataParallel {
   class State;
 

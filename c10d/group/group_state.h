@@ -39,6 +39,7 @@ class ProcessGroup::State {
   // Creates a group: waits for all ranks to arrive, creates the backend, calls
   // `publish` if it is set, and passes a last barrier. Returns once the group
   // is usable on every rank. An error on any rank is passed on to the others.
+  // InitOptions::publish explains why `publish` comes before the barrier.
   static absl::StatusOr<ProcessGroup> Form(
       Rendezvous::Options rendezvous_options, const Settings& settings,
       const std::function<void(ProcessGroup)>& publish);
@@ -84,7 +85,8 @@ class ProcessGroup::State {
   static void CloseAndDelete(State* state);
 
   // Returns a future that has failed with `error`. If the refused call is a
-  // collective, it also submits `work` as an OpKind::kRefused in its place.
+  // collective, it also submits `work` as an OpKind::kRefused in its place, so
+  // that peers which accepted the call see a disagreement.
   Future<> Refuse(OpKind kind, const absl::Status& error, Ref<Work> work);
 
   // How many of the user's callbacks may block at once before others must wait.

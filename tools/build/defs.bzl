@@ -42,7 +42,8 @@ def _library(name, copts, headers, srcs = [], deps = [], implementation_deps = [
 def tandem_library(name, copts = [], **kwargs):
     """A cc_library whose headers are included as "tandem/<package>/<file>".
 
-    Its sources are compiled as one unit: see unified_source.bzl.
+    Its sources are compiled as one unit: see unified_source.bzl. A source that is also in
+    `textual_hdrs` includes itself, as Highway kernels do, and is compiled alone.
 
     Args:
       name: the target's name.

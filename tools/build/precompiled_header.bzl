@@ -76,7 +76,8 @@ def _if_enabled(values):
 def precompiled(name):
     """Returns the `copts` and `deps` with which a target uses //tools/build:NAME."""
     return struct(
-        # With -Winvalid-pch, incompatible flags are reported, and do not just slow the build down.
-        copts = _if_enabled(["-include", "tools/build/{}.h".format(name), "-Winvalid-pch"]),
+        # g++ parses the plain header if the precompiled one does not suit it, as when the cache
+        # holds one from before a compiler upgrade. That is only slower, so it gets a warning.
+        copts = _if_enabled(["-include", "tools/build/{}.h".format(name), "-Winvalid-pch", "-Wno-error=invalid-pch"]),
         deps = _if_enabled([Label("//tools/build:" + name)]),
     )

@@ -80,6 +80,8 @@ class AgentImpl final : public AgentInterface,
   absl::Status Shutdown(absl::Duration timeout) override;
   void ShutdownNow() override { End(/*is_orderly=*/false); }
   void JoinThreads() override;
+
+  // Installs the callbacks through which distributed autograd follows calls.
   absl::Status SetExtension(Extension extension) override;
 
  private:
@@ -119,7 +121,8 @@ class AgentImpl final : public AgentInterface,
   void OnClosed(int peer, const absl::Status& why) override;
   Deadline OnTimer() override;
 
-  // Allocates the blobs of messages from this worker to itself.
+  // Allocates a blob, which holds the bytes of a large tensor, for a message
+  // from this worker to itself.
   absl::StatusOr<Storage> NewBlob(size_t bytes) override {
     return heap_.Allocate(bytes);
   }
@@ -132,6 +135,7 @@ class AgentImpl final : public AgentInterface,
 
   // Sends `message` to rank `to` as a frame, after accounting for its
   // references. If `to` is this worker, delivers it at once. Never blocks.
+  // `kind` gives `id` and `detail` their meanings: see wire/frame.h.
   void SendMessage(int to, Kind kind, uint64_t id, uint64_t detail = 0,
                    Message message = {});
 

@@ -51,6 +51,7 @@ class EventState final : public internal::ValueState<void> {
       : context_(context), stream_(stream) {}
   ~EventState() override;
 
+  // Polls the event until the future is final or `deadline` passes.
   void Drive(Deadline deadline) override;
   void OnCallbackAdded() override;
 
