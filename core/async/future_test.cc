@@ -4,7 +4,6 @@
 #include "tandem/core/future.h"
 
 #include <atomic>
-#include <latch>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -164,13 +163,22 @@ TEST(JoinTest, CollectKeepsTheOrderOfItsList) {
 }
 
 TEST(ThreadPoolTest, BlockedTasksDoNotHoldUpTheNext) {
-  // The latch opens only if all four tasks run at once.
-  std::latch all_running(4);
-  ThreadPool pool(4);
-  for (int i = 0; i < 4; ++i) {
-    pool.Execute([&] { all_running.arrive_and_wait(); });
+  // Each task waits for the last one to start, which it can do only if all four
+  // run at once.
+  constexpr int kTasks = 4;
+  Promise<> last_started;
+  const Future<> all_running = last_started.future();
+  std::atomic<int> started = 0;
+  std::atomic<int> saw_all_running = 0;
+  ThreadPool pool(kTasks);
+  for (int i = 0; i < kTasks; ++i) {
+    pool.Execute([&] {
+      if (++started == kTasks) last_started.Set();
+      if (all_running.WaitFor(absl::Seconds(10))) ++saw_all_running;
+    });
   }
-  all_running.wait();
+  pool.Join();
+  EXPECT_EQ(saw_all_running, kTasks);
 }
 
 TEST(ThreadPoolTest, TasksMayWaitForEachOtherWhileItIsDestroyed) {

@@ -16,6 +16,7 @@ tandem_test_library(
     deps = [
         ":reference",
         ":suite",
+        "@com_google_absl//absl/base:config",
     ],
 )
 

@@ -172,7 +172,7 @@ TEST(CollectiveBenchTest, ChecksAndTimesEachOperation) {
                         const std::string& size) {
     return Command({"tools/collective_bench/collective_bench",
                     "--collective=" + name, "--backend=" + backend,
-                    "--sizes=" + size})
+                    "--sizes=" + size, "--samples=2"})
         .Finish();
   };
   // Matches success, with a heading for `backend` and a row of timings.

@@ -24,6 +24,9 @@ ABSL_FLAG(std::vector<std::string>, sizes,
           std::vector<std::string>({"8", "4096", "65536", "1048576", "16777216",
                                     "67108864"}),
           "The bytes that go from one rank to another, each a multiple of 4.");
+ABSL_FLAG(uint16_t, samples, 0,
+          "How many timings to take at each size, up to 65535. With 0 it is 12 "
+          "to 500, depending on the size.");
 ABSL_FLAG(bool, group_memory, false,
           "Take the tensor from the group's allocator, not the heap.");
 ABSL_FLAG(bool, bfloat16, false,
@@ -122,7 +125,7 @@ absl::Status Main(const CommandLine& line,
       TANDEM_RETURN_IF_ERROR(collective->UseBFloat16());
     }
     std::vector<Sample>& samples = by_size[bytes] =
-        Measure(*collective, group.rank(), probe);
+        Measure(*collective, group.rank(), probe, absl::GetFlag(FLAGS_samples));
     TANDEM_RETURN_IF_ERROR(collective->status());
     if (samples.empty()) return DataLoss("wrong result for %d bytes", bytes);
     std::ranges::sort(samples, {}, &Sample::microseconds);

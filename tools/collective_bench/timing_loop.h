@@ -95,9 +95,11 @@ struct Sample {
 //
 // A sample of a small collective is the mean of 200 back-to-back calls. For a
 // large one (see kLargeInputBytes), each rank rewrites its input, untimed, and
-// then one call and one read of the result are timed.
+// then one call and one read of the result are timed. With `num_samples` of 0,
+// the number of samples depends on the size.
 inline std::vector<Sample> Measure(CollectiveUnderTest& collective, int rank,
-                                   RoundTripProbe& probe) {
+                                   RoundTripProbe& probe,
+                                   size_t num_samples = 0) {
   const std::span<float> input = collective.input();
   for (size_t i = 0; i < input.size(); ++i) input[i] = InputValue(rank, i);
   collective.PublishInput();
@@ -111,11 +113,14 @@ inline std::vector<Sample> Measure(CollectiveUnderTest& collective, int rank,
 
   const bool is_large = input.size_bytes() >= kLargeInputBytes;
   const int calls = is_large ? 1 : 200;
-  // For a large input, take as many samples as make 512 MiB, within bounds.
-  std::vector<Sample> samples(
-      is_large ? std::clamp<size_t>((size_t{512} << 20) / input.size_bytes(),
-                                    12, 500)
-               : 100);
+  if (num_samples == 0) {
+    // For a large input, take as many samples as make 512 MiB, within bounds.
+    num_samples = is_large
+                      ? std::clamp<size_t>(
+                            (size_t{512} << 20) / input.size_bytes(), 12, 500)
+                      : 100;
+  }
+  std::vector<Sample> samples(num_samples);
   double round_trip = probe.MeasureNanoseconds();
   for (Sample& sample : samples) {
     // Back-to-back calls get zeros, which stay finite however often they are

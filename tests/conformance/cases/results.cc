@@ -6,6 +6,7 @@
 #include <random>
 #include <tuple>
 
+#include "absl/base/config.h"
 #include "tandem/tests/conformance/reference.h"
 #include "tandem/tests/conformance/suite.h"
 
@@ -29,6 +30,15 @@ enum Memory {
   kInPlace,     // Ordinary, with the smaller tensor a slice of the larger.
   kMemoryKinds  // The number of kinds. As an argument: a mix across ranks.
 };
+
+// The numbers of ranks at which the exhaustive cases run. TSan sees only the
+// threads within a process, which run the same code with five ranks as with
+// three. So the slowest size is left to the ordinary and ASan builds.
+#ifdef ABSL_HAVE_THREAD_SANITIZER
+constexpr int kGroupSizes[] = {1, 2, 3};
+#else
+constexpr int kGroupSizes[] = {1, 2, 3, 5};
+#endif
 
 // How many scenarios a rank ran, and descriptions of the first that failed.
 using Report = std::tuple<int, std::vector<std::string>>;
@@ -158,7 +168,7 @@ absl::StatusOr<Report> TryEveryTypeAndReduction(const Player& player) {
 }
 
 TEST_P(BackendTest, EveryCollectiveTypeAndReductionIsRight) {
-  for (const int ranks : {1, 2, 3, 5}) {
+  for (const int ranks : kGroupSizes) {
     EXPECT_THAT(Play<TryEveryTypeAndReduction>(ranks),
                 Each(IsOkAndHolds(FieldsAre(Gt(500), IsEmpty()))))
         << ranks << " ranks";
@@ -187,7 +197,7 @@ absl::StatusOr<Report> TryEverySizeAndMemory(const Player& player) {
 }
 
 TEST_P(BackendTest, EverySizeAndKindOfMemoryIsRight) {
-  for (const int ranks : {1, 2, 3, 5}) {
+  for (const int ranks : kGroupSizes) {
     EXPECT_THAT(Play<TryEverySizeAndMemory>(ranks),
                 Each(IsOkAndHolds(FieldsAre(Gt(300), IsEmpty()))))
         << ranks << " ranks";
