@@ -138,7 +138,12 @@ tandem_library(
 # Starts the ranks of a job on one host.
 tandem_library(
     name = "launch",
-    srcs = ["launch/launch.cc"],
+    srcs = [
+        "launch/inherited_state.cc",
+        "launch/launch.cc",
+        "launch/output_channel.cc",
+        "launch/unix_group.cc",
+    ],
     hdrs = ["launch.h"],
     implementation_deps = [
         ":launcher_environment_private",
@@ -146,8 +151,13 @@ tandem_library(
         "//c10d/store",
         "//core",
         "//core/os",
-        "@com_google_absl//absl/cleanup",
+        "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/strings",
+    ],
+    private_hdrs = [
+        "launch/inherited_state.h",
+        "launch/output_channel.h",
+        "launch/unix_group.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
@@ -177,7 +187,10 @@ tandem_library(
     name = "line_relay",
     srcs = ["launch/line_relay.cc"],
     hdrs = ["launch/line_relay.h"],
-    deps = ["//core/os"],
+    deps = [
+        "//core",
+        "//core/os",
+    ],
 )
 
 # How ranks find each other through the store, for process groups and for RPC.

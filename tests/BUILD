@@ -40,8 +40,10 @@ tandem_test(
         "//tools/store_server",
     ],
     deps = [
+        "//c10d:launch",
         "//c10d:launcher_environment_private",
         "//tests/harness:command",
+        "@com_google_absl//absl/cleanup",
         "@com_google_absl//absl/strings",
         "@nlohmann_json//:json",
     ],

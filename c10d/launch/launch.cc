@@ -2,22 +2,26 @@
 
 #include "tandem/c10d/launch.h"
 
-#include <fcntl.h>
 #include <poll.h>
 #include <sys/signalfd.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <csignal>
 #include <cstdlib>
+#include <map>
 #include <optional>
+#include <set>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
+#include "tandem/c10d/launch/inherited_state.h"
 #include "tandem/c10d/launch/line_relay.h"
+#include "tandem/c10d/launch/output_channel.h"
 #include "tandem/c10d/launch/placement.h"
+#include "tandem/c10d/launch/unix_group.h"
 #include "tandem/c10d/store/tcp_store_server.h"
 #include "tandem/core/errors/exit_code.h"
 #include "tandem/core/os/process.h"
@@ -30,133 +34,180 @@ namespace {
 constexpr int kMaxLocalRanks = 1024;
 constexpr char kLoopback[] = "127.0.0.1";
 
-// Returns the signals that the launcher handles and passes on to the ranks.
-// SIGHUP is left out if it is being ignored, as under nohup.
-sigset_t ForwardedSignals() {
-  sigset_t signals;
-  sigemptyset(&signals);
-  for (const int number :
-       {SIGINT, SIGTERM, SIGQUIT, SIGPIPE, SIGUSR1, SIGUSR2, SIGTSTP}) {
-    sigaddset(&signals, number);
+// How often to check on a Unix process group whose leader has exited. The
+// kernel has no notification for the end of a group.
+constexpr absl::Duration kGroupPollInterval = absl::Milliseconds(50);
+
+// After an interrupt, how long the reader of the output has to take the rest of
+// it once the grace period is over.
+constexpr absl::Duration kLastOutputTimeout = absl::Seconds(1);
+
+// Returns the environment variables to set for rank `index`. `port` is the
+// store's.
+std::map<std::string, std::string> RankEnvironment(const LaunchOptions& options,
+                                                   int index, int port) {
+  std::map<std::string, std::string> variables = EnvironmentFor(
+      {index, options.ranks}, {kLoopback, port, /*hosted_by_launcher=*/true});
+  // Tandem does not use these variables of torchrun and its like. But if they
+  // are left over from an outer job, they must not contradict the ones above.
+  const std::map<std::string, int> corrections = {
+      {"GROUP_RANK", 0},
+      {"NODE_RANK", 0},
+      {"GROUP_WORLD_SIZE", 1},
+      {"ROLE_RANK", index},
+      {"ROLE_WORLD_SIZE", options.ranks}};
+  for (const auto& [name, value] : corrections) {
+    if (std::getenv(name.c_str()) != nullptr) {
+      variables[name] = std::to_string(value);
+    }
   }
-  struct sigaction hangup = {};
-  sigaction(SIGHUP, nullptr, &hangup);
-  if (hangup.sa_handler != SIG_IGN) {
-    sigaddset(&signals, SIGHUP);
+  // Divide the cores among the ranks, or each would start a thread on every
+  // core.
+  if (std::getenv("OMP_NUM_THREADS") == nullptr) {
+    variables["OMP_NUM_THREADS"] = std::to_string(
+        std::max<int64_t>(std::ssize(UsableCores()) / options.ranks, 1));
   }
-  return signals;
+  if (options.prefix_output) variables.merge(TerminalChannelEnvironment());
+  return variables;
+}
+
+// Returns whether standard output and error are the same terminal, pipe or
+// file.
+bool OutputsAreShared() {
+  struct stat output = {};
+  struct stat error = {};
+  return fstat(STDOUT_FILENO, &output) == 0 &&
+         fstat(STDERR_FILENO, &error) == 0 && output.st_dev == error.st_dev &&
+         output.st_ino == error.st_ino;
 }
 
 // Starts the processes of one job, relays their output, and decides the job's
 // result.
 //
+// A rank is a Unix process group. Its leader is the process that the launcher
+// starts, and the leader's exit status is the rank's result. A rank is told to
+// stop when the job is stopped or its leader exits, which starts its grace
+// period; when that is over, the group is killed. The rank has ended once its
+// leader has exited, and its group is either empty or killed. Only then is the
+// leader reaped, so the group's id stays reserved while signals may go to it.
+//
 // Everything runs on the caller's thread, in one poll loop over the signals,
-// the ranks' exits and their output. Stopping the job has two steps: StopAll
-// signals the ranks, and KillAll follows when the grace period is over.
+// the leaders' exits and the ranks' output.
 class RankSupervisor {
  public:
   explicit RankSupervisor(const LaunchOptions& options) : options_(options) {}
 
-  // Starts the process of rank `index`. `port` is the store's.
+  // Starts the leader of rank `index`. `port` is the store's.
   absl::Status StartRank(int index, int port) {
     Process::Options spawn = {
         .command = options_.command,
-        .environment =
-            EnvironmentFor({index, options_.ranks},
-                           {kLoopback, port, /*hosted_by_launcher=*/true})};
-    // Divide the cores among the ranks, or each would start a thread on every
-    // core.
-    if (std::getenv("OMP_NUM_THREADS") == nullptr) {
-      spawn.environment["OMP_NUM_THREADS"] = std::to_string(
-          std::max<int64_t>(std::ssize(UsableCores()) / options_.ranks, 1));
-    }
+        .environment = RankEnvironment(options_, index, port)};
     std::vector<LineRelay> relays;
-    std::vector<Fd> write_ends;
-    for (OutputBuffer& output : outputs_) {
-      if (!options_.prefix_output) break;
-      std::array<int, 2> ends;
-      if (pipe2(ends.data(), O_CLOEXEC) != 0) return SystemError("pipe");
-      fcntl(ends[0], F_SETFL, O_NONBLOCK);
-      relays.emplace_back(Fd(ends[0]), output,
-                          absl::StrFormat("[rank %d] ", index));
-      spawn.outputs.push_back(write_ends.emplace_back(ends[1]).get());
+    OutputChannel output;
+    OutputChannel error;
+    if (options_.prefix_output) {
+      const std::string prefix = absl::StrFormat("[rank %d] ", index);
+      TANDEM_ASSIGN_OR_RETURN(
+          output, OpenTerminalChannel(static_cast<int>(prefix.size())));
+      TANDEM_ASSIGN_OR_RETURN(error, OpenPipeChannel());
+      spawn.outputs = {output.writer.get(), error.writer.get()};
+      relays.emplace_back(std::move(output.reader), outputs_[0], prefix);
+      relays.emplace_back(std::move(error.reader),
+                          outputs_[outputs_are_shared_ ? 0 : 1], prefix);
     }
     TANDEM_ASSIGN_OR_RETURN(Process process, Process::Spawn(spawn));
     ranks_.push_back({index, std::move(process), std::move(relays)});
     return absl::OkStatus();
   }
 
-  // Runs the poll loop until all ranks have exited and their output is written,
-  // and returns the job's result. `signals` is a signalfd for
-  // ForwardedSignals().
+  // Runs the poll loop until all ranks have ended and their output is written,
+  // and returns the job's result. `signals` is a signalfd for the forwarded
+  // signals.
   absl::Status Supervise(const Fd& signals) {
-    while (IsActive()) {
-      std::vector<pollfd> watched = {{signals.get(), POLLIN}};
-      for (const Rank& rank : ranks_) {
-        if (rank.running) watched.push_back({rank.process.exit_fd(), POLLIN});
-        for (const LineRelay& relay : rank.relays) {
-          watched.push_back({relay.source_fd(), POLLIN});
-        }
-      }
-      for (const OutputBuffer& output : outputs_) {
-        watched.push_back({output.blocked_fd(), POLLOUT});
-      }
-      poll(watched.data(), watched.size(), kill_at_.RemainingPollMillis());
-
+    while (HasRanksLeft() || (HasOutputLeft() && !drop_output_at_.Expired())) {
+      AwaitEvent(signals);
       for (Rank& rank : ranks_) PollRank(rank);
+      PollSignals(signals);
+      if (!failures_.empty() && !options_.keep_going) stopping_ = true;
+      for (Rank& rank : ranks_) AdvanceStopping(rank);
+      if (poll_groups_at_.Expired()) PollGroups();
       for (OutputBuffer& output : outputs_) output.Flush();
-      signalfd_siginfo received;
-      while (read(signals.get(), &received, sizeof(received)) > 0) {
-        OnSignal(static_cast<int>(received.ssi_signo));
-      }
-      if (!failures_.empty() && !options_.keep_going && !stopping_) {
-        StopAll(SIGTERM);
-      }
-      if (kill_at_.Expired()) KillAll();
     }
+    // The last write may have raised SIGPIPE, which must not stay pending.
+    PollSignals(signals);
     return JobStatus();
   }
 
  private:
   struct Rank {
     int index;
-    Process process;
+    Process process;  // The leader.
     // For its stdout and stderr, or empty if its output is not prefixed.
     std::vector<LineRelay> relays;
-    bool running = true;
+    bool leader_exited = false;
+    bool told_to_stop = false;
+    bool killed = false;
+    bool ended = false;
+    Deadline kill_at = Deadline::Never();  // The end of its grace period.
   };
 
-  // A rank that ended badly before it was told to stop.
+  // A rank whose leader ended badly before the job was stopped.
   struct Failure {
     const Rank* rank;
     ExitStatus exit;
   };
 
-  // Returns whether a rank is still running, or output is still to be written.
-  bool IsActive() const {
-    const bool has_output =
-        outputs_[0].blocked_fd() >= 0 || outputs_[1].blocked_fd() >= 0;
-    return (has_output && !drop_output_) ||
-           std::any_of(ranks_.begin(), ranks_.end(),
-                       [](const Rank& rank) { return rank.running; });
+  bool HasRanksLeft() const {
+    return !std::ranges::all_of(ranks_, &Rank::ended);
   }
 
-  // Relays the output that `rank` has produced, and records its exit if it has
-  // ended.
+  bool HasOutputLeft() const {
+    return outputs_[0].blocked_fd() >= 0 || outputs_[1].blocked_fd() >= 0;
+  }
+
+  // Blocks until a descriptor or a deadline needs attention.
+  void AwaitEvent(const Fd& signals) const {
+    std::vector<pollfd> watched = {{signals.get(), POLLIN}};
+    Deadline wake_at = HasRanksLeft() ? poll_groups_at_ : drop_output_at_;
+    for (const Rank& rank : ranks_) {
+      if (rank.ended) continue;
+      if (!rank.leader_exited) {
+        watched.push_back({rank.process.exit_fd(), POLLIN});
+      }
+      if (!rank.killed) wake_at = std::min(wake_at, rank.kill_at);
+      for (const LineRelay& relay : rank.relays) {
+        watched.push_back({relay.source_fd(), POLLIN});
+        wake_at = std::min(wake_at, relay.pump_at());
+      }
+    }
+    for (const OutputBuffer& output : outputs_) {
+      watched.push_back({output.blocked_fd(), POLLOUT});
+    }
+    poll(watched.data(), watched.size(), wake_at.RemainingPollMillis());
+  }
+
+  // Relays the output that `rank` has produced, and records its result if its
+  // leader has exited.
   void PollRank(Rank& rank) {
-    if (!rank.running) return;
     for (LineRelay& relay : rank.relays) relay.Pump();
-    const std::optional<ExitStatus> exit =
-        rank.process.Wait(Deadline::After(absl::ZeroDuration()));
+    if (rank.leader_exited) return;
+    const std::optional<ExitStatus> exit = PeekExitStatus(rank.process.pid());
     if (!exit) return;
-    rank.running = false;
-    for (LineRelay& relay : rank.relays) relay.Finish();
+    rank.leader_exited = true;
+    poll_groups_at_ = Deadline::After(absl::ZeroDuration());
     // A rank that ends badly after it was told to stop is not a cause of
     // failure.
     if (!exit->ok() && !stopping_) failures_.push_back({&rank, *exit});
   }
 
-  // Handles a signal that the launcher has received, as Launch describes.
+  // Handles the signals that the launcher has received, as Launch describes.
+  void PollSignals(const Fd& signals) {
+    signalfd_siginfo received;
+    while (read(signals.get(), &received, sizeof(received)) > 0) {
+      OnSignal(static_cast<int>(received.ssi_signo));
+    }
+  }
+
   void OnSignal(int number) {
     if (number == SIGUSR1 || number == SIGUSR2) {
       SignalAll(number);
@@ -166,9 +217,11 @@ class RankSupervisor {
       SignalAll(SIGCONT);
     } else if (interrupted_by_ == 0) {
       interrupted_by_ = number;
-      StopAll(number);
-    } else {
-      KillAll();  // A second interrupt skips the grace period.
+      StopAll(number, options_.grace);
+    } else if (number != SIGPIPE && number != SIGHUP) {
+      // A second interrupt skips the grace period. SIGPIPE and SIGHUP do not
+      // count, since they repeat by themselves once the output is gone.
+      StopAll(SIGKILL, absl::ZeroDuration());
     }
   }
 
@@ -176,20 +229,58 @@ class RankSupervisor {
     for (const Rank& rank : ranks_) rank.process.Signal(number);
   }
 
-  // Sends signal `number` to all ranks, resumes any that are suspended so that
-  // they can act on it, and starts the grace period.
-  void StopAll(int number) {
+  // Stops the job for an interrupt: tells all ranks to stop, and limits the
+  // wait for a stalled reader of the output.
+  void StopAll(int number, absl::Duration grace) {
     stopping_ = true;
-    SignalAll(number);
-    SignalAll(SIGCONT);
-    kill_at_ = std::min(kill_at_, Deadline::After(options_.grace));
+    for (Rank& rank : ranks_) TellToStop(rank, number, grace);
+    drop_output_at_ =
+        std::min(drop_output_at_, Deadline::After(grace + kLastOutputTimeout));
   }
 
-  // Kills all ranks. After an interrupt, it also gives up on unwritten output.
-  void KillAll() {
-    SignalAll(SIGKILL);
-    kill_at_ = Deadline::Never();
-    drop_output_ = interrupted_by_ != 0;
+  // Sends signal `number` to the group of `rank`, resumes any member that is
+  // suspended so that it can act on it, and gives it at most `grace` to end.
+  static void TellToStop(Rank& rank, int number, absl::Duration grace) {
+    rank.told_to_stop = true;
+    rank.process.Signal(number);
+    rank.process.Signal(SIGCONT);
+    rank.kill_at = std::min(rank.kill_at, Deadline::After(grace));
+  }
+
+  // Takes those steps in stopping `rank` that are due.
+  void AdvanceStopping(Rank& rank) const {
+    if (rank.ended) return;
+    if (!rank.told_to_stop && (stopping_ || rank.leader_exited)) {
+      TellToStop(rank, SIGTERM, options_.grace);
+    }
+    if (!rank.killed && rank.kill_at.Expired()) {
+      rank.killed = true;
+      rank.process.Signal(SIGKILL);
+    }
+    if (rank.killed && rank.leader_exited) EndRank(rank);
+  }
+
+  // Ends each rank whose leader has exited and whose group has no live member,
+  // and sets the time of the next call.
+  void PollGroups() {
+    std::set<pid_t> groups;
+    for (const Rank& rank : ranks_) {
+      if (rank.leader_exited && !rank.ended) groups.insert(rank.process.pid());
+    }
+    const std::set<pid_t> ended = EndedUnixGroups(groups);
+    for (Rank& rank : ranks_) {
+      if (!rank.ended && ended.contains(rank.process.pid())) EndRank(rank);
+    }
+    poll_groups_at_ = ended == groups ? Deadline::Never()
+                                      : Deadline::After(kGroupPollInterval);
+  }
+
+  // Reaps the leader of `rank`, which has exited, and relays the last of the
+  // rank's output.
+  static void EndRank(Rank& rank) {
+    rank.ended = true;
+    rank.process.Wait(Deadline::Never());
+    for (LineRelay& relay : rank.relays) relay.Finish();
   }
 
   // Returns the result of the finished job. An error carries the exit code of
@@ -231,13 +322,17 @@ class RankSupervisor {
   const LaunchOptions& options_;
   std::array<OutputBuffer, 2> outputs_ = {OutputBuffer(STDOUT_FILENO),
                                           OutputBuffer(STDERR_FILENO)};
-  // Whether to return without waiting for a stalled reader to take the output.
-  bool drop_output_ = false;
+  // Whether both streams go through outputs_[0], so that their lines cannot mix
+  // in the place that they share.
+  const bool outputs_are_shared_ = OutputsAreShared();
   std::vector<Rank> ranks_;
   std::vector<Failure> failures_;  // In the order found.
-  bool stopping_ = false;          // Whether StopAll has been called.
-  int interrupted_by_ = 0;         // The signal that ended the job, or 0.
-  Deadline kill_at_ = Deadline::Never();  // The end of the grace period.
+  // Whether a failure or an interrupt is stopping the job.
+  bool stopping_ = false;
+  int interrupted_by_ = 0;  // The signal that ended the job, or 0.
+  Deadline poll_groups_at_ = Deadline::Never();
+  // When to stop waiting for a stalled reader to take the output.
+  Deadline drop_output_at_ = Deadline::Never();
 };
 
 }  // namespace
@@ -251,16 +346,13 @@ absl::Status Launch(const LaunchOptions& options) {
     return InvalidArgument("the grace period must not be negative, and is %s",
                            absl::FormatDuration(options.grace));
   }
-  // Block the signals, so that they arrive only through the signalfd.
-  const sigset_t forwarded = ForwardedSignals();
-  sigset_t previous;
-  pthread_sigmask(SIG_BLOCK, &forwarded, &previous);
-  const absl::Cleanup restore = [&] {
-    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
-  };
+  InheritedState inherited;
+  TANDEM_RETURN_IF_ERROR(inherited.OpenStandardDescriptors());
+  if (!options.prefix_output) inherited.MakeOutputsBlocking();
   TANDEM_ASSIGN_OR_RETURN(
       const Fd signals,
-      Fd::FromCall(signalfd(-1, &forwarded, SFD_NONBLOCK | SFD_CLOEXEC),
+      Fd::FromCall(signalfd(-1, &inherited.forwarded_signals(),
+                            SFD_NONBLOCK | SFD_CLOEXEC),
                    "signalfd"));
 
   TANDEM_ASSIGN_OR_RETURN(const auto server,

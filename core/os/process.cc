@@ -59,8 +59,10 @@ std::vector<char*> NullTerminated(const std::vector<std::string>& strings) {
   // If the parent died before the prctl, that signal will never come.
   if (getppid() != parent) _exit(127);
 
-  for (const int number : {SIGINT, SIGTERM, SIGQUIT, SIGPIPE}) {
-    signal(number, SIG_DFL);
+  // An ignored signal would stay ignored in the program. Only SIGHUP should, so
+  // that nohup covers the child too.
+  for (int number = 1; number < NSIG; ++number) {
+    if (number != SIGHUP) signal(number, SIG_DFL);
   }
   // The child is outside the terminal's foreground group, so writing to the
   // terminal could otherwise stop it.

@@ -84,7 +84,7 @@ absl::Status Run(int argc, char** argv, const ProgramOptions& options,
 
 int RunProgram(int argc, char** argv, const ProgramOptions& options,
                absl::FunctionRef<absl::Status(const CommandLine&)> body) {
-  // Under a launcher the output is a pipe, and should still appear as written.
+  // Under a launcher the output may be a pipe, and should appear as written.
   std::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ);
   const absl::Status status = Run(argc, argv, options, body);
   if (!status.ok()) {

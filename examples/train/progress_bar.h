@@ -5,7 +5,9 @@
 
 #include <cstdint>
 #include <cstdio>
+#include <cstdlib>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -14,13 +16,13 @@ namespace example {
 
 // A one-line progress bar on standard output, which erases itself when it is
 // destroyed. It draws nothing unless it is enabled and the output is a
-// terminal.
+// terminal that understands escape codes.
 class ProgressBar {
  public:
   ProgressBar(std::string label, int64_t steps, bool enabled)
       : label_(std::move(label)),
         steps_(steps),
-        visible_(enabled && isatty(STDOUT_FILENO) != 0) {}
+        visible_(enabled && CanDraw()) {}
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar() { Draw(""); }
@@ -37,6 +39,13 @@ class ProgressBar {
  private:
   // The length of the bar, in characters.
   static constexpr int kWidth = 40;
+
+  // A launcher whose own output is a file gives its ranks a "dumb" terminal.
+  static bool CanDraw() {
+    const char* type = std::getenv("TERM");
+    return isatty(STDOUT_FILENO) != 0 &&
+           (type == nullptr || std::string_view(type) != "dumb");
+  }
 
   // Replaces the terminal's current line with `text`.
   void Draw(const std::string& text) const {

@@ -9,6 +9,7 @@ tandem_binary(
         "//c10d:launch",
         "//core",
         "//core:program",
+        "//core/os",
         "@com_google_absl//absl/flags:flag",
     ],
 )

@@ -2,8 +2,12 @@
 // store, and starts copies of a program as the ranks of a job. This file only
 // turns flags into the options of c10d::Launch (c10d/launch.h).
 
+#include <poll.h>
+#include <unistd.h>
+
 #include "absl/flags/flag.h"
 #include "tandem/c10d/launch.h"
+#include "tandem/core/os/fd.h"
 #include "tandem/core/program.h"
 #include "tandem/core/status.h"
 
@@ -27,11 +31,19 @@ int main(int argc, char** argv) {
           return tandem::InvalidArgument(
               "name a program after \"--\"; see --help");
         }
-        return tandem::c10d::Launch(
-            {.command = line.operands,
-             .ranks = absl::GetFlag(FLAGS_ranks),
-             .port = absl::GetFlag(FLAGS_port),
-             .keep_going = absl::GetFlag(FLAGS_keep_going),
-             .grace = absl::GetFlag(FLAGS_grace)});
+        absl::Status status =
+            tandem::c10d::Launch({.command = line.operands,
+                                  .ranks = absl::GetFlag(FLAGS_ranks),
+                                  .port = absl::GetFlag(FLAGS_port),
+                                  .keep_going = absl::GetFlag(FLAGS_keep_going),
+                                  .grace = absl::GetFlag(FLAGS_grace)});
+        if (!status.ok()) {
+          // The ranks' output may have filled a nonblocking standard error,
+          // which would then drop the message that RunProgram prints.
+          tandem::AwaitReady(STDERR_FILENO, POLLOUT,
+                             tandem::Deadline::After(absl::Seconds(10)))
+              .IgnoreError();
+        }
+        return status;
       });
 }
