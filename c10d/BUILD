@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library")
+load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library", "tandem_test")
 
 # The umbrella target: the store, the front end, the launcher and every backend
 # that needs no GPU.
@@ -176,6 +176,7 @@ tandem_library(
     friends = ["//:internal"],
     implementation_deps = [
         "//core",
+        "//core/os:host",
         "@com_google_absl//absl/strings",
     ],
     private_hdrs = ["launch/placement.h"],
@@ -206,6 +207,7 @@ tandem_library(
         "rendezvous/hosted_store.h",
         "rendezvous/rendezvous.h",
     ],
+    implementation_deps = ["//c10d/store:name_lookup"],
     visibility = [
         "//c10d/rpc:__pkg__",
         "//tests/fuzz:__pkg__",
@@ -255,6 +257,24 @@ tandem_library(
         "@com_google_absl//absl/time",
         "@com_google_absl//absl/types:span",
         "@com_google_highway//:hwy",
+    ],
+)
+
+# Tests rendezvous with launchers' variables, late names, NAT and older store servers.
+tandem_test(
+    name = "rendezvous_test",
+    srcs = ["rendezvous/environment_test.cc"],
+    deps = [
+        ":launcher_environment",
+        ":launcher_environment_private",
+        ":peers",
+        ":rendezvous",
+        "//c10d/store",
+        "//c10d/store:testing",
+        "//core/os",
+        "//tests/harness:matchers",
+        "//tests/harness:reserved_port",
+        "@com_google_googletest//:gtest_main",
     ],
 )
 

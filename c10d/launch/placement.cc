@@ -3,13 +3,17 @@
 
 #include "tandem/c10d/launch/placement.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
-#include <string_view>
+#include <vector>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
 #include "tandem/c10d/launcher_environment.h"
+#include "tandem/core/os/host.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d {
@@ -37,26 +41,62 @@ constexpr std::array<Launcher, 4> kLaunchers = {{
     {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", false},
 }};
 
-// Returns the first launcher whose variables are set, or null if there is none.
-const Launcher* FindLauncher() {
-  for (const Launcher& launcher : kLaunchers) {
-    if (std::getenv(launcher.size) != nullptr ||
-        (launcher.rank_proves_launch &&
-         std::getenv(launcher.rank) != nullptr)) {
-      return &launcher;
-    }
-  }
-  return nullptr;
+// Returns the environment variable `name` without the whitespace around it, or
+// an empty string if it is not set.
+std::string Trimmed(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : std::string(absl::StripAsciiWhitespace(value));
 }
 
-// Returns the environment variable `name`, or an error if it is unset or empty.
-absl::StatusOr<std::string> ReadText(const char* name) {
-  const char* value = std::getenv(name);
-  if (value == nullptr || *value == '\0') {
-    return InvalidArgument("the environment variable %s is %s", name,
-                           value == nullptr ? "not set" : "empty");
+// Returns a phrase such as `RANK is "3"` or `RANK is not set`.
+std::string DescribeVariable(const char* name) {
+  if (std::getenv(name) == nullptr) {
+    return absl::StrFormat("%s is not set", name);
   }
-  return value;
+  const std::string value = Trimmed(name);
+  return value.empty()
+             ? absl::StrFormat("%s is empty", name)
+             : absl::StrFormat("%s is \"%s\"", name, absl::CHexEscape(value));
+}
+
+// Returns whether `launcher` has set a variable that shows a launch.
+bool HasSetEither(const Launcher& launcher) {
+  return std::getenv(launcher.size) != nullptr ||
+         (launcher.rank_proves_launch && std::getenv(launcher.rank) != nullptr);
+}
+
+// Returns the first launcher that has given both a rank and a size. If none
+// has, the error names the incomplete pairs.
+absl::StatusOr<Launcher> FindLauncher() {
+  std::vector<std::string> incomplete;
+  for (const Launcher& launcher : kLaunchers) {
+    if (!Trimmed(launcher.rank).empty() && !Trimmed(launcher.size).empty()) {
+      return launcher;
+    }
+    if (HasSetEither(launcher)) {
+      incomplete.push_back(DescribeVariable(launcher.rank) + " and " +
+                           DescribeVariable(launcher.size));
+    }
+  }
+  return InvalidArgument(
+      "%s: start this program with a launcher, or give the rank and size in "
+      "InitOptions",
+      incomplete.empty() ? "RANK and WORLD_SIZE are not set"
+                         : absl::StrJoin(incomplete, "; "));
+}
+
+// Returns Trimmed(name), or an error if that is empty.
+absl::StatusOr<std::string> ReadText(const char* name) {
+  std::string value = Trimmed(name);
+  if (!value.empty()) return value;
+  return InvalidArgument("the environment variable %s", DescribeVariable(name));
+}
+
+// Returns the environment variable `name` as a normalised host.
+absl::StatusOr<std::string> ReadHost(const char* name) {
+  absl::StatusOr<std::string> host = NormalizeHost(Trimmed(name));
+  TANDEM_RETURN_IF_ERROR(Annotate(host.status(), name));
+  return host;
 }
 
 // Returns the environment variable `name` as an integer from `min` to `max`.
@@ -74,21 +114,18 @@ absl::StatusOr<int> ReadNumber(const char* name, int min, int max) {
 
 }  // namespace
 
-bool StartedByLauncher() { return FindLauncher() != nullptr; }
+bool StartedByLauncher() {
+  return std::ranges::any_of(kLaunchers, HasSetEither);
+}
 
 absl::StatusOr<Placement> PlacementFromEnvironment() {
-  const Launcher* launcher = FindLauncher();
-  if (launcher == nullptr) {
-    return InvalidArgument(
-        "RANK and WORLD_SIZE are not set: start this program with a launcher, "
-        "or give the rank and size in InitOptions");
-  }
+  TANDEM_ASSIGN_OR_RETURN(const Launcher launcher, FindLauncher());
   TANDEM_ASSIGN_OR_RETURN(const int size,
-                          ReadNumber(launcher->size, 1, kMaxRanks));
-  const absl::StatusOr<int> rank = ReadNumber(launcher->rank, 0, size - 1);
+                          ReadNumber(launcher.size, 1, kMaxRanks));
+  const absl::StatusOr<int> rank = ReadNumber(launcher.rank, 0, size - 1);
   if (!rank.ok()) {
     return InvalidArgument("%s (%s is %d)", rank.status().message(),
-                           launcher->size, size);
+                           launcher.size, size);
   }
   return Placement{*rank, size};
 }
@@ -117,9 +154,12 @@ absl::StatusOr<StoreAddress> StoreAddressFromEnvironment() {
         "port",
         host.status().message());
   }
-  address.host = *host;
+  TANDEM_ASSIGN_OR_RETURN(address.host, ReadHost("MASTER_ADDR"));
   TANDEM_ASSIGN_OR_RETURN(address.port, ReadNumber("MASTER_PORT", 1, 65535));
-  address.hosted_by_launcher = ReadText(kAgentStore).value_or("") == "True";
+  address.hosted_by_launcher = Trimmed(kAgentStore) == "True";
+  if (!address.hosted_by_launcher && !Trimmed(kStoreListenAddress).empty()) {
+    TANDEM_ASSIGN_OR_RETURN(address.listen_host, ReadHost(kStoreListenAddress));
+  }
   return address;
 }
 

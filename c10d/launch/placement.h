@@ -15,6 +15,9 @@ namespace tandem::c10d {
 // A group has at most this many ranks.
 inline constexpr int kMaxRanks = 32768;
 
+// The variable that gives StoreAddress::listen_host.
+inline constexpr char kStoreListenAddress[] = "TANDEM_STORE_LISTEN_ADDRESS";
+
 // A process's rank, and the number of ranks in its group.
 struct Placement {
   int rank;
@@ -26,10 +29,13 @@ struct StoreAddress {
   std::string host;
   int port;
   bool hosted_by_launcher;  // Otherwise rank 0 hosts it.
+  // Where rank 0 listens, if not on `host`. NAT or a Kubernetes Service may
+  // forward `host` to it.
+  std::optional<std::string> listen_host;
 };
 
 // Reads the rank and size from the variables of torchrun, Open MPI, MPICH or
-// Slurm. It uses the first of those launchers that has set any, because one
+// Slurm. It uses the first of those launchers that has set both, because one
 // that is earlier in the list may have been started by a later one.
 absl::StatusOr<Placement> PlacementFromEnvironment();
 
@@ -39,7 +45,8 @@ absl::StatusOr<Placement> ChoosePlacement(std::optional<int> rank,
                                           std::optional<int> size);
 
 // Reads the store's address from MASTER_ADDR and MASTER_PORT. The launcher
-// hosts the store if TORCHELASTIC_USE_AGENT_STORE is "True".
+// hosts the store if TORCHELASTIC_USE_AGENT_STORE is "True". Otherwise
+// TANDEM_STORE_LISTEN_ADDRESS is read too. The hosts are normalised.
 absl::StatusOr<StoreAddress> StoreAddressFromEnvironment();
 
 // Returns the variables that a launcher sets for one rank of a job on a single

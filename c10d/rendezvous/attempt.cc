@@ -45,6 +45,11 @@ absl::StatusOr<ValuesByRank> ParseLog(const std::string& log) {
 
 }  // namespace
 
+absl::Duration MaxWaitForKey(Placement placement) {
+  return absl::Milliseconds(
+      placement.rank == 0 ? 500 : std::max(500, placement.size));
+}
+
 absl::StatusOr<std::string> RendezvousAttempt::ClaimRank(
     std::string_view claim) {
   return store_->CompareSet(ClaimKey(), "", claim);
@@ -69,10 +74,7 @@ absl::Status RendezvousAttempt::Arrive(int barrier, std::string_view value) {
 
 absl::StatusOr<std::string> RendezvousAttempt::Await(
     int barrier, Deadline deadline, absl::FunctionRef<absl::Status()> check) {
-  // Ranks other than 0 poll less often in a large group, so that the store's
-  // load does not grow with the group.
-  const absl::Duration interval = absl::Milliseconds(
-      placement_.rank == 0 ? 500 : std::max(500, placement_.size));
+  const absl::Duration interval = MaxWaitForKey(placement_);
   do {
     absl::StatusOr<std::string> result =
         store_->Get(BarrierKey(barrier, "verdict"),

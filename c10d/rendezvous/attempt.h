@@ -20,6 +20,12 @@ namespace tandem::c10d {
 // The values that ranks have brought to a barrier, keyed by rank.
 using ValuesByRank = std::map<int, std::string>;
 
+// Returns how long a rank waits for a key before it asks the store again. It
+// must ask again, because PyTorch's legacy server does not end a wait when
+// CompareSet creates the key. Ranks other than 0 ask less often in a large
+// group, so that the store's load does not grow with the group.
+absl::Duration MaxWaitForKey(Placement placement);
+
 // One rank's view of one attempt to form a group. All of the attempt's state is
 // in the store, under a prefix that no other attempt has.
 //

@@ -3,6 +3,7 @@
 #include <map>
 #include <utility>
 
+#include "tandem/c10d/store/client/name_lookup.h"
 #include "tandem/c10d/store/tcp_store_server.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/status.h"
@@ -13,6 +14,7 @@ namespace tandem::c10d {
 // A running server, and the groups that use it. The registry's lock guards it.
 struct HostedStore::Server {
   std::string address;  // Its key in the registry.
+  std::string host;     // Numeric.
   std::unique_ptr<TcpStoreServer> listener;
   int handles = 0;      // How many HostedStores refer to it.
   int open_groups = 0;  // How many of those have not called MarkClosing.
@@ -32,16 +34,47 @@ HostedStore::Registry& HostedStore::GetRegistry() {
 }
 
 absl::StatusOr<std::unique_ptr<HostedStore>> HostedStore::Open(
-    const std::string& host, int port) {
-  const std::string address = HostPort(host, port);
+    const StoreAddress& address, Deadline deadline) {
+  const std::string host = address.listen_host.value_or(address.host);
+  const std::string setting = absl::StrFormat(
+      "%s is \"%s\"", address.listen_host ? kStoreListenAddress : "MASTER_ADDR",
+      host);
+  const auto hosts = ResolveWithRetries(host, deadline);
+  TANDEM_RETURN_IF_ERROR(
+      Annotate(hosts.status(), "cannot host a store where " + setting));
+  auto hosted = OpenOnAny(*hosts, address.port);
+  if (!absl::IsUnavailable(hosted.status())) return hosted;
+  return Unavailable(
+      "%s; %s, and if that is not an address of rank 0's host, set %s to one "
+      "that is",
+      hosted.status().message(), setting, kStoreListenAddress);
+}
+
+absl::StatusOr<std::unique_ptr<HostedStore>> HostedStore::OpenOnAny(
+    const std::vector<std::string>& hosts, int port) {
   Registry& registry = GetRegistry();
   const MutexLock lock(registry.mutex);
-  if (!registry.servers.contains(address)) {
-    TANDEM_ASSIGN_OR_RETURN(auto listener, TcpStoreServer::Start(host, port));
-    registry.servers[address] = {address, std::move(listener)};
+  for (const std::string& host : hosts) {
+    const auto running = registry.servers.find(HostPort(host, port));
+    if (running != registry.servers.end()) {
+      return std::unique_ptr<HostedStore>(new HostedStore(running->second));
+    }
   }
-  return std::unique_ptr<HostedStore>(
-      new HostedStore(registry.servers[address]));
+  absl::Status error;
+  for (const std::string& host : hosts) {
+    auto listener = TcpStoreServer::Start(host, port);
+    if (listener.ok()) {
+      const std::string address = HostPort(host, port);
+      Server& server = registry.servers[address];
+      server = {address, host, *std::move(listener)};
+      return std::unique_ptr<HostedStore>(new HostedStore(server));
+    }
+    error = listener.status();
+    // Clients try the hosts in this order, and would reach whatever holds the
+    // port on this one.
+    if (absl::IsAlreadyExists(error)) break;
+  }
+  return error;
 }
 
 HostedStore::HostedStore(Server& server) : server_(server) {
@@ -57,6 +90,8 @@ HostedStore::~HostedStore() {
     registry.servers.erase(std::string(server_.address));
   }
 }
+
+const std::string& HostedStore::host() const { return server_.host; }
 
 std::unique_ptr<HostedStore> HostedStore::Share() const {
   const MutexLock lock(GetRegistry().mutex);

@@ -8,6 +8,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "tandem/c10d/launch/placement.h"
+#include "tandem/core/deadline.h"
 
 namespace tandem::c10d {
 
@@ -22,14 +24,18 @@ namespace tandem::c10d {
 // Thread-compatible. Different handles may be used at the same time.
 class HostedStore {
  public:
-  // Returns a handle to this process's server at `host` and `port`, starting
-  // the server if there is none.
+  // Returns a handle to this process's server for `address`, starting the
+  // server if there is none. Waits until `deadline` for the name on which it is
+  // to listen to resolve.
   static absl::StatusOr<std::unique_ptr<HostedStore>> Open(
-      const std::string& host, int port);
+      const StoreAddress& address, Deadline deadline);
 
   HostedStore(const HostedStore&) = delete;
   HostedStore& operator=(const HostedStore&) = delete;
   ~HostedStore();
+
+  // Returns the numeric address on which the server listens.
+  const std::string& host() const;
 
   // Returns a new handle to the same server, for a subgroup.
   std::unique_ptr<HostedStore> Share() const;
@@ -51,6 +57,11 @@ class HostedStore {
 
   // Returns the process's table of servers.
   static Registry& GetRegistry();
+
+  // Returns a handle to the server on `port` of one of the numeric `hosts`. If
+  // there is none, starts one on the first of them that works.
+  static absl::StatusOr<std::unique_ptr<HostedStore>> OpenOnAny(
+      const std::vector<std::string>& hosts, int port);
 
   // The caller must hold the registry's lock.
   explicit HostedStore(Server& server);

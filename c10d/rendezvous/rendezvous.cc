@@ -292,14 +292,15 @@ absl::Status Rendezvous::CheckAlive(absl::Span<const Member> members) const {
 
 absl::Status Rendezvous::ConnectToStore() {
   if (RankZeroHosts() && rank() == 0) {
-    TANDEM_ASSIGN_OR_RETURN(hosted_,
-                            HostedStore::Open(address_->host, address_->port));
+    TANDEM_ASSIGN_OR_RETURN(hosted_, HostedStore::Open(*address_, deadline_));
   }
-  auto store =
-      TcpStore::Connect(address_->host, address_->port,
-                        {.timeout = std::max(timeout_, creation_timeout_),
-                         .connect_timeout = absl::Ceil(
-                             deadline_.Remaining(), absl::Milliseconds(100))});
+  // The store's host connects directly: NAT may not forward a host's packets
+  // back to itself.
+  auto store = TcpStore::Connect(
+      hosted_ ? hosted_->host() : address_->host, address_->port,
+      {.timeout = std::max(timeout_, creation_timeout_),
+       .connect_timeout =
+           absl::Ceil(deadline_.Remaining(), absl::Milliseconds(100))});
   if (absl::IsDeadlineExceeded(store.status()) && RankZeroHosts()) {
     return Blame(Annotate(store.status(), "rank 0 did not arrive"), {0});
   }
@@ -408,7 +409,7 @@ absl::StatusOr<std::string> Rendezvous::AwaitOutcome() {
         CheckAlive(absl::MakeSpan(expected_).subspan(0, 1));
     absl::StatusOr<std::string> outcome = store_->Get(
         attempt_->Key(kOutcomeKey),
-        std::min(expected_.empty() ? creation_timeout_ : kPollInterval,
+        std::min(expected_.empty() ? MaxWaitForKey(placement_) : kPollInterval,
                  deadline_.Remaining()));
     if (!absl::IsDeadlineExceeded(outcome.status()) || deadline_.Expired()) {
       return outcome;
@@ -420,8 +421,9 @@ absl::StatusOr<std::string> Rendezvous::AwaitOutcome() {
 absl::StatusOr<std::string> Rendezvous::AwaitAnnouncement() {
   // A rank 0 that hosts the store announces as soon as the store is up, so any
   // wait suggests that the store is another job's, and is worth polling for.
-  const absl::Duration interval =
-      RankZeroHosts() || !expected_.empty() ? kPollInterval : creation_timeout_;
+  const absl::Duration interval = RankZeroHosts() || !expected_.empty()
+                                      ? kPollInterval
+                                      : MaxWaitForKey(placement_);
   while (true) {
     absl::StatusOr<std::string> announcement = store_->Get(
         AnnouncementKey(), std::min(interval, deadline_.Remaining()));
@@ -448,6 +450,7 @@ absl::StatusOr<std::string> Rendezvous::AwaitAnnouncement() {
 }
 
 absl::Status Rendezvous::CheckOwners() const {
+  if (!RankZeroHosts()) return absl::OkStatus();
   const std::vector<std::string> claims = absl::StrSplit(
       store_->Get(OwnersKey(), absl::ZeroDuration()).value_or(""), '\n',
       absl::SkipEmpty());

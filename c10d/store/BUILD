@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library", "tandem_test")
+load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library", "tandem_test", "tandem_test_library")
 
 # The Store interface and its implementations, with the server of the TCP store.
 tandem_library(
@@ -21,9 +21,11 @@ tandem_library(
         "wire_store.h",
     ],
     implementation_deps = [
+        ":name_lookup",
         ":wire",
         "//core",
         "//core/os",
+        "//core/os:host",
         "@asio//:asio_no_openssl",
         "@com_google_absl//absl/strings",
     ],
@@ -40,6 +42,7 @@ tandem_library(
 tandem_library(
     name = "wire",
     srcs = [
+        "client/barrier_fallback.cc",
         "client/connection.cc",
         "client/connection_pool.cc",
         "local/journal.cc",
@@ -48,6 +51,7 @@ tandem_library(
         "wire/protocol.cc",
     ],
     hdrs = [
+        "client/barrier_fallback.h",
         "client/connection.h",
         "client/connection_pool.h",
         "local/journal.h",
@@ -72,10 +76,29 @@ tandem_library(
     ],
 )
 
+# Waits for the name of a store's host to resolve.
+tandem_library(
+    name = "name_lookup",
+    srcs = ["client/name_lookup.cc"],
+    hdrs = ["client/name_lookup.h"],
+    implementation_deps = [
+        "//core/os",
+        "//core/os:host",
+        "@com_google_absl//absl/time",
+    ],
+    visibility = ["//c10d:__pkg__"],
+    deps = [
+        "//core",
+        "@com_google_absl//absl/status:statusor",
+    ],
+)
+
 # Tests all kinds of store, and the server's protocol byte for byte.
 tandem_test(
     name = "store_test",
     srcs = [
+        "client/host_test.cc",
+        "client/old_server_test.cc",
         "client/store_test.cc",
         "client/tcp_store_test.cc",
         "local/file_store_test.cc",
@@ -84,11 +107,33 @@ tandem_test(
     data = ["testdata/version_1.store"],
     deps = [
         ":store",
+        ":testing",
         "//core",
         "//core/os",
+        "//core/os:network",
         "//tests/harness:matchers",
         "//tests/harness:reserved_port",
         "@com_google_googletest//:gtest_main",
+    ],
+)
+
+# Doubles for tests: a name service, and an older PyTorch server.
+tandem_test_library(
+    name = "testing",
+    srcs = [
+        "testing/fake_network.cc",
+        "testing/old_server.cc",
+    ],
+    hdrs = [
+        "testing/fake_network.h",
+        "testing/old_server.h",
+    ],
+    implementation_deps = [":wire"],
+    visibility = ["//c10d:__pkg__"],
+    deps = [
+        ":store",
+        "//core/os",
+        "//core/os:network",
     ],
 )
 

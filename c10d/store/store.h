@@ -58,7 +58,7 @@ class Store {
   virtual absl::StatusOr<bool> Check(absl::Span<const std::string> keys) = 0;
 
   // Blocks until each of `keys` has existed at some time during the call. They
-  // need not all exist at once.
+  // need not all exist at once. With no keys, it checks that the store answers.
   virtual absl::Status Wait(absl::Span<const std::string> keys,
                             absl::Duration timeout) = 0;
 

@@ -34,9 +34,10 @@ struct TcpStoreOptions {
 // Thread-safe.
 class TcpStore final : public WireStore {
  public:
-  // Connects to the server, and waits for it to start if need be. Returns
-  // DeadlineExceeded if it does not start in time, and FailedPrecondition if
-  // the listener at that port is not a store.
+  // Connects to the server, and waits if need be for `host` to resolve and for
+  // the server to start. Whitespace around `host`, and brackets around an IPv6
+  // address, are ignored. Returns DeadlineExceeded if no store answers in time,
+  // and FailedPrecondition if the listener at that port is not a store.
   static absl::StatusOr<std::shared_ptr<TcpStore>> Connect(
       std::string_view host, int port, const TcpStoreOptions& options = {});
 

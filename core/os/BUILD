@@ -17,6 +17,7 @@ tandem_library(
         "socket.h",
         "unique_id.h",
     ],
+    implementation_deps = [":host"],
     visibility = ["//:internal"],
     deps = [
         "//core",
@@ -28,6 +29,19 @@ tandem_library(
         "@com_google_absl//absl/time",
         "@com_google_absl//absl/types:span",
     ],
+)
+
+# Reads a host name or address as a person typed it.
+tandem_library(
+    name = "host",
+    srcs = ["host.cc"],
+    hdrs = ["host.h"],
+    implementation_deps = [
+        "//core",
+        "@com_google_absl//absl/strings",
+    ],
+    visibility = ["//:internal"],
+    deps = ["@com_google_absl//absl/status:statusor"],
 )
 
 # TCP listeners, and the choice of a local address to listen on.

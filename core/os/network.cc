@@ -13,6 +13,7 @@
 #include <set>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "tandem/core/status.h"
 
@@ -95,6 +96,8 @@ absl::StatusOr<Fd> AcceptTcp(const Fd& listener, Deadline deadline) {
 }
 
 absl::StatusOr<std::string> AddressOfInterface(std::string_view name) {
+  std::string wanted(name);
+  absl::StripAsciiWhitespace(&wanted);
   ifaddrs* list = nullptr;
   if (getifaddrs(&list) != 0) return SystemError("getifaddrs");
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list,
@@ -108,13 +111,13 @@ absl::StatusOr<std::string> AddressOfInterface(std::string_view name) {
     std::string address = ToEndpoint(entry->ifa_addr).address;
     if (address.starts_with("fe80:")) continue;
     usable.insert(entry->ifa_name);
-    if (entry->ifa_name != name) continue;
+    if (entry->ifa_name != wanted) continue;
     if (family == AF_INET) return address;
     if (chosen.empty()) chosen = std::move(address);
   }
   if (!chosen.empty()) return chosen;
   return InvalidArgument("no interface \"%s\" has an address; these do: %s",
-                         name, absl::StrJoin(usable, ", "));
+                         wanted, absl::StrJoin(usable, ", "));
 }
 
 absl::StatusOr<std::string> AddressTowards(const std::string& address) {

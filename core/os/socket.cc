@@ -16,6 +16,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "tandem/core/future.h"
+#include "tandem/core/os/host.h"
 #include "tandem/core/status.h"
 #include "tandem/core/threading/thread.h"
 
@@ -146,30 +147,30 @@ struct FdMessage {
 }  // namespace
 
 std::string HostPort(std::string_view host, int port) {
-  return host.find(':') == std::string_view::npos
-             ? absl::StrFormat("%s:%d", host, port)
-             : absl::StrFormat("[%s]:%d", host, port);
+  const std::string name = NormalizeHost(host).value_or(std::string(host));
+  return name.find(':') == std::string::npos
+             ? absl::StrFormat("%s:%d", name, port)
+             : absl::StrFormat("[%s]:%d", name, port);
 }
 
 absl::StatusOr<std::vector<std::string>> Resolve(std::string_view host,
                                                  Deadline deadline) {
-  if (auto numeric = NumericAddresses(std::string(host), AI_NUMERICHOST);
-      numeric.ok()) {
+  TANDEM_ASSIGN_OR_RETURN(const std::string name, NormalizeHost(host));
+  if (auto numeric = NumericAddresses(name, AI_NUMERICHOST); numeric.ok()) {
     return numeric;
   }
   // getaddrinfo cannot be interrupted, so it runs on a thread that can be
   // abandoned at the deadline.
   Promise<std::vector<std::string>> promise;
   const auto addresses = promise.future();
-  auto resolve = [name = std::string(host),
-                  promise = std::move(promise)]() mutable {
+  auto resolve = [name, promise = std::move(promise)]() mutable {
     promise.Set(NumericAddresses(name, 0));
   };
   TANDEM_ASSIGN_OR_RETURN(std::thread thread,
                           StartThread("tandem-resolve", std::move(resolve)));
   if (!addresses.WaitFor(deadline.Remaining())) {
     thread.detach();
-    return DeadlineExceeded("timed out resolving the host \"%s\"", host);
+    return DeadlineExceeded("timed out resolving the host \"%s\"", name);
   }
   thread.join();
   return addresses.Wait();

@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <chrono>
 #include <utility>
@@ -70,7 +69,7 @@ absl::StatusOr<bool> StoreConnection::Wait(std::string_view request) {
   TANDEM_RETURN_IF_ERROR(Send(request));
   TANDEM_ASSIGN_OR_RETURN(const bool answered, AwaitReply());
   const bool late = !answered;
-  deadline_ = std::max(deadline_, Deadline::After(kGracePeriod));
+  deadline_ = WithGracePeriod(deadline_);
   if (late) {
     TANDEM_RETURN_IF_ERROR(
         Send(std::string(1, static_cast<char>(Opcode::kCancelWait))));

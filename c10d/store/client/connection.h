@@ -1,6 +1,7 @@
 #ifndef TANDEM_C10D_STORE_CLIENT_CONNECTION_H_
 #define TANDEM_C10D_STORE_CLIENT_CONNECTION_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -29,6 +30,11 @@ class StoreConnection {
   // whatever the deadline. Without it, a wait with a very short timeout would
   // fail even for a key that already exists.
   static constexpr absl::Duration kGracePeriod = absl::Milliseconds(500);
+
+  // Returns `deadline`, or kGracePeriod from now if that is later.
+  static Deadline WithGracePeriod(Deadline deadline) {
+    return std::max(deadline, Deadline::After(kGracePeriod));
+  }
 
   virtual ~StoreConnection() = default;
 

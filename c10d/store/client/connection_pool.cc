@@ -1,6 +1,5 @@
 #include "tandem/c10d/store/client/connection_pool.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "tandem/core/status.h"
@@ -58,6 +57,11 @@ void ConnectionPool::Close() {
   for (StoreConnection* connection : in_use_) connection->Interrupt();
 }
 
+absl::Status ConnectionPool::CheckOpen() {
+  const MutexLock lock(mutex_);
+  return closed_ ? ClosedError() : absl::OkStatus();
+}
+
 absl::StatusOr<std::unique_ptr<StoreConnection>> ConnectionPool::Acquire(
     Deadline deadline) {
   {
@@ -69,7 +73,7 @@ absl::StatusOr<std::unique_ptr<StoreConnection>> ConnectionPool::Acquire(
       return connection;
     }
   }
-  deadline = std::max(deadline, Deadline::After(StoreConnection::kGracePeriod));
+  deadline = StoreConnection::WithGracePeriod(deadline);
   TANDEM_ASSIGN_OR_RETURN(std::unique_ptr<StoreConnection> connection,
                           connect_(deadline));
   connection->set_deadline(deadline);

@@ -1,6 +1,7 @@
 #ifndef TANDEM_C10D_STORE_CLIENT_CONNECTION_POOL_H_
 #define TANDEM_C10D_STORE_CLIENT_CONNECTION_POOL_H_
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -44,11 +45,19 @@ class ConnectionPool {
   // Makes all later calls, and those in progress, fail with Cancelled.
   void Close();
 
+  // Returns Cancelled if Close has been called.
+  absl::Status CheckOpen();
+
+  // Whether the server has been found to have no BARRIER opcode.
+  bool server_lacks_barrier() const { return server_lacks_barrier_.load(); }
+  void set_server_lacks_barrier() { server_lacks_barrier_.store(true); }
+
  private:
   // Takes an idle connection, or else opens one and makes its handshake.
   absl::StatusOr<std::unique_ptr<StoreConnection>> Acquire(Deadline deadline);
 
   const Connect connect_;
+  std::atomic<bool> server_lacks_barrier_ = false;
 
   Mutex mutex_;
   std::vector<std::unique_ptr<StoreConnection>> idle_ ABSL_GUARDED_BY(mutex_);

@@ -13,8 +13,10 @@
 
 #include "absl/time/clock.h"
 #include "tandem/c10d/store/client/connection_pool.h"
+#include "tandem/c10d/store/client/name_lookup.h"
 #include "tandem/c10d/store/wire/protocol.h"
 #include "tandem/core/os/busy_poller.h"
+#include "tandem/core/os/host.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/status.h"
 
@@ -79,8 +81,9 @@ struct FoundServer {
 };
 
 // Tries each address of `host` until a store answers, and keeps retrying until
-// the connect timeout while nothing listens. Gives up early if the listener is
-// not a store, or a limit on connections or descriptors is reached.
+// the connect timeout while the name does not resolve or nothing listens. Gives
+// up early if the listener is not a store, or a limit on connections or
+// descriptors is reached.
 absl::StatusOr<FoundServer> FindServer(std::string_view host, int port,
                                        const TcpStoreOptions& options) {
   const Stopwatch waited;
@@ -89,14 +92,11 @@ absl::StatusOr<FoundServer> FindServer(std::string_view host, int port,
   const Deadline deadline = Deadline::After(timeout);
   // Runs for as long as something accepts connections but fails the handshake.
   Deadline handshake_deadline = Deadline::Never();
-  absl::Status last_error;
-  do {
-    const auto addresses = Resolve(host, deadline);
-    if (absl::IsInvalidArgument(addresses.status())) return addresses.status();
-    if (!addresses.ok()) last_error = addresses.status();
+  auto addresses = ResolveWithRetries(host, deadline);
+  absl::Status last_error = addresses.status();
+  while (addresses.ok()) {
     bool accepted = false;
-    for (const std::string& address :
-         addresses.value_or(std::vector<std::string>())) {
+    for (const std::string& address : *addresses) {
       // Limit each attempt, so that an address that silently drops packets
       // leaves time for the others.
       auto socket = ConnectTcp(
@@ -127,7 +127,14 @@ absl::StatusOr<FoundServer> FindServer(std::string_view host, int port,
     if (!accepted) handshake_deadline = Deadline::Never();
     absl::SleepFor(
         std::min(RetryPause(waited.Elapsed()), deadline.Remaining()));
-  } while (!deadline.Expired());
+    // The name may move to another address, as when its host is replaced.
+    if (!deadline.Expired()) {
+      if (auto latest = Resolve(host, deadline); latest.ok()) {
+        addresses = std::move(latest);
+      }
+    }
+    if (deadline.Expired()) break;
+  }
   return DeadlineExceeded("no store answered within %s (%s)",
                           absl::FormatDuration(timeout), last_error.message());
 }
@@ -147,6 +154,8 @@ absl::Status CountAsWorker(StoreConnection& connection) {
 
 absl::StatusOr<std::shared_ptr<TcpStore>> TcpStore::Connect(
     std::string_view host, int port, const TcpStoreOptions& options) {
+  TANDEM_RETURN_IF_ERROR(
+      Annotate(NormalizeHost(host).status(), "cannot connect to the store"));
   const std::string location = "at " + HostPort(host, port);
   const std::string context = "cannot connect to the store " + location;
   if (port < 1 || port > 65535) {

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "absl/strings/escaping.h"
+#include "tandem/c10d/store/client/barrier_fallback.h"
 #include "tandem/c10d/store/client/connection_pool.h"
 #include "tandem/c10d/store/wire/protocol.h"
 #include "tandem/core/status.h"
@@ -50,12 +51,18 @@ using Attempt = absl::StatusOr<std::optional<T>>;
 // are checked here, while the request is built. The first such error is
 // returned instead of sending. Every error names the method, its keys and the
 // store.
+//
+// No request may have an empty list of keys, because one can crash PyTorch's
+// server. A method that is given no keys uses SendNothing or SendPing instead.
 class WireStore::Call {
  public:
   // `name` is the name of the Store method, for error messages.
   Call(const WireStore& store, const char* name) : store_(store), name_(name) {}
 
-  Call& Op(Opcode opcode) { return Integer(opcode); }
+  Call& Op(Opcode opcode) {
+    if (protocol::IsOptional(opcode)) has_optional_opcode_ = true;
+    return Integer(opcode);
+  }
 
   template <typename T>
   Call& Integer(T value) {
@@ -73,8 +80,8 @@ class WireStore::Call {
     return *this;
   }
 
-  // Appends the number of keys and then the keys. Unless `values` is empty,
-  // each key is followed by its value.
+  // Appends the number of keys, which must not be 0, and then the keys. Unless
+  // `values` is empty, each key is followed by its value.
   Call& Keys(absl::Span<const std::string> keys,
              absl::Span<const std::string> values = {}) {
     if (!CheckLimit(keys.size(), protocol::kMaxKeysPerRequest, "keys")) {
@@ -85,7 +92,7 @@ class WireStore::Call {
       Key(keys[i]);
       if (!values.empty()) Value(values[i]);
     }
-    other_keys_ = keys.empty() ? 0 : keys.size() - 1;
+    other_keys_ = keys.size() - 1;
     CheckLimit(request_.size(), protocol::kMaxMessageBytes, "bytes of request");
     return *this;
   }
@@ -111,8 +118,26 @@ class WireStore::Call {
           result = exchange(connection);
           return result.status();
         });
-    if (!status.ok()) return AnnotateError(status);
-    return result;
+    if (status.ok()) return result;
+    if (has_optional_opcode_ && absl::IsUnavailable(status)) {
+      return AnnotateError(Unavailable(
+          "%s (a PyTorch server also hangs up if it lacks this operation)",
+          status.message()));
+    }
+    return AnnotateError(status);
+  }
+
+  // Ends a call that has nothing to ask the server. It fails only if the client
+  // is closed.
+  absl::Status SendNothing() const {
+    return AnnotateError(store_.pool_->CheckOpen());
+  }
+
+  // Blocks until the server answers a PING. As for a wait, the server has until
+  // the grace period after `timeout` to do so.
+  absl::Status SendPing(absl::Duration timeout) {
+    return SendAndConfirm(std::max(timeout, absl::ZeroDuration()) +
+                          StoreConnection::kGracePeriod);
   }
 
   // Sends the request, and reads its reply with `read`.
@@ -127,8 +152,9 @@ class WireStore::Call {
 
   // Sends a request that has no reply, and blocks until the server has handled
   // it.
-  absl::Status SendAndConfirm() {
-    return Run<bool>(Deadline::After(store_.timeout_),
+  absl::Status SendAndConfirm() { return SendAndConfirm(store_.timeout_); }
+  absl::Status SendAndConfirm(absl::Duration timeout) {
+    return Run<bool>(Deadline::After(timeout),
                      [&](StoreConnection& connection) -> absl::StatusOr<bool> {
                        TANDEM_RETURN_IF_ERROR(
                            connection.SendAndConfirm(TakeRequest()));
@@ -200,6 +226,8 @@ class WireStore::Call {
   std::optional<std::string_view> first_key_;
   size_t other_keys_ = 0;
   std::string request_;
+  // Whether the request has an opcode that some servers lack.
+  bool has_optional_opcode_ = false;
   // The first limit that the request exceeded, if any.
   absl::Status error_;
 };
@@ -237,6 +265,10 @@ absl::StatusOr<std::vector<std::string>> WireStore::GetValues(
     absl::Duration timeout) {
   using Values = std::vector<std::string>;
   Call call(*this, name);
+  if (keys.empty()) {
+    TANDEM_RETURN_IF_ERROR(call.SendNothing());
+    return Values();
+  }
   const std::string wait = call.Op(Opcode::kWait).Keys(keys).TakeRequest();
   // MULTI_GET returns an empty value for a key that was deleted after the wait.
   // The CHECK that follows it tells that apart from a value that is really
@@ -264,6 +296,7 @@ absl::Status WireStore::MultiSet(absl::Span<const std::string> keys,
     return call.AnnotateError(
         InvalidArgument("%d keys have %d values", keys.size(), values.size()));
   }
+  if (keys.empty()) return call.SendNothing();
   return call.Op(Opcode::kMultiSet).Keys(keys, values).SendAndConfirm();
 }
 
@@ -297,6 +330,10 @@ absl::StatusOr<std::string> WireStore::CompareSet(std::string_view key,
 
 absl::StatusOr<bool> WireStore::Check(absl::Span<const std::string> keys) {
   Call call(*this, "Check");
+  if (keys.empty()) {
+    TANDEM_RETURN_IF_ERROR(call.SendNothing());
+    return true;
+  }
   call.Op(Opcode::kCheck).Keys(keys);
   TANDEM_ASSIGN_OR_RETURN(
       const uint8_t presence,
@@ -306,10 +343,9 @@ absl::StatusOr<bool> WireStore::Check(absl::Span<const std::string> keys) {
 
 absl::Status WireStore::Wait(absl::Span<const std::string> keys,
                              absl::Duration timeout) {
-  return Call(*this, "Wait")
-      .Op(Opcode::kWait)
-      .Keys(keys)
-      .SendAndAwait(timeout, "not set");
+  Call call(*this, "Wait");
+  if (keys.empty()) return call.SendPing(timeout);
+  return call.Op(Opcode::kWait).Keys(keys).SendAndAwait(timeout, "not set");
 }
 
 absl::Status WireStore::Barrier(std::string_view key, int64_t size,
@@ -318,10 +354,25 @@ absl::Status WireStore::Barrier(std::string_view key, int64_t size,
   if (size < 1) {
     return call.AnnotateError(InvalidArgument("the size is %d", size));
   }
-  return call.Op(Opcode::kBarrier)
-      .Key(key)
-      .Integer(size)
-      .SendAndAwait(timeout, "not complete");
+  const Deadline deadline = Deadline::After(timeout);
+  call.Op(Opcode::kBarrier).Key(key).Integer(size);
+  if (!pool_->server_lacks_barrier()) {
+    absl::Status status = call.SendAndAwait(timeout, "not complete");
+    // Only a server that lacks the opcode is sure not to have counted this
+    // arrival before it hung up.
+    if (!absl::IsUnavailable(status) || !HangsUpOnBarrier(*pool_, deadline)) {
+      return status;
+    }
+    pool_->set_server_lacks_barrier();
+  }
+  const auto fall_back = [&](StoreConnection& connection) {
+    return BarrierWithoutOpcode(connection, std::string(kKeyPrefix).append(key),
+                                size, deadline);
+  };
+  TANDEM_ASSIGN_OR_RETURN(const bool opened,
+                          call.Run<bool>(deadline, fall_back));
+  return opened ? absl::OkStatus()
+                : call.AnnotateError(TimedOut("not complete", timeout));
 }
 
 absl::StatusOr<bool> WireStore::Delete(std::string_view key) {

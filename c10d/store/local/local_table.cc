@@ -63,9 +63,7 @@ class LocalTable::Connection final : public StoreConnection,
  private:
   // Returns the deadline for taking the file's lock. It allows at least
   // kGracePeriod, so that a call with a zero timeout can still read the file.
-  Deadline LockDeadline() const {
-    return std::max(deadline(), Deadline::After(kGracePeriod));
-  }
+  Deadline LockDeadline() const { return WithGracePeriod(deadline()); }
 
   void OnWoken() override {
     woken_.store(1);

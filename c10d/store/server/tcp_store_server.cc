@@ -26,6 +26,7 @@
 #include "tandem/c10d/store/server/key_table.h"
 #include "tandem/c10d/store/wire/protocol.h"
 #include "tandem/core/os/busy_poller.h"
+#include "tandem/core/os/host.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/status.h"
 #include "tandem/core/threading/thread.h"
@@ -372,6 +373,8 @@ absl::StatusOr<std::unique_ptr<TcpStoreServer>> StartOn(
 
 absl::StatusOr<std::unique_ptr<TcpStoreServer>> TcpStoreServer::Start(
     std::string_view host, int port, const TcpStoreServerOptions& options) {
+  TANDEM_RETURN_IF_ERROR(
+      Annotate(NormalizeHost(host).status(), "cannot host a store"));
   const std::string context =
       absl::StrFormat("cannot host a store on %s", HostPort(host, port));
   if (port < 0 || port > 65535) {

@@ -58,6 +58,13 @@ constexpr bool Writes(Opcode opcode) {
          opcode == kQueuePush || opcode == kQueuePop || opcode == kBarrier;
 }
 
+// Returns whether a call with `opcode` fails on some PyTorch servers, which
+// lack the opcode and hang up. Some lack BARRIER too, but the client does
+// without.
+constexpr bool IsOptional(Opcode opcode) {
+  return opcode > Opcode::kPing && opcode != Opcode::kBarrier;
+}
+
 // The number in the kValidate request with which every connection starts.
 inline constexpr uint32_t kMagic = 0x3C85F7CE;
 

@@ -1,0 +1,36 @@
+#include "tandem/c10d/store/client/name_lookup.h"
+
+#include <algorithm>
+
+#include "absl/time/clock.h"
+#include "tandem/core/os/host.h"
+#include "tandem/core/os/socket.h"
+#include "tandem/core/status.h"
+
+namespace tandem::c10d {
+
+absl::StatusOr<std::vector<std::string>> ResolveWithRetries(
+    std::string_view host, Deadline deadline) {
+  // The least time that a lookup gets, so that even a short wait learns the
+  // resolver's answer.
+  constexpr absl::Duration kMinLookupTime = absl::Milliseconds(500);
+  TANDEM_ASSIGN_OR_RETURN(const std::string name, NormalizeHost(host));
+  const Stopwatch waited;
+  absl::Status reason;
+  do {
+    auto addresses =
+        Resolve(name, std::max(deadline, Deadline::After(kMinLookupTime)));
+    if (addresses.ok()) return addresses;
+    // A lookup that the deadline cut short says less than an earlier answer.
+    if (reason.ok() || !absl::IsDeadlineExceeded(addresses.status())) {
+      reason = addresses.status();
+    }
+    // The pause grows, since all ranks of a job ask the same name server.
+    const absl::Duration pause = std::clamp(
+        waited.Elapsed() / 4, absl::Milliseconds(20), absl::Seconds(1));
+    absl::SleepFor(std::min(pause, deadline.Remaining()));
+  } while (!deadline.Expired());
+  return absl::DeadlineExceededError(reason.message());
+}
+
+}  // namespace tandem::c10d
