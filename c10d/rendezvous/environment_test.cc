@@ -152,12 +152,12 @@ absl::Status CreateSplitAndClose(int rank, std::shared_ptr<Store> store) {
                                             .timeout = kTimeout,
                                             .store = std::move(store)}));
   TANDEM_RETURN_IF_ERROR(group->Exchange("value").status());
-  TANDEM_RETURN_IF_ERROR(group->Complete());
+  TANDEM_RETURN_IF_ERROR(group->PassFinalBarrier());
   TANDEM_ASSIGN_OR_RETURN(Rendezvous::Options options,
                           group->ForSubgroup({0, 1}, "subgroup"));
   TANDEM_ASSIGN_OR_RETURN(const auto subgroup,
                           Rendezvous::Join(std::move(options)));
-  TANDEM_RETURN_IF_ERROR(subgroup->Complete());
+  TANDEM_RETURN_IF_ERROR(subgroup->PassFinalBarrier());
   TANDEM_RETURN_IF_ERROR(group->CheckStore(kTimeout));
   TANDEM_RETURN_IF_ERROR(subgroup->Leave(absl::OkStatus(), absl::OkStatus));
   return group->Leave(absl::OkStatus(), absl::OkStatus);
@@ -180,7 +180,7 @@ TEST(OldStoreTest, RanksMeetEvenIfTheServerWakesNoWaiter) {
                             Rendezvous::Join({.placement = {rank, 2},
                                               .timeout = kTimeout,
                                               .store = server.Connect()}));
-    return group->Complete();
+    return group->PassFinalBarrier();
   };
   auto other = std::async(std::launch::async, create, 1);
   EXPECT_OK(create(0));

@@ -180,10 +180,10 @@ absl::Status Rendezvous::CheckStore(absl::Duration timeout) {
   TANDEM_RETURN_IF_ERROR(store_->Wait({}, timeout));
   TANDEM_ASSIGN_OR_RETURN(const bool is_known, attempt_->HasClaim());
   if (is_known) return absl::OkStatus();
-  return Unavailable("this one has lost the group's keys, as by a restart");
+  return Unavailable("the store has lost the group's keys, as by a restart");
 }
 
-absl::Status Rendezvous::Complete() {
+absl::Status Rendezvous::PassFinalBarrier() {
   const MutexLock lock(leave_mutex_);
   if (!attempt_) return ClosedDuringCreation();
   TANDEM_RETURN_IF_ERROR(PassBarrier(""));
@@ -262,6 +262,7 @@ absl::Status Rendezvous::AwaitOthersLeaving(
   // wait for this group's key.
   std::optional<std::vector<std::string>> keys = hosted_->MarkClosing(
       cause.ok() ? std::optional(outcome) : std::nullopt, is_deleted);
+  // With no list of keys, another group of this process keeps the store open.
   if (!keys) return absl::OkStatus();
   if (!cause.ok() && complete_) keys->push_back(outcome);
 

@@ -24,10 +24,11 @@ namespace tandem::c10d {
 //
 // The ranks meet in a RendezvousAttempt, and pass its barriers in order:
 //
-//   Join      barrier 0: all ranks have arrived, and no two claim one rank
-//   Exchange  one more barrier for each call
-//   Complete  the last barrier: the group is usable on every rank
-//   Leave     no barrier; after Complete, the last rank deletes the keys
+//   Join              barrier 0: all have arrived, and no two claim one rank
+//   Exchange          one more barrier for each call
+//   PassFinalBarrier  the group is usable on every rank
+//   Leave             no barrier; if the group was created, the last rank to
+//                     leave deletes the keys
 //
 // Join goes as follows. Rank 0 starts an attempt with a fresh id, and announces
 // the id under the group's name. Every other rank joins whichever attempt is
@@ -116,7 +117,7 @@ class Rendezvous final : public BackendContext {
   absl::Status CheckStore(absl::Duration timeout);
 
   // Ends the group's creation. Blocks until every rank has called it.
-  absl::Status Complete();
+  absl::Status PassFinalBarrier();
 
   // Ends this rank's use of the store. Only the first call has any effect.
   // `cause` is the error that ends it, or OK for an orderly end. Ranks that are
@@ -202,11 +203,11 @@ class Rendezvous final : public BackendContext {
   const Member self_;
   const std::string claim_;  // A unique id, a space, and self_ serialised.
 
-  // Keeps Leave from overlapping Complete or CheckStore. Another thread may
-  // close a group that has been published while its creation is still in
-  // Complete.
+  // Keeps Leave from overlapping PassFinalBarrier or CheckStore. Another thread
+  // may close a group that has been published while its creation is still in
+  // PassFinalBarrier.
   Mutex leave_mutex_;
-  bool complete_ = false;  // Whether Complete has succeeded.
+  bool complete_ = false;  // Whether PassFinalBarrier has succeeded.
 
   // Once Join has returned, only Leave changes the three members after this
   // mutex. It holds both locks to do so, so either is enough to read them.

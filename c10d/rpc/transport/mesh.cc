@@ -109,7 +109,7 @@ absl::StatusOr<Mesh> Connect(Rendezvous& rendezvous,
       }
     }
   }
-  TANDEM_RETURN_IF_ERROR(rendezvous.Complete());
+  TANDEM_RETURN_IF_ERROR(rendezvous.PassFinalBarrier());
   return mesh;
 }
 
