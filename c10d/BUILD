@@ -251,6 +251,7 @@ tandem_library(
         "//allocator",
         "//core",
         "//core:core_private",
+        "@com_google_absl//absl/container:inlined_vector",
         "@com_google_absl//absl/functional:function_ref",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",

@@ -163,7 +163,8 @@ class ProcessGroup {
                      const MaybeStream& stream = {}) const;
 
   // Reduces each of `tensors` over all ranks, packed into one operation. They
-  // must have the same element type.
+  // must have the same element type. They may share memory, as tied weights do,
+  // if they share it in the same way on every rank.
   Future<> AllReduce(absl::Span<const Tensor> tensors,
                      ReduceOp op = ReduceOp::kSum,
                      const MaybeStream& stream = {}) const;
@@ -242,7 +243,9 @@ class ProcessGroup {
                        const MaybeStream& stream = {}) const;
 
   // Issues several sends and receives as one operation. They progress together,
-  // so the order in which they are listed cannot cause a deadlock.
+  // so the order in which they are listed cannot cause a deadlock. The sends
+  // carry the data as it was before the batch, so a tensor may be both sent and
+  // received. Two receives must not overlap.
   Future<> Batch(absl::Span<const PeerOp> operations,
                  const MaybeStream& stream = {}) const;
 

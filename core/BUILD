@@ -11,6 +11,7 @@ tandem_library(
         "device/device.cc",
         "device/host_streams.cc",
         "errors/status.cc",
+        "tensor/overlap.cc",
         "tensor/storage.cc",
         "tensor/tensor.cc",
         "threading/deadline.cc",
@@ -44,6 +45,7 @@ tandem_library(
         "async/user_code.h",
         "device/combine_kernel.h",
         "errors/exit_code.h",
+        "tensor/overlap.h",
         "tensor/rows.h",
         "threading/mutex.h",
         "threading/thread.h",
@@ -119,10 +121,12 @@ tandem_test(
     srcs = [
         "async/future_test.cc",
         "tensor/dlpack_test.cc",
+        "tensor/overlap_test.cc",
         "tensor/tensor_test.cc",
     ],
     deps = [
         ":core",
+        ":core_private",
         ":dlpack",
         "//tests/harness:matchers",
         "@com_google_googletest//:gtest_main",

@@ -157,7 +157,8 @@ class Stream {
   // Copies `bytes` bytes in stream order. Each range is in the memory of the
   // host or of this device, and the caller keeps it alive until the copy ends;
   // Tensor::CopyFrom does that by itself. On CUDA, a copy to or from host
-  // memory that is not pinned may block the caller.
+  // memory that is not pinned may block the caller. The two ranges must not
+  // overlap.
   Future<> Copy(void* to, const void* from, size_t bytes) const;
 
   // Sets `bytes` bytes to `value` in stream order. As with Copy, the caller

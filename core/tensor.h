@@ -104,7 +104,7 @@ class Tensor {
   bool is_contiguous() const { return contiguous_; }
 
   // Fails if the tensor cannot be an output: if its memory is read-only, or if
-  // a zero stride makes several indices name one element, as after Expand.
+  // two indices name one element, as after Expand.
   absl::Status CheckWritable() const;
 
   // Returns the address of the first element. T is not checked against dtype().
@@ -145,13 +145,14 @@ class Tensor {
   }
 
   // Overwrites the elements with those of `source`, which has the same type and
-  // shape and does not overlap them. Both must be on the CPU.
+  // shape. Both must be on the CPU. If they overlap, `source` is read first.
   absl::Status CopyFrom(const Tensor& source) const;
 
   // Does the same copy in the order of `stream`, which is recorded on both
   // tensors. Each tensor is on the host or on that stream's device, and must be
   // ready for work on the stream. On a GPU, a strided tensor takes at least one
-  // call to the driver for each row.
+  // call to the driver for each row, and any overlap but that of the very same
+  // view is InvalidArgument.
   Future<> CopyFrom(const Tensor& source, const Stream& stream) const;
 
   // Returns a contiguous copy of a CPU tensor, from the same allocator.

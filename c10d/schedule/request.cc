@@ -4,7 +4,9 @@
 #include <functional>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "tandem/core/status.h"
+#include "tandem/core/tensor/overlap.h"
 
 namespace tandem::c10d {
 namespace {
@@ -187,27 +189,33 @@ absl::Status CheckSizes(const Request& request, Operation& operation) {
   }
 }
 
-// Fails if the input and the output overlap, unless one is exactly this rank's
-// part of the other, which an all-to-all does not allow either. Packed bytes
-// are a fresh allocation, so only tensors that are used in place can fail this.
-absl::Status CheckOverlap(const Operation& operation) {
-  const Bytes input = operation.input;
-  const Bytes output = operation.output;
-  if (input.empty() || output.empty() ||
-      std::less_equal()(input.end(), output.begin()) ||
-      std::less_equal()(output.end(), input.begin())) {
+// Fails if the input and the output of a prepared collective overlap, unless
+// one is exactly this rank's part of the other, which an all-to-all does not
+// allow either. If either is packed, any overlap is harmless: the input is then
+// read in full before the output is written.
+absl::Status CheckInputAgainstOutput(const Request& request,
+                                     const Operation& operation) {
+  if (operation.input.empty() || operation.output.empty()) {
     return absl::OkStatus();
   }
-  if (operation.kind() == OpKind::kAllToAll) {
-    return InvalidArgument("the input and the output overlap");
-  }
-  if (operation.To(operation.rank).data() ==
-      operation.From(operation.rank).data()) {
+  const Tensor& input = request.input[0];
+  const Tensor& output = request.output[0];
+  if (operation.input.data() != input.data() ||
+      operation.output.data() != output.data()) {
     return absl::OkStatus();
   }
-  return InvalidArgument(
-      "the input and the output overlap, and one is not this rank's part of "
-      "the other");
+  TANDEM_ASSIGN_OR_RETURN(const Overlap overlap, OverlapOf(input, output));
+  const bool has_in_place_form = operation.kind() != OpKind::kAllToAll;
+  if (overlap == Overlap::kNone ||
+      (has_in_place_form && operation.To(operation.rank).data() ==
+                                operation.From(operation.rank).data())) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument("the input, %s, and the output, %s, overlap%s",
+                         input.Describe(), output.Describe(),
+                         has_in_place_form
+                             ? ", and one is not this rank's part of the other"
+                             : "");
 }
 
 // Validates a collective, and fills in its signature, input and output.
@@ -241,7 +249,7 @@ absl::Status PrepareCollective(const Request& request, Staging& staging,
                             call.buffers.Add(request.output, /*reads=*/false,
                                              /*writes=*/true, staging));
   }
-  return CheckOverlap(operation);
+  return CheckInputAgainstOutput(request, operation);
 }
 
 // Validates one send or receive, and appends it to the operation's transfers.
@@ -272,6 +280,45 @@ absl::Status PrepareTransfer(const TransferRequest& request, Staging& staging,
                                            !request.sends, staging));
   operation.transfers.push_back({request.sends, request.peer, request.tag,
                                  request.tensor->dtype(), bytes});
+  return absl::OkStatus();
+}
+
+// Fails if two receives of a batch overlap.
+absl::Status CheckReceivesAreDisjoint(absl::Span<const TransferRequest> batch) {
+  absl::InlinedVector<const Tensor*, 8> receives;
+  receives.reserve(batch.size());
+  for (const TransferRequest& transfer : batch) {
+    receives.push_back(transfer.sends ? nullptr : transfer.tensor);
+  }
+  return CheckDisjoint("the receives at indices", receives, Repeats::kRefused);
+}
+
+// Packs each send of a prepared batch whose bytes a receive would overwrite, so
+// that it sends the data as it was before the batch. The receives must be
+// disjoint. Comparing the backend's bytes is enough, since a packed send is
+// copied before any transfer starts, and a packed receive after all have ended.
+absl::Status PackOverwrittenSends(absl::Span<const TransferRequest> batch,
+                                  Staging& staging, PreparedCall& call) {
+  std::vector<Transfer>& transfers = call.operation.transfers;
+  absl::InlinedVector<Bytes, 8> received;
+  for (const Transfer& transfer : transfers) {
+    if (!transfer.sends && !transfer.bytes.empty()) {
+      received.push_back(transfer.bytes);
+    }
+  }
+  std::ranges::sort(received, {}, &Bytes::end);
+  for (size_t index = 0; index < transfers.size(); ++index) {
+    Bytes& sent = transfers[index].bytes;
+    if (!transfers[index].sends || sent.empty()) continue;
+    // Find the lowest receive that ends above the start of the send.
+    const auto lowest =
+        std::ranges::upper_bound(received, sent.begin(), {}, &Bytes::end);
+    if (lowest != received.end() && std::less()(lowest->begin(), sent.end())) {
+      TANDEM_ASSIGN_OR_RETURN(
+          sent, call.buffers.Pack({batch[index].tensor, 1}, /*reads=*/true,
+                                  /*writes=*/false, staging));
+    }
+  }
   return absl::OkStatus();
 }
 
@@ -347,6 +394,11 @@ bool TryPrepareFast(const Request& request, const Staging& staging,
   }
   for (const TransferRequest& transfer : request.transfers) {
     TANDEM_RETURN_IF_ERROR(PrepareTransfer(transfer, staging, call));
+  }
+  if (request.transfers.size() > 1) {
+    TANDEM_RETURN_IF_ERROR(CheckReceivesAreDisjoint(request.transfers));
+    TANDEM_RETURN_IF_ERROR(
+        PackOverwrittenSends(request.transfers, staging, call));
   }
   if (request.stream != nullptr) return OrderAfter(*request.stream, call);
   const Storage* first = FirstOnDevice(request);

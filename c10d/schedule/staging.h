@@ -2,7 +2,7 @@
 // access. A single contiguous tensor in such memory is used in place. A strided
 // tensor, a list of tensors, or a GPU's tensor for a host backend is packed: it
 // is copied into a temporary buffer before the operation, out of it afterwards,
-// or both.
+// or both. A batch's send is also packed if one of its receives overwrites it.
 
 #ifndef TANDEM_C10D_SCHEDULE_STAGING_H_
 #define TANDEM_C10D_SCHEDULE_STAGING_H_
@@ -80,6 +80,11 @@ class Buffers {
     return Bytes(only.data<std::byte>(), only.nbytes());
   }
 
+  // Works like Add, but never uses a tensor in place. Allocates one buffer for
+  // all of `tensors`, and notes the copies to make. It copies nothing yet.
+  absl::StatusOr<Bytes> Pack(absl::Span<const Tensor> tensors, bool reads,
+                             bool writes, Staging& staging);
+
   // Keeps `storage` alive until Clear.
   void KeepAlive(const Storage& storage) { storages_.push_back(storage); }
 
@@ -110,11 +115,6 @@ class Buffers {
     bool reads;
     bool writes;
   };
-
-  // The slow path of Add. Allocates one buffer for all of `tensors`, and notes
-  // the copies to make. It copies nothing yet.
-  absl::StatusOr<Bytes> Pack(absl::Span<const Tensor> tensors, bool reads,
-                             bool writes, Staging& staging);
 
   // Starts the copies of CopyIn or CopyOut, and returns a future for them all.
   Future<> Copy(bool copies_in) const;

@@ -55,14 +55,18 @@ tandem_library(
     ],
 )
 
-# Runs the CPU kernels on every instruction set that this machine has.
+# Tests Combine, and runs the CPU kernels on every instruction set that this machine has.
 tandem_test(
     name = "kernels_test",
-    srcs = ["kernels_test.cc"],
+    srcs = [
+        "combine/combine_test.cc",
+        "kernels_test.cc",
+    ],
     deps = [
         ":kernels",
         ":kernels_private",
         "//core",
+        "//tests/harness:matchers",
         "@com_google_googletest//:gtest_main",
         "@com_google_highway//:hwy",
     ],

@@ -30,8 +30,8 @@ struct Term {
 //
 // The tensors are floating-point, and have one shape and any strides. They are
 // on the stream's device and ready for work on the stream. A term may be `out`
-// itself, but must not overlap it otherwise. On a GPU, strided tensors have at
-// most 8 dimensions.
+// itself; any other overlap with `out` is InvalidArgument. On a GPU, strided
+// tensors have at most 8 dimensions.
 absl::Status Combine(const Tensor& out, std::initializer_list<Term> terms,
                      double constant, const Stream& stream);
 

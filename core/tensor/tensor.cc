@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_join.h"
 #include "tandem/core/status.h"
+#include "tandem/core/tensor/overlap.h"
 #include "tandem/core/tensor/rows.h"
 
 namespace tandem {
@@ -63,6 +64,21 @@ void CopyElements(const Tensor& target, const Tensor& source) {
       }
     });
   });
+}
+
+// Works like CopyElements for tensors that may overlap: it reads all of
+// `source` before it writes to `target`.
+absl::Status CopyOverlapping(const Tensor& target, const Tensor& source) {
+  if (target.is_contiguous() && source.is_contiguous()) {
+    std::memmove(target.data(), source.data(), source.nbytes());
+    return absl::OkStatus();
+  }
+  const absl::StatusOr<Tensor> saved =
+      Tensor::Empty(source.shape(), source.dtype());
+  TANDEM_RETURN_IF_ERROR(Annotate(saved.status(), "CopyFrom"));
+  CopyElements(*saved, source);
+  CopyElements(target, *saved);
+  return absl::OkStatus();
 }
 
 // Queues a strided copy on a GPU's stream, one row at a time, since the copy
@@ -215,13 +231,12 @@ absl::Status Tensor::CheckWritable() const {
   if (storage_.is_read_only()) {
     return InvalidArgument("this %s borrows read-only memory", Describe());
   }
-  for (int dim = 0; !contiguous_ && dim < ndim(); ++dim) {
-    if (strides_[dim] == 0 && shape_[dim] > 1) {
-      return InvalidArgument(
-          "this %s repeats its elements, so it cannot be written", Describe());
-    }
-  }
-  return absl::OkStatus();
+  if (contiguous_) return absl::OkStatus();
+  TANDEM_ASSIGN_OR_RETURN(const bool repeats, OverlapsItself(*this));
+  if (!repeats) return absl::OkStatus();
+  return InvalidArgument(
+      "this %s repeats its elements, so it cannot be written",
+      DescribeLayout(*this));
 }
 
 absl::Status Tensor::CheckDim(const char* operation, int dim) const {
@@ -297,7 +312,10 @@ absl::Status Tensor::CopyFrom(const Tensor& source) const {
     return InvalidArgument("CopyFrom: a tensor on a device needs a stream");
   }
   MarkChanged();
-  CopyElements(*this, source);
+  // CopyOverlapping is also right for layouts that are too complex to check.
+  const Overlap overlap = OverlapOf(*this, source).value_or(Overlap::kPartial);
+  if (overlap == Overlap::kPartial) return CopyOverlapping(*this, source);
+  if (overlap == Overlap::kNone) CopyElements(*this, source);
   return absl::OkStatus();
 }
 
@@ -306,9 +324,26 @@ Future<> Tensor::CopyFrom(const Tensor& source, const Stream& stream) const {
   status.Update(CheckCanCopy(stream, *this));
   status.Update(CheckCanCopy(stream, source));
   if (!status.ok()) return Future<>(status);
+  const absl::StatusOr<Overlap> checked = OverlapOf(*this, source);
+  const Overlap overlap = checked.value_or(Overlap::kPartial);
+  if (overlap == Overlap::kPartial && !stream.device().has_host_memory()) {
+    return Future<>(
+        checked.ok()
+            ? InvalidArgument("CopyFrom: the source, %s, overlaps the target, "
+                              "%s, which is not supported on %s",
+                              DescribeLayout(source), DescribeLayout(*this),
+                              stream.device().name())
+            : Annotate(checked.status(), "CopyFrom"));
+  }
   MarkChanged();
   RecordStream(stream);
   source.RecordStream(stream);
+  if (overlap == Overlap::kSameView) return stream.Record();
+  if (overlap == Overlap::kPartial) {
+    return stream.Enqueue([to = Unowned(), from = source.Unowned()] {
+      return CopyOverlapping(to, from);
+    });
+  }
   if (contiguous_ && source.contiguous_) {
     return stream.Copy(data_, source.data_, nbytes());
   }

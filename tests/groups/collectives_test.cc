@@ -364,13 +364,96 @@ TEST(CollectivesTest, WrongSizesAndOverlapsAreRefused) {
       Each(IsOkAndHolds(ElementsAre(
           invalid(
               "AllGather: the output is int32\\[5\\], and must have 2 times"),
-          invalid("differ in type"), invalid("overlap"),
+          invalid("differ in type"),
+          invalid(
+              "the input, int32\\[2\\], and the output, int32\\[4\\], overlap"),
           invalid("1 counts for 2 ranks"),
           invalid("count for this rank is [13]"),
           invalid("add up to 4, and the input"), invalid("overlap"),
           invalid("the same elements"), invalid("rank 1 is -1"),
           invalid("overflows"),
           invalid("sends itself 2 elements, and receives 1"), IsOk()))));
+}
+
+// Returns the statuses of calls that would write an element twice; and last,
+// that of a valid barrier.
+absl::StatusOr<std::vector<absl::Status>> WriteTwice(const Rank& rank) {
+  using c10d::PeerOp;
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  const int peer = 1 - rank.index();
+  const Tensor four = Counting({4}, 0);
+  const Tensor two = Counting({2}, 0);
+  const Tensor windows =
+      Tensor::View(four.storage(), {2, 2}, {1, 1}, 0, DType::kInt32).value();
+  const Tensor column = four.Reshape({2, 2})->Slice(1, 1, 2).value();
+  const PeerOp send = PeerOp::Send(two, peer);
+  return std::vector{
+      group.AllReduce(windows).Wait(),
+      group.AllGather(two, windows).Wait(),
+      group.Batch({PeerOp::Send(four, peer), PeerOp::Recv(windows, peer)})
+          .Wait(),
+      group
+          .Batch({send, PeerOp::Recv(two, peer), send, PeerOp::Recv(two, peer)})
+          .Wait(),
+      group
+          .Batch({PeerOp::Recv(column, peer),
+                  PeerOp::Recv(*four.Slice(0, 2, 4), peer), send, send})
+          .Wait(),
+      group.Barrier().Wait()};
+}
+
+TEST(CollectivesTest, OutputsThatOverlapAreRefused) {
+  const auto invalid = [](const char* pattern) {
+    return FailsWith(StatusCode::kInvalidArgument, pattern);
+  };
+  EXPECT_THAT(
+      RunRanks(2, WriteTwice),
+      Each(IsOkAndHolds(ElementsAre(
+          invalid("^AllReduce: .*strides \\[1, 1\\] repeats"),
+          invalid("^AllGather: .* repeats"), invalid("^Batch: .* repeats"),
+          invalid("^Batch: the receives at indices 1 and 3 overlap"),
+          invalid("^Batch: the receives at indices 0 and 1 overlap"),
+          IsOk()))));
+}
+
+// Makes calls whose operands share memory and yet have one meaning, each on a
+// matrix that starts as [[0, 1], [2, 3]] plus ten times the rank. Returns the
+// matrix after each call.
+absl::StatusOr<std::vector<std::vector<int>>> ShareMemory(const Rank& rank) {
+  using c10d::PeerOp;
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  const int peer = 1 - rank.index();
+  const Tensor matrix = Counting({2, 2}, 10 * rank.index());
+  const Tensor left = matrix.Slice(1, 0, 1).value();
+  const Tensor right = matrix.Slice(1, 1, 2).value();
+  const Tensor top = matrix.Slice(0, 0, 1).value();
+  std::vector<std::vector<int>> results;
+  const auto record = [&](const Future<>& call) {
+    TANDEM_RETURN_IF_ERROR(call.Wait());
+    results.push_back(Values(matrix));
+    return matrix.CopyFrom(Counting({2, 2}, 10 * rank.index()));
+  };
+  TANDEM_RETURN_IF_ERROR(record(group.AllReduce({left, right, left, top})));
+  TANDEM_RETURN_IF_ERROR(record(group.AllGather(right, matrix)));
+  TANDEM_RETURN_IF_ERROR(
+      record(group.AllToAll(matrix, *matrix.Transpose(0, 1))));
+  TANDEM_RETURN_IF_ERROR(
+      record(group.Batch({PeerOp::Recv(left, peer), PeerOp::Recv(right, peer),
+                          PeerOp::Send(top, peer), PeerOp::Send(left, peer)})));
+  return results;
+}
+
+TEST(CollectivesTest, OperandsMayShareMemoryIfTheResultIsUnambiguous) {
+  using Results = std::vector<std::vector<int>>;
+  EXPECT_THAT(RunRanks(2, ShareMemory),
+              ElementsAre(IsOkAndHolds(Results{{10, 12, 14, 16},
+                                               {1, 3, 11, 13},
+                                               {0, 10, 1, 11},
+                                               {10, 10, 11, 12}}),
+                          IsOkAndHolds(Results{{10, 12, 14, 16},
+                                               {1, 3, 11, 13},
+                                               {2, 12, 3, 13},
+                                               {0, 0, 1, 2}})));
 }
 
 // Broadcasts from read-only memory, which must work, and then returns the

@@ -11,6 +11,7 @@
 #include "tandem/core/kernels/combine/unchecked.h"
 #include "tandem/core/kernels/cpu/elementwise.h"
 #include "tandem/core/status.h"
+#include "tandem/core/tensor/overlap.h"
 #include "tandem/core/tensor/rows.h"
 
 namespace tandem::kernels {
@@ -146,6 +147,22 @@ absl::Status CombineOnGpu(const Tensor& out, std::initializer_list<Term> terms,
   return stream.impl()->Combine(params);
 }
 
+// Fails unless `out` is writable, and each term is either `out` itself or
+// shares no memory with it. The kernels visit the elements in no fixed order.
+absl::Status CheckOutput(const Tensor& out, absl::Span<const Term> terms) {
+  TANDEM_RETURN_IF_ERROR(out.CheckWritable());
+  for (size_t index = 0; index < terms.size(); ++index) {
+    const Tensor& term = terms[index].tensor;
+    TANDEM_ASSIGN_OR_RETURN(const Overlap overlap, OverlapOf(out, term));
+    if (overlap == Overlap::kPartial) {
+      return InvalidArgument(
+          "term %d, %s, overlaps the output, %s, and is not the same view",
+          index, DescribeLayout(term), DescribeLayout(out));
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status CombineUnchecked(const Tensor& out,
@@ -203,7 +220,7 @@ absl::Status Combine(const Tensor& out, std::initializer_list<Term> terms,
   }
   TANDEM_RETURN_IF_ERROR(check(out));
   for (const Term& term : terms) TANDEM_RETURN_IF_ERROR(check(term.tensor));
-  TANDEM_RETURN_IF_ERROR(Annotate(out.CheckWritable(), "Combine"));
+  TANDEM_RETURN_IF_ERROR(Annotate(CheckOutput(out, terms), "Combine"));
   out.MarkChanged();
   return CombineUnchecked(out, terms, constant, stream);
 }

@@ -72,6 +72,44 @@ TEST_P(BackendTest, ABatchPassesEveryTypeRoundARing) {
   }
 }
 
+// Has each of two ranks send the first `count` elements of a tensor, and
+// receive as many into the same tensor from element `shift` on, in one batch.
+// Does so for small and large counts, and with the send listed first and last.
+// Returns the count and shift of each exchange that gave a wrong result.
+absl::StatusOr<std::vector<std::tuple<int, int>>> SwapInPlace(
+    const Player& player) {
+  const int peer = 1 - player.index();
+  const auto first_value = [](int rank) { return rank * 2 * kLarge; };
+  std::vector<std::tuple<int, int>> wrong;
+  for (const int count : {4, kLarge}) {
+    for (const int shift : {0, 3}) {
+      const Tensor tensor =
+          player.Counting(count + shift, first_value(player.index()));
+      const Tensor received = *tensor.Slice(0, shift, count + shift);
+      std::array batch = {PeerOp::Recv(received, peer),
+                          PeerOp::Send(*tensor.Slice(0, 0, count), peer)};
+      if (shift != 0) std::swap(batch[0], batch[1]);
+      // Let rank 1 start late, so that its message is waiting for it and can
+      // arrive before it has sent its own.
+      const std::string issued = absl::StrFormat("issued %d %d", count, shift);
+      if (player.index() == 1) TANDEM_RETURN_IF_ERROR(player.Await(issued));
+      const Future<> swapped = player.group.Batch(batch);
+      if (player.index() == 0) player.Open(issued);
+      TANDEM_RETURN_IF_ERROR(swapped.Wait());
+      if (BytesIn(received) !=
+          BytesIn(player.Counting(count, first_value(peer)))) {
+        wrong.emplace_back(count, shift);
+      }
+    }
+  }
+  return wrong;
+}
+
+TEST_P(BackendTest, ABatchSendsTheDataAsItWasBeforeItsReceives) {
+  TANDEM_NEEDS(OpKind::kBatch);
+  EXPECT_THAT(Play<SwapInPlace>(2), Each(IsOkAndHolds(ElementsAre())));
+}
+
 // Has both ranks issue a send that is too large to buffer, and then a receive,
 // before they wait for either. Returns whether the right data arrived.
 absl::StatusOr<bool> SendLargeBothWays(const Player& player) {
