@@ -41,6 +41,7 @@ tandem_library(
         "ops/arithmetic.cc",
         "ops/grad_check.cc",
         "ops/lookups.cc",
+        "ops/numbers.cc",
         "ops/operation.cc",
         "ops/reductions.cc",
         "ops/shapes.cc",
@@ -70,6 +71,7 @@ tandem_library(
     ],
     private_hdrs = [
         "ops/elementwise.h",
+        "graph/first_error.h",
         "graph/gradient_sum.h",
         "graph/leaf.h",
         "ops/operation.h",
@@ -130,7 +132,9 @@ tandem_test(
     name = "autograd_test",
     srcs = [
         "graph/backward_test.cc",
+        "graph/failed_variable_test.cc",
         "ops/ops_test.cc",
+        "ops/special_values_test.cc",
     ],
     deps = [
         ":autograd",

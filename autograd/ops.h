@@ -67,7 +67,8 @@ Variable LogSoftmax(const Variable& x, int dim = -1);
 
 // Returns the mean over the labels of -log(softmax(logits)[label]). `logits` is
 // [..., classes], and `labels` is int64 [...] on the CPU. Labels that equal
-// `ignored` are left out of the mean.
+// `ignored` are left out of the mean, and their rows get a gradient of zero
+// whatever they hold.
 Variable CrossEntropy(const Variable& logits, const Tensor& labels,
                       std::optional<int64_t> ignored = {});
 

@@ -53,13 +53,21 @@ class Variable {
   // it.
   Variable() = default;
 
-  // Returns the first error among the operations that led to this value.
+  // Returns the first error, in time, among the operations that led to this
+  // value.
   absl::Status status() const { return state().status; }
 
   // Returns the tensor, which is empty if status() is an error. After writing
   // its elements through data(), call Tensor::MarkChanged.
   const Tensor& value() const { return state().value; }
-  absl::Span<const int64_t> shape() const { return value().shape(); }
+
+  // Returns the shape of value(). If status() is an error, it instead returns
+  // 64 ones, from static storage, so that model code can index the shape and
+  // divide by an extent without a check. An error that those extents cause does
+  // not hide this one in any result that depends on this Variable.
+  absl::Span<const int64_t> shape() const {
+    return state().status.ok() ? value().shape() : FailedShape();
+  }
 
   bool requires_grad() const { return static_cast<bool>(edge().node); }
   const engine::Edge& edge() const { return state().edge; }
@@ -99,6 +107,7 @@ class Variable {
   bool IsSameAs(const Variable& other) const { return state_ == other.state_; }
 
  private:
+  friend class FirstError;
   friend class Operation;
   friend class VariableAccess;
 
@@ -139,6 +148,8 @@ class Variable {
     bool is_guarded = false;
     uint32_t version = 0;  // The storage's version when this was made.
     absl::Status status;
+    // Orders errors by when they arose: the lower number is the older error.
+    uint64_t error_order = 0;
     Tensor value;
     engine::Edge edge;
     Leaf* leaf = nullptr;  // Only for a parameter. Owned by `edge`.
@@ -148,6 +159,9 @@ class Variable {
 
   // Returns the state that stands in for a null `state_`: an error.
   static const State& Unassigned();
+
+  // Returns the shape() of every Variable that carries an error.
+  static absl::Span<const int64_t> FailedShape();
 
   const State& state() const { return state_ ? *state_ : Unassigned(); }
 

@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "tandem/autograd/graph/first_error.h"
 #include "tandem/autograd/graph/roots.h"
 #include "tandem/autograd/graph/variable_access.h"
 #include "tandem/autograd/ops/operation.h"
@@ -11,6 +12,19 @@
 
 namespace tandem::autograd {
 namespace {
+
+// Returns the first error that any of `outputs`, their gradients or `inputs`
+// carries.
+absl::Status FirstErrorOf(absl::Span<const Output> outputs,
+                          absl::Span<const Variable> inputs = {}) {
+  FirstError first;
+  for (const Output& output : outputs) {
+    first.Update(output.value);
+    if (output.gradient) first.Update(*output.gradient);
+  }
+  for (const Variable& input : inputs) first.Update(input);
+  return first.status();
+}
 
 // Returns the gradient with which a pass starts at `output`: the one that the
 // caller gave, or else 1.
@@ -63,9 +77,8 @@ std::vector<engine::Edge> EdgesOf(absl::Span<const Variable> variables) {
 
 absl::Status AddRootsOf(const char* name, absl::Span<const Output> outputs,
                         std::vector<engine::Root>& roots) {
-  absl::Status status;
+  absl::Status status = FirstErrorOf(outputs);
   for (const Output& output : outputs) {
-    status.Update(output.value.status());
     status.Update(Annotate(VariableAccess::CheckIntact(output.value), name));
     absl::StatusOr<Variable> gradient =
         status.ok() ? InitialGradient(output) : Variable();
@@ -79,8 +92,11 @@ absl::Status AddRootsOf(const char* name, absl::Span<const Output> outputs,
 
 absl::StatusOr<std::shared_ptr<engine::Pass>> PrepareBackward(
     absl::Span<const Output> outputs, const BackwardOptions& options) {
-  TANDEM_RETURN_IF_ERROR(
-      Annotate(CheckParameters(options.inputs), "Backward: its inputs"));
+  if (const absl::Status checked = CheckParameters(options.inputs);
+      !checked.ok()) {
+    TANDEM_RETURN_IF_ERROR(FirstErrorOf(outputs, options.inputs));
+    return Annotate(checked, "Backward: its inputs");
+  }
   return CreatePass("Backward", outputs, options.stream,
                     {.keep_graph = options.keep_graph,
                      .inputs = EdgesOf(options.inputs),
@@ -103,8 +119,8 @@ absl::StatusOr<Variables> Gradients(absl::Span<const Output> outputs,
                                     const GradientOptions& options) {
   if (inputs.empty()) return InvalidArgument("Gradients: there is no input");
   for (size_t i = 0; i < inputs.size(); ++i) {
-    TANDEM_RETURN_IF_ERROR(inputs[i].status());
-    if (!inputs[i].requires_grad()) {
+    if (!inputs[i].status().ok() || !inputs[i].requires_grad()) {
+      TANDEM_RETURN_IF_ERROR(FirstErrorOf(outputs, inputs));
       return InvalidArgument("Gradients: input %d is a constant", i);
     }
   }
@@ -121,6 +137,7 @@ absl::StatusOr<Variables> Gradients(absl::Span<const Output> outputs,
       // The gradient may be the very one that the caller gave for an output,
       // and so have a history even without create_graph.
       const Variable gradient = Variable::FromGradient(std::move(captured[i]));
+      TANDEM_RETURN_IF_ERROR(gradient.status());
       gradients.push_back(options.create_graph ? gradient : gradient.Detach());
     } else if (options.allow_unused) {
       TANDEM_ASSIGN_OR_RETURN(

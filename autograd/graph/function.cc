@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <string>
 
+#include "tandem/autograd/graph/first_error.h"
 #include "tandem/autograd/graph/variable_access.h"
 #include "tandem/autograd/ops/operation.h"
 
@@ -150,6 +151,7 @@ class FunctionNode final : public engine::Node {
     for (size_t i = 0; i < result_specs_.size(); ++i) {
       if (Ref<engine::Gradient>& gradient = step.results()[i]) {
         gradients.push_back(Variable::FromGradient(std::move(gradient)));
+        TANDEM_RETURN_IF_ERROR(gradients.back().status());
       } else {
         const TensorSpec& spec = result_specs_[i];
         TANDEM_ASSIGN_OR_RETURN(Tensor zeros,
@@ -234,16 +236,16 @@ absl::StatusOr<Variables> RunForward(Function& function,
 
 // Does the work of Call, but returns an error as a status: checks the inputs,
 // runs the function, and gives the results a node if any input needs a
-// gradient. `edges` are those of `inputs`.
+// gradient. `operands` point to `inputs`.
 absl::StatusOr<Variables> TryCall(std::unique_ptr<Function> function,
                                   absl::Span<const Variable> inputs,
-                                  const engine::Edges& edges) {
-  absl::Status inputs_status;
-  std::vector<const Variable*> operands;
+                                  absl::Span<const Variable* const> operands) {
+  FirstError first_error;
+  for (const Variable& input : inputs) first_error.Update(input);
+  absl::Status inputs_status = first_error.status();
   Stream stream;
   bool is_tracked = false;
   for (const Variable& input : inputs) {
-    inputs_status.Update(input.status());
     internal::WatchOperand(input);
     if (internal::mode.records) {
       inputs_status.Update(
@@ -251,7 +253,6 @@ absl::StatusOr<Variables> TryCall(std::unique_ptr<Function> function,
       is_tracked |= input.requires_grad();
     }
     if (stream.is_cpu()) stream = StreamFor(input.value());
-    operands.push_back(&input);
   }
   if (!inputs_status.ok()) {
     function->OnSkipped(inputs_status);
@@ -271,8 +272,10 @@ absl::StatusOr<Variables> TryCall(std::unique_ptr<Function> function,
   }
   Ref<engine::Node> node;
   if (is_tracked) {
-    node = MakeRef<FunctionNode>(std::move(function), edges, context, inputs,
-                                 *results);
+    engine::Edges edges;
+    for (const Variable& input : inputs) edges.push_back(input.edge());
+    node = MakeRef<FunctionNode>(std::move(function), std::move(edges), context,
+                                 inputs, *results);
   }
   for (int i = 0; i < std::ssize(*results); ++i) {
     const Tensor& value = (*results)[i].value();
@@ -286,18 +289,18 @@ absl::StatusOr<Variables> TryCall(std::unique_ptr<Function> function,
 
 Variables Call(std::unique_ptr<Function> function,
                absl::Span<const Variable> inputs) {
-  engine::Edges edges;
-  for (const Variable& input : inputs) edges.push_back(input.edge());
+  std::vector<const Variable*> operands;
+  for (const Variable& input : inputs) operands.push_back(&input);
   if (function == nullptr || function->num_results() < 1) {
     return {FailedWithHistory(
         InvalidArgument("Call: the function is null, or has no results"),
-        edges)};
+        operands)};
   }
   const int count = function->num_results();
   absl::StatusOr<Variables> results =
-      TryCall(std::move(function), inputs, edges);
+      TryCall(std::move(function), inputs, operands);
   if (results.ok()) return *std::move(results);
-  return Variables(count, FailedWithHistory(results.status(), edges));
+  return Variables(count, FailedWithHistory(results.status(), operands));
 }
 
 }  // namespace tandem::autograd

@@ -23,6 +23,7 @@ absl::Status Leaf::Expect(engine::Pass& pass) {
 absl::Status Leaf::Apply(engine::Step& step) {
   const Variable gradient =
       Variable::FromGradient(std::move(step.results()[0]));
+  TANDEM_RETURN_IF_ERROR(gradient.status());
   const Tensor& tensor = gradient.value();
   op_context_.WaitAndRecordUse(tensor);
   if (const std::shared_ptr<GradientOwner> current_owner = owner()) {

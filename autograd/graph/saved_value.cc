@@ -17,9 +17,10 @@ void WatchOperand(const Variable& operand) {
 SavedValue SavedValue::Operand(const Variable& operand) {
   SavedValue saved;
   // Parameters and constants are held even under a checkpoint. They mostly
-  // outlive it anyway, and only if they are held can a change be noticed.
+  // outlive it anyway, and only if they are held can a change be noticed. A
+  // failed Variable is held because recomputation would lose its error.
   if (mode.checkpoint == nullptr || !operand.requires_grad() ||
-      VariableAccess::LeafOf(operand) != nullptr) {
+      VariableAccess::LeafOf(operand) != nullptr || !operand.status().ok()) {
     saved.value_ = operand;
     saved.version_or_index_ = operand.value().storage().version();
   } else {

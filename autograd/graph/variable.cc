@@ -2,8 +2,12 @@
 
 #include "tandem/autograd/variable.h"
 
+#include <array>
+#include <atomic>
+
 #include "absl/container/flat_hash_map.h"
 #include "tandem/autograd/engine/engine.h"
+#include "tandem/autograd/graph/first_error.h"
 #include "tandem/autograd/graph/leaf.h"
 #include "tandem/autograd/graph/variable_access.h"
 #include "tandem/autograd/ops.h"
@@ -45,7 +49,11 @@ Variable Variable::Parameter(Tensor value, std::string_view name) {
   absl::Status status = CheckDifferentiableType(value);
   status.Update(value.CheckWritable());
   absl::StatusOr<Tensor> versioned = status.ok() ? WithVersion(value) : status;
-  if (!versioned.ok()) return Failed(Annotate(versioned.status(), "Parameter"));
+  if (!versioned.ok()) {
+    return Failed(Annotate(
+        versioned.status(),
+        absl::StrFormat("Parameter%s%s", name.empty() ? "" : " ", name)));
+  }
   value = *std::move(versioned);
   const Ref<Leaf> leaf = MakeRef<Leaf>(value, name);
   Variable parameter = Computed(std::move(value), {leaf});
@@ -59,7 +67,9 @@ Variable Variable::Computed(Tensor value, engine::Edge edge) {
 }
 
 Variable Variable::Failed(absl::Status error, engine::Edge edge) {
+  static constinit std::atomic<uint64_t> errors_so_far = 0;
   auto state = MakeRef<State>(Tensor(), std::move(edge));
+  state->error_order = errors_so_far.fetch_add(1, std::memory_order_relaxed);
   state->status = error.ok()
                       ? InvalidArgument("Variable::Failed was given no error")
                       : std::move(error);
@@ -67,14 +77,30 @@ Variable Variable::Failed(absl::Status error, engine::Edge edge) {
 }
 
 const Variable::State& Variable::Unassigned() {
-  static const State* const state =
-      Failed(FailedPrecondition("this Variable was never assigned"))
-          .state_.release();
+  static const State* const state = [] {
+    Variable failed =
+        Failed(FailedPrecondition("this Variable was never assigned"));
+    // This error arises only when the Variable is used, so any other is older.
+    failed.state_->error_order = UINT64_MAX;
+    return failed.state_.release();
+  }();
   return *state;
 }
 
+absl::Span<const int64_t> Variable::FailedShape() {
+  static constexpr auto kOnes = [] {
+    std::array<int64_t, 64> ones = {};
+    ones.fill(1);
+    return ones;
+  }();
+  return kOnes;
+}
+
 Variable Variable::Detach() const {
-  return status().ok() ? Constant(value()) : Failed(status());
+  if (status().ok()) return Constant(value());
+  FirstError error;
+  error.Update(*this);
+  return error.ToVariable();
 }
 
 std::optional<Tensor> Variable::grad() const {
@@ -101,6 +127,7 @@ absl::StatusOr<int> Variable::OnGradient(
     if (!slot) return absl::OkStatus();
     const BackwardScope scope(step, *node);
     const Variable given = FromGradient(slot);
+    TANDEM_RETURN_IF_ERROR(given.status());
     Variable returned = hook(given);
     TANDEM_RETURN_IF_ERROR(CheckGradient(returned, given.value()));
     slot = std::move(returned).ToGradient();
@@ -134,6 +161,9 @@ absl::Status VariableAccess::CheckIntact(const Variable& variable) {
 absl::StatusOr<Ref<engine::Gradient>> Variable::State::Plus(
     Ref<Gradient> other, const Stream& stream) {
   const Variable addend = FromGradient(std::move(other));
+  // A user's engine::Node may have given a failed Variable as a gradient.
+  TANDEM_RETURN_IF_ERROR(status);
+  TANDEM_RETURN_IF_ERROR(addend.status());
   // Add in place if nothing else can see this gradient and there is no history
   // to record. Otherwise use operator+, which records one if needed.
   if (IsWritable() && !addend.requires_grad() &&
@@ -168,7 +198,8 @@ absl::Status CheckParameters(absl::Span<const Variable> variables) {
         indices.try_emplace(VariableAccess::LeafOf(variable), index)
             .first->second;
     if (first != index) {
-      return InvalidArgument("parameters %d and %d are the same", first, index);
+      return InvalidArgument("parameters %d and %d are the same: %s", first,
+                             index, variable.edge().node->name());
     }
   }
   return absl::OkStatus();

@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <numbers>
+#include <type_traits>
 
 #include "tandem/autograd/ops.h"
 #include "tandem/autograd/ops/elementwise.h"
@@ -33,14 +34,69 @@ Variable Unary(const char* name, const Variable& x, F function, Save save,
 // Asks an operation to save its result.
 constexpr Operation::Result kResult;
 
-constexpr auto kSigmoid = [](auto x) { return 1 / (1 + std::exp(-x)); };
+// Below this, 1 + exp(x) is 1 even in float64, so the sigmoid equals exp(x).
+// Its usual formula would overflow in exp(-x) while the result still fits.
+constexpr int kSigmoidTail = -40;
+
+constexpr auto kSigmoid = [](auto x) {
+  return x < kSigmoidTail ? std::exp(x) : 1 / (1 + std::exp(-x));
+};
 constexpr auto kNormalCdf = []<typename T>(T x) {
   return std::erfc(-x / std::numbers::sqrt2_v<T>) / 2;
 };
 
+// The density of the standard normal distribution at zero.
+constexpr double kNormalPeak = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
+
+// Returns x * weight, for a weight that tends to zero faster than `x` grows. If
+// the weight has reached zero then so has the product, even for an infinite x.
+template <typename T>
+T TimesVanishing(T x, T weight) {
+  return weight == 0 ? std::copysign(T{0}, x) : x * weight;
+}
+
+// Returns the derivative of Gelu at `x`.
+template <typename T>
+T GeluSlope(T x) {
+  const T density = std::exp(x * x / -2) * static_cast<T>(kNormalPeak);
+  return kNormalCdf(x) + TimesVanishing(x, density);
+}
+
+// Returns the derivative of Silu at `x`, even if that is too small for T.
+template <typename T>
+double SiluSlope(T x) {
+  if (x < kSigmoidTail) return TimesVanishing(1.0 + x, std::exp(double{x}));
+  const T odds = std::exp(-x);
+  const T sigmoid = 1 / (1 + odds);
+  return sigmoid + TimesVanishing(x, odds * sigmoid * sigmoid);
+}
+
+// Returns x^exponent, even if that is beyond the range of T. The common
+// exponents avoid std::pow, as in PyTorch: that is faster, and decides the
+// square roots of -0 and -infinity.
+template <typename T>
+double Power(T base, double exponent) {
+  const double x = base;
+  if (exponent == 1) return x;
+  if (exponent == 2) return x * x;
+  if (exponent == 3) return x * x * x;
+  if (exponent == -1) return 1 / x;
+  if (exponent == 0.5) return std::sqrt(x);
+  if (exponent == -0.5) return 1 / std::sqrt(x);
+  // A power in float32 is much faster. It will not do if it is out of
+  // range, or if rounding may have made the exponent zero, whole or even.
+  const auto rounded = static_cast<T>(exponent);
+  if (std::is_same_v<T, float> &&
+      (rounded == exponent || (x > 0 && rounded != 0))) {
+    const T power = std::pow(base, rounded);
+    if (std::isnormal(power)) return power;
+  }
+  return std::pow(x, exponent);
+}
+
 // Returns the density of the standard normal distribution at each element.
 Variable NormalDensity(const Variable& x) {
-  return Exp(x * x * -0.5) * (std::numbers::inv_sqrtpi / std::numbers::sqrt2);
+  return Exp(x * x * -0.5) * kNormalPeak;
 }
 
 // Returns the cumulative standard normal distribution at each element.
@@ -97,12 +153,20 @@ Variable Sqrt(const Variable& x) {
 
 Variable Pow(const Variable& x, double exponent) {
   return Unary(
-      "Pow", x,
-      [exponent]<typename T>(T v) { return std::pow(v, T(exponent)); }, &x,
+      "Pow", x, [exponent](auto v) { return Power(v, exponent); }, &x,
       [exponent](const Variable& g, const Variable& in) {
-        // The general formula would give 0 * infinity where x is zero.
-        if (exponent == 0) return g * 0.0;
-        return g * (exponent * Pow(in, exponent - 1));
+        // For an exponent of zero, the general formula could give 0 * infinity.
+        return FusedMap(
+            "Pow",
+            [exponent](double gradient, auto v) {
+              if (exponent == 0) return 0.0;
+              return gradient * (exponent * Power(v, exponent - 1));
+            },
+            [&] {
+              if (exponent == 0) return g * 0.0;
+              return g * (exponent * Pow(in, exponent - 1));
+            },
+            g, in);
       });
 }
 
@@ -132,19 +196,34 @@ Variable Tanh(const Variable& x) {
 
 Variable Gelu(const Variable& x) {
   return Unary(
-      "Gelu", x, [](auto v) { return v * kNormalCdf(v); }, &x,
+      "Gelu", x, [](auto v) { return TimesVanishing(v, kNormalCdf(v)); }, &x,
       [](const Variable& g, const Variable& in) {
-        return g * (NormalCdf(in) + in * NormalDensity(in));
+        return FusedMap(
+            "Gelu",
+            [](double gradient, auto v) {
+              // Below -12, the slope would underflow in float32.
+              return gradient * (v < -12 ? GeluSlope<double>(v) : GeluSlope(v));
+            },
+            [&] { return g * (NormalCdf(in) + in * NormalDensity(in)); }, g,
+            in);
       });
 }
 
 Variable Silu(const Variable& x) {
-  return Unary(
-      "Silu", x, [](auto v) { return v * kSigmoid(v); }, &x,
-      [](const Variable& g, const Variable& in) {
-        const Variable sigmoid = Sigmoid(in);
-        return g * sigmoid * (1 + in * (1 - sigmoid));
-      });
+  const auto silu = []<typename T>(T v) -> T {
+    // In the tail, a float32 sigmoid would underflow before the product does.
+    if (v < kSigmoidTail) return TimesVanishing<double>(v, kSigmoid(double{v}));
+    return v / (1 + std::exp(-v));
+  };
+  return Unary("Silu", x, silu, &x, [](const Variable& g, const Variable& in) {
+    return FusedMap(
+        "Silu", [](double gradient, auto v) { return gradient * SiluSlope(v); },
+        [&] {
+          const Variable sigmoid = Sigmoid(in);
+          return g * sigmoid * (1 + in * (1 - sigmoid));
+        },
+        g, in);
+  });
 }
 
 }  // namespace tandem::autograd

@@ -1,4 +1,4 @@
-// The arithmetic operators of autograd/ops.h, and Affine of elementwise.h.
+// The operators of autograd/ops.h that combine two Variables.
 
 #include <functional>
 
@@ -10,15 +10,14 @@
 namespace tandem::autograd {
 namespace {
 
-// Returns a new tensor that holds the sum of the scaled `terms` and `constant`.
-// Works on a GPU.
+// Returns a new tensor that holds the sum of the scaled `terms`. Works on a
+// GPU.
 absl::StatusOr<Tensor> LinearCombination(
-    const OpContext& op_context, std::initializer_list<kernels::Term> terms,
-    double constant = 0) {
+    const OpContext& op_context, std::initializer_list<kernels::Term> terms) {
   absl::StatusOr<Tensor> result = op_context.NewLike(terms.begin()->tensor);
   if (!result.ok()) return result;
   absl::Status ran =
-      kernels::CombineUnchecked(*result, terms, constant, op_context.stream);
+      kernels::CombineUnchecked(*result, terms, 0, op_context.stream);
   if (!ran.ok()) result = std::move(ran);
   return result;
 }
@@ -106,57 +105,16 @@ Variable operator/(const Variable& a, const Variable& b) {
           },
           [](int operand, const Variable& gradient, const Variable& dividend,
              const Variable& divisor) {
-            return operand == 0 ? gradient / divisor
-                                : -gradient * (dividend / divisor / divisor);
+            if (operand == 0) return gradient / divisor;
+            return FusedMap(
+                "Divide",
+                [](double g, double x, auto y) {
+                  return g * QuotientSlope(x, y);
+                },
+                [&] { return -gradient * (dividend / divisor / divisor); },
+                gradient, dividend, divisor);
           },
           b.requires_grad() ? &a : nullptr, &b);
-}
-
-Variable Affine(const char* name, const Variable& x, double scale,
-                double constant) {
-  return Operation(name, {&x})
-      .Run(
-          [&](const OpContext& op_context) {
-            return LinearCombination(op_context, {{scale, x.value()}},
-                                     constant);
-          },
-          [scale](int /*operand*/, const Variable& gradient) {
-            return scale == 1 ? gradient : gradient * scale;
-          });
-}
-
-Variable operator-(const Variable& x) { return Affine("Negate", x, -1); }
-Variable operator+(const Variable& a, double b) {
-  return Affine("Add", a, 1, b);
-}
-Variable operator+(double a, const Variable& b) { return b + a; }
-Variable operator-(const Variable& a, double b) {
-  return Affine("Subtract", a, 1, -b);
-}
-Variable operator-(double a, const Variable& b) {
-  return Affine("Subtract", b, -1, a);
-}
-Variable operator*(const Variable& a, double b) {
-  return Affine("Multiply", a, b);
-}
-Variable operator*(double a, const Variable& b) { return b * a; }
-Variable operator/(const Variable& a, double b) {
-  return Affine("Divide", a, 1 / b);
-}
-
-Variable operator/(double a, const Variable& b) {
-  return Operation("Divide", {&b})
-      .Run(
-          [&](const OpContext& op_context) {
-            return Map(
-                op_context, [a]<typename T>(T x) { return T(a) / x; },
-                b.value());
-          },
-          [](int /*operand*/, const Variable& gradient, const Variable& divisor,
-             const Variable& quotient) {
-            return -gradient * (quotient / divisor);
-          },
-          &b, Operation::Result());
 }
 
 }  // namespace tandem::autograd

@@ -1,5 +1,5 @@
 // Helpers that the operations in this folder share: elementwise loops over
-// tensors, and two operations from which others are composed.
+// tensors, and operations from which others are composed.
 
 #ifndef TANDEM_AUTOGRAD_OPS_ELEMENTWISE_H_
 #define TANDEM_AUTOGRAD_OPS_ELEMENTWISE_H_
@@ -62,13 +62,34 @@ absl::StatusOr<Tensor> MapWithVectors(const OpContext& op_context, F function,
   return result;
 }
 
-// Returns scale * x + constant, as an operation called `name`.
-Variable Affine(const char* name, const Variable& x, double scale,
-                double constant = 0);
+// Returns `formula` of the corresponding elements of `operands`, as an
+// operation called `name`. This is for derivatives whose intermediate values
+// may leave the range of float32, or be 0 * infinity: `formula` can work in
+// double, and can treat such cases apart.
+//
+// `composed()` returns the same function, built from other operations. It is
+// called only if history is recorded, and supplies the higher derivatives.
+template <typename F, typename Composed, typename... Operands>
+Variable FusedMap(const char* name, F formula, Composed composed,
+                  const Operands&... operands) {
+  return Operation(name, {&operands...})
+      .RunWithHistoryOf(
+          [&](const OpContext& op_context) {
+            return Map(op_context, formula, operands.value()...);
+          },
+          composed);
+}
 
-// Sums `x` down to `shape`, which must broadcast to the shape of `x`, as an
-// operation called `name`. This is the derivative of broadcasting.
-Variable SumTo(const char* name, const Variable& x, const Dims& shape);
+// Returns the derivative of a / x with respect to `x`. The square of a float
+// always fits in a double, which saves a division.
+inline double QuotientSlope(double a, float x) { return -a / (double{x} * x); }
+inline double QuotientSlope(double a, double x) { return -a / x / x; }
+
+// Sums `x` down to `shape`, which must broadcast to the shape of `x`, and
+// divides by `divisor`, as an operation called `name`. With a divisor of 1 this
+// is the derivative of broadcasting.
+Variable SumTo(const char* name, const Variable& x, const Dims& shape,
+               double divisor = 1);
 
 }  // namespace tandem::autograd
 

@@ -98,9 +98,16 @@ Variable AddToRows(const Variable& x, const Tensor& indices, int64_t rows) {
           });
 }
 
-// Returns, for each label that is not `ignored`, the index of its logit in the
-// flattened `logits`. Checks the shapes and the labels.
-absl::StatusOr<Tensor> FlatLabelPositions(const Tensor& logits,
+// The labels that count towards a loss, in two int64 vectors of one length.
+struct CountedLabels {
+  // The rows of the logits whose label is not ignored.
+  Tensor rows;
+  // The index of each label's logit, among the elements of those rows alone.
+  Tensor positions;
+};
+
+// Checks the shapes and the labels, and returns those that are not `ignored`.
+absl::StatusOr<CountedLabels> CountLabels(const Tensor& logits,
                                           const Tensor& labels,
                                           std::optional<int64_t> ignored) {
   if (logits.ndim() == 0 || logits.numel() == 0 ||
@@ -113,12 +120,18 @@ absl::StatusOr<Tensor> FlatLabelPositions(const Tensor& logits,
   const int64_t classes = logits.shape().back();
   TANDEM_ASSIGN_OR_RETURN(const Tensor copy,
                           CopyIndices("the labels", labels, classes, ignored));
+  TANDEM_ASSIGN_OR_RETURN(const Tensor rows,
+                          Tensor::Empty({copy.numel()}, DType::kInt64));
   auto* const values = copy.data<int64_t>();
   int64_t counted = 0;
   for (int64_t row = 0; row < copy.numel(); ++row) {
-    if (values[row] != ignored) values[counted++] = row * classes + values[row];
+    if (values[row] == ignored) continue;
+    rows.data<int64_t>()[counted] = row;
+    values[counted] = counted * classes + values[row];
+    ++counted;
   }
-  return copy.Reshape({copy.numel()})->Slice(0, 0, counted);
+  return CountedLabels{*rows.Slice(0, 0, counted),
+                       *copy.Reshape({copy.numel()})->Slice(0, 0, counted)};
 }
 
 }  // namespace
@@ -140,16 +153,25 @@ Variable CrossEntropy(const Variable& logits, const Tensor& labels,
                       std::optional<int64_t> ignored) {
   const Operation checked("CrossEntropy", {&logits});
   if (!checked.ok()) return checked.Fail();
-  const absl::StatusOr<Tensor> positions =
-      FlatLabelPositions(logits.value(), labels, ignored);
-  if (!positions.ok()) return checked.Fail(positions.status());
+  const absl::StatusOr<CountedLabels> counted =
+      CountLabels(logits.value(), labels, ignored);
+  if (!counted.ok()) return checked.Fail(counted.status());
+  const int64_t count = counted->rows.numel();
+  // Drop the ignored rows before any arithmetic. A gradient of zero would not
+  // cancel the NaN that LogSoftmax makes of a row such as all -infinity.
+  const Variable rows =
+      count == labels.numel()
+          ? logits
+          : TakeRows("CrossEntropy",
+                     Reshape(logits, {-1, logits.shape().back()}),
+                     counted->rows);
   // With the log-probabilities as a table of one column, TakeRows can select
   // those of the labels.
-  const Variable column = Reshape(LogSoftmax(logits), {-1, 1});
+  const Variable column = Reshape(LogSoftmax(rows), {-1, 1});
   if (!column.status().ok()) return checked.Fail(column.status());
-  return Affine("CrossEntropy",
-                Sum(TakeRows("CrossEntropy", column, *positions)),
-                -1.0 / positions->numel());
+  return SumTo("CrossEntropy",
+               -TakeRows("CrossEntropy", column, counted->positions), {},
+               count);
 }
 
 }  // namespace tandem::autograd

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "tandem/autograd/graph/first_error.h"
 #include "tandem/autograd/graph/variable_access.h"
 
 namespace tandem::autograd {
@@ -67,14 +68,20 @@ Stream StreamFor(const Tensor& tensor) {
   return scoped != nullptr && scoped->device() == own.device() ? *scoped : own;
 }
 
-Variable FailedWithHistory(absl::Status error, engine::Edges operands) {
-  const bool is_tracked =
-      internal::mode.records &&
-      std::ranges::any_of(operands,
-                          [](const engine::Edge& edge) { return !!edge.node; });
-  if (!is_tracked) return Variable::Failed(std::move(error));
-  return Variable::Failed(error,
-                          {MakeRef<FailedNode>(error, std::move(operands))});
+Variable FailedWithHistory(absl::Status error,
+                           absl::Span<const Variable* const> operands) {
+  FirstError first;
+  engine::Edges edges;
+  bool is_tracked = false;
+  for (const Variable* operand : operands) {
+    first.Update(*operand);
+    edges.push_back(operand->edge());
+    is_tracked |= operand->requires_grad();
+  }
+  first.Update(std::move(error));
+  if (!is_tracked || !internal::mode.records) return first.ToVariable();
+  return first.ToVariable(
+      {MakeRef<FailedNode>(first.status(), std::move(edges))});
 }
 
 absl::Status CheckNoNan(std::string_view name, const Tensor& result,
@@ -152,8 +159,7 @@ absl::Status Operation::CheckOperands() const {
 }
 
 Variable Operation::Fail(const absl::Status& error) const {
-  return FailedWithHistory(ok() ? Annotate(error, name_) : status_,
-                           OperandEdges());
+  return FailedWithHistory(ok() ? Annotate(error, name_) : status_, operands_);
 }
 
 engine::Edges Operation::OperandEdges() const {
@@ -165,7 +171,7 @@ engine::Edges Operation::OperandEdges() const {
 Variable Operation::MakeResult(Tensor&& value, engine::Edge&& edge) const {
   if (internal::mode.checks_nan) {
     const absl::Status checked = CheckNoNan(name_, value, operands_);
-    if (!checked.ok()) return FailedWithHistory(checked, OperandEdges());
+    if (!checked.ok()) return FailedWithHistory(checked, operands_);
   }
   auto state = MakeRef<Variable::State>(std::move(value), std::move(edge));
   // A view is guarded only if its operand is: a view of a parameter follows the

@@ -28,10 +28,11 @@
 // To add an operation:
 // - Declare it in autograd/ops.h.
 // - Define it in the file of this folder for its kind: arithmetic.cc,
-//   activations.cc, reductions.cc, shapes.cc or lookups.cc. elementwise.h has
-//   Map.
+//   numbers.cc, activations.cc, reductions.cc, shapes.cc or lookups.cc.
+//   elementwise.h has Map.
 // - Add a case to EveryOperation in ops_test.cc, which checks its first and
-//   second derivatives numerically.
+//   second derivatives numerically. Add one to special_values_test.cc too,
+//   which checks zeros, subnormals, huge values, infinities and NaN.
 
 #ifndef TANDEM_AUTOGRAD_OPS_OPERATION_H_
 #define TANDEM_AUTOGRAD_OPS_OPERATION_H_
@@ -170,8 +171,9 @@ class Operation {
   // Returns whether the operands passed the constructor's checks.
   bool ok() const { return status_.ok(); }
 
-  // Returns the result of a failed call. It carries the constructor's error if
-  // there was one, or else `error`, prefixed with the operation's name.
+  // Returns the result of a failed call. It carries the operands' first error,
+  // or else the constructor's, or else `error`, prefixed with the operation's
+  // name.
   Variable Fail(const absl::Status& error = {}) const;
 
   // Computes the result and records its history, or returns Fail() if the
@@ -208,6 +210,23 @@ class Operation {
     return Run(std::move(forward), std::move(derivative));
   }
 
+  // Does what Run does, but takes the history from the Variable that
+  // `equivalent()` returns, which must be the same function of the operands.
+  // Calls `equivalent` only if history is recorded.
+  template <typename Forward, typename Equivalent>
+  Variable RunWithHistoryOf(Forward forward, Equivalent equivalent) const {
+    if (!ok()) return Fail();
+    absl::StatusOr<Tensor> result = forward(op_context_);
+    if (!result.ok()) return Fail(result.status());
+    engine::Edge edge;
+    if (is_tracked_) {
+      Variable composed = equivalent();
+      if (!composed.status().ok()) return composed;
+      edge = composed.edge();
+    }
+    return MakeResult(*std::move(result), std::move(edge));
+  }
+
  private:
   // The overloads of Save turn one of Run's `saves` into a SavedValue.
   static internal::SavedValue Save(Result /*tag*/, const Tensor& result) {
@@ -236,10 +255,12 @@ class Operation {
   bool is_view_ = false;
 };
 
-// Returns a Variable that carries `error`. Its history still leads to
-// `operands`, so that Backward can tell their parameters of the failure, and
-// through them any data-parallel peers.
-Variable FailedWithHistory(absl::Status error, engine::Edges operands);
+// Returns a Variable that carries the first error of `operands`, or `error` if
+// they have none. Its history still leads to `operands`, so that Backward can
+// tell their parameters of the failure, and through them any data-parallel
+// peers.
+Variable FailedWithHistory(absl::Status error,
+                           absl::Span<const Variable* const> operands);
 
 // Fails with OutOfRange if `result`, of the operation `name`, holds a NaN. The
 // message says whether an operand already had one. For NanCheckScope.

@@ -2,6 +2,7 @@
 // SumTo of elementwise.h.
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 #include <vector>
@@ -13,30 +14,32 @@
 namespace tandem::autograd {
 namespace {
 
-// Adds each element of `x` to the element of `sums` that broadcasts to it.
+// Adds each element of `x`, times `scale`, to the element of `sums` that
+// broadcasts to it.
 template <typename T>
-absl::Status AddInto(const Tensor& sums, const Tensor& x) {
+absl::Status AddInto(const Tensor& sums, const Tensor& x, T scale) {
   TANDEM_ASSIGN_OR_RETURN(const Tensor expanded, sums.Expand(x.shape()));
-  ForEachRow<T, 2>({&expanded, &x}, [](const auto& rows, int64_t length) {
+  ForEachRow<T, 2>({&expanded, &x}, [&](const auto& rows, int64_t length) {
     const auto& [to, from] = rows;
     if (to.stride == 1 && from.stride == 1) {
-      kernels::Linear(T{1}, to.data, T{1}, from.data, to.data, length);
+      kernels::Linear(T{1}, to.data, scale, from.data, to.data, length);
     } else if (to.stride == 0) {
       double total = to[0];
-      for (int64_t i = 0; i < length; ++i) total += from[i];
+      for (int64_t i = 0; i < length; ++i) total += scale * from[i];
       to[0] = static_cast<T>(total);
     } else {
-      for (int64_t i = 0; i < length; ++i) to[i] += from[i];
+      for (int64_t i = 0; i < length; ++i) to[i] += scale * from[i];
     }
   });
   return absl::OkStatus();
 }
 
-// Sets `sums`, which is contiguous, to `x` summed down to its shape. A long sum
-// in float32 would lose its small terms, so a sum of more than kMaxTermsPerSum
-// terms is split into halves, recursively (pairwise summation).
+// Sets `sums`, which is contiguous, to `scale` times `x` summed down to its
+// shape. A long sum in float32 would lose its small terms, so a sum of more
+// than kMaxTermsPerSum terms is split into halves, recursively (pairwise
+// summation).
 template <typename T>
-absl::Status SumInto(const Tensor& sums, const Tensor& x) {
+absl::Status SumInto(const Tensor& sums, const Tensor& x, T scale) {
   constexpr int64_t kMaxTermsPerSum = 1024;
   std::fill_n(sums.data<T>(), sums.numel(), 0);
   const int extra_dims = x.ndim() - sums.ndim();
@@ -49,15 +52,41 @@ absl::Status SumInto(const Tensor& sums, const Tensor& x) {
     ++dim;
   }
   if (dim >= x.ndim() - 1 || x.numel() <= kMaxTermsPerSum * sums.numel()) {
-    return AddInto<T>(sums, x);
+    return AddInto<T>(sums, x, scale);
   }
   const int64_t extent = x.shape()[dim];
   TANDEM_ASSIGN_OR_RETURN(const Tensor second_half,
                           Tensor::Empty(sums.shape(), sums.dtype()));
-  TANDEM_RETURN_IF_ERROR(SumInto<T>(sums, *x.Slice(dim, 0, extent / 2)));
+  TANDEM_RETURN_IF_ERROR(SumInto<T>(sums, *x.Slice(dim, 0, extent / 2), scale));
   TANDEM_RETURN_IF_ERROR(
-      SumInto<T>(second_half, *x.Slice(dim, extent / 2, extent)));
-  return AddInto<T>(sums, second_half);
+      SumInto<T>(second_half, *x.Slice(dim, extent / 2, extent), scale));
+  return AddInto<T>(sums, second_half, 1);
+}
+
+// Sets `out`, which is contiguous, to `x` summed down to its shape and divided
+// by `divisor`. A partial sum may overflow even though the result fits, so any
+// result that is not finite is computed again from terms that are scaled down.
+template <typename T>
+absl::Status SumAndDivide(const Tensor& out, const Tensor& x, T divisor) {
+  TANDEM_RETURN_IF_ERROR(SumInto<T>(out, x, 1));
+  const absl::Span<T> results(out.data<T>(), out.numel());
+  if (divisor != 1) {
+    kernels::Divide(results.data(), divisor, results.data(), results.size());
+  }
+  const auto is_finite = [](T value) { return std::isfinite(value); };
+  if (std::ranges::all_of(results, is_finite)) return absl::OkStatus();
+
+  // A power of two, so that scaling is exact, and at least twice the number of
+  // terms in each sum.
+  const T headroom = T{2} * std::bit_ceil<uint64_t>(x.numel() / out.numel());
+  TANDEM_ASSIGN_OR_RETURN(const Tensor scaled,
+                          Tensor::Empty(out.shape(), out.dtype()));
+  TANDEM_RETURN_IF_ERROR(SumInto<T>(scaled, x, 1 / headroom));
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (is_finite(results[i])) continue;
+    results[i] = scaled.data<T>()[i] / divisor * headroom;
+  }
+  return absl::OkStatus();
 }
 
 // Implements Sum and, if `takes_mean` is set, Mean.
@@ -88,11 +117,12 @@ Variable Reduce(const char* name, const Variable& x, absl::Span<const int> dims,
   Variable result =
       SumTo(name, x,
             !keep_dims && shape_without_dims.empty() ? shape_without_dims
-                                                     : shape_with_ones);
+                                                     : shape_with_ones,
+            takes_mean ? count : 1);
   if (!keep_dims && !shape_without_dims.empty()) {
     result = Reshape(result, shape_without_dims);
   }
-  return takes_mean ? Affine(name, result, 1 / count) : result;
+  return result;
 }
 
 // Returns 0, 1, ... for every dimension of `x`.
@@ -112,10 +142,9 @@ void SoftmaxOfRow(const T* x, T* out, int64_t length, bool takes_log) {
   for (int64_t i = 0; i < length; ++i) {
     total += out[i] = std::exp(x[i] - largest);
   }
-  const auto normaliser =
-      static_cast<T>(takes_log ? std::log(total) : 1 / total);
+  const auto normaliser = static_cast<T>(takes_log ? std::log(total) : total);
   for (int64_t i = 0; i < length; ++i) {
-    out[i] = takes_log ? x[i] - largest - normaliser : out[i] * normaliser;
+    out[i] = takes_log ? x[i] - largest - normaliser : out[i] / normaliser;
   }
 }
 
@@ -160,10 +189,11 @@ Variable SoftmaxOver(const Variable& x, int given_dim, bool takes_log) {
 
 }  // namespace
 
-Variable SumTo(const char* name, const Variable& x, const Dims& shape) {
-  const auto kernel = [](const Tensor& sums, const Tensor& terms) {
+Variable SumTo(const char* name, const Variable& x, const Dims& shape,
+               double divisor) {
+  const auto kernel = [divisor](const Tensor& sums, const Tensor& terms) {
     return VisitFloatType(sums, [&]<typename T>(std::type_identity<T>) {
-      return SumInto<T>(sums, terms);
+      return SumAndDivide(sums, terms, static_cast<T>(divisor));
     });
   };
   return Operation(name, {&x})
@@ -175,8 +205,9 @@ Variable SumTo(const char* name, const Variable& x, const Dims& shape) {
                 RunOnHost(op_context.stream, kernel, sums, x.value()));
             return sums;
           },
-          [whole = ShapeOf(x)](int /*operand*/, const Variable& gradient) {
-            return Expand(gradient, whole);
+          [whole = ShapeOf(x), divisor](int /*operand*/,
+                                        const Variable& gradient) {
+            return Expand(divisor == 1 ? gradient : gradient / divisor, whole);
           });
 }
 

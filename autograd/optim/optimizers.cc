@@ -2,14 +2,17 @@
 
 #include "tandem/autograd/optimizers.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <optional>
+#include <type_traits>
 #include <utility>
 
 #include "tandem/autograd/graph/variable_access.h"
 #include "tandem/autograd/ops/operation.h"
 #include "tandem/core/kernels/combine/unchecked.h"
+#include "tandem/core/kernels/cpu/elementwise.h"
 #include "tandem/core/status.h"
 #include "tandem/core/tensor/rows.h"
 
@@ -35,10 +38,42 @@ absl::Status CheckGradients(const Variables& parameters,
   }
   for (size_t i = 0; i < parameters.size(); ++i) {
     if (!gradients[i]) continue;
-    TANDEM_RETURN_IF_ERROR(CheckGradient(Variable::Constant(*gradients[i]),
-                                         parameters[i].value()));
+    TANDEM_RETURN_IF_ERROR(Annotate(
+        CheckGradient(Variable::Constant(*gradients[i]), parameters[i].value()),
+        parameters[i].edge().node->name()));
   }
   return absl::OkStatus();
+}
+
+// Sets out = a + b, for two scaled tensors of the type of `out`.
+//
+// Combine rounds the scales and the products to that type. A scale above 1
+// could then overflow a product whose sum fits, and a tiny scale could become
+// zero. On the host, such rare scales take a slower loop in a wider type.
+absl::Status AddTerms(const Tensor& out, kernels::Term a, kernels::Term b,
+                      const Stream& stream) {
+  const auto is_ordinary = [](double scale) {
+    return std::abs(scale) <= 1 &&
+           std::abs(scale) >= std::numeric_limits<float>::min();
+  };
+  if ((is_ordinary(a.scale) && is_ordinary(b.scale)) ||
+      !stream.device().has_host_memory()) {
+    return kernels::CombineUnchecked(out, {a, b}, 0, stream);
+  }
+  const auto kernel = [alpha = a.scale, beta = b.scale](
+                          const Tensor& sum, const Tensor& x, const Tensor& y) {
+    VisitFloatType(sum, [&]<typename T>(std::type_identity<T>) {
+      using Wide =
+          std::conditional_t<std::is_same_v<T, float>, double, long double>;
+      ForEachRow<T, 3>({&sum, &x, &y}, [&](const auto& rows, int64_t length) {
+        const auto& [to, left, right] = rows;
+        for (int64_t i = 0; i < length; ++i) {
+          to[i] = Wide{alpha} * left[i] + Wide{beta} * right[i];
+        }
+      });
+    });
+  };
+  return RunOnHost(stream, kernel, out, a.tensor, b.tensor);
 }
 
 // Makes one Adam step on one parameter, in place. `mean` and `square` are the
@@ -49,24 +84,24 @@ void AdamKernel(const AdamOptions& options, const Tensor& value,
                 const Tensor& grad, const Tensor& mean, const Tensor& square,
                 const Tensor& steps) {
   const double step = ++*steps.data<double>();
-  const T rate = options.learning_rate / (1 - std::pow(options.beta1, step));
-  const T root_of_correction = std::sqrt(1 - std::pow(options.beta2, step));
   const bool is_decoupled = options.decouple_weight_decay;
-  const T value_scale =
-      is_decoupled ? 1 - options.learning_rate * options.weight_decay : 1;
-  const T decay = is_decoupled ? 0 : options.weight_decay;
-  const T mean_weight = 1 - options.beta1;
-  const T square_weight = 1 - options.beta2;
-  const T epsilon = options.epsilon;
+  const kernels::AdamCoefficients coefficients = {
+      .decay = is_decoupled ? 0 : options.weight_decay,
+      .beta1 = options.beta1,
+      .beta2 = options.beta2,
+      .value_scale =
+          is_decoupled ? 1 - options.learning_rate * options.weight_decay : 1,
+      .rate = options.learning_rate / (1 - std::pow(options.beta1, step)),
+      .root_scale = 1 / std::sqrt(1 - std::pow(options.beta2, step)),
+      .epsilon = options.epsilon};
   ForEachRow<T, 4>(
       {&value, &grad, &mean, &square}, [&](const auto& rows, int64_t length) {
-        const auto& [w, raw, m, v] = rows;
-        for (int64_t i = 0; i < length; ++i) {
-          const T g = raw[i] + decay * w[i];
-          m[i] += mean_weight * (g - m[i]);
-          v[i] += square_weight * (g * g - v[i]);
-          w[i] = value_scale * w[i] -
-                 rate * m[i] / (std::sqrt(v[i]) / root_of_correction + epsilon);
+        const auto& [w, g, m, v] = rows;
+        // The averages are contiguous. A strided value or gradient goes one
+        // element at a time.
+        const int64_t run = w.stride == 1 && g.stride == 1 ? length : 1;
+        for (int64_t i = 0; i < length; i += run) {
+          kernels::AdamStep(coefficients, &g[i], &m[i], &v[i], &w[i], run);
         }
       });
 }
@@ -152,11 +187,6 @@ absl::StatusOr<std::vector<Tensor>> Sgd::NewState(const Tensor& value) const {
 absl::Status Sgd::Update(const Tensor& value, const Tensor& grad,
                          absl::Span<const Tensor> state) const {
   const Stream stream = value.storage().stream();
-  // Sets out = scale * out + term.
-  const auto scale_and_add = [&](const Tensor& out, double scale,
-                                 kernels::Term term) {
-    return kernels::CombineUnchecked(out, {{scale, out}, term}, 0, stream);
-  };
   const double rate = learning_rate();
   const auto& [ignored, momentum, decay, nesterov] = options_;
   Tensor decayed_grad = grad;
@@ -164,16 +194,27 @@ absl::Status Sgd::Update(const Tensor& value, const Tensor& grad,
     // Add the decay to the gradient. Scaling the value by 1 - rate * decay
     // instead would round a small decay away.
     TANDEM_ASSIGN_OR_RETURN(decayed_grad, OpContext::Of(value).NewLike(value));
-    TANDEM_RETURN_IF_ERROR(kernels::CombineUnchecked(
-        decayed_grad, {{1, grad}, {decay, value}}, 0, stream));
+    TANDEM_RETURN_IF_ERROR(
+        AddTerms(decayed_grad, {1, grad}, {decay, value}, stream));
   }
-  if (momentum == 0) return scale_and_add(value, 1, {-rate, decayed_grad});
-
-  const Tensor& velocity = state[0];
-  TANDEM_RETURN_IF_ERROR(scale_and_add(velocity, momentum, {1, decayed_grad}));
-  if (!nesterov) return scale_and_add(value, 1, {-rate, velocity});
-  TANDEM_RETURN_IF_ERROR(scale_and_add(value, 1, {-rate, decayed_grad}));
-  return scale_and_add(value, 1, {-rate * momentum, velocity});
+  // The velocity, which without momentum is just the gradient.
+  const Tensor& velocity = momentum == 0 ? decayed_grad : state[0];
+  if (momentum != 0) {
+    TANDEM_RETURN_IF_ERROR(
+        AddTerms(velocity, {momentum, velocity}, {1, decayed_grad}, stream));
+  }
+  if (rate == 0) return absl::OkStatus();
+  if (momentum == 0 || !nesterov) {
+    return AddTerms(value, {1, value}, {-rate, velocity}, stream);
+  }
+  // Sum Nesterov's two terms before they meet the value, which either alone
+  // could overflow. Scaling them by at most a half keeps their sum in range.
+  const double early_rate = std::min(rate, 0.5);
+  TANDEM_ASSIGN_OR_RETURN(const Tensor step,
+                          OpContext::Of(value).NewLike(value));
+  TANDEM_RETURN_IF_ERROR(AddTerms(step, {early_rate, decayed_grad},
+                                  {early_rate * momentum, velocity}, stream));
+  return AddTerms(value, {1, value}, {-rate / early_rate, step}, stream);
 }
 
 Adam::Adam(Variables parameters, const AdamOptions& options)

@@ -23,6 +23,7 @@ tandem_library(
     ],
     copts = HIGHWAY_TARGETS + [
         "-ftree-vectorize",
+        "-fno-math-errno",
         "-fno-trapping-math",
         # Fused multiply-adds would make results depend on the instruction set.
         "-ffp-contract=off",

@@ -1,5 +1,6 @@
 #include "tandem/core/kernels/cpu/elementwise.h"
 
+#include <cmath>
 #include <type_traits>
 
 // Highway compiles the rest of this file once for each instruction set.
@@ -35,7 +36,7 @@ HWY_INLINE void Map(const T* a, const T* b, T* out, size_t count, F function) {
   }
 }
 
-// LinearLanes and the three structs after it are the functions that Map applies
+// LinearLanes and the four structs after it are the functions that Map applies
 // for the kernels of the same names.
 template <typename T>
 struct LinearLanes {
@@ -66,12 +67,47 @@ struct MultiplyLanes {
   }
 };
 
+template <typename T>
+struct DivideLanes {
+  template <typename D, typename V>
+  HWY_INLINE V operator()(D d, V x, V /*x_again*/) const {
+    return hn::Div(x, hn::Set(d, divisor));
+  }
+
+  T divisor;
+};
+
 struct GateLanes {
   template <typename D, typename V>
   HWY_INLINE V operator()(D d, V gate, V x) const {
     return hn::IfThenZeroElse(hn::Le(gate, hn::Zero(d)), x);
   }
 };
+
+// Returns coefficient * value, or zero if the coefficient is zero.
+HWY_INLINE double Weighted(double coefficient, double value) {
+  return coefficient == 0 ? 0 : coefficient * value;
+}
+
+// Implements AdamStep. The compiler vectorises this loop for each instruction
+// set.
+template <typename T>
+HWY_INLINE void AdamLoop(const AdamCoefficients& coefficients, const T* grad,
+                         T* mean, T* square, T* value, size_t count) {
+  // A copy, which the stores below cannot alias.
+  const AdamCoefficients c = coefficients;
+  for (size_t i = 0; i < count; ++i) {
+    const double w = value[i];
+    const double g = grad[i] + Weighted(c.decay, w);
+    // These forms avoid g - mean and g * g, which could overflow in float64.
+    const double m = Weighted(c.beta1, mean[i]) + (1 - c.beta1) * g;
+    const double v = Weighted(c.beta2, square[i]) + (1 - c.beta2) * g * g;
+    const double direction = m / (c.root_scale * std::sqrt(v) + c.epsilon);
+    mean[i] = m;
+    square[i] = v;
+    value[i] = Weighted(c.value_scale, w) - Weighted(c.rate, direction);
+  }
+}
 
 // Highway cannot dispatch to templates, so this defines plain functions for
 // each element type: LinearF32, LinearF64 and so on.
@@ -87,6 +123,13 @@ struct GateLanes {
   }                                                                            \
   void Multiply##Suffix(const T* x, const T* y, T* out, size_t count) {        \
     Map(x, y, out, count, MultiplyLanes());                                    \
+  }                                                                            \
+  void Divide##Suffix(const T* x, T divisor, T* out, size_t count) {           \
+    Map(x, x, out, count, DivideLanes<T>{divisor});                            \
+  }                                                                            \
+  void AdamStep##Suffix(const AdamCoefficients& coefficients, const T* grad,   \
+                        T* mean, T* square, T* value, size_t count) {          \
+    AdamLoop(coefficients, grad, mean, square, value, count);                  \
   }                                                                            \
   void Gate##Suffix(const T* gate, const T* x, T* out, size_t count) {         \
     Map(gate, x, out, count, GateLanes());                                     \
@@ -138,6 +181,8 @@ namespace tandem::kernels {
   HWY_EXPORT(Linear##Suffix);                                                  \
   HWY_EXPORT(Affine##Suffix);                                                  \
   HWY_EXPORT(Multiply##Suffix);                                                \
+  HWY_EXPORT(Divide##Suffix);                                                  \
+  HWY_EXPORT(AdamStep##Suffix);                                                \
   HWY_EXPORT(Gate##Suffix);                                                    \
   void Linear(T alpha, const T* x, T beta, const T* y, T* out, size_t count) { \
     HWY_DYNAMIC_DISPATCH(Linear##Suffix)(alpha, x, beta, y, out, count);       \
@@ -147,6 +192,14 @@ namespace tandem::kernels {
   }                                                                            \
   void Multiply(const T* x, const T* y, T* out, size_t count) {                \
     HWY_DYNAMIC_DISPATCH(Multiply##Suffix)(x, y, out, count);                  \
+  }                                                                            \
+  void Divide(const T* x, T divisor, T* out, size_t count) {                   \
+    HWY_DYNAMIC_DISPATCH(Divide##Suffix)(x, divisor, out, count);              \
+  }                                                                            \
+  void AdamStep(const AdamCoefficients& coefficients, const T* grad, T* mean,  \
+                T* square, T* value, size_t count) {                           \
+    HWY_DYNAMIC_DISPATCH(AdamStep##Suffix)(coefficients, grad, mean, square,   \
+                                           value, count);                      \
   }                                                                            \
   void Gate(const T* gate, const T* x, T* out, size_t count) {                 \
     HWY_DYNAMIC_DISPATCH(Gate##Suffix)(gate, x, out, count);                   \
