@@ -91,8 +91,14 @@ tandem_library(
 # Tagged sends and receives, for a backend that has a byte stream to each peer.
 tandem_library(
     name = "message_matcher",
-    srcs = ["matching/message_matcher.cc"],
-    hdrs = ["matching/message_matcher.h"],
+    srcs = [
+        "matching/match_queues.cc",
+        "matching/message_matcher.cc",
+    ],
+    hdrs = [
+        "matching/match_queues.h",
+        "matching/message_matcher.h",
+    ],
     visibility = [
         "//c10d:__subpackages__",
         "//tests/fuzz:__pkg__",
@@ -100,9 +106,29 @@ tandem_library(
     deps = [
         ":backend",
         "//core",
+        "@com_google_absl//absl/container:flat_hash_map",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
     ],
+)
+
+# Compares the matcher with a naive model, and checks its errors and limits.
+tandem_test(
+    name = "message_matcher_test",
+    srcs = ["matching/message_matcher_test.cc"],
+    deps = [
+        ":message_matcher",
+        "//tests/harness:matchers",
+        "@com_google_googletest//:gtest_main",
+    ],
+)
+
+# The interface through which a backend tells the scheduler which transfers have finished.
+tandem_library(
+    name = "transfer_reporter",
+    hdrs = ["matching/transfer_reporter.h"],
+    visibility = ["//c10d:__subpackages__"],
+    deps = [":backend"],
 )
 
 # Sockets between a group's ranks, and the failure detector that uses them.
@@ -243,14 +269,17 @@ tandem_library(
         "schedule/request.h",
         "schedule/scheduler.h",
         "schedule/spinner.h",
+        "schedule/stage_list.h",
         "schedule/staging.h",
         "schedule/work.h",
     ],
     deps = [
         ":backend",
+        ":transfer_reporter",
         "//allocator",
         "//core",
         "//core:core_private",
+        "@com_google_absl//absl/container:flat_hash_map",
         "@com_google_absl//absl/container:inlined_vector",
         "@com_google_absl//absl/functional:function_ref",
         "@com_google_absl//absl/status",
@@ -279,9 +308,38 @@ tandem_test(
     ],
 )
 
+# Runs the scheduler on a fake backend, and counts the calls that it makes.
+tandem_test(
+    name = "scheduler_test",
+    srcs = ["schedule/scheduler_test.cc"],
+    deps = [
+        ":scheduler",
+        ":transfer_reporter",
+        "//tests/harness:matchers",
+        "@com_google_googletest//:gtest_main",
+    ],
+)
+
 # Measures a barrier's latency, and the CPU load of an idle or waiting group.
 tandem_benchmark(
     name = "group_benchmark",
-    srcs = ["benchmark/group_benchmark.cc"],
+    srcs = [
+        "benchmark/group_benchmark.cc",
+        "benchmark/pair.h",
+    ],
     deps = [":c10d"],
+)
+
+# Measures how the time of sends and receives grows with the number that are pending.
+tandem_benchmark(
+    name = "transfer_benchmark",
+    srcs = [
+        "benchmark/pair.h",
+        "benchmark/transfer_benchmark.cc",
+    ],
+    test_filter = "OneMessage|messages:1000/",
+    deps = [
+        ":c10d",
+        "//core",
+    ],
 )

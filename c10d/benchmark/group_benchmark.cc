@@ -4,36 +4,15 @@
 // //tools/collective_bench measures every operation, between processes.
 
 #include <ctime>
-#include <memory>
-#include <optional>
 #include <thread>
-#include <utility>
 
 #include "absl/time/clock.h"
 #include "benchmark/benchmark.h"
+#include "c10d/benchmark/pair.h"
 #include "tandem/c10d/c10d.h"
 
 namespace tandem::c10d {
 namespace {
-
-// Creates a group of two on the backend that the benchmark's argument picks,
-// and returns the handles of ranks 0 and 1.
-std::pair<ProcessGroup, ProcessGroup> NewPair(const benchmark::State& state) {
-  const auto store = std::make_shared<MemoryStore>();
-  const auto join = [&](int rank) {
-    return InitProcessGroup(
-               {.rank = rank,
-                .size = 2,
-                .store = store,
-                .backend = state.range(0) == 0 ? ShmBackend() : GlooBackend()})
-        .value();
-  };
-  std::optional<ProcessGroup> second;
-  std::thread other([&] { second = join(1); });
-  ProcessGroup first = join(0);
-  other.join();
-  return {std::move(first), *std::move(second)};
-}
 
 // Measures the time to issue a barrier and wait for it.
 void Barrier(benchmark::State& state) {

@@ -8,6 +8,7 @@
 
 #include "c10d/hybrid/topology/hosts.h"
 #include "tandem/c10d/gloo/backend/network.h"
+#include "tandem/c10d/matching/transfer_reporter.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d {
@@ -42,7 +43,7 @@ void DivideByRanks(DType dtype, Bytes bytes, int ranks) {
 // different backends. Both backends notify the shm backend's event count.
 //
 // The group makes one call at a time: see Backend.
-class Hybrid final : public Backend {
+class Hybrid final : public Backend, public TransferReporter {
  public:
   Hybrid(hybrid::Hosts hosts, std::unique_ptr<Backend> shm,
          std::unique_ptr<gloo::Network> network)
@@ -74,6 +75,10 @@ class Hybrid final : public Backend {
   }
 
   bool AreTransfersQuiet() override { return network_->AreTransfersQuiet(); }
+
+  void ReportFinishedTo(std::vector<const Operation*>& finished) override {
+    network_->ReportFinishedTo(finished);
+  }
 
   bool HasLeft(int rank) const override { return network_->HasLeft(rank); }
 

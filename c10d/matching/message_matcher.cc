@@ -9,48 +9,54 @@
 namespace tandem::c10d {
 namespace {
 
-template <typename T>
-
 // Returns the bytes in which `value` is stored.
+template <typename T>
 Bytes BytesOf(T& value) {
   return {reinterpret_cast<std::byte*>(&value), sizeof(value)};
-}
-
-bool AcceptsSender(const Transfer& receive, int sender) {
-  return receive.peer == sender || receive.peer == kAnyRank;
 }
 
 }  // namespace
 
 void MessageMatcher::Begin(Operation& operation) {
+  if (operation.transfers.size() != 1) BeginBatch(operation);
   for (Transfer& transfer : operation.transfers) {
     if (transfer.sends) {
-      peers_[transfer.peer].sends.push_back(&transfer);
-      continue;
+      peers_[transfer.peer].sends.push_back({&operation, &transfer});
+    } else {
+      BeginReceive({&operation, &transfer});
     }
-    unmatched_receives_.push_back(&transfer);
-    ++UnmatchedCountFor(transfer.peer);
-    unexpected_may_match_ = true;
   }
 }
 
+inline void MessageMatcher::BeginReceive(PendingTransfer receive) {
+  if (!unexpected_.empty() && TryUnexpected(receive)) return;
+  unmatched_receives_.Add(receive);
+  ++UnmatchedCountFor(receive.transfer->peer);
+}
+
+bool MessageMatcher::TryUnexpected(PendingTransfer receive) {
+  const std::optional<UnexpectedMessage> message =
+      unexpected_.Take(receive.transfer->peer, receive.transfer->tag);
+  if (message) begin_status_.Update(Deliver(*message, receive));
+  return message.has_value();
+}
+
 absl::StatusOr<Progress> MessageMatcher::Advance(Operation& operation) {
-  const auto is_done = [&] {
-    return std::ranges::all_of(operation.transfers, &Transfer::done);
-  };
-  bool moved = false;
-  if (!is_done()) {
-    TANDEM_ASSIGN_OR_RETURN(moved, AdvanceAllLinks());
-    if (!is_done()) return moved ? Progress::kMoved : Progress::kStalled;
+  if (!IsDone(operation)) {
+    if (!begin_status_.ok()) return begin_status_;
+    advancing_ = &operation;
+    const absl::StatusOr<bool> moved = AdvanceAllLinks();
+    advancing_ = nullptr;
+    if (!moved.ok()) return moved.status();
+    if (!*moved) return Progress::kStalled;
+    if (!IsDone(operation)) return Progress::kMoved;
   }
-  unreported_ -= operation.transfers.size();
+  --unreported_;
   return Progress::kDone;
 }
 
 absl::StatusOr<bool> MessageMatcher::AdvanceAllLinks() {
-  const size_t unreported = unreported_;
-  if (!unexpected_.empty()) TANDEM_RETURN_IF_ERROR(DeliverUnexpected());
-  bool moved = unreported_ != unreported;
+  bool moved = false;
   const auto ranks = static_cast<int>(peers_.size());
   if (unmatched_from_any_ > 0) first_rank_ = (first_rank_ + 1) % ranks;
   for (int i = 0; i < ranks; ++i) {
@@ -58,8 +64,8 @@ absl::StatusOr<bool> MessageMatcher::AdvanceAllLinks() {
         first_rank_ + i < ranks ? first_rank_ + i : first_rank_ + i - ranks;
     const Peer& peer = peers_[rank];
     if (!peer.sends.empty()) moved |= Write(rank);
-    if (rank != rank_ && (peer.unmatched_receives + unmatched_from_any_ > 0 ||
-                          peer.receive != nullptr)) {
+    if (rank != rank_ &&
+        (peer.unmatched_receives + unmatched_from_any_ > 0 || peer.receive)) {
       TANDEM_ASSIGN_OR_RETURN(const bool read, Read(rank));
       moved |= read;
     }
@@ -78,7 +84,7 @@ std::optional<int> MessageMatcher::FindLostPeer() const {
     }
     if (!links_.HasEnded(rank, /*sends=*/false)) {
       all_have_ended = false;
-    } else if (peer.receive != nullptr || peer.unmatched_receives > 0) {
+    } else if (peer.receive || peer.unmatched_receives > 0) {
       return rank;
     } else {
       ended_peer = rank;
@@ -90,7 +96,7 @@ std::optional<int> MessageMatcher::FindLostPeer() const {
 
 bool MessageMatcher::Write(int rank) {
   Peer& peer = peers_[rank];
-  Transfer& send = *peer.sends.front();
+  const Transfer& send = *peer.sends.front().transfer;
   auto& [header, header_bytes, payload_bytes] = peer.outgoing;
   const size_t before = header_bytes + payload_bytes;
   if (header.dtype_code == kNoHeader) {
@@ -106,7 +112,7 @@ bool MessageMatcher::Write(int rank) {
   if (payload_bytes < send.bytes.size()) {
     return header_bytes + payload_bytes != before;
   }
-  MarkDone(send);
+  MarkDone(peer.sends.front());
   peer.sends.pop_front();
   peer.outgoing = {};
   return true;
@@ -125,10 +131,14 @@ absl::StatusOr<bool> MessageMatcher::Read(int rank) {
   }
   // Choose where the payload goes: a matching receive, or else a buffer. With
   // neither, the payload stays in the link, and the next call tries again.
-  if (peer.receive == nullptr && peer.unexpected_payload == nullptr) {
-    TANDEM_ASSIGN_OR_RETURN(peer.receive, TakeMatchingReceive(rank, header));
+  if (!peer.receive && peer.unexpected_payload == nullptr) {
+    if (const PendingTransfer match = TakeMatchingReceive(rank, header.tag)) {
+      TANDEM_RETURN_IF_ERROR(
+          Accept(*match.transfer, rank, header.dtype(), header.bytes));
+      peer.receive = match;
+    }
   }
-  if (peer.receive == nullptr && peer.unexpected_payload == nullptr) {
+  if (!peer.receive && peer.unexpected_payload == nullptr) {
     if (header.bytes <= kMaxUnexpectedBytes - unexpected_bytes_) {
       peer.unexpected_payload.reset(new (std::nothrow) std::byte[header.bytes]);
     }
@@ -136,8 +146,8 @@ absl::StatusOr<bool> MessageMatcher::Read(int rank) {
     unexpected_bytes_ += header.bytes;
   }
 
-  const Bytes target = peer.receive != nullptr
-                           ? peer.receive->bytes
+  const Bytes target = peer.receive
+                           ? peer.receive.transfer->bytes
                            : Bytes(peer.unexpected_payload.get(), header.bytes);
   if (!target.empty()) {
     payload_bytes += links_.Read(rank, target.subspan(payload_bytes));
@@ -145,52 +155,87 @@ absl::StatusOr<bool> MessageMatcher::Read(int rank) {
   if (payload_bytes < target.size()) {
     return header_bytes + payload_bytes != before;
   }
-  if (peer.receive != nullptr) {
-    MarkDone(*std::exchange(peer.receive, nullptr));
+  if (peer.receive) {
+    MarkDone(std::exchange(peer.receive, {}));
   } else {
+    UnexpectedMessage message = {rank, header.tag, header.dtype(), header.bytes,
+                                 std::move(peer.unexpected_payload)};
     // A matching receive may have been begun while the payload was being read.
-    unexpected_.push_back({rank, header, std::move(peer.unexpected_payload)});
-    unexpected_may_match_ = true;
-    TANDEM_RETURN_IF_ERROR(DeliverUnexpected());
+    if (const PendingTransfer match = TakeMatchingReceive(rank, header.tag)) {
+      TANDEM_RETURN_IF_ERROR(Deliver(message, match));
+    } else {
+      unexpected_.Add(std::move(message));
+    }
   }
   peer.incoming = {};
   return true;
 }
 
-absl::StatusOr<Transfer*> MessageMatcher::TakeMatchingReceive(
-    int sender, const MessageHeader& header) {
-  const auto match =
-      std::ranges::find_if(unmatched_receives_, [&](const Transfer* receive) {
-        return receive->tag == header.tag && AcceptsSender(*receive, sender);
-      });
-  if (match == unmatched_receives_.end()) return nullptr;
-  Transfer* const receive = *match;
-  TANDEM_RETURN_IF_ERROR(Transfer::CheckFit(sender, header.dtype(),
-                                            header.bytes, rank_, receive->dtype,
-                                            receive->bytes.size()));
-  unmatched_receives_.erase(match);
-  --UnmatchedCountFor(std::exchange(receive->peer, sender));
+inline PendingTransfer MessageMatcher::TakeMatchingReceive(int sender,
+                                                           int tag) {
+  const PendingTransfer receive = unmatched_receives_.Take(sender, tag);
+  if (receive) --UnmatchedCountFor(receive.transfer->peer);
   return receive;
 }
 
-absl::Status MessageMatcher::DeliverUnexpected() {
-  if (!std::exchange(unexpected_may_match_, false)) return absl::OkStatus();
-  for (auto message = unexpected_.begin();
-       message != unexpected_.end() && !unmatched_receives_.empty();) {
-    TANDEM_ASSIGN_OR_RETURN(
-        Transfer* const receive,
-        TakeMatchingReceive(message->sender, message->header));
-    if (receive == nullptr) {
-      ++message;
-      continue;
-    }
-    std::copy_n(message->bytes.get(), receive->bytes.size(),
-                receive->bytes.begin());
-    MarkDone(*receive);
-    unexpected_bytes_ -= receive->bytes.size();
-    message = unexpected_.erase(message);
-  }
+inline absl::Status MessageMatcher::Accept(Transfer& receive, int sender,
+                                           DType dtype, size_t bytes) const {
+  TANDEM_RETURN_IF_ERROR(Transfer::CheckFit(
+      sender, dtype, bytes, rank_, receive.dtype, receive.bytes.size()));
+  receive.peer = sender;
   return absl::OkStatus();
+}
+
+absl::Status MessageMatcher::Deliver(const UnexpectedMessage& message,
+                                     PendingTransfer receive) {
+  TANDEM_RETURN_IF_ERROR(
+      Accept(*receive.transfer, message.sender, message.dtype, message.bytes));
+  std::copy_n(message.payload.get(), message.bytes,
+              receive.transfer->bytes.begin());
+  unexpected_bytes_ -= message.bytes;
+  MarkDone(receive);
+  return absl::OkStatus();
+}
+
+inline void MessageMatcher::MarkDone(PendingTransfer pending) {
+  pending.transfer->done = true;
+  const Operation& operation = *pending.operation;
+  if (operation.transfers.size() == 1 || CountDone(operation)) {
+    OnFinished(operation);
+  }
+}
+
+inline void MessageMatcher::OnFinished(const Operation& operation) {
+  ++unreported_;
+  if (finished_ != nullptr && &operation != advancing_) {
+    finished_->push_back(&operation);
+  }
+}
+
+inline bool MessageMatcher::IsDone(const Operation& operation) const {
+  return operation.transfers.size() == 1 ? operation.transfers[0].done
+                                         : IsBatchDone(operation);
+}
+
+void MessageMatcher::BeginBatch(const Operation& batch) {
+  if (batch.transfers.empty()) OnFinished(batch);
+  if (batch.transfers.size() > kMaxScannedTransfers) {
+    transfers_left_[&batch] = batch.transfers.size();
+  }
+}
+
+bool MessageMatcher::CountDone(const Operation& batch) {
+  if (batch.transfers.size() > kMaxScannedTransfers &&
+      --transfers_left_[&batch] == 0) {
+    transfers_left_.erase(&batch);
+  }
+  return IsBatchDone(batch);
+}
+
+bool MessageMatcher::IsBatchDone(const Operation& batch) const {
+  return batch.transfers.size() > kMaxScannedTransfers
+             ? !transfers_left_.contains(&batch)
+             : std::ranges::all_of(batch.transfers, &Transfer::done);
 }
 
 }  // namespace tandem::c10d

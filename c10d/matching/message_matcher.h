@@ -8,14 +8,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
-#include <list>
 #include <memory>
 #include <optional>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tandem/c10d/backend.h"
+#include "tandem/c10d/matching/match_queues.h"
 
 namespace tandem::c10d {
 
@@ -54,9 +55,12 @@ class Links {
 // it is read into a buffer on the heap, and copied out when its receive is
 // begun.
 //
-// New receives are matched against the unexpected messages before any link is
-// read, so messages with the same sender and tag are received in the order
-// sent.
+// A new receive takes the oldest unexpected message that fits it, so messages
+// with the same sender and tag are received in the order sent. No unexpected
+// message ever fits an unmatched receive.
+//
+// The cost of a transfer, and of a call to Advance, does not depend on how many
+// transfers or messages are pending.
 //
 // Thread-compatible: a backend calls it under the group's lock.
 class MessageMatcher {
@@ -76,6 +80,11 @@ class MessageMatcher {
   absl::StatusOr<Progress> Advance(Operation& operation);
   bool AreTransfersQuiet() const { return unreported_ == 0; }
 
+  // Implements TransferReporter::ReportFinishedTo.
+  void ReportFinishedTo(std::vector<const Operation*>& finished) {
+    finished_ = &finished;
+  }
+
   // Returns a peer whose link has ended although a pending transfer needs it,
   // or nullopt. A receive from any rank counts only once all peers' links have
   // ended.
@@ -86,6 +95,10 @@ class MessageMatcher {
   // yet.
   static constexpr uint32_t kNoHeader = UINT8_MAX;
 
+  // Whether an operation with at most this many transfers is done is found by
+  // checking them all, which is faster than a count in a hash table.
+  static constexpr size_t kMaxScannedTransfers = 8;
+
   // What precedes each message's payload on a link.
   struct MessageHeader {
     DType dtype() const { return static_cast<DType>(dtype_code); }
@@ -93,13 +106,6 @@ class MessageMatcher {
     uint64_t bytes;  // The size of the payload.
     int32_t tag;
     uint32_t dtype_code;
-  };
-
-  // A message that has been read in full before any receive matched it.
-  struct UnexpectedMessage {
-    int sender;
-    MessageHeader header;
-    std::unique_ptr<std::byte[]> bytes;
   };
 
   // The message that is being written to a link or read from it, and how many
@@ -112,8 +118,8 @@ class MessageMatcher {
 
   // The state of the two links to and from one peer.
   struct Peer {
-    std::deque<Transfer*> sends;  // Unfinished, oldest first.
-    TransferProgress outgoing;    // Of the first of `sends`.
+    std::deque<PendingTransfer> sends;  // Unfinished, oldest first.
+    TransferProgress outgoing;          // Of the first of `sends`.
 
     // How many of the unmatched receives name this peer.
     size_t unmatched_receives = 0;
@@ -122,12 +128,19 @@ class MessageMatcher {
 
     // Where the incoming payload goes, once its header has been read: into the
     // matching receive, or else into a buffer. At most one of the two is set.
-    Transfer* receive = nullptr;
+    PendingTransfer receive;
     std::unique_ptr<std::byte[]> unexpected_payload;
   };
 
-  // Delivers unexpected messages, and then writes and reads once on each link
-  // that has a transfer waiting. Returns whether anything moved.
+  // Adds `receive` to the unmatched receives, unless TryUnexpected matches it.
+  void BeginReceive(PendingTransfer receive);
+
+  // Gives `receive` the oldest unexpected message that fits it, and returns
+  // whether there was one. An error goes to `begin_status_`.
+  [[gnu::noinline]] bool TryUnexpected(PendingTransfer receive);
+
+  // Writes and reads once on each link that has a transfer waiting. Returns
+  // whether anything moved.
   absl::StatusOr<bool> AdvanceAllLinks();
 
   // Writes what it can of the oldest send to `rank`. Returns whether anything
@@ -138,14 +151,18 @@ class MessageMatcher {
   // moved.
   absl::StatusOr<bool> Read(int rank);
 
-  // Removes and returns the oldest unmatched receive for this message, with its
-  // `peer` set to `sender`. Returns null if there is none, and an error if its
-  // type or size differs from the message's.
-  absl::StatusOr<Transfer*> TakeMatchingReceive(int sender,
-                                                const MessageHeader& header);
+  // Removes and returns the oldest unmatched receive that fits a message from
+  // `sender` with `tag`, if there is one.
+  PendingTransfer TakeMatchingReceive(int sender, int tag);
 
-  // Copies each unexpected message that has a matching receive into it.
-  absl::Status DeliverUnexpected();
+  // Sets the `peer` of `receive` to `sender`. Returns an error instead if the
+  // receive differs from its message, which has `bytes` bytes of `dtype`.
+  absl::Status Accept(Transfer& receive, int sender, DType dtype,
+                      size_t bytes) const;
+
+  // Copies `message` into `receive` and finishes that, unless Accept fails.
+  absl::Status Deliver(const UnexpectedMessage& message,
+                       PendingTransfer receive);
 
   // Returns the counter of unmatched receives that name `rank`, which may be
   // kAnyRank.
@@ -154,23 +171,44 @@ class MessageMatcher {
                             : peers_[rank].unmatched_receives;
   }
 
-  void MarkDone(Transfer& transfer) {
-    transfer.done = true;
-    ++unreported_;
-  }
+  // Marks the transfer as done, and calls OnFinished if it was the last of its
+  // operation.
+  void MarkDone(PendingTransfer pending);
+
+  // Counts and reports an operation all of whose transfers are done.
+  void OnFinished(const Operation& operation);
+
+  // Returns whether all transfers of `operation`, which has been begun, are
+  // done.
+  bool IsDone(const Operation& operation) const;
+
+  // BeginBatch, CountDone and IsBatchDone track an operation that does not have
+  // exactly one transfer. They are out of line to keep the common case short.
+  // CountDone notes that one more transfer is done, and returns whether all
+  // are.
+  [[gnu::noinline]] void BeginBatch(const Operation& batch);
+  [[gnu::noinline]] bool CountDone(const Operation& batch);
+  [[gnu::noinline]] bool IsBatchDone(const Operation& batch) const;
 
   Links& links_;
   const int rank_;
   std::vector<Peer> peers_;  // Indexed by rank.
 
-  // The receives that have no message yet, oldest first.
-  std::deque<Transfer*> unmatched_receives_;
+  UnmatchedReceives unmatched_receives_;
+  UnexpectedMessages unexpected_;
 
-  std::list<UnexpectedMessage> unexpected_;  // Oldest first.
+  // The first error in Begin, which cannot fail, for Advance to return.
+  absl::Status begin_status_;
 
-  // Whether a receive or an unexpected message has been added since the last
-  // DeliverUnexpected.
-  bool unexpected_may_match_ = false;
+  // How many transfers are not done, for each unfinished operation that has
+  // more than kMaxScannedTransfers.
+  absl::flat_hash_map<const Operation*, size_t> transfers_left_;
+
+  // The argument of ReportFinishedTo, or null.
+  std::vector<const Operation*>* finished_ = nullptr;
+
+  // The operation of the Advance in progress, which needs no report, or null.
+  const Operation* advancing_ = nullptr;
 
   // The total size of the buffers of unexpected messages, complete or not.
   size_t unexpected_bytes_ = 0;
@@ -178,8 +216,8 @@ class MessageMatcher {
   // How many of the unmatched receives accept any rank.
   size_t unmatched_from_any_ = 0;
 
-  // How many transfers are done although Advance has not yet returned kDone for
-  // their operation.
+  // How many operations are done although Advance has not yet returned kDone
+  // for them.
   size_t unreported_ = 0;
 
   // The rank whose links are served first. It rotates while there is a receive

@@ -81,7 +81,12 @@ Scheduler::Scheduler(std::unique_ptr<Backend> backend, Options options)
       options_(std::move(options)),
       queues_{
           {{stream_.is_cpu() ? Work::Stage::kDone : Work::Stage::kFinishing},
-           {Work::Stage::kRunning}}} {}
+           {Work::Stage::kRunning}}},
+      reporter_(dynamic_cast<TransferReporter*>(backend_.get())) {
+  if (reporter_ == nullptr) return;
+  reported_.reserve(1);  // So that not even the first transfer allocates.
+  reporter_->ReportFinishedTo(reported_);
+}
 
 Scheduler::~Scheduler() = default;
 
@@ -106,15 +111,17 @@ Future<> Scheduler::Submit(Ref<Work> work) {
 
   work->Start(issued);
   if (!stream_.is_cpu()) backend_->Expect(work->call().operation);
-  Queue& queue = queues_[is_collective || !stream_.is_cpu() ? 0 : 1];
-  ++queue.not_running;
+  Queue& queue = is_collective ? queues_[0] : transfer_queue();
   work->previous = std::exchange(queue.newest, work.get());
   (work->previous != nullptr ? work->previous->next : queue.oldest) = work;
-  // If the new work can start, step it alone and not the whole queue, so that
-  // issuing many operations takes linear time.
-  const bool can_start = work->previous == nullptr ||
-                         work->previous->stage() >= queue.next_starts_at;
-  AdvanceFrom(queue, can_start ? work.get() : queue.oldest.get());
+  if (queue.first_unstarted == nullptr) queue.first_unstarted = work.get();
+  // A GPU's host function may not call the driver, which a step might do.
+  if (!internal::HostFunctionScope::active()) {
+    const internal::DeferUserCode defer(*options_.callbacks);
+    bool moved = false;
+    StepUnstarted(queue, moved);
+    if (!reported_.empty()) StepReported(moved);
+  }
   // Read the clock only after the first step, while the operation's first
   // message is already on its way.
   if (work->stage() != Work::Stage::kDone) {
@@ -236,43 +243,113 @@ bool Scheduler::Advance() {
 }
 
 bool Scheduler::AdvanceLocked() {
+  // A GPU's host function may not call the driver, which a step might do.
+  if (internal::HostFunctionScope::active()) return false;
+  const internal::DeferUserCode defer(*options_.callbacks);
   bool moved = false;
-  for (Queue& queue : queues_) {
-    if (queue.oldest) moved |= AdvanceFrom(queue, queue.oldest.get());
+  if (finishing_.front() != nullptr) StepFinishing(moved);
+  StepUnstarted(queues_[0], moved);
+  if (queues_[1].oldest) {
+    StepRunning(moved);
+    StepUnstarted(queues_[1], moved);
+    if (!reported_.empty()) StepReported(moved);
   }
   // The work that a sleeper waits for may have ended, or may be able to move.
   if (moved) WakeSleepers();
   return moved;
 }
 
-bool Scheduler::AdvanceFrom(Queue& queue, Work* work) {
-  // A GPU's host function may not call the driver, which a step might do.
-  if (internal::HostFunctionScope::active()) return false;
-  const internal::DeferUserCode defer(*options_.callbacks);
-  bool moved = false;
-  while (work != nullptr) {
-    const bool was_running = work->stage() == Work::Stage::kRunning;
-    const absl::StatusOr<bool> step = work->Step(*backend_, stream_);
-    queue.not_running +=
-        int{was_running} - int{work->stage() == Work::Stage::kRunning};
-    if (!step.ok()) {
-      Fail(step.status());
-      return true;
-    }
-    moved |= *step;
-    // Stop if the next work may not start yet, or if all the rest are running
-    // transfers that the backend has just advanced along with this one.
-    if (work->stage() < queue.next_starts_at ||
-        (queue.not_running == 0 && backend_->AreTransfersQuiet())) {
-      break;
-    }
-    Work* const next = work->next.get();
-    if (work->stage() == Work::Stage::kDone) {
-      Finish(queue, *work, absl::OkStatus());
+inline void Scheduler::StepRunning(bool& moved) {
+  for (Work* work = running_.front(); work != nullptr && failure_.ok();) {
+    Work* const next = work->next_at_stage;
+    // A transfer that was already done tells nothing about the others, since
+    // the backend need not have moved them.
+    if (Step(transfer_queue(), *work, moved) == Work::Stage::kRunning &&
+        (reporter_ != nullptr || backend_->AreTransfersQuiet())) {
+      return;
     }
     work = next;
   }
-  return moved;
+}
+
+void Scheduler::StepFinishing(bool& moved) {
+  for (Work* work = finishing_.front(); work != nullptr && failure_.ok();) {
+    Work* const next = work->next_at_stage;
+    // A device backend's events become ready in this order. A host backend's
+    // mark the end of copies that are already queued and wait for nothing else,
+    // so an earlier one delays the others only briefly.
+    if (Step(transfer_queue(), *work, moved) != Work::Stage::kDone &&
+        !work->awaits_backend()) {
+      return;
+    }
+    work = next;
+  }
+}
+
+inline void Scheduler::StepUnstarted(Queue& queue, bool& moved) {
+  while (queue.first_unstarted != nullptr &&
+         Step(queue, *queue.first_unstarted, moved) >= queue.next_starts_at) {
+  }
+}
+
+void Scheduler::StepReported(bool& moved) {
+  // Not a range-based loop: Step may add to the vector, and Fail clears it.
+  for (size_t i = 0; i < reported_.size(); ++i) {
+    Work* work = running_.front();
+    if (work == nullptr) break;
+    if (&work->operation() != reported_[i]) {
+      const auto found = running_by_operation_.find(reported_[i]);
+      // An operation that finished in its own step is no longer running.
+      if (found == running_by_operation_.end()) continue;
+      work = found->second;
+    }
+    Step(transfer_queue(), *work, moved);
+  }
+  reported_.clear();
+}
+
+Work::Stage Scheduler::Step(Queue& queue, Work& work, bool& moved) {
+  const Work::Stage before = work.stage();
+  const absl::StatusOr<bool> step = work.Step(*backend_, stream_);
+  if (!step.ok()) {
+    Fail(step.status());
+    moved = true;
+    return Work::Stage::kDone;
+  }
+  moved |= *step;
+  const Work::Stage stage = work.stage();
+  if (stage == before || stage < queue.next_starts_at) return stage;
+  if (&work == queue.first_unstarted) {
+    queue.first_unstarted = work.next.get();
+  } else {
+    RemoveFromStage(work, before);
+  }
+  if (stage == Work::Stage::kDone) {
+    Finish(queue, work, absl::OkStatus());
+  } else {
+    AddToStage(work);
+  }
+  return stage;
+}
+
+inline void Scheduler::AddToStage(Work& work) {
+  if (work.stage() == Work::Stage::kFinishing) return finishing_.Add(work);
+  if (reporter_ != nullptr && running_.front() != nullptr) AddToIndex(work);
+  running_.Add(work);
+}
+
+inline void Scheduler::RemoveFromStage(Work& work, Work::Stage stage) {
+  if (stage == Work::Stage::kFinishing) return finishing_.Remove(work);
+  running_.Remove(work);
+  if (!running_by_operation_.empty()) RemoveFromIndex(work);
+}
+
+void Scheduler::AddToIndex(Work& work) {
+  running_by_operation_[&work.operation()] = &work;
+}
+
+void Scheduler::RemoveFromIndex(const Work& work) {
+  running_by_operation_.erase(&work.operation());
 }
 
 bool Scheduler::CheckPeersAndDeadlines() {
@@ -356,9 +433,10 @@ Deadline Scheduler::NextPollTime() const {
     poll_time = std::min(poll_time, queue.deadline.value_or(poll_time));
   }
   if (stream_.is_cpu()) return poll_time;
-  for (const Work* work = queues_[0].oldest.get(); work != nullptr;
-       work = work->next.get()) {
-    if (work->awaits_backend()) {
+  // The stream passes work in order, so if any finishing work awaits the
+  // backend, the first does.
+  for (const Work* work : {finishing_.front(), queues_[0].first_unstarted}) {
+    if (work != nullptr && work->awaits_backend()) {
       return std::min(poll_time, Deadline::After(kStreamPollInterval));
     }
   }
@@ -393,7 +471,6 @@ void Scheduler::Finish(Queue& queue, Work& work, absl::Status status) {
   const Ref<Work> held = std::exchange(link, std::move(work.next));
   (link ? link->previous : queue.newest) = work.previous;
   if (work.previous == nullptr) queue.deadline.reset();
-  if (work.stage() != Work::Stage::kRunning) --queue.not_running;
   uint64_t first_pending = issued_.load(std::memory_order_relaxed);
   for (const Queue& each : queues_) {
     if (each.oldest) {
@@ -423,7 +500,11 @@ void Scheduler::Fail(absl::Status cause) {
                   RanksAtFault(cause));
   }
   const internal::DeferUserCode defer(*options_.callbacks);
+  running_ = finishing_ = {};
+  running_by_operation_.clear();
+  reported_.clear();
   for (Queue& queue : queues_) {
+    queue.first_unstarted = nullptr;
     while (Work* work = queue.oldest.get()) {
       if (!stream_.is_cpu() && work->stage() == Work::Stage::kRunning) {
         buffers_held_until_close_.push_back(work->TakeBuffers());

@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -17,7 +18,9 @@
 #include "tandem/c10d/backend.h"
 #include "tandem/c10d/flight_record/flight_recorder.h"
 #include "tandem/c10d/flight_record/tick_clock.h"
+#include "tandem/c10d/matching/transfer_reporter.h"
 #include "tandem/c10d/schedule/request.h"
+#include "tandem/c10d/schedule/stage_list.h"
 #include "tandem/c10d/schedule/work.h"
 #include "tandem/core/future.h"
 #include "tandem/core/threading/mutex.h"
@@ -31,6 +34,16 @@ namespace tandem::c10d {
 // collectives, and one for sends and receives. Work starts in the order of its
 // queue, and the queues do not wait for each other. A device backend's stream
 // puts all operations in one order, so it uses only the first queue.
+//
+// Polls. A Work has started once the one behind it may start. Any number of a
+// host backend's transfers, or of a device backend's operations, may have
+// started, so a poll steps only the Works that may be able to move:
+//
+//   - the first running transfer, and those that the backend reports finished.
+//     If it is no TransferReporter, they are found by stepping each in turn
+//     until Backend::AreTransfersQuiet;
+//   - the finishing Works, up to the first whose event is still pending;
+//   - the first Work of each queue that has not started.
 //
 // Threads. Work is advanced by whichever of these threads is available:
 //
@@ -139,8 +152,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     Ref<Work> oldest;
     Work* newest = nullptr;
 
-    // How many of the queue's Works are at a stage other than kRunning.
-    int not_running = 0;
+    // The oldest Work that has not reached `next_starts_at`, or null. All older
+    // ones are in `running_` or `finishing_`, and all newer ones are kWaiting.
+    Work* first_unstarted = nullptr;
 
     // The deadline of the oldest Work. CheckPeersAndDeadlines sets it when it
     // first sees that Work, which keeps the clock off the fast path.
@@ -154,11 +168,45 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // Advances both queues once, and returns whether anything changed.
   bool AdvanceLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  // Steps `work`, and then each Work behind it in `queue` that may start. It
-  // finishes those that are done, and fails the group on an error. Returns
-  // whether anything changed.
-  bool AdvanceFrom(Queue& queue, Work* work)
+  // The four parts of a poll. Each sets `moved` if anything changed, and must
+  // be called within a DeferUserCode and outside a GPU's host function.
+  //
+  // StepRunning steps the running transfers until the backend has moved them
+  // all. StepFinishing steps the finishing Works whose events are ready.
+  // StepUnstarted starts as many of the Works in `queue` as it can.
+  // StepReported steps the transfers in `reported_`, and empties that.
+  void StepRunning(bool& moved) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void StepFinishing(bool& moved) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void StepUnstarted(Queue& queue, bool& moved)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void StepReported(bool& moved) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Steps `work`, which has started or is the next of `queue` to start, and
+  // sets `moved` if anything changed. It finishes the Work if that is done, and
+  // fails the group on an error. Returns the Work's new stage. If that is
+  // kDone, the Work may have been destroyed, and after a failure all others
+  // too.
+  Work::Stage Step(Queue& queue, Work& work, bool& moved)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // AddToStage adds started `work` to the list for its stage, which is kRunning
+  // or kFinishing. RemoveFromStage undoes that for a Work that was at `stage`.
+  void AddToStage(Work& work) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void RemoveFromStage(Work& work, Work::Stage stage)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // AddToIndex and RemoveFromIndex update `running_by_operation_`. They are out
+  // of line to keep Step short.
+  [[gnu::noinline]] void AddToIndex(Work& work)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  [[gnu::noinline]] void RemoveFromIndex(const Work& work)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Returns the queue for sends and receives. It is the only one in which a
+  // Work can have started without being done.
+  Queue& transfer_queue() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return queues_[stream_.is_cpu() ? 1 : 0];
+  }
 
   // Advances both queues, and fails the group if work is stalled on a lost peer
   // or has passed its deadline. Returns whether anything moved or the group has
@@ -244,6 +292,22 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // The queue of collectives, and the queue of sends and receives. With a
   // device backend, the first holds both kinds.
   std::array<Queue, 2> queues_ ABSL_GUARDED_BY(mutex_);
+
+  // The Works that have started, by stage.
+  StageList running_ ABSL_GUARDED_BY(mutex_);
+  StageList finishing_ ABSL_GUARDED_BY(mutex_);
+
+  // The backend if it is a TransferReporter, or else null.
+  TransferReporter* const reporter_;
+
+  // The operations that `reporter_` has reported finished. Empty whenever the
+  // lock is free, so no entry is left by the time that its Work is reused.
+  std::vector<const Operation*> reported_ ABSL_GUARDED_BY(mutex_);
+
+  // Finds the Work of an entry of `reported_`. It leaves out a Work that was
+  // added to an empty `running_`, so a lone transfer costs no hashing.
+  absl::flat_hash_map<const Operation*, Work*> running_by_operation_
+      ABSL_GUARDED_BY(mutex_);
 
   // How many collectives have been submitted. Written under the lock.
   std::atomic<uint64_t> collectives_ = 0;

@@ -7,6 +7,26 @@
 
 namespace tandem::c10d {
 
+[[gnu::always_inline]] inline void Work::EnterStage(Stage stage,
+                                                    Event awaited_event) {
+  stage_ = stage;
+  call_.ready = std::move(awaited_event);
+  event_has_callback_ = false;
+}
+
+[[gnu::always_inline]] inline bool Work::PollEvent() {
+  if (awaited_event().IsReady()) return !awaited_event().HasFailed();
+  if (!std::exchange(event_has_callback_, true)) NotifyWhenEventIsReady();
+  return false;
+}
+
+[[gnu::always_inline]] inline bool Work::PollEventOrOrderStream(
+    const Stream& stream) {
+  if (stream.is_cpu() || awaited_event().HasFailed()) return PollEvent();
+  awaited_event().WaitOn(stream);
+  return true;
+}
+
 void Work::Release() {
   call_.buffers.Clear();
   EnterStage(Stage::kDone, Event());
@@ -96,24 +116,6 @@ void Work::Drive(Deadline deadline) {
 }
 
 void Work::OnCallbackAdded() { scheduler_->WakeHelper(); }
-
-inline void Work::EnterStage(Stage stage, Event awaited_event) {
-  stage_ = stage;
-  call_.ready = std::move(awaited_event);
-  event_has_callback_ = false;
-}
-
-inline bool Work::PollEvent() {
-  if (awaited_event().IsReady()) return !awaited_event().HasFailed();
-  if (!std::exchange(event_has_callback_, true)) NotifyWhenEventIsReady();
-  return false;
-}
-
-inline bool Work::PollEventOrOrderStream(const Stream& stream) {
-  if (stream.is_cpu() || awaited_event().HasFailed()) return PollEvent();
-  awaited_event().WaitOn(stream);
-  return true;
-}
 
 void Work::NotifyWhenEventIsReady() {
   awaited_event().OnReady(

@@ -98,6 +98,10 @@ class Work final : public internal::ValueState<void> {
   Ref<Work> next;
   Work* previous = nullptr;
 
+  // The neighbours in a StageList, while the Work is in one.
+  Work* next_at_stage = nullptr;
+  Work* previous_at_stage = nullptr;
+
  private:
   // Advances the scheduler on a waiter's thread, until this Work is final or
   // `deadline` passes.

@@ -9,6 +9,7 @@ tandem_library(
         ":protocol",
         "//allocator",
         "//allocator:host_backing",
+        "//c10d:transfer_reporter",
         "//core",
         "//core/os",
         "@com_google_absl//absl/strings",
@@ -57,6 +58,20 @@ tandem_test(
     deps = [
         ":protocol",
         "//core/os",
+        "//tests/harness:matchers",
+        "@com_google_googletest//:gtest_main",
+    ],
+)
+
+# Runs a group of two threads with very many transfers pending.
+tandem_test(
+    name = "many_transfers_test",
+    srcs = ["many_transfers_test.cc"],
+    deps = [
+        ":shm",
+        "//c10d:process_group",
+        "//c10d:transfer_reporter",
+        "//c10d/store",
         "//tests/harness:matchers",
         "@com_google_googletest//:gtest_main",
     ],

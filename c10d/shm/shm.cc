@@ -9,6 +9,7 @@
 
 #include "tandem/allocator/backing/host_backing.h"
 #include "tandem/allocator/caching_allocator.h"
+#include "tandem/c10d/matching/transfer_reporter.h"
 #include "tandem/c10d/shm/algorithms/collectives.h"
 #include "tandem/c10d/shm/algorithms/staged_collective.h"
 #include "tandem/c10d/shm/channel/channel.h"
@@ -46,7 +47,7 @@ std::vector<absl::Span<std::byte>> PoolsOf(const shm::Mesh& mesh, int rank,
 // as a hang-up on its socket in the Mesh.
 //
 // The group makes one call at a time: see Backend.
-class Shm final : public Backend {
+class Shm final : public Backend, public TransferReporter {
  public:
   Shm(int rank, absl::Span<const Member> members, shm::Mesh mesh,
       std::shared_ptr<SharedBacking> pool, Allocator allocator)
@@ -85,6 +86,10 @@ class Shm final : public Backend {
   }
 
   bool AreTransfersQuiet() override { return matcher_.AreTransfersQuiet(); }
+
+  void ReportFinishedTo(std::vector<const Operation*>& finished) override {
+    matcher_.ReportFinishedTo(finished);
+  }
 
   bool HasLeft(int rank) const override {
     return channel_.HasClosed(rank) || HasHungUp(mesh_.peers[rank].socket);

@@ -1,13 +1,12 @@
 #include "tandem/c10d/nccl/ordering/agreement.h"
 
-#include <algorithm>
-
 #include "tandem/core/status.h"
 
 namespace tandem::c10d::nccl {
 
 void Agreement::Announce(Operation& operation) {
   pending_.push_back(&operation);
+  if (pending_.size() == 1) QueueOwnTransfers();
   for (const Transfer& transfer : operation.transfers) {
     detector_.SendNote(transfer.peer,
                        {.sequence = operation.signature.sequence,
@@ -33,57 +32,72 @@ absl::Status Agreement::Compare() {
           .push_back(note);
     }
   }
-  for (; !pending_.empty(); pending_.pop_front()) {
-    Operation& operation = *pending_.front();
-    for (Transfer& transfer : operation.transfers) {
-      TANDEM_RETURN_IF_ERROR(CompareTransfer(transfer));
+  while (!pending_.empty()) {
+    const Operation& operation = *pending_.front();
+    for (Peer& peer : peers_) {
+      TANDEM_RETURN_IF_ERROR(CompareTransfers(peer.own_sends, peer.receives));
+      TANDEM_RETURN_IF_ERROR(CompareTransfers(peer.own_receives, peer.sends));
     }
     if (!Stragglers().empty()) break;
-    if (!IsCollective(operation.kind())) continue;
-    std::vector<Signature> signatures;
-    signatures.reserve(peers_.size());
-    for (const Peer& peer : peers_) {
-      signatures.push_back(peer.collectives.front());
+    const bool is_collective = IsCollective(operation.kind());
+    if (is_collective) {
+      std::vector<Signature> signatures;
+      signatures.reserve(peers_.size());
+      for (const Peer& peer : peers_) {
+        signatures.push_back(peer.collectives.front());
+      }
+      // An operation on which the ranks disagree stays pending, so that every
+      // later call returns the same error.
+      TANDEM_RETURN_IF_ERROR(CheckAgreement(signatures));
+      for (Peer& peer : peers_) peer.collectives.pop_front();
     }
-    // An operation on which the ranks disagree stays pending, so that every
-    // later call returns the same error.
-    TANDEM_RETURN_IF_ERROR(CheckAgreement(signatures));
-    for (Peer& peer : peers_) peer.collectives.pop_front();
+    agreed_below_[is_collective ? 1 : 0] = operation.signature.sequence + 1;
+    pending_.pop_front();
+    QueueOwnTransfers();
   }
   return absl::OkStatus();
 }
 
-absl::Status Agreement::CompareTransfer(Transfer& transfer) {
-  Peer& peer = peers_[transfer.peer];
-  std::deque<Signature>& notes = transfer.sends ? peer.receives : peer.sends;
-  if (transfer.done || notes.empty()) return absl::OkStatus();
-  const Signature& note = notes.front();
-  const size_t bytes = transfer.bytes.size();
-  TANDEM_RETURN_IF_ERROR(
-      transfer.sends
-          ? Transfer::CheckFit(rank_, transfer.dtype, bytes, transfer.peer,
-                               note.dtype(), note.count)
-          : Transfer::CheckFit(transfer.peer, note.dtype(), note.count, rank_,
-                               transfer.dtype, bytes));
-  notes.pop_front();
-  transfer.done = true;
+void Agreement::QueueOwnTransfers() {
+  if (pending_.empty()) return;
+  for (Transfer& transfer : pending_.front()->transfers) {
+    Peer& peer = peers_[transfer.peer];
+    (transfer.sends ? peer.own_sends : peer.own_receives).push_back(&transfer);
+  }
+}
+
+absl::Status Agreement::CompareTransfers(std::deque<Transfer*>& own,
+                                         std::deque<Signature>& notes) const {
+  for (; !own.empty() && !notes.empty(); own.pop_front(), notes.pop_front()) {
+    Transfer& transfer = *own.front();
+    const Signature& note = notes.front();
+    const size_t bytes = transfer.bytes.size();
+    TANDEM_RETURN_IF_ERROR(
+        transfer.sends
+            ? Transfer::CheckFit(rank_, transfer.dtype, bytes, transfer.peer,
+                                 note.dtype(), note.count)
+            : Transfer::CheckFit(transfer.peer, note.dtype(), note.count, rank_,
+                                 transfer.dtype, bytes));
+    transfer.done = true;
+  }
   return absl::OkStatus();
 }
 
 bool Agreement::IsPending(const Operation& operation) const {
-  return std::ranges::find(pending_, &operation) != pending_.end();
+  return operation.signature.sequence >=
+         agreed_below_[IsCollective(operation.kind()) ? 1 : 0];
 }
 
 std::vector<int> Agreement::Stragglers() const {
   std::vector<int> ranks;
   if (pending_.empty()) return ranks;
-  const Operation& oldest = *pending_.front();
-  for (const Transfer& transfer : oldest.transfers) {
-    if (!transfer.done) ranks.push_back(transfer.peer);
-  }
-  for (int rank = 0; rank < oldest.ranks && IsCollective(oldest.kind());
-       ++rank) {
-    if (peers_[rank].collectives.empty()) ranks.push_back(rank);
+  const bool is_collective = IsCollective(pending_.front()->kind());
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    const Peer& peer = peers_[rank];
+    if (is_collective ? peer.collectives.empty()
+                      : !peer.own_sends.empty() || !peer.own_receives.empty()) {
+      ranks.push_back(rank);
+    }
   }
   return ranks;
 }

@@ -1,6 +1,8 @@
 #ifndef TANDEM_C10D_NCCL_ORDERING_AGREEMENT_H_
 #define TANDEM_C10D_NCCL_ORDERING_AGREEMENT_H_
 
+#include <array>
+#include <cstdint>
 #include <deque>
 #include <vector>
 
@@ -26,7 +28,8 @@ class Agreement {
       : detector_(detector), rank_(rank), peers_(detector.members().size()) {}
 
   // Tells the peers of `operation` and makes it pending. It must stay valid for
-  // as long as it is pending.
+  // as long as it is pending. Operations are announced in the order of their
+  // sequence numbers.
   void Announce(Operation& operation);
 
   // Compares pending operations with the peers' announcements, oldest first,
@@ -34,6 +37,7 @@ class Agreement {
   // FailedPrecondition if the ranks disagree. Never blocks.
   absl::Status Compare();
 
+  // Returns whether `operation`, which has been announced, is still pending.
   bool IsPending(const Operation& operation) const;
 
   // Returns the ranks that, as of the last Compare, have not announced their
@@ -48,12 +52,23 @@ class Agreement {
     std::deque<Signature> collectives;
     std::deque<Signature> sends;
     std::deque<Signature> receives;
+
+    // This rank's sends to that rank and receives from it that belong to the
+    // oldest pending operation and have not been compared, in their order.
+    std::deque<Transfer*> own_sends;
+    std::deque<Transfer*> own_receives;
   };
 
-  // Compares `transfer` with its peer's oldest transfer in the opposite
-  // direction, and marks it done if they fit. Does nothing if it is already
-  // done, or the peer has announced no such transfer yet.
-  absl::Status CompareTransfer(Transfer& transfer);
+  // Adds the transfers of the oldest pending operation, if there is one, to
+  // their peers' `own_sends` and `own_receives`. A batch is thus read once,
+  // however many calls to Compare it takes.
+  void QueueOwnTransfers();
+
+  // Compares `own` transfers with a peer's `notes` of those in the opposite
+  // direction, until either runs out. It removes each pair that fits, and marks
+  // the transfer done.
+  absl::Status CompareTransfers(std::deque<Transfer*>& own,
+                                std::deque<Signature>& notes) const;
 
   FailureDetector& detector_;
   const int rank_;
@@ -61,6 +76,9 @@ class Agreement {
   std::vector<Peer> peers_;
   // Oldest first.
   std::deque<Operation*> pending_;
+  // The sequence number below which the ranks have agreed on all operations.
+  // Sends and receives (index 0) and collectives (1) are numbered separately.
+  std::array<uint64_t, 2> agreed_below_ = {};
 };
 
 }  // namespace tandem::c10d::nccl
