@@ -63,8 +63,12 @@ absl::Status AddTerms(const Tensor& out, kernels::Term a, kernels::Term b,
   const auto kernel = [alpha = a.scale, beta = b.scale](
                           const Tensor& sum, const Tensor& x, const Tensor& y) {
     VisitFloatType(sum, [&]<typename T>(std::type_identity<T>) {
+      // On x86-64 and 64-bit Arm Linux, long double has the wider exponent that
+      // float64 needs here.
+      // NOLINTBEGIN(google-runtime-float)
       using Wide =
           std::conditional_t<std::is_same_v<T, float>, double, long double>;
+      // NOLINTEND(google-runtime-float)
       ForEachRow<T, 3>({&sum, &x, &y}, [&](const auto& rows, int64_t length) {
         const auto& [to, left, right] = rows;
         for (int64_t i = 0; i < length; ++i) {
