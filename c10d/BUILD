@@ -1,3 +1,4 @@
+load("@rules_cc//cc:defs.bzl", "cc_test")
 load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library", "tandem_test")
 
 # The umbrella target: the store, the front end, the launcher and every backend
@@ -121,14 +122,6 @@ tandem_test(
         "//tests/harness:matchers",
         "@com_google_googletest//:gtest_main",
     ],
-)
-
-# The interface through which a backend tells the scheduler which transfers have finished.
-tandem_library(
-    name = "transfer_reporter",
-    hdrs = ["matching/transfer_reporter.h"],
-    visibility = ["//c10d:__subpackages__"],
-    deps = [":backend"],
 )
 
 # Sockets between a group's ranks, and the failure detector that uses them.
@@ -275,7 +268,6 @@ tandem_library(
     ],
     deps = [
         ":backend",
-        ":transfer_reporter",
         "//allocator",
         "//core",
         "//core:core_private",
@@ -308,13 +300,30 @@ tandem_test(
     ],
 )
 
+# Creates a group on a backend that has no run-time type information. UBSan needs that information.
+cc_test(
+    name = "no_rtti_test",
+    size = "small",
+    srcs = ["backend/no_rtti_test.cc"],
+    copts = ["-fno-rtti"],
+    tags = [
+        "block-network",
+        "unsanitized",
+    ],
+    deps = [
+        ":backend",
+        ":process_group",
+        "//c10d/store",
+        "@com_google_googletest//:gtest_main",
+    ],
+)
+
 # Runs the scheduler on a fake backend, and counts the calls that it makes.
 tandem_test(
     name = "scheduler_test",
     srcs = ["schedule/scheduler_test.cc"],
     deps = [
         ":scheduler",
-        ":transfer_reporter",
         "//tests/harness:matchers",
         "@com_google_googletest//:gtest_main",
     ],

@@ -140,6 +140,19 @@ class Backend {
   // Returning false is always correct.
   virtual bool AreTransfersQuiet() { return false; }
 
+  // An optional optimisation for a host backend, with which the front end finds
+  // the finished sends and receives without advancing each pending one in turn.
+  // Called once, before the first Begin. Returning false is always correct.
+  //
+  // A backend that returns true promises two things. Advancing any unfinished
+  // send or receive moves all the pending ones. And Begin and Advance append to
+  // `finished` each operation whose last transfer they finish, except that an
+  // Advance which returns kDone need not append its own. The front end still
+  // advances each such operation, and removes entries between calls.
+  virtual bool ReportFinishedTo(std::vector<const Operation*>& /*finished*/) {
+    return false;
+  }
+
   // Returns an error if a peer has reported a failure, has died (Member::Died),
   // or has closed the group although an operation in progress needs it
   // (Member::ClosedTooSoon).

@@ -28,7 +28,6 @@ tandem_library(
         "//c10d:backend",
         "//c10d:message_matcher",
         "//c10d:peers",
-        "//c10d:transfer_reporter",
         "//core",
         "//core/kernels",
         "//core/os",

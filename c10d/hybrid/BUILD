@@ -10,7 +10,6 @@ tandem_library(
     ],
     hdrs = ["hybrid.h"],
     implementation_deps = [
-        "//c10d:transfer_reporter",
         "//c10d/gloo:network",
         "//core",
     ],

@@ -8,7 +8,6 @@
 
 #include "c10d/hybrid/topology/hosts.h"
 #include "tandem/c10d/gloo/backend/network.h"
-#include "tandem/c10d/matching/transfer_reporter.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d {
@@ -43,7 +42,7 @@ void DivideByRanks(DType dtype, Bytes bytes, int ranks) {
 // different backends. Both backends notify the shm backend's event count.
 //
 // The group makes one call at a time: see Backend.
-class Hybrid final : public Backend, public TransferReporter {
+class Hybrid final : public Backend {
  public:
   Hybrid(hybrid::Hosts hosts, std::unique_ptr<Backend> shm,
          std::unique_ptr<gloo::Network> network)
@@ -76,8 +75,8 @@ class Hybrid final : public Backend, public TransferReporter {
 
   bool AreTransfersQuiet() override { return network_->AreTransfersQuiet(); }
 
-  void ReportFinishedTo(std::vector<const Operation*>& finished) override {
-    network_->ReportFinishedTo(finished);
+  bool ReportFinishedTo(std::vector<const Operation*>& finished) override {
+    return network_->ReportFinishedTo(finished);
   }
 
   bool HasLeft(int rank) const override { return network_->HasLeft(rank); }

@@ -80,7 +80,7 @@ class MessageMatcher {
   absl::StatusOr<Progress> Advance(Operation& operation);
   bool AreTransfersQuiet() const { return unreported_ == 0; }
 
-  // Implements TransferReporter::ReportFinishedTo.
+  // Implements Backend::ReportFinishedTo.
   void ReportFinishedTo(std::vector<const Operation*>& finished) {
     finished_ = &finished;
   }

@@ -81,11 +81,9 @@ Scheduler::Scheduler(std::unique_ptr<Backend> backend, Options options)
       options_(std::move(options)),
       queues_{
           {{stream_.is_cpu() ? Work::Stage::kDone : Work::Stage::kFinishing},
-           {Work::Stage::kRunning}}},
-      reporter_(dynamic_cast<TransferReporter*>(backend_.get())) {
-  if (reporter_ == nullptr) return;
+           {Work::Stage::kRunning}}} {
   reported_.reserve(1);  // So that not even the first transfer allocates.
-  reporter_->ReportFinishedTo(reported_);
+  backend_reports_finished_ = backend_->ReportFinishedTo(reported_);
 }
 
 Scheduler::~Scheduler() = default;
@@ -265,7 +263,7 @@ inline void Scheduler::StepRunning(bool& moved) {
     // A transfer that was already done tells nothing about the others, since
     // the backend need not have moved them.
     if (Step(transfer_queue(), *work, moved) == Work::Stage::kRunning &&
-        (reporter_ != nullptr || backend_->AreTransfersQuiet())) {
+        (backend_reports_finished_ || backend_->AreTransfersQuiet())) {
       return;
     }
     work = next;
@@ -334,7 +332,9 @@ Work::Stage Scheduler::Step(Queue& queue, Work& work, bool& moved) {
 
 inline void Scheduler::AddToStage(Work& work) {
   if (work.stage() == Work::Stage::kFinishing) return finishing_.Add(work);
-  if (reporter_ != nullptr && running_.front() != nullptr) AddToIndex(work);
+  if (backend_reports_finished_ && running_.front() != nullptr) {
+    AddToIndex(work);
+  }
   running_.Add(work);
 }
 

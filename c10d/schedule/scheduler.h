@@ -18,7 +18,6 @@
 #include "tandem/c10d/backend.h"
 #include "tandem/c10d/flight_record/flight_recorder.h"
 #include "tandem/c10d/flight_record/tick_clock.h"
-#include "tandem/c10d/matching/transfer_reporter.h"
 #include "tandem/c10d/schedule/request.h"
 #include "tandem/c10d/schedule/stage_list.h"
 #include "tandem/c10d/schedule/work.h"
@@ -40,7 +39,7 @@ namespace tandem::c10d {
 // started, so a poll steps only the Works that may be able to move:
 //
 //   - the first running transfer, and those that the backend reports finished.
-//     If it is no TransferReporter, they are found by stepping each in turn
+//     If it does not report them, they are found by stepping each in turn
 //     until Backend::AreTransfersQuiet;
 //   - the finishing Works, up to the first whose event is still pending;
 //   - the first Work of each queue that has not started.
@@ -297,10 +296,10 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   StageList running_ ABSL_GUARDED_BY(mutex_);
   StageList finishing_ ABSL_GUARDED_BY(mutex_);
 
-  // The backend if it is a TransferReporter, or else null.
-  TransferReporter* const reporter_;
+  // What Backend::ReportFinishedTo returned. Only the constructor sets it.
+  bool backend_reports_finished_ = false;
 
-  // The operations that `reporter_` has reported finished. Empty whenever the
+  // The operations that the backend has reported finished. Empty whenever the
   // lock is free, so no entry is left by the time that its Work is reused.
   std::vector<const Operation*> reported_ ABSL_GUARDED_BY(mutex_);
 

@@ -9,7 +9,6 @@
 #include <random>
 #include <vector>
 
-#include "tandem/c10d/matching/transfer_reporter.h"
 #include "tandem/tests/harness/matchers.h"
 
 namespace tandem::c10d {
@@ -66,10 +65,11 @@ class FakeBackend : public Backend {
 };
 
 // A FakeBackend that tells the scheduler which operations have finished.
-class ReportingBackend final : public FakeBackend, public TransferReporter {
+class ReportingBackend final : public FakeBackend {
  public:
-  void ReportFinishedTo(std::vector<const Operation*>& finished) override {
+  bool ReportFinishedTo(std::vector<const Operation*>& finished) override {
     finished_ = &finished;
+    return true;
   }
 
  private:
@@ -287,6 +287,11 @@ TEST_F(SchedulerTest, ADeviceBackendMayConfirmWorkOutOfOrder) {
   const std::vector<bool> ready = {receives[0].IsReady(), receives[1].IsReady(),
                                    receives[2].IsReady()};
   EXPECT_THAT(ready, ElementsAre(false, true, false));
+
+  // An event that stayed pending would keep the scheduler alive, through the
+  // callback that the scheduler has added to it.
+  backend.device->stream->events[2]->Pass();
+  EXPECT_TRUE(receives[2].IsReady());
 }
 
 }  // namespace

@@ -9,7 +9,6 @@ tandem_library(
         ":protocol",
         "//allocator",
         "//allocator:host_backing",
-        "//c10d:transfer_reporter",
         "//core",
         "//core/os",
         "@com_google_absl//absl/strings",
@@ -70,7 +69,6 @@ tandem_test(
     deps = [
         ":shm",
         "//c10d:process_group",
-        "//c10d:transfer_reporter",
         "//c10d/store",
         "//tests/harness:matchers",
         "@com_google_googletest//:gtest_main",

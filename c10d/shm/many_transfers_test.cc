@@ -6,7 +6,6 @@
 #include <thread>
 #include <vector>
 
-#include "tandem/c10d/matching/transfer_reporter.h"
 #include "tandem/c10d/process_group.h"
 #include "tandem/c10d/shm/shm.h"
 #include "tandem/c10d/store/memory_store.h"
@@ -20,7 +19,9 @@ namespace {
 absl::StatusOr<std::unique_ptr<Backend>> CreateReportingShm(
     BackendContext& context) {
   TANDEM_ASSIGN_OR_RETURN(auto backend, ShmBackend()(context));
-  EXPECT_NE(dynamic_cast<TransferReporter*>(backend.get()), nullptr);
+  // The scheduler replaces this list with its own before any transfer begins.
+  static std::vector<const Operation*> unused;
+  EXPECT_TRUE(backend->ReportFinishedTo(unused));
   return backend;
 }
 

@@ -9,7 +9,6 @@
 
 #include "tandem/allocator/backing/host_backing.h"
 #include "tandem/allocator/caching_allocator.h"
-#include "tandem/c10d/matching/transfer_reporter.h"
 #include "tandem/c10d/shm/algorithms/collectives.h"
 #include "tandem/c10d/shm/algorithms/staged_collective.h"
 #include "tandem/c10d/shm/channel/channel.h"
@@ -47,7 +46,7 @@ std::vector<absl::Span<std::byte>> PoolsOf(const shm::Mesh& mesh, int rank,
 // as a hang-up on its socket in the Mesh.
 //
 // The group makes one call at a time: see Backend.
-class Shm final : public Backend, public TransferReporter {
+class Shm final : public Backend {
  public:
   Shm(int rank, absl::Span<const Member> members, shm::Mesh mesh,
       std::shared_ptr<SharedBacking> pool, Allocator allocator)
@@ -87,8 +86,9 @@ class Shm final : public Backend, public TransferReporter {
 
   bool AreTransfersQuiet() override { return matcher_.AreTransfersQuiet(); }
 
-  void ReportFinishedTo(std::vector<const Operation*>& finished) override {
+  bool ReportFinishedTo(std::vector<const Operation*>& finished) override {
     matcher_.ReportFinishedTo(finished);
+    return true;
   }
 
   bool HasLeft(int rank) const override {

@@ -14,7 +14,6 @@
 #include "tandem/c10d/gloo/backend/links.h"
 #include "tandem/c10d/gloo/backend/transport.h"
 #include "tandem/c10d/matching/message_matcher.h"
-#include "tandem/c10d/matching/transfer_reporter.h"
 #include "tandem/c10d/net/failure_detector.h"
 #include "tandem/c10d/network_options.h"
 #include "tandem/core/executor.h"
@@ -23,7 +22,7 @@ namespace tandem::c10d::gloo {
 
 // The Gloo backend. Its threads make the blocking calls, and notify the event
 // count when each ends.
-class Network final : public Backend, public TransferReporter {
+class Network final : public Backend {
  public:
   // Connects to all peers. The backend notifies `event_count`, if one is given,
   // instead of an event count of its own.
@@ -38,8 +37,9 @@ class Network final : public Backend, public TransferReporter {
   void Begin(Operation& operation) override;
   absl::StatusOr<Progress> Advance(Operation& operation) override;
   bool AreTransfersQuiet() override { return matcher_->AreTransfersQuiet(); }
-  void ReportFinishedTo(std::vector<const Operation*>& finished) override {
+  bool ReportFinishedTo(std::vector<const Operation*>& finished) override {
     matcher_->ReportFinishedTo(finished);
+    return true;
   }
   absl::Status CheckPeers() override;
   bool HasLeft(int rank) const override { return detector_->HasLeft(rank); }

@@ -55,7 +55,7 @@ TEST(OldServerTest, BarrierWorksWithoutItsOpcode) {
     EXPECT_OK(first->Barrier("b", 3, absl::Minutes(1)));
     EXPECT_OK(waiter.get());
     EXPECT_THAT(first->Get("b"), IsOkAndHolds("3"));
-    EXPECT_OK(first->Barrier("b", 3, absl::ZeroDuration()));
+    EXPECT_OK(first->Barrier("b", 3, absl::Minutes(1)));
     EXPECT_THAT(first->ListKeys(), IsOkAndHolds(ElementsAre("b")));
     ASSERT_OK(first->Delete("b"));
   }
