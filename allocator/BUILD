@@ -51,9 +51,19 @@ tandem_library(
 # The backings in host memory. c10d uses them for memory that the ranks of one host share.
 tandem_library(
     name = "host_backing",
-    srcs = ["backing/host_backing.cc"],
-    hdrs = ["backing/host_backing.h"],
-    visibility = ["//c10d:__subpackages__"],
+    srcs = [
+        "backing/host_backing.cc",
+        "backing/on_demand_backing.cc",
+    ],
+    hdrs = [
+        "backing/host_backing.h",
+        "backing/on_demand_backing.h",
+    ],
+    implementation_deps = [":layers"],
+    visibility = [
+        "//c10d:__subpackages__",
+        "//tests:__pkg__",
+    ],
     deps = [
         "//core",
         "//core/os",

@@ -37,6 +37,9 @@ class CachingAllocator : public Allocator {
   static absl::StatusOr<CachingAllocator> Create(const Device& device,
                                                  Options options = {});
 
+  // Returns `allocator` as a CachingAllocator, or nullopt if it is not one.
+  static std::optional<CachingAllocator> From(const Allocator& allocator);
+
   Stats stats() const;
 
   // Returns the memory that no block or stream uses to the backing, like
@@ -79,8 +82,8 @@ class CachingAllocator : public Allocator {
   Snapshot TakeSnapshot() const;
 
  private:
-  explicit CachingAllocator(Ref<tandem::internal::AllocatorImpl> impl)
-      : Allocator(std::move(impl)) {}
+  explicit CachingAllocator(Allocator allocator)
+      : Allocator(std::move(allocator)) {}
 };
 
 }  // namespace tandem::allocator

@@ -11,6 +11,7 @@
 #include "tandem/core/backing.h"
 #include "tandem/core/device.h"
 #include "tandem/core/device_memory.h"
+#include "tandem/core/storage.h"
 
 namespace tandem::allocator {
 
@@ -63,6 +64,11 @@ struct Options {
   // on host streams: see CachingAllocator::CheckStreams. The mode also poisons
   // free memory for AddressSanitizer.
   bool check_streams = false;
+
+  // If set, copies of this allocator's blocks and results that are computed
+  // from them come from that allocator, which must be of the same device. Set
+  // it for scarce memory that temporaries should stay out of.
+  std::optional<Allocator> allocator_for_results;
 };
 
 namespace internal {

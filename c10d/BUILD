@@ -43,6 +43,7 @@ tandem_library(
     visibility = ["//visibility:public"],
     deps = [
         ":backend",
+        "//allocator",
         "//core",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",

@@ -16,6 +16,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
+#include "tandem/allocator/stats.h"
 #include "tandem/c10d/backend.h"        // IWYU pragma: export
 #include "tandem/c10d/flight_record.h"  // IWYU pragma: export
 #include "tandem/c10d/peer_op.h"        // IWYU pragma: export
@@ -156,6 +157,15 @@ class ProcessGroup {
   // Returns an allocator of the memory on which this group's collectives are
   // fastest.
   Allocator allocator() const;
+
+  // Returns the counters of allocator() on this rank. They are all zero if the
+  // group has no memory of its own, because its backend uses the heap.
+  ::tandem::allocator::Stats memory_stats() const;
+
+  // Returns the memory that allocator() has cached on this rank to the system,
+  // as CachingAllocator::Trim does. It is not a collective, and it works on a
+  // failed or closed group too.
+  void TrimMemory() const;
 
   // Replaces `tensor` with its reduction over all ranks. Every rank gets the
   // same bits.

@@ -16,6 +16,7 @@
 
 namespace tandem {
 
+class Allocator;
 class Storage;
 
 namespace internal {
@@ -47,8 +48,10 @@ class StorageOwner : public RefCounted {
   // Returns the stream that the bytes were allocated on.
   const Stream& stream() const { return stream_; }
 
-  // Returns the allocator that made the bytes, or null if none did.
-  virtual AllocatorImpl* allocator() const { return nullptr; }
+  // Each of these implements the Storage method of the same name. By default
+  // they return the default allocator.
+  virtual Allocator allocator() const;
+  virtual Allocator allocator_for_results() const;
 
   // Records that `stream` uses the bytes. The CPU's stream and the allocation
   // stream need no record, and are ignored. Thread-safe.
@@ -185,8 +188,14 @@ class Storage {
 
   // Returns the allocator that made the bytes, or the default one if none did.
   Allocator allocator() const {
-    return Allocator(Ref<internal::AllocatorImpl>::Share(
-        owner_ ? owner_->allocator() : nullptr));
+    return owner_ ? owner_->allocator() : Allocator();
+  }
+
+  // Returns the allocator for copies of the bytes, and for results that are
+  // computed from them. It is allocator(), unless the bytes are in memory that
+  // is set aside for communication, such as a group's shared memory.
+  Allocator allocator_for_results() const {
+    return owner_ ? owner_->allocator_for_results() : Allocator();
   }
 
   // Keeps the bytes from reuse until `stream` has finished all the work that is

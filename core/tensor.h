@@ -155,7 +155,8 @@ class Tensor {
   // view is InvalidArgument.
   Future<> CopyFrom(const Tensor& source, const Stream& stream) const;
 
-  // Returns a contiguous copy of a CPU tensor, from the same allocator.
+  // Returns a contiguous copy of a CPU tensor, from its storage's
+  // allocator_for_results().
   absl::StatusOr<Tensor> Clone() const;
 
   // Returns this tensor if it is contiguous, and otherwise Clone().

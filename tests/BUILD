@@ -21,6 +21,18 @@ tandem_test(
     ],
 )
 
+# Groups and allocators under `ulimit -v`. Sanitizers map too much for such a limit to mean anything.
+tandem_test(
+    name = "address_space_test",
+    srcs = ["groups/address_space_test.cc"],
+    tags = ["unsanitized"],
+    deps = [
+        "//allocator",
+        "//allocator:host_backing",
+        "//tests/harness",
+    ],
+)
+
 # Tests of the launcher, the tools and the examples, which run them as their users do.
 tandem_test(
     name = "programs_test",

@@ -8,6 +8,7 @@
 #include <map>
 #include <utility>
 
+#include "tandem/allocator/backing/on_demand_backing.h"
 #include "tandem/core/status.h"
 #include "tandem/core/threading/mutex.h"
 
@@ -137,6 +138,10 @@ class HostMemory final : public ::tandem::internal::DeviceMemory {
     if (kind == MemoryKind::kShareable) {
       return std::make_shared<ShareableSegments>();
     }
+    TANDEM_ASSIGN_OR_RETURN(capacity, RoundCapacityToPages(capacity));
+    if (std::shared_ptr<Backing> on_demand = NewOnDemandBacking(capacity)) {
+      return on_demand;
+    }
     return NewPrivateBacking(capacity);
   }
 
@@ -174,24 +179,41 @@ absl::StatusOr<std::shared_ptr<SharedBacking>> SharedBacking::Create(
     size_t capacity) {
   TANDEM_ASSIGN_OR_RETURN(capacity, RoundCapacityToPages(capacity));
   TANDEM_ASSIGN_OR_RETURN(Fd file, CreateMemoryFile("tandem-pool", capacity));
-  TANDEM_ASSIGN_OR_RETURN(Mapping mapping, Mapping::OfFile(file.get()));
-  return std::make_shared<SharedBacking>(std::move(file), std::move(mapping));
+  std::unique_ptr<PagedBacking> on_demand =
+      NewOnDemandBacking(capacity, file.get());
+  Mapping mapping;
+  if (on_demand == nullptr) {
+    TANDEM_ASSIGN_OR_RETURN(mapping, Mapping::OfFile(file.get()));
+  }
+  return std::make_shared<SharedBacking>(std::move(file), std::move(mapping),
+                                         std::move(on_demand));
 }
 
 absl::Status SharedBacking::Commit(size_t offset, size_t bytes) {
-  return AllocateFilePages(fd(), offset, bytes);
+  if (on_demand_ != nullptr) {
+    TANDEM_RETURN_IF_ERROR(on_demand_->Commit(offset, bytes));
+  }
+  absl::Status status = AllocateFilePages(fd(), offset, bytes);
+  if (!status.ok()) Release(offset, bytes);
+  return status;
 }
 
 void SharedBacking::Release(size_t offset, size_t bytes) {
   fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
             static_cast<off_t>(offset), static_cast<off_t>(bytes));
-  // Detached pages are no longer part of the file, so discard them separately.
-  madvise(mapping_.data() + offset, bytes, MADV_DONTNEED);
+  if (has_detached_pages_) {
+    // Detached pages are no longer part of the file, so discard them
+    // separately. They stay mapped, or the next Commit would share them again.
+    madvise(layout().base + offset, bytes, MADV_DONTNEED);
+  } else if (on_demand_ != nullptr) {
+    on_demand_->Release(offset, bytes);
+  }
 }
 
 absl::Status SharedBacking::Detach(size_t offset, size_t bytes) {
   if (bytes == 0) return absl::OkStatus();
-  if (mmap(mapping_.data() + offset, bytes, PROT_READ | PROT_WRITE,
+  has_detached_pages_ = true;
+  if (mmap(layout().base + offset, bytes, PROT_READ | PROT_WRITE,
            MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1,
            0) == MAP_FAILED) {
     return SystemError("cannot detach shared pages");

@@ -1,11 +1,14 @@
 // The backings that supply host memory. A backing's capacity costs only
-// addresses: memory is used when pages are committed.
+// addresses: memory is used when pages are committed. Under `ulimit -v`, so are
+// the addresses: see on_demand_backing.h.
 
 #ifndef TANDEM_ALLOCATOR_BACKING_HOST_BACKING_H_
 #define TANDEM_ALLOCATOR_BACKING_HOST_BACKING_H_
 
+#include <atomic>
 #include <cstddef>
 #include <memory>
+#include <utility>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -26,7 +29,8 @@ inline constexpr size_t kHostPageSize = size_t{2} << 20;
 ::tandem::internal::DeviceMemory& MemoryOf(const Device& device);
 
 // Returns a backing of at least `capacity` bytes that only this process can
-// access. It uses huge pages where the kernel allows.
+// access. It uses huge pages where the kernel allows, and reserves all of its
+// addresses at once, even under `ulimit -v`.
 absl::StatusOr<std::shared_ptr<PagedBacking>> NewPrivateBacking(
     size_t capacity);
 
@@ -37,30 +41,38 @@ absl::StatusOr<std::shared_ptr<PagedBacking>> NewPrivateBacking(
 // affects only the processes that were given the descriptor.
 class SharedBacking final : public PagedBacking {
  public:
-  // Creates and maps a file of at least `capacity` bytes.
+  // Creates a backing in a file of at least `capacity` bytes.
   static absl::StatusOr<std::shared_ptr<SharedBacking>> Create(size_t capacity);
 
-  SharedBacking(Fd file, Mapping mapping)
-      : file_(std::move(file)), mapping_(std::move(mapping)) {}
+  // Takes a `mapping` of the whole file, or else a backing that maps its pages
+  // `on_demand`.
+  SharedBacking(Fd file, Mapping mapping,
+                std::unique_ptr<PagedBacking> on_demand)
+      : file_(std::move(file)),
+        mapping_(std::move(mapping)),
+        on_demand_(std::move(on_demand)) {}
 
   // Returns the file's descriptor, which the backing owns. An offset in the
   // file equals the offset from layout().base.
   int fd() const { return file_.get(); }
 
   Layout layout() const override {
+    if (on_demand_ != nullptr) return on_demand_->layout();
     return {mapping_.data(), mapping_.size(), kHostPageSize};
   }
   absl::Status Commit(size_t offset, size_t bytes) override;
   void Release(size_t offset, size_t bytes) override;
 
   // Permanently replaces the given bytes with private zeros, so that no later
-  // write by another process can reach them. They must be whole system pages.
-  // Thread-safe.
+  // write by another process can reach them. They must be whole system pages,
+  // and committed. Thread-safe.
   absl::Status Detach(size_t offset, size_t bytes);
 
  private:
-  Fd file_;
-  Mapping mapping_;
+  const Fd file_;
+  const Mapping mapping_;
+  const std::unique_ptr<PagedBacking> on_demand_;
+  std::atomic<bool> has_detached_pages_ = false;
 };
 
 }  // namespace tandem::allocator

@@ -41,6 +41,7 @@ Cache::Cache(const Device& device, const Options& options)
       reclaim_timeout_(options.reclaim_timeout),
       on_pressure_(options.on_pressure),
       for_graphs_(options.for_graphs),
+      allocator_for_results_(options.allocator_for_results),
       checker_(options.check_streams ? std::make_shared<StreamChecker>(device)
                                      : nullptr),
       arena_(NewSpace(options, lock_), /*keeps_memory=*/options.for_graphs),

@@ -74,8 +74,12 @@ class Cache final : public tandem::internal::AllocatorImpl {
       return {data(), bytes, Ref<tandem::internal::StorageOwner>::Adopt(this)};
     }
 
-    tandem::internal::AllocatorImpl* allocator() const override {
-      return &cache_;
+    Allocator allocator() const override {
+      return Allocator(Ref<tandem::internal::AllocatorImpl>::Share(&cache_));
+    }
+    Allocator allocator_for_results() const override {
+      return cache_.allocator_for_results_ ? *cache_.allocator_for_results_
+                                           : allocator();
     }
     std::byte* data() const {
       return range == nullptr ? nullptr : ToPointer(range->offset());
@@ -162,6 +166,7 @@ class Cache final : public tandem::internal::AllocatorImpl {
   const absl::Duration reclaim_timeout_;
   const std::function<void(size_t)> on_pressure_;
   const bool for_graphs_;
+  const std::optional<Allocator> allocator_for_results_;
   // Null unless Options::check_streams is set.
   const std::shared_ptr<StreamChecker> checker_;
 

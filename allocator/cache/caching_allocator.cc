@@ -23,7 +23,14 @@ absl::StatusOr<CachingAllocator> CachingAllocator::Create(const Device& device,
   const absl::StatusOr<Options> complete =
       internal::CompleteOptions(device, std::move(options));
   TANDEM_RETURN_IF_ERROR(Annotate(complete.status(), "CachingAllocator"));
-  return CachingAllocator(MakeRef<Cache>(device, *complete));
+  return CachingAllocator(Allocator(MakeRef<Cache>(device, *complete)));
+}
+
+std::optional<CachingAllocator> CachingAllocator::From(
+    const Allocator& allocator) {
+  CachingAllocator caching(allocator);
+  if (dynamic_cast<Cache*>(caching.impl()) == nullptr) return std::nullopt;
+  return caching;
 }
 
 Stats CachingAllocator::stats() const { return CacheOf(impl()).stats(); }

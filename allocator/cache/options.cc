@@ -7,6 +7,7 @@
 #include <bit>
 
 #include "tandem/allocator/backing/host_backing.h"
+#include "tandem/allocator/backing/on_demand_backing.h"
 #include "tandem/allocator/streams/stream_checker.h"
 #include "tandem/core/os/memory.h"
 #include "tandem/core/status.h"
@@ -40,6 +41,14 @@ absl::Status ValidateOptions(const Device& device, const Options& options) {
     return InvalidArgument(
         "check_streams needs the default memory of the CPU or of host streams");
   }
+  const Device own_device =
+      options.memory == MemoryKind::kPinned ? Device::Cpu() : device;
+  if (options.allocator_for_results &&
+      options.allocator_for_results->device() != own_device) {
+    return InvalidArgument(
+        "allocator_for_results is of another device (%s) than this one (%s)",
+        options.allocator_for_results->device().name(), own_device.name());
+  }
   return absl::OkStatus();
 }
 
@@ -65,8 +74,8 @@ absl::Status ValidateLayout(const PagedBacking::Layout& layout,
   return absl::OkStatus();
 }
 
-// Returns how much address space to reserve for an allocator that may use
-// `usable_bytes` of memory.
+// Returns how large a range of addresses to ask for, for an allocator that may
+// use `usable_bytes` of memory.
 //
 // Spare addresses let a request succeed when live blocks are scattered: it goes
 // to the end of the range, and unused pages are released from the middle. But a
@@ -75,8 +84,7 @@ absl::Status ValidateLayout(const PagedBacking::Layout& layout,
 // of the host's memory, which it should never come near.
 size_t AddressBytesFor(size_t usable_bytes, bool may_fill_up) {
   constexpr size_t kMinAddresses = size_t{1} << 30;
-  const size_t wanted = usable_bytes * (may_fill_up ? 16 : 2);
-  return std::min(std::max(wanted, kMinAddresses), AddressBudget());
+  return std::max(usable_bytes * (may_fill_up ? 16 : 2), kMinAddresses);
 }
 
 }  // namespace
@@ -92,9 +100,14 @@ absl::StatusOr<Options> CompleteOptions(const Device& device, Options options) {
       std::min(options.limit_bytes.value_or(total_bytes), size_t{1} << 62);
   options.alignment = options.alignment.value_or(memory.alignment());
 
-  const size_t address_bytes = AddressBytesFor(
-      std::min(*options.limit_bytes, total_bytes),
-      *options.limit_bytes < total_bytes || !device.has_host_memory());
+  // A GPU's driver and the stream checker reserve their whole range at once.
+  const bool reserves_range =
+      !device.has_host_memory() || options.check_streams;
+  const size_t address_bytes =
+      std::min(AddressBytesFor(std::min(*options.limit_bytes, total_bytes),
+                               *options.limit_bytes < total_bytes ||
+                                   !device.has_host_memory()),
+               reserves_range ? AddressBudget() : HostAddressBudget());
   if (options.check_streams) {
     TANDEM_ASSIGN_OR_RETURN(options.backing, NewCheckedBacking(address_bytes));
     // The checker works by pages, so no two blocks may share one.

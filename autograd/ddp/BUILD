@@ -6,17 +6,20 @@ tandem_library(
     srcs = [
         "collectives.cc",
         "data_parallel.cc",
+        "replica/replica.cc",
     ],
     hdrs = [
         "collectives.h",
         "data_parallel.h",
     ],
     implementation_deps = [
+        ":reducer_private",
         "//autograd:variable_private",
         "//core",
         "//core:core_private",
         "@com_google_absl//absl/status",
     ],
+    private_hdrs = ["replica/replica.h"],
     visibility = ["//visibility:public"],
     deps = [
         ":reducer",
@@ -33,6 +36,7 @@ tandem_library(
     srcs = [
         "hooks.cc",
         "reducer/bucket_layout.cc",
+        "reducer/bucket_memory.cc",
         "reducer/bucket_reducer.cc",
         "reducer/end_of_step.cc",
         "reducer/metadata_collectives.cc",
@@ -43,6 +47,7 @@ tandem_library(
         "reducer.h",
     ],
     implementation_deps = [
+        "//allocator",
         "//autograd:op_context",
         "//core:core_private",
         "//core/kernels",
@@ -51,6 +56,7 @@ tandem_library(
     ],
     private_hdrs = [
         "reducer/bucket_layout.h",
+        "reducer/bucket_memory.h",
         "reducer/bucket_reducer.h",
         "reducer/collective_order_hash.h",
         "reducer/metadata_collectives.h",

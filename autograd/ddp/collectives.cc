@@ -40,8 +40,8 @@ class CollectiveFunction final : public Function {
 
   absl::StatusOr<Variables> Forward(
       ForwardContext& context, absl::Span<const Variable> inputs) override {
-    absl::StatusOr<Tensor> result =
-        forward_({context.stream, inputs[0].value().storage().allocator()});
+    absl::StatusOr<Tensor> result = forward_(
+        {context.stream, inputs[0].value().storage().allocator_for_results()});
     if (result.ok()) return Variables{Variable::Constant(*std::move(result))};
     OnSkipped(Annotate(result.status(), name_));
     return result.status();

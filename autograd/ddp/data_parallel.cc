@@ -4,6 +4,8 @@
 #include <map>
 #include <vector>
 
+#include "tandem/autograd/ddp/reducer/metadata_collectives.h"
+#include "tandem/autograd/ddp/replica/replica.h"
 #include "tandem/autograd/graph/leaf.h"
 #include "tandem/autograd/graph/variable_access.h"
 #include "tandem/core/status.h"
@@ -28,18 +30,32 @@ namespace tandem::autograd::ddp {
 // never held during a call to the reducer.
 class DataParallel::State : public std::enable_shared_from_this<State> {
  public:
-  State(c10d::ProcessGroup group, Variables parameters,
+  State(c10d::ProcessGroup group, Replica replica,
         std::unique_ptr<Reducer> reducer)
       : group_(std::move(group)),
-        parameters_(std::move(parameters)),
+        parameters_(std::move(replica.trainable)),
+        weights_(std::move(replica.weights)),
+        buffers_(std::move(replica.buffers)),
         reducer_(std::move(reducer)),
         is_marked_ready_(parameters_.size()) {}
 
   // Gives the gradients back to the leaves, so that grad() keeps its value.
+  // Those in the group's memory are copied out of it, if there is room. The
+  // reducer goes first, so that each bucket is freed with its last gradient.
   ~State() {
-    for (size_t index = 0; index < owners_.size(); ++index) {
-      VariableAccess::LeafOf(parameters_[index])
-          ->SetOwnSum(reducer_->gradient(index));
+    std::vector<std::optional<Tensor>> gradients(owners_.size());
+    for (size_t index = 0; index < gradients.size(); ++index) {
+      gradients[index] = reducer_->gradient(index);
+    }
+    reducer_.reset();
+    for (size_t index = 0; index < gradients.size(); ++index) {
+      Leaf& leaf = *VariableAccess::LeafOf(parameters_[index]);
+      std::optional<Tensor>& gradient = gradients[index];
+      if (gradient &&
+          gradient->storage().allocator() != leaf.op_context().allocator) {
+        gradient = leaf.op_context().Copy(*gradient).value_or(*gradient);
+      }
+      leaf.SetOwnSum(std::move(gradient));
     }
   }
 
@@ -65,19 +81,16 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
     return absl::OkStatus();
   }
 
-  // Overwrites the parameters, and the tensors in `more`, with those of rank
-  // `root`. Blocks until all are done.
+  // Overwrites the parameters, the buffers and the tensors in `more` with those
+  // of rank `root`. Blocks until all are done.
   absl::Status Broadcast(int root, absl::Span<const Tensor> more = {}) const {
-    std::vector<Future<>> sent;
-    for (const Variable& parameter : parameters_) {
-      sent.push_back(group_.Broadcast(parameter.value(), root));
-    }
-    for (const Tensor& tensor : more) {
-      sent.push_back(group_.Broadcast(tensor, root));
-    }
-    absl::Status status;
-    for (const Future<>& each : sent) status.Update(each.Wait());
-    return status;
+    TANDEM_RETURN_IF_ERROR(BroadcastEach(weights_, root));
+    TANDEM_RETURN_IF_ERROR(BroadcastBuffers(root));
+    return BroadcastEach(more, root);
+  }
+
+  absl::Status BroadcastBuffers(int root) const {
+    return BroadcastEach(buffers_, root);
   }
 
   void AdjustNoSyncScopes(int change) {
@@ -129,6 +142,18 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
     State& state_;
     const size_t index_;
   };
+
+  // Overwrites `tensors` with those of rank `root`. Blocks until all are done.
+  absl::Status BroadcastEach(absl::Span<const Tensor> tensors, int root) const {
+    std::vector<Future<>> sent;
+    sent.reserve(tensors.size());
+    for (const Tensor& tensor : tensors) {
+      sent.push_back(group_.Broadcast(tensor, root));
+    }
+    absl::Status status;
+    for (const Future<>& each : sent) status.Update(each.Wait());
+    return status;
+  }
 
   // Moves the averages from the reducer to `sink`, if it is not null. They are
   // copied, since the next step reuses the buckets.
@@ -196,8 +221,12 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
   }
 
   const c10d::ProcessGroup group_;
+  // The trainable parameters, numbered as the reducer's gradients are.
   const Variables parameters_;
-  const std::unique_ptr<Reducer> reducer_;
+  // The tensors that are broadcast: see Replica.
+  const std::vector<Tensor> weights_;
+  const std::vector<Tensor> buffers_;
+  std::unique_ptr<Reducer> reducer_;
 
   // One for each parameter that has been taken over so far. A deque, because
   // the leaves point to its elements.
@@ -220,34 +249,48 @@ DataParallel::NoSyncScope::NoSyncScope(const DataParallel& parallel)
 DataParallel::NoSyncScope::~NoSyncScope() { state_->AdjustNoSyncScopes(-1); }
 
 absl::StatusOr<DataParallel> DataParallel::Create(
-    const c10d::ProcessGroup& group, Variables parameters,
-    ReducerOptions options) {
+    const c10d::ProcessGroup& group,
+    // NOLINTNEXTLINE(performance-unnecessary-value-param): as released.
+    Variables parameters, ReducerOptions options) {
   // An error on this rank alone must fail the group, or the peers would wait.
   const auto abort_on_error = [&](const absl::Status& error) {
     if (!error.ok()) group.Abort(MessageOf(error));
     return Annotate(error, "DataParallel");
   };
-  TANDEM_RETURN_IF_ERROR(abort_on_error(CheckParameters(parameters)));
+  absl::StatusOr<Replica> replica = Replica::Of(parameters, options.names);
+  TANDEM_RETURN_IF_ERROR(abort_on_error(replica.status()));
+  const auto metadata = MetadataCollectives::Create(group);
+  TANDEM_RETURN_IF_ERROR(abort_on_error(metadata.status()));
+  TANDEM_RETURN_IF_ERROR(
+      Annotate(metadata->CheckParametersMatch(replica->values, replica->names,
+                                              replica->roles),
+               "DataParallel"));
   std::vector<Tensor> values;
-  for (const Variable& parameter : parameters) {
-    if (options.names.size() == values.size()) {
-      options.names.push_back(
-          VariableAccess::LeafOf(parameter)->parameter_name());
-    }
+  values.reserve(replica->trainable.size());
+  for (const Variable& parameter : replica->trainable) {
     values.push_back(parameter.value());
   }
+  options.names = replica->trainable_names;
   auto reducer = Reducer::Create(group, values, options);
   TANDEM_RETURN_IF_ERROR(Annotate(reducer.status(), "DataParallel"));
-  auto state = std::make_shared<State>(group, std::move(parameters),
-                                       *std::move(reducer));
+  auto state =
+      std::make_shared<State>(group, *std::move(replica), *std::move(reducer));
   TANDEM_RETURN_IF_ERROR(abort_on_error(state->TakeOverGradients()));
   TANDEM_RETURN_IF_ERROR(abort_on_error(state->Broadcast(0)));
+  // Strided tensors were packed in the group's memory for their broadcast.
+  group.TrimMemory();
   return DataParallel(std::move(state));
 }
 
 absl::Status DataParallel::Synchronize() const {
   TANDEM_RETURN_IF_ERROR(Annotate(state_->CheckIdle(), "Synchronize"));
   return state_->FinishStep();
+}
+
+absl::Status DataParallel::BroadcastBuffers(int root) const {
+  absl::Status status = state_->CheckIdle();
+  if (status.ok()) status = state_->BroadcastBuffers(root);
+  return Annotate(status, "BroadcastBuffers");
 }
 
 absl::Status DataParallel::Join(absl::Span<const Tensor> state) const {

@@ -26,6 +26,9 @@ namespace tandem::autograd::ddp {
 // Every rank must run equally many steps, one at a time, or else call Join. A
 // pass that fails, or whose loss carries an error, fails the group.
 //
+// Destroying it gives the buckets' memory back. Each grad() keeps its value, in
+// the parameter's own kind of memory.
+//
 // Move-only and thread-compatible. It must not be destroyed while another
 // thread runs a pass that reaches its parameters.
 class [[nodiscard]] DataParallel {
@@ -46,8 +49,13 @@ class [[nodiscard]] DataParallel {
     const std::shared_ptr<State> state_;
   };
 
-  // Checks that all ranks have parameters of the same shapes and types, and
+  // Checks that all ranks have `parameters` of the same shapes and types, and
   // overwrites them with rank 0's values. Every rank of `group` must call it.
+  //
+  // Besides trainable parameters, the list may hold buffers: frozen weights and
+  // other constants, of any element type. It may hold a tied weight more than
+  // once, or as several views. The ranks must agree on which entries are frozen
+  // and which are tied.
   static absl::StatusOr<DataParallel> Create(const c10d::ProcessGroup& group,
                                              Variables parameters,
                                              ReducerOptions options = {});
@@ -62,17 +70,23 @@ class [[nodiscard]] DataParallel {
   // to end an accumulation under NoSync.
   absl::Status Synchronize() const;
 
+  // Overwrites the buffers with those of rank `root`. No step does that, so
+  // call it wherever buffers that change, such as running statistics, must be
+  // equal again. Every rank must call it, between steps, and none may be in
+  // Join.
+  absl::Status BroadcastBuffers(int root = 0) const;
+
   // Lets ranks have unequal numbers of inputs. Every rank calls it when it has
   // run out, and it blocks until all have. Meanwhile the other ranks' steps
   // average over those ranks alone.
   //
-  // At the end, every rank receives the parameters, and the tensors in `state`,
-  // of a rank that made the most steps. Pass Optimizer::state() as `state`. The
-  // gradients are cleared.
+  // At the end, every rank receives the parameters, the buffers and the tensors
+  // in `state` of a rank that made the most steps. Pass Optimizer::state() as
+  // `state`. The gradients are cleared.
   absl::Status Join(absl::Span<const Tensor> state = {}) const;
 
   // Returns the reducer that averages the gradients, as for inspecting its
-  // buckets.
+  // buckets. It numbers only the trainable parameters, each once.
   const Reducer& reducer() const;
 
  private:

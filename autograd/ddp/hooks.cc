@@ -16,8 +16,12 @@ absl::Status Convert(const Tensor& to, const Tensor& from) {
 // the average back into `values`.
 Future<Tensor> AverageAs(const c10d::ProcessGroup& group, const Tensor& values,
                          DType dtype) {
+  // The copy comes from the same memory as the bucket, where the group can
+  // reduce it in place.
+  const OpContext bucket_context = {values.storage().stream(),
+                                    values.storage().allocator()};
   const absl::StatusOr<Tensor> compressed =
-      OpContext::Of(values).New(values.shape(), dtype);
+      bucket_context.New(values.shape(), dtype);
   const absl::Status converted =
       compressed.ok() ? Convert(*compressed, values) : compressed.status();
   if (!converted.ok()) return Future<Tensor>(converted);

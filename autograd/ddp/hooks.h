@@ -23,7 +23,8 @@ struct Bucket {
 };
 
 // Returns a future of the bucket's average over all the group's ranks, either
-// in `values` itself or in a tensor of the same shape, type and device.
+// in `values` itself or in a tensor of the same shape, type and device,
+// which may overlap `values`.
 // `values` is ready on the stream of its memory, and the result must be ready
 // on its own.
 //

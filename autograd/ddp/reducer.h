@@ -80,6 +80,9 @@ class Reducer {
   // Adds `gradient` to gradient `index`, or sets that if it was cleared. If the
   // reduction of its bucket has already started, the addition is late: Finish
   // averages it with a collective of its own.
+  //
+  // `gradient` may overlap the view, and is then read first. It must not lie in
+  // a bucket whose reduction has started.
   virtual absl::Status Add(size_t index, const Tensor& gradient) = 0;
 
   // Declares that the view holds this rank's gradient once the work queued so

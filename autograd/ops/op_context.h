@@ -20,9 +20,11 @@ namespace tandem::autograd {
 // Throughout autograd, a tensor is ready on the stream of its own storage. Work
 // on any other stream must call WaitAndRecordUse first.
 struct OpContext {
-  // Returns the stream and allocator of the memory of `tensor`.
+  // Returns the stream of the memory of `tensor`, and the allocator for results
+  // that are computed from it.
   static OpContext Of(const Tensor& tensor) {
-    return {tensor.storage().stream(), tensor.storage().allocator()};
+    return {tensor.storage().stream(),
+            tensor.storage().allocator_for_results()};
   }
 
   // Makes `tensor` safe to use on `stream`: orders `stream` after the tensor's

@@ -119,7 +119,7 @@ Operation::Operation(const char* name,
                        state.value.storage().is_cpu();
     // The result uses the first allocator, other than the heap, of any operand.
     if (op_context_.allocator == Allocator()) {
-      op_context_.allocator = state.value.storage().allocator();
+      op_context_.allocator = state.value.storage().allocator_for_results();
     }
   }
   is_tracked_ &= internal::mode.records;

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "tandem/allocator/caching_allocator.h"
 #include "tandem/c10d/group/group_state.h"
 #include "tandem/c10d/launch/placement.h"
 #include "tandem/core/status.h"
@@ -65,6 +66,16 @@ int ProcessGroup::cores_per_rank() const {
 
 Allocator ProcessGroup::allocator() const {
   return state_->scheduler().backend().allocator();
+}
+
+allocator::Stats ProcessGroup::memory_stats() const {
+  const auto caching = allocator::CachingAllocator::From(allocator());
+  return caching ? caching->stats() : allocator::Stats();
+}
+
+void ProcessGroup::TrimMemory() const {
+  const auto caching = allocator::CachingAllocator::From(allocator());
+  if (caching) caching->Trim();
 }
 
 Future<> ProcessGroup::AllReduce(const Tensor& tensor, ReduceOp op,

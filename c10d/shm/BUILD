@@ -25,6 +25,7 @@ tandem_library(
         "algorithms/staged_collective.cc",
         "channel/channel.cc",
         "channel/mesh.cc",
+        "channel/peer_pool.cc",
         "channel/rings.cc",
     ],
     hdrs = [
@@ -33,6 +34,7 @@ tandem_library(
         "channel/cache_line.h",
         "channel/channel.h",
         "channel/mesh.h",
+        "channel/peer_pool.h",
         "channel/rings.h",
     ],
     deps = [

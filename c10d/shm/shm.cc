@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tandem/allocator/backing/host_backing.h"
+#include "tandem/allocator/backing/on_demand_backing.h"
 #include "tandem/allocator/caching_allocator.h"
 #include "tandem/c10d/shm/algorithms/collectives.h"
 #include "tandem/c10d/shm/algorithms/staged_collective.h"
@@ -29,7 +30,7 @@ std::vector<absl::Span<std::byte>> PoolsOf(const shm::Mesh& mesh, int rank,
   std::vector<absl::Span<std::byte>> pools;
   pools.reserve(mesh.peers.size());
   for (const shm::Mesh::Peer& peer : mesh.peers) {
-    pools.emplace_back(peer.pool.data(), peer.pool.size());
+    pools.push_back(peer.pool.mapped());
   }
   pools[rank] = {own.layout().base, own.layout().capacity};
   return pools;
@@ -55,7 +56,9 @@ class Shm final : public Backend {
         pool_(std::move(pool)),
         allocator_(std::move(allocator)),
         channel_(mesh_.common.data(), rank, static_cast<int>(members.size())),
-        collectives_(channel_, PoolsOf(mesh_, rank, *pool_)),
+        collectives_(
+            channel_, PoolsOf(mesh_, rank, *pool_),
+            [this](int peer, size_t bytes) { return MapPool(peer, bytes); }),
         staged_collective_(channel_),
         rings_(
             mesh_.common.data() + shm::Channel::MemoryBytes(channel_.ranks()),
@@ -146,6 +149,15 @@ class Shm final : public Backend {
     return kind <= OpKind::kAllReduce || kind == OpKind::kRefused;
   }
 
+  // Maps at least the first `bytes` of the pool of `peer`, and returns the
+  // mapping. An error names this rank, since all ranks will report it.
+  absl::StatusOr<absl::Span<std::byte>> MapPool(int peer, size_t bytes) {
+    shm::PeerPool& pool = mesh_.peers[peer].pool;
+    TANDEM_RETURN_IF_ERROR(
+        Annotate(pool.GrowTo(bytes), members_[channel_.rank()].Describe()));
+    return pool.mapped();
+  }
+
   // Returns an error if a peer has died, or has closed the group although an
   // operation in progress needs it. A death takes precedence, since it may be
   // why other peers closed.
@@ -173,7 +185,7 @@ class Shm final : public Backend {
   }
 
   const std::vector<Member> members_;
-  const shm::Mesh mesh_;
+  shm::Mesh mesh_;
   // The shared memory from which allocator_ allocates.
   const std::shared_ptr<SharedBacking> pool_;
   const Allocator allocator_;
@@ -200,18 +212,21 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateShm(const ShmOptions& options,
           member.Describe(), members[0].Describe());
     }
   }
-  const size_t max_pool_bytes = std::min({PhysicalMemoryBytes(), MaxFileBytes(),
-                                          AddressBudget() / members.size()});
+  const size_t max_pool_bytes = std::min(
+      {PhysicalMemoryBytes(), MaxFileBytes(), allocator::HostAddressBudget()});
   const size_t pool_bytes = options.pool_bytes.value_or(
       std::max<size_t>(RoundDown(max_pool_bytes, allocator::kHostPageSize), 1));
   TANDEM_ASSIGN_OR_RETURN(std::shared_ptr<SharedBacking> pool,
                           SharedBacking::Create(pool_bytes));
   // Align blocks to a page, so that an allreduce has no leading edge to stage:
-  // see Collectives::WholePages.
+  // see Collectives::WholePages. Results that are computed from a pooled tensor
+  // go to the heap, where they do not stay cached as shared memory.
   TANDEM_ASSIGN_OR_RETURN(
       const Allocator allocator,
       allocator::CachingAllocator::Create(
-          Device::Cpu(), {.backing = pool, .alignment = 4096}));
+          Device::Cpu(), {.backing = pool,
+                          .alignment = 4096,
+                          .allocator_for_results = Allocator()}));
   const size_t common_bytes = shm::Channel::MemoryBytes(context.size()) +
                               shm::Rings::MemoryBytes(context.size());
   TANDEM_ASSIGN_OR_RETURN(shm::Mesh mesh,

@@ -11,10 +11,9 @@ namespace tandem::c10d {
 // Options for ShmBackend.
 struct ShmOptions {
   // The capacity of this rank's pool, which is the shared memory behind
-  // group.allocator(). Every rank maps every pool, which takes address space
-  // but no memory until a tensor is allocated. The default is the machine's
-  // physical memory. It is less if ulimits require that, or if the pools of all
-  // ranks would take more than 16 TiB of address space.
+  // group.allocator(). The pool takes memory only as tensors are allocated, and
+  // a peer maps only as much of it as their collectives have used. The default
+  // is the machine's physical memory, or less if ulimits require that.
   std::optional<size_t> pool_bytes;
 };
 

@@ -83,6 +83,10 @@ absl::StatusOr<Storage> AllocateFromHeap(size_t bytes) {
 
 }  // namespace
 
+Allocator internal::StorageOwner::allocator() const { return {}; }
+
+Allocator internal::StorageOwner::allocator_for_results() const { return {}; }
+
 void internal::StorageOwner::RecordUse(const Stream& stream) {
   if (stream.is_cpu() || stream == stream_) return;
   Use* newest = uses_.load(std::memory_order_acquire);

@@ -355,8 +355,8 @@ Future<> Tensor::CopyFrom(const Tensor& source, const Stream& stream) const {
 }
 
 absl::StatusOr<Tensor> Tensor::Clone() const {
-  TANDEM_ASSIGN_OR_RETURN(Tensor copy,
-                          Empty(shape_, dtype_, storage_.allocator()));
+  TANDEM_ASSIGN_OR_RETURN(
+      Tensor copy, Empty(shape_, dtype_, storage_.allocator_for_results()));
   TANDEM_RETURN_IF_ERROR(copy.CopyFrom(*this));
   return copy;
 }

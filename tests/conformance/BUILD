@@ -23,7 +23,11 @@ tandem_test_library(
 # The suite's data-parallel cases. They are separate so that a backend's author need not build autograd.
 tandem_test_library(
     name = "data_parallel",
-    srcs = ["cases/data_parallel.cc"],
+    srcs = [
+        "cases/data_parallel.cc",
+        "cases/data_parallel_lists.cc",
+        "cases/data_parallel_memory.cc",
+    ],
     deps = [
         ":suite",
         "//autograd:testing",

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <functional>
+#include <iterator>
 #include <numeric>
 
+#include "tandem/autograd/ddp/reducer/bucket_memory.h"
 #include "tandem/core/kernels/combine/unchecked.h"
 #include "tandem/core/status.h"
 
@@ -27,36 +29,12 @@ int64_t PaddedCount(const GradientSpec& spec) {
   return (count + per_line - 1) / per_line * per_line;
 }
 
-// Allocates a bucket on the stream of its first parameter. It prefers the
-// group's memory, which the backend can reduce in place, and falls back on the
-// parameter's allocator.
-absl::StatusOr<Tensor> AllocateBucket(const PlannedBucket& plan,
-                                      const Allocator& group_allocator) {
-  const OpContext& parameter_context = plan.first->op_context;
-  const DType dtype = plan.first->dtype;
-  const Device device = parameter_context.stream.device();
-  if (group_allocator.device() == device) {
-    return OpContext{parameter_context.stream, group_allocator}.New(
-        {plan.count}, dtype);
-  }
-  if (!group_allocator.device().is_cpu() || !device.has_host_memory()) {
-    return parameter_context.New({plan.count}, dtype);
-  }
-  // The group's memory is the CPU's, which a device of host streams can use
-  // too.
-  TANDEM_ASSIGN_OR_RETURN(const Tensor block,
-                          Tensor::Empty({plan.count}, dtype, group_allocator));
-  return Tensor::View(
-      Storage::Wrap(
-          block.data(), block.nbytes(), [block] {}, parameter_context.stream),
-      block.shape(), dtype);
-}
-
 }  // namespace
 
 absl::StatusOr<BucketLayout> BucketLayout::Create(
     absl::Span<const GradientSpec> specs, absl::Span<const int64_t> order,
-    size_t bucket_bytes, const Allocator& group_allocator) {
+    size_t bucket_bytes, const Allocator& group_allocator,
+    ViewCallback on_view) {
   std::vector<PlannedBucket> plans;
   // The buckets that still take gradients: at most one for each type and
   // device.
@@ -86,8 +64,10 @@ absl::StatusOr<BucketLayout> BucketLayout::Create(
   BucketLayout layout = {.views = std::vector<Tensor>(specs.size()),
                          .bucket_of = std::vector<size_t>(specs.size())};
   for (const PlannedBucket& plan : plans) {
-    TANDEM_ASSIGN_OR_RETURN(const Tensor bucket,
-                            AllocateBucket(plan, group_allocator));
+    TANDEM_ASSIGN_OR_RETURN(
+        const Tensor bucket,
+        AllocateBucket(plan.count, plan.first->dtype, plan.first->op_context,
+                       group_allocator));
     TANDEM_RETURN_IF_ERROR(
         kernels::CombineUnchecked(bucket, {}, 0, bucket.storage().stream()));
     size_t offset = 0;
@@ -96,13 +76,29 @@ absl::StatusOr<BucketLayout> BucketLayout::Create(
       TANDEM_ASSIGN_OR_RETURN(
           layout.views[member],
           Tensor::View(bucket.storage(), spec.shape, {}, offset, spec.dtype));
+      TANDEM_RETURN_IF_ERROR(on_view(member, layout.views[member]));
       layout.bucket_of[member] = layout.buckets.size();
       offset += PaddedCount(spec) * SizeOf(spec.dtype);
+    }
+    if (plan.count > 0) {
+      layout.bucket_by_address[bucket.data<std::byte>()] =
+          layout.buckets.size();
     }
     layout.buckets.push_back(bucket);
     layout.num_gradients.push_back(plan.members.size());
   }
   return layout;
+}
+
+std::optional<size_t> BucketLayout::BucketHolding(const Tensor& tensor) const {
+  const auto* const address = tensor.data<std::byte>();
+  const auto after = bucket_by_address.upper_bound(address);
+  if (tensor.numel() == 0 || after == bucket_by_address.begin()) {
+    return std::nullopt;
+  }
+  const auto& [start, index] = *std::prev(after);
+  if (std::less()(address, start + buckets[index].nbytes())) return index;
+  return std::nullopt;
 }
 
 }  // namespace tandem::autograd::ddp

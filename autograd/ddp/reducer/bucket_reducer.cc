@@ -10,8 +10,21 @@
 
 #include "tandem/core/kernels/combine/unchecked.h"
 #include "tandem/core/status.h"
+#include "tandem/core/tensor/overlap.h"
 
 namespace tandem::autograd::ddp {
+namespace {
+
+// Returns `source`, or a copy of it if writing an element of `target` could
+// change another element of `source` before that has been read.
+absl::StatusOr<Tensor> CopyIfOverlapping(const Tensor& source,
+                                         const Tensor& target) {
+  const Overlap overlap = OverlapOf(source, target).value_or(Overlap::kPartial);
+  if (overlap != Overlap::kPartial) return source;
+  return OpContext::Of(target).Copy(source);
+}
+
+}  // namespace
 
 using c10d::ProcessGroup;
 
@@ -25,6 +38,7 @@ BucketReducer::BucketReducer(ProcessGroup group, MetadataCollectives metadata,
       hook_(hook ? std::make_shared<CommunicationHook>(std::move(hook))
                  : nullptr),
       order_hash_(std::make_shared<CollectiveOrderHash>(group_)),
+      layout_{.views = std::vector<Tensor>(specs_.size())},
       gradients_(specs_.size()) {}
 
 absl::Status BucketReducer::Prepare() {
@@ -65,7 +79,19 @@ absl::Status BucketReducer::Add(size_t index, const Tensor& gradient) {
                            DescribeWithDevice(target),
                            DescribeWithDevice(gradient));
   }
-  return AbortOnError(Accumulate(index, gradient));
+  {
+    const MutexLock lock(mutex_);
+    const std::optional<size_t> bucket = layout_.BucketHolding(gradient);
+    if (bucket && *bucket < step_.reductions.size()) {
+      return InvalidArgument(
+          "what is added to gradient %d lies in bucket %d, which is being "
+          "averaged",
+          index, *bucket);
+    }
+  }
+  const absl::StatusOr<Tensor> source = CopyIfOverlapping(gradient, target);
+  return AbortOnError(source.ok() ? Accumulate(index, *source)
+                                  : source.status());
 }
 
 absl::Status BucketReducer::MarkReady(size_t index, const Stream& stream) {
@@ -129,9 +155,10 @@ Future<> BucketReducer::RunHook(const CommunicationHook& hook,
                                  DescribeWithDevice(average),
                                  DescribeWithDevice(values));
         }
-        return average.data() == values.data()
-                   ? absl::OkStatus()
-                   : ScaleAndAdd(values, 0, average);
+        TANDEM_ASSIGN_OR_RETURN(const Tensor source,
+                                CopyIfOverlapping(average, values));
+        return source.data() == values.data() ? absl::OkStatus()
+                                              : ScaleAndAdd(values, 0, source);
       });
 }
 
@@ -222,21 +249,34 @@ void BucketReducer::StartFullBuckets() {
   unlocked.Set();
 }
 
+absl::Status BucketReducer::MoveGradient(size_t index, const Tensor& new_view) {
+  // Declared before the lock, since freeing a bucket may run user code.
+  Tensor old_view;
+  const MutexLock lock(mutex_);
+  old_view = std::exchange(layout_.views[index], new_view);
+  return gradients_[index].has_value ? ScaleAndAdd(new_view, 0, old_view)
+                                     : absl::OkStatus();
+}
+
 absl::Status BucketReducer::LayOutBuckets(std::vector<int64_t> order) {
   if (const MutexLock lock(mutex_); order == order_) return absl::OkStatus();
   const auto is_index = [&](int64_t index) { return CheckIndex(index).ok(); };
   if (!std::ranges::all_of(order, is_index)) {
     return DataLoss("rank 0's order is damaged");
   }
-  TANDEM_ASSIGN_OR_RETURN(
-      BucketLayout layout,
-      BucketLayout::Create(specs_, order, bucket_bytes_, group_.allocator()));
-  const MutexLock lock(mutex_);
-  for (size_t index = 0; index < gradients_.size(); ++index) {
-    if (!gradients_[index].has_value) continue;
-    TANDEM_RETURN_IF_ERROR(
-        ScaleAndAdd(layout.views[index], 0, layout_.views[index]));
+  {
+    // Leave only the views to hold the old buckets. Each bucket is then freed
+    // as soon as its last gradient has moved.
+    const MutexLock lock(mutex_);
+    std::ranges::fill(layout_.buckets, Tensor());
   }
+  TANDEM_ASSIGN_OR_RETURN(BucketLayout layout,
+                          BucketLayout::Create(
+                              specs_, order, bucket_bytes_, group_.allocator(),
+                              [this](size_t index, const Tensor& new_view) {
+                                return MoveGradient(index, new_view);
+                              }));
+  const MutexLock lock(mutex_);
   std::swap(layout_, layout);
   order_ = std::move(order);
   step_ = {std::vector<size_t>(layout_.buckets.size())};

@@ -129,6 +129,9 @@ class BucketReducer final : public Reducer {
   // which is not ready.
   void StartFullBuckets();
 
+  // Makes `new_view` the view of a gradient, and copies any value over.
+  absl::Status MoveGradient(size_t index, const Tensor& new_view);
+
   // Replaces the buckets with ones that are filled in `order`, and copies the
   // gradients over. Does nothing if that is the present order. Call it only
   // between steps.

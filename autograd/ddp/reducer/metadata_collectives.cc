@@ -2,20 +2,25 @@
 
 #include <algorithm>
 #include <optional>
+#include <string_view>
 
 #include "tandem/core/status.h"
 
 namespace tandem::autograd::ddp {
 namespace {
 
-// Hashes a tensor's type and shape, and `device_number`. It does not use
+// Hashes a tensor's type and shape, `device_number` and `role`. It does not use
 // Abseil's hashes, because those differ between processes.
-int64_t Fingerprint(const Tensor& tensor, size_t device_number) {
+int64_t Fingerprint(const Tensor& tensor, size_t device_number,
+                    std::string_view role) {
   constexpr uint64_t kOddMultiplier = 0x9E3779B97F4A7C15;
   uint64_t hash =
       (device_number << 8) + static_cast<uint64_t>(tensor.dtype()) + 1;
   for (const int64_t extent : tensor.shape()) {
     hash = hash * kOddMultiplier + static_cast<uint64_t>(extent) + 1;
+  }
+  for (const char letter : role) {
+    hash = hash * kOddMultiplier + static_cast<unsigned char>(letter);
   }
   return static_cast<int64_t>(hash);
 }
@@ -78,8 +83,8 @@ MetadataCollectives::BroadcastFromRankZero(Numbers numbers) const {
 }
 
 absl::Status MetadataCollectives::CheckParametersMatch(
-    absl::Span<const Tensor> parameters,
-    absl::Span<const std::string> names) const {
+    absl::Span<const Tensor> parameters, absl::Span<const std::string> names,
+    absl::Span<const std::string> roles) const {
   TANDEM_ASSIGN_OR_RETURN(std::optional<size_t> index,
                           FirstDifference(*this, {std::ssize(parameters)}));
   if (index) {
@@ -87,6 +92,9 @@ absl::Status MetadataCollectives::CheckParametersMatch(
         "ranks disagree on the number of parameters: rank %d has %d",
         group_.rank(), parameters.size());
   }
+  const auto role_suffix = [&](size_t position) {
+    return roles.empty() ? std::string() : ", " + roles[position];
+  };
   // Devices are numbered in the order of their first use, since each rank may
   // have a different GPU.
   std::vector<Device> devices;
@@ -95,15 +103,16 @@ absl::Status MetadataCollectives::CheckParametersMatch(
     const Device device = parameter.storage().stream().device();
     const size_t number = std::ranges::find(devices, device) - devices.begin();
     if (number == devices.size()) devices.push_back(device);
-    fingerprints.push_back(Fingerprint(parameter, number));
+    fingerprints.push_back(
+        Fingerprint(parameter, number, role_suffix(fingerprints.size())));
   }
   TANDEM_ASSIGN_OR_RETURN(index, FirstDifference(*this, fingerprints));
   if (!index) return absl::OkStatus();
   const bool has_name = *index < names.size() && !names[*index].empty();
-  return FailedPrecondition("ranks disagree on parameter %d%s: rank %d has %s",
-                            *index, has_name ? " (" + names[*index] + ")" : "",
-                            group_.rank(),
-                            DescribeWithDevice(parameters[*index]));
+  return FailedPrecondition(
+      "ranks disagree on parameter %d%s: rank %d has %s%s", *index,
+      has_name ? " (" + names[*index] + ")" : "", group_.rank(),
+      DescribeWithDevice(parameters[*index]), role_suffix(*index));
 }
 
 }  // namespace tandem::autograd::ddp

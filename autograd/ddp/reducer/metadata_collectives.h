@@ -37,9 +37,11 @@ class MetadataCollectives {
 
   // Fails on all ranks unless their parameters have the same shapes and types,
   // and are divided among devices in the same way. `names` is for the error
-  // message, and may be shorter than `parameters`.
-  absl::Status CheckParametersMatch(absl::Span<const Tensor> parameters,
-                                    absl::Span<const std::string> names) const;
+  // message, and may be shorter than `parameters`. `roles`, unless it is empty,
+  // has a description of each parameter on which the ranks must also agree.
+  absl::Status CheckParametersMatch(
+      absl::Span<const Tensor> parameters, absl::Span<const std::string> names,
+      absl::Span<const std::string> roles = {}) const;
 
  private:
   MetadataCollectives(c10d::ProcessGroup group, OpContext op_context)

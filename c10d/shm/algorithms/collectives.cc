@@ -24,11 +24,13 @@ constexpr size_t kInPlaceChunkBytes = size_t{4} << 20;
 }  // namespace
 
 Collectives::Collectives(Channel& channel,
-                         std::vector<absl::Span<std::byte>> pools)
+                         std::vector<absl::Span<std::byte>> pools,
+                         MapPool map_pool)
     : channel_(channel),
       rank_(channel.rank()),
       page_size_(PageSize()),
       pools_(std::move(pools)),
+      map_pool_(std::move(map_pool)),
       operands_(channel.ranks()),
       pool_offsets_(channel.ranks()) {}
 
@@ -108,13 +110,18 @@ absl::Status Collectives::ReadFirstStep() {
     std::memcpy(&pool_offsets_[rank],
                 channel_.message(rank, first_step_).payload.data(),
                 sizeof(uint64_t));
-    const size_t pool_bytes = pools_[rank].size();
+    if (!IsSource(rank)) continue;
     if (IsStaged(rank)) {
-      any_staged |= IsSource(rank);
-    } else if (pool_offsets_[rank] > pool_bytes ||
-               tensor_.size() > pool_bytes - pool_offsets_[rank]) {
+      any_staged = true;
+      continue;
+    }
+    const size_t end = pool_offsets_[rank] + tensor_.size();
+    const bool wraps_around = end < tensor_.size();
+    if (!wraps_around && end <= pools_[rank].size()) continue;
+    if (wraps_around || map_pool_ == nullptr) {
       return DataLoss("rank %d named bytes outside its pool", rank);
     }
+    TANDEM_ASSIGN_OR_RETURN(pools_[rank], map_pool_(rank, end));
   }
   if (!any_staged) chunk_bytes_ = kInPlaceChunkBytes;
   return absl::OkStatus();

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <vector>
 
@@ -62,11 +63,19 @@ struct Extent {
 // nothing else. So peers write in place only to the whole pages inside a
 // tensor. Its edges, the partial pages at each end, are staged.
 //
-// Thread-compatible. It makes no heap allocation after its construction.
+// Thread-compatible. It makes no heap allocation after its construction,
+// except to map more of a pool.
 class Collectives {
  public:
-  // `pools` has every rank's pool, by rank, as this process maps it.
-  Collectives(Channel& channel, std::vector<absl::Span<std::byte>> pools);
+  // Maps at least the first `bytes` of the pool of `peer`, and returns the
+  // mapping, which replaces the previous one.
+  using MapPool = std::function<absl::StatusOr<absl::Span<std::byte>>(
+      int peer, size_t bytes)>;
+
+  // `pools` has every rank's pool, by rank, as far as this process maps it.
+  // `map_pool` is needed unless they are all mapped whole.
+  Collectives(Channel& channel, std::vector<absl::Span<std::byte>> pools,
+              MapPool map_pool = nullptr);
 
   // Starts `operation`, which must stay valid until it is done or has failed.
   // The channel's previous collective must be done.
@@ -95,7 +104,7 @@ class Collectives {
   void PostFirstStep();
 
   // Checks that the ranks agree. For a large tensor, also reads and validates
-  // the peers' pool offsets, and settles the chunk size.
+  // the peers' pool offsets, maps their tensors, and settles the chunk size.
   absl::Status ReadFirstStep();
 
   // Returns whether the whole tensor travels in step 0.
@@ -171,7 +180,8 @@ class Collectives {
   Channel& channel_;
   const int rank_;
   const size_t page_size_;
-  const std::vector<absl::Span<std::byte>> pools_;
+  std::vector<absl::Span<std::byte>> pools_;
+  const MapPool map_pool_;
   // Scratch space for the arguments of kernels::Reduce, one for each rank.
   std::vector<void*> operands_;
 

@@ -9,29 +9,35 @@
 namespace tandem::c10d::shm {
 namespace {
 
-// Receives a file descriptor from `socket`, and maps the whole file.
-absl::StatusOr<Mapping> ReceiveMapping(const Fd& socket, Deadline deadline) {
-  TANDEM_ASSIGN_OR_RETURN(const Fd file, ReceiveFd(socket, deadline));
-  return Mapping::OfFile(file.get());
+// Moves the value of `mapping` into `target`, or adds its error to `status`.
+template <typename T>
+void KeepMapping(absl::StatusOr<T> mapping, T& target, absl::Status& status) {
+  status.Update(mapping.status());
+  if (mapping.ok()) target = *std::move(mapping);
 }
 
 // Exchanges pool files with `peer`, and stores the mappings in `mesh`. Rank 0,
 // the only rank on which `common_file` is open, also sends that file.
 //
+// A failure to map goes to `map_status`, so that the exchange with the other
+// peers goes on. If it stopped, they would take this rank for lost.
+//
 // The kernel limits how many descriptors a user may have in flight, so a rank
 // exchanges with one peer at a time. Every rank goes through its peers in
 // ascending order, which cannot deadlock.
 absl::Status ExchangeMemoryFiles(Deadline deadline, int pool_fd,
-                                 const Fd& common_file, int peer, Mesh& mesh) {
+                                 const Fd& common_file, int peer, Mesh& mesh,
+                                 absl::Status& map_status) {
   const Fd& socket = mesh.peers[peer].socket;
   TANDEM_RETURN_IF_ERROR(SendFd(socket, pool_fd, deadline));
   if (common_file.is_open()) {
     TANDEM_RETURN_IF_ERROR(SendFd(socket, common_file.get(), deadline));
   }
-  TANDEM_ASSIGN_OR_RETURN(mesh.peers[peer].pool,
-                          ReceiveMapping(socket, deadline));
+  TANDEM_ASSIGN_OR_RETURN(Fd file, ReceiveFd(socket, deadline));
+  KeepMapping(PeerPool::Open(file.get()), mesh.peers[peer].pool, map_status);
   if (peer == 0) {
-    TANDEM_ASSIGN_OR_RETURN(mesh.common, ReceiveMapping(socket, deadline));
+    TANDEM_ASSIGN_OR_RETURN(file, ReceiveFd(socket, deadline));
+    KeepMapping(Mapping::OfFile(file.get()), mesh.common, map_status);
   }
   return absl::OkStatus();
 }
@@ -53,13 +59,15 @@ absl::StatusOr<Mesh> ConnectMesh(BackendContext& context, size_t common_bytes,
                           ConnectPeersLocally(context));
   for (Fd& socket : sockets) mesh.peers.push_back({std::move(socket)});
 
+  absl::Status map_status;
   for (int peer = 0; peer < context.size(); ++peer) {
     if (peer == context.rank()) continue;
     TANDEM_RETURN_IF_ERROR(
         Annotate(ExchangeMemoryFiles(context.deadline(), pool_fd, common_file,
-                                     peer, mesh),
+                                     peer, mesh, map_status),
                  "cannot share memory with " + members[peer].Describe()));
   }
+  TANDEM_RETURN_IF_ERROR(map_status);
   if (mesh.common.size() != common_bytes) {
     return FailedPrecondition(
         "%s runs another version of Tandem: its channel has %d bytes, not %d",

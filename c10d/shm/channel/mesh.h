@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "tandem/c10d/backend.h"
+#include "tandem/c10d/shm/channel/peer_pool.h"
 #include "tandem/core/os/fd.h"
 #include "tandem/core/os/memory.h"
 
@@ -20,7 +21,7 @@ struct Mesh {
     // Afterwards it serves only to detect the peer's death, as a hang-up.
     Fd socket;
     // The peer's pool: the memory behind its group.allocator().
-    Mapping pool;
+    PeerPool pool;
   };
 
   // The memory that all ranks share, which holds the Channel and the Rings.

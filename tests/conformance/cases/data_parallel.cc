@@ -122,6 +122,34 @@ TEST_P(BackendTest, ReplicasAreIdenticalAndMatchOneProcessWithEveryHook) {
   }
 }
 
+// Steps with a gradient near the top of its type's range, which overflows if
+// the ranks' gradients are summed before they are divided. Returns an element
+// of each average, with and without compression, scaled down to about 2.
+absl::StatusOr<Numbers> AverageHugeGradients(const Player& player) {
+  Numbers averages;
+  for (const auto& [hook, unit] : {std::pair{Hook::kNone, 1e38},
+                                   {Hook::kBFloat16, 1e38},
+                                   {Hook::kFloat16, 3e4}}) {
+    // The first bucket travels in one message, and the second in chunks.
+    for (const int64_t count : {1, 5000}) {
+      const Variable p = Variable::Parameter(
+          Tensor::Zeros({count}, DType::kFloat32, player.allocator).value());
+      TANDEM_ASSIGN_OR_RETURN(
+          const DataParallel parallel,
+          DataParallel::Create(player.group, {p}, {.hook = MakeHook(hook)}));
+      TANDEM_RETURN_IF_ERROR(
+          autograd::Backward({autograd::Output{p, p.Detach() + 2 * unit}}));
+      averages.push_back(Grad(p).back() / unit);
+    }
+  }
+  return averages;
+}
+
+TEST_P(BackendTest, AnAverageOfHugeGradientsDoesNotOverflow) {
+  EXPECT_THAT(Play<AverageHugeGradients>(2),
+              Each(IsOkAndHolds(Each(DoubleNear(2, 0.01)))));
+}
+
 // A data-parallel model of three scalar parameters, `p`, each with the value 1
 // and a bucket of its own.
 struct Model {
