@@ -113,6 +113,7 @@ tandem_test(
         "address/page_table_test.cc",
         "address/ranges_test.cc",
         "backing/host_backing_test.cc",
+        "cache/arena_test.cc",
         "cache/caching_allocator_test.cc",
         "cache/memory_resource_test.cc",
         "cache/pressure_test.cc",

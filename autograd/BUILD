@@ -35,6 +35,7 @@ tandem_library(
         "graph/function.cc",
         "graph/gradient_sum.cc",
         "graph/leaf.cc",
+        "graph/padding.cc",
         "graph/saved_value.cc",
         "graph/variable.cc",
         "ops/activations.cc",
@@ -46,6 +47,7 @@ tandem_library(
         "ops/reductions.cc",
         "ops/shapes.cc",
         "optim/optimizers.cc",
+        "optim/shared_memory.cc",
     ],
     hdrs = [
         "backward.h",
@@ -75,8 +77,10 @@ tandem_library(
         "graph/gradient_sum.h",
         "graph/leaf.h",
         "ops/operation.h",
+        "graph/padding.h",
         "graph/roots.h",
         "graph/saved_value.h",
+        "optim/shared_memory.h",
         "graph/variable_access.h",
     ],
     visibility = ["//visibility:public"],
@@ -133,8 +137,10 @@ tandem_test(
     srcs = [
         "graph/backward_test.cc",
         "graph/failed_variable_test.cc",
+        "graph/long_lists_test.cc",
         "ops/ops_test.cc",
         "ops/special_values_test.cc",
+        "optim/shared_memory_test.cc",
     ],
     deps = [
         ":autograd",

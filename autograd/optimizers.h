@@ -3,6 +3,7 @@
 #ifndef TANDEM_AUTOGRAD_OPTIMIZERS_H_
 #define TANDEM_AUTOGRAD_OPTIMIZERS_H_
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -13,9 +14,17 @@
 
 namespace tandem::autograd {
 
+namespace internal {
+class SharedMemory;
+}  // namespace internal
+
 // The base of Sgd and Adam: updates a fixed list of parameters from their
 // gradients. Constructors cannot fail; Step reports a wrong option or
 // parameter.
+//
+// Parameters that are the very same view of the same memory are tied: a step
+// updates that memory once, by the sum of their gradients. Parameters that
+// overlap in another way are an error, except in Sgd without weight decay.
 //
 // Move-only and thread-compatible.
 class Optimizer {
@@ -30,7 +39,8 @@ class Optimizer {
   absl::Status Step();
 
   // Updates the parameters from `gradients` instead of their grad(). There must
-  // be one entry for each parameter; nullopt leaves that parameter alone.
+  // be one entry for each parameter; nullopt leaves that parameter alone. A
+  // gradient that overlaps a parameter is read as it was before the step.
   absl::Status Step(absl::Span<const std::optional<Tensor>> gradients);
 
   const Variables& parameters() const { return parameters_; }
@@ -63,6 +73,10 @@ class Optimizer {
   virtual absl::Status Update(const Tensor& value, const Tensor& grad,
                               absl::Span<const Tensor> state) const = 0;
 
+  // Returns whether an update is linear in the gradients and does not read the
+  // value. Updating overlapping parameters one by one is then right.
+  virtual bool UpdatesAddUp() const { return false; }
+
   // Checks the parameters and options, and allocates any state that is missing.
   absl::Status Prepare();
 
@@ -75,6 +89,9 @@ class Optimizer {
   std::vector<std::vector<Tensor>> states_;
 
   absl::Status parameters_status_;  // From the constructor's check.
+
+  // Null until Prepare has succeeded.
+  std::shared_ptr<const internal::SharedMemory> shared_memory_;
 };
 
 struct SgdOptions {
@@ -95,6 +112,7 @@ class Sgd final : public Optimizer {
       const Tensor& value) const override;
   absl::Status Update(const Tensor& value, const Tensor& grad,
                       absl::Span<const Tensor> state) const override;
+  bool UpdatesAddUp() const override { return options_.weight_decay == 0; }
 
   SgdOptions options_;
 };

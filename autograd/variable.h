@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -20,6 +21,9 @@ namespace tandem::autograd {
 
 class Leaf;
 class Operation;
+namespace internal {
+struct Padding;
+}  // namespace internal
 
 // A tensor, and the history from which its gradients are computed: the graph of
 // the operations that led to it.
@@ -57,14 +61,17 @@ class Variable {
   // value.
   absl::Status status() const { return state().status; }
 
-  // Returns the tensor, which is empty if status() is an error. After writing
-  // its elements through data(), call Tensor::MarkChanged.
+  // Returns the tensor. If status() is an error, the tensor has the shape [0],
+  // but its data() still points to one NaN, for code that prints a loss. After
+  // writing its elements through data(), call Tensor::MarkChanged.
   const Tensor& value() const { return state().value; }
 
   // Returns the shape of value(). If status() is an error, it instead returns
-  // 64 ones, from static storage, so that model code can index the shape and
-  // divide by an extent without a check. An error that those extents cause does
-  // not hide this one in any result that depends on this Variable.
+  // [1, 64, 64, 64, 1, ..., 1, 64], which has 64 dimensions and is in static
+  // storage. Model code can thus index the shape, split a width among up to 64
+  // heads and divide by the result, without a check. An error that those
+  // extents cause does not hide this one in any result that depends on this
+  // Variable.
   absl::Span<const int64_t> shape() const {
     return state().status.ok() ? value().shape() : FailedShape();
   }
@@ -99,7 +106,10 @@ class Variable {
   // opaque gradient, for those who write their own engine::Node. In a graph of
   // Variables, every gradient is a Variable.
   static Variable FromGradient(Ref<engine::Gradient> gradient) {
-    return Variable(Ref<State>::Adopt(static_cast<State*>(gradient.release())));
+    Variable variable(
+        Ref<State>::Adopt(static_cast<State*>(gradient.release())));
+    if (variable.state_ && variable.state_->padding) variable.FillInPadding();
+    return variable;
   }
   Ref<engine::Gradient> ToGradient() && { return std::move(state_); }
 
@@ -153,9 +163,16 @@ class Variable {
     Tensor value;
     engine::Edge edge;
     Leaf* leaf = nullptr;  // Only for a parameter. Owned by `edge`.
+    // Set only in a gradient of which `value` is just a part: see
+    // graph/padding.h.
+    std::shared_ptr<const internal::Padding> padding;
   };
 
   explicit Variable(Ref<State> state) : state_(std::move(state)) {}
+
+  // Replaces a gradient that has a padding with the whole gradient, or with an
+  // error if there is no memory for that.
+  void FillInPadding();
 
   // Returns the state that stands in for a null `state_`: an error.
   static const State& Unassigned();

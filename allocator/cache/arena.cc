@@ -1,6 +1,7 @@
 #include "tandem/allocator/cache/arena.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -32,7 +33,12 @@ void Arena::Free(Range* range, uint64_t stream_id, PendingUses uses) {
     return (use.stream_id != stream_id || !use.awaitable) && !use.end.IsReady();
   });
   if (must_defer) {
-    deferred_frees_.push_back({range, std::move(uses)});
+    Users users;
+    for (const PendingUse& use : uses) {
+      users.emplace_back(use.stream_id, use.awaitable);
+    }
+    deferred_frees_.emplace(std::move(users),
+                            DeferredFree{range, std::move(uses)});
   } else {
     FreeWithUses(range, std::move(uses));
   }
@@ -40,7 +46,11 @@ void Arena::Free(Range* range, uint64_t stream_id, PendingUses uses) {
 
 void Arena::Trim(size_t keep_bytes) {
   if (keeps_memory_) return;
-  ProcessDeferredFrees(/*can_wait=*/false);
+  for (auto next = deferred_frees_.begin(); next != deferred_frees_.end();) {
+    next = TryToComplete(next->second, /*can_wait=*/false)
+               ? deferred_frees_.erase(next)
+               : std::next(next);
+  }
   order_.ForgetFinished();
   space_->Trim(keep_bytes, order_);
 }
@@ -50,7 +60,7 @@ std::vector<Event> Arena::PendingEvents() const {
   const auto add = [&](size_t /*size*/, const PendingUses& uses) {
     for (const PendingUse& use : uses) events.push_back(use.end);
   };
-  for (const DeferredFree& deferred : deferred_frees_) {
+  for (const auto& [users, deferred] : deferred_frees_) {
     add(deferred.range->size(), deferred.uses);
   }
   order_.ForEachPending(add);
@@ -62,7 +72,7 @@ std::string Arena::DescribeShortage(size_t live_bytes) const {
   const auto add = [&](size_t size, const PendingUses& uses) {
     if (!AllDone(uses)) pending_bytes += size;
   };
-  for (const DeferredFree& deferred : deferred_frees_) {
+  for (const auto& [users, deferred] : deferred_frees_) {
     add(deferred.range->size(), deferred.uses);
   }
   order_.ForEachPending(add);
@@ -82,31 +92,36 @@ std::string Arena::DescribeShortage(size_t live_bytes) const {
 }
 
 Arena::Range* Arena::TakeCachedOrDeferred(size_t size, bool can_wait) {
-  // A stream finishes its work in order, so polling only the oldest entries
-  // keeps the list short, at a constant amortised cost for each request.
-  while (!deferred_frees_.empty() && AllDone(deferred_frees_.front().uses)) {
-    deferred_frees_.front().range->Free();
-    deferred_frees_.pop_front();
+  // Poll only one queue unless the request misses, so that a hit has a constant
+  // amortised cost.
+  auto next = deferred_frees_.begin();
+  while (next != deferred_frees_.end() &&
+         TryToComplete(next->second, /*can_wait=*/false)) {
+    next = deferred_frees_.erase(next);
   }
   // Prefer memory that is already free to ranges that other streams still use.
   if (Range* range = space_->TakeCached(size)) return range;
-  ProcessDeferredFrees(can_wait);
+  while (next != deferred_frees_.end()) {
+    next = TryToComplete(next->second, can_wait)
+               ? deferred_frees_.erase(next)
+               : deferred_frees_.upper_bound(next->first);
+  }
   return space_->TakeCached(size);
 }
 
-void Arena::ProcessDeferredFrees(bool can_wait) {
-  for (DeferredFree& deferred : std::exchange(deferred_frees_, {})) {
-    if (AllDone(deferred.uses)) {
-      deferred.range->Free();
-    } else if (can_wait &&
-               std::ranges::all_of(deferred.uses, [](const PendingUse& use) {
-                 return use.awaitable || use.end.IsReady();
-               })) {
-      FreeWithUses(deferred.range, std::move(deferred.uses));
-    } else {
-      deferred_frees_.push_back(std::move(deferred));
-    }
+bool Arena::TryToComplete(DeferredFree& deferred, bool can_wait) {
+  if (AllDone(deferred.uses)) {
+    deferred.range->Free();
+    return true;
   }
+  const auto allows_reuse = [](const PendingUse& use) {
+    return use.awaitable || use.end.IsReady();
+  };
+  if (!can_wait || !std::ranges::all_of(deferred.uses, allows_reuse)) {
+    return false;
+  }
+  FreeWithUses(deferred.range, std::move(deferred.uses));
+  return true;
 }
 
 void Arena::FreeWithUses(Range* range, PendingUses uses) {

@@ -3,11 +3,13 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <deque>
+#include <map>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "tandem/allocator/address/space.h"
 #include "tandem/allocator/streams/stream_order.h"
@@ -31,6 +33,11 @@ namespace tandem::allocator {
 // range and waits for the uses on the device. Peak memory thus does not depend
 // on how far the host runs ahead of the device. The CPU has no queue to wait
 // in, so its requests get such a range only after the uses have finished.
+//
+// Deferred frees that wait for the same streams form a queue. A stream finishes
+// its work in order, so a request polls only the front of a queue, however long
+// that is. Frees on different threads can be queued slightly out of order, so
+// Trim, which runs before any request fails, polls them all.
 //
 // The caller holds the allocator's lock for every call. Grow and Trim release
 // the lock while they call the backing, as Space describes. Nothing else
@@ -88,7 +95,9 @@ class Arena {
 
   // Calls `visit` for each range whose free is still deferred.
   void ForEachDeferredFree(absl::FunctionRef<void(const Range&)> visit) const {
-    for (const DeferredFree& deferred : deferred_frees_) visit(*deferred.range);
+    for (const auto& [users, deferred] : deferred_frees_) {
+      visit(*deferred.range);
+    }
   }
 
   // Returns the backing's error in the last Grow; OK if there was none.
@@ -105,12 +114,16 @@ class Arena {
     PendingUses uses;
   };
 
+  // Identifies a queue: the stream of each use, and whether it is awaitable.
+  using Users = absl::InlinedVector<std::pair<uint64_t, bool>, 2>;
+
   // Implements TakeCached when there are deferred frees.
   Range* TakeCachedOrDeferred(size_t size, bool can_wait);
 
-  // Completes the deferred frees whose uses have finished. With `can_wait`,
-  // also completes those whose remaining uses can be waited for on the device.
-  void ProcessDeferredFrees(bool can_wait);
+  // Completes `deferred` if its uses have finished or, with `can_wait`, if the
+  // remaining ones can be waited for on the device. Returns whether it did, in
+  // which case the caller must erase it.
+  bool TryToComplete(DeferredFree& deferred, bool can_wait);
 
   // Frees `range` in the Space, and records `uses` for its next owner.
   void FreeWithUses(Range* range, PendingUses uses);
@@ -118,8 +131,9 @@ class Arena {
   std::unique_ptr<Space> space_;
   const bool keeps_memory_;
   StreamOrder order_;
-  std::deque<DeferredFree> deferred_frees_;  // Oldest first.
-  absl::Status backing_error_;               // From the last Grow.
+  // A multimap keeps equal keys in the order of insertion, so oldest first.
+  std::multimap<Users, DeferredFree> deferred_frees_;
+  absl::Status backing_error_;  // From the last Grow.
 };
 
 }  // namespace tandem::allocator

@@ -1,6 +1,7 @@
 // Tests that model code can go on using a Variable that has failed, and that
 // the first error is the one that reaches the user.
 
+#include <cmath>
 #include <memory>
 #include <utility>
 
@@ -27,11 +28,35 @@ class FailedVariableTest : public ::testing::Test {
 TEST_F(FailedVariableTest, ItsExtentsCanBeReadAndDividedBy) {
   for (const Variable& x : {failed_, Relu(failed_), Variable()}) {
     ASSERT_GE(x.shape().size(), 64);
-    EXPECT_THAT(x.shape(), ::testing::Each(1));
+    EXPECT_THAT(x.shape(), ::testing::Each(::testing::Gt(0)));
   }
   const int64_t width = failed_.shape()[1];
   EXPECT_THAT(Backward(Sum(Reshape(failed_, {8 / width, width}))),
               IsTheFirstError());
+}
+
+TEST_F(FailedVariableTest, ItsWidthCanBeSplitAmongHeads) {
+  const absl::Span<const int64_t> shape = failed_.shape();
+  for (const int64_t width : {shape[1], shape[2], shape[3], shape.back()}) {
+    for (const int64_t heads : {2, 12, 64}) {
+      const int64_t head_width = width / heads;
+      ASSERT_GT(head_width, 0);
+      EXPECT_THAT(
+          Backward(Sum(Reshape(failed_, {width / head_width, head_width}))),
+          IsTheFirstError());
+    }
+  }
+  // Model code may make a mask of the same shape.
+  EXPECT_OK(Tensor::Empty(shape, DType::kFloat32));
+}
+
+TEST_F(FailedVariableTest, AsALossItReadsAsNan) {
+  for (const Variable& loss : {Sum(failed_), Variable()}) {
+    EXPECT_EQ(loss.value().numel(), 0);
+    ASSERT_NE(loss.value().data(), nullptr);
+    EXPECT_TRUE(std::isnan(*loss.value().data<float>()));
+    EXPECT_TRUE(std::isnan(*loss.value().data<double>()));
+  }
 }
 
 TEST_F(FailedVariableTest, AnErrorThatItsExtentsCauseDoesNotHideItsOwn) {

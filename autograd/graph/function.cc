@@ -4,8 +4,11 @@
 #include "tandem/autograd/function.h"
 
 #include <algorithm>
+#include <compare>
+#include <optional>
 #include <string>
 
+#include "absl/container/inlined_vector.h"
 #include "tandem/autograd/graph/first_error.h"
 #include "tandem/autograd/graph/variable_access.h"
 #include "tandem/autograd/ops/operation.h"
@@ -41,6 +44,39 @@ std::vector<TensorSpec> SpecsOf(absl::Span<const Variable> variables) {
   }
   return specs;
 }
+
+// Finds Variables in a list, in logarithmic time. A short list takes no
+// allocation, as it would with a hash table.
+class VariableIndex {
+ public:
+  explicit VariableIndex(absl::Span<const Variable> list) {
+    for (const Variable& variable : list) {
+      entries_.push_back({VariableAccess::IdentityOf(variable),
+                          static_cast<int>(entries_.size())});
+    }
+    std::ranges::sort(entries_);
+  }
+
+  // Returns the first position at which the list has `variable`, if any.
+  std::optional<int> Find(const Variable& variable) const {
+    const void* const identity = VariableAccess::IdentityOf(variable);
+    const auto found = std::ranges::lower_bound(entries_, Entry{identity, 0});
+    if (found == entries_.end() || found->identity != identity) {
+      return std::nullopt;
+    }
+    return found->position;
+  }
+
+ private:
+  struct Entry {
+    auto operator<=>(const Entry&) const = default;
+
+    const void* identity;
+    int position;
+  };
+
+  absl::InlinedVector<Entry, 8> entries_;
+};
 
 // Orders the stream of the memory of `value` after `stream`, on which the value
 // was computed. The rest of autograd expects a tensor to be ready on its own
@@ -86,15 +122,13 @@ class FunctionNode final : public engine::Node {
         result_specs_(SpecsOf(results)) {
     // A saved result gets this node as its history when it is loaded. An input
     // that the function returned unchanged keeps the history that it has.
+    const VariableIndex input_index(inputs);
+    const VariableIndex result_index(results);
     for (const Variable& value : context.saved) {
-      const auto is_same = [&](const Variable& other) {
-        return other.IsSameAs(value);
-      };
-      const auto result = std::ranges::find_if(results, is_same);
-      saved_.push_back(
-          result == results.end() || std::ranges::any_of(inputs, is_same)
-              ? SavedValue::Operand(value)
-              : SavedValue::Result(value.value(), result - results.begin()));
+      const std::optional<int> result = result_index.Find(value);
+      saved_.push_back(!result || input_index.Find(value)
+                           ? SavedValue::Operand(value)
+                           : SavedValue::Result(value.value(), *result));
     }
   }
 
@@ -220,13 +254,11 @@ absl::StatusOr<Variables> RunForward(Function& function,
     return InvalidArgument("it gave %d results, and num_results() is %d",
                            results.size(), function.num_results());
   }
+  const VariableIndex input_index(inputs);
   for (const Variables* values : {&results, &context.saved}) {
     for (const Variable& value : *values) {
       TANDEM_RETURN_IF_ERROR(value.status());
-      const auto is_same = [&](const Variable& input) {
-        return input.IsSameAs(value);
-      };
-      if (std::ranges::none_of(inputs, is_same)) {
+      if (!input_index.Find(value)) {
         MakeReadyOnOwnStream(value.value(), context.stream);
       }
     }

@@ -9,6 +9,7 @@
 #include "tandem/autograd/engine/engine.h"
 #include "tandem/autograd/graph/first_error.h"
 #include "tandem/autograd/graph/leaf.h"
+#include "tandem/autograd/graph/padding.h"
 #include "tandem/autograd/graph/variable_access.h"
 #include "tandem/autograd/ops.h"
 #include "tandem/autograd/ops/operation.h"
@@ -37,6 +38,15 @@ absl::StatusOr<Tensor> WithVersion(const Tensor& tensor) {
                       tensor.shape(), tensor.strides(),
                       tensor.data<char>() - static_cast<char*>(storage.data()),
                       tensor.dtype());
+}
+
+// Returns the value() of every Variable that carries an error.
+Tensor FailedValue() {
+  // All bits set are a NaN both as a float and as a double.
+  alignas(double) static constexpr std::array<unsigned char, 8> kNan = {
+      0xFF, 0xFF, 0xFF, 0xFF, 0xFF, 0xFF, 0xFF, 0xFF};
+  return *Tensor::View(Storage::Borrow(kNan.data(), kNan.size()), {0},
+                       DType::kFloat32);
 }
 
 }  // namespace
@@ -68,7 +78,7 @@ Variable Variable::Computed(Tensor value, engine::Edge edge) {
 
 Variable Variable::Failed(absl::Status error, engine::Edge edge) {
   static constinit std::atomic<uint64_t> errors_so_far = 0;
-  auto state = MakeRef<State>(Tensor(), std::move(edge));
+  auto state = MakeRef<State>(FailedValue(), std::move(edge));
   state->error_order = errors_so_far.fetch_add(1, std::memory_order_relaxed);
   state->status = error.ok()
                       ? InvalidArgument("Variable::Failed was given no error")
@@ -87,13 +97,23 @@ const Variable::State& Variable::Unassigned() {
   return *state;
 }
 
+// No shape suits all code. The extents that are usually widths are large, so
+// that a quotient of one is not 0. The others are 1, so that a tensor of this
+// shape can still be allocated: it has 2^24 elements.
 absl::Span<const int64_t> Variable::FailedShape() {
-  static constexpr auto kOnes = [] {
-    std::array<int64_t, 64> ones = {};
-    ones.fill(1);
-    return ones;
+  static constexpr auto kShape = [] {
+    std::array<int64_t, 64> shape = {};
+    shape.fill(1);
+    shape[1] = shape[2] = shape[3] = shape.back() = 64;
+    return shape;
   }();
-  return kOnes;
+  return kShape;
+}
+
+void Variable::FillInPadding() {
+  absl::StatusOr<Tensor> whole =
+      state_->padding->Pad(OpContext::Of(value()), value());
+  *this = whole.ok() ? Constant(*std::move(whole)) : Failed(whole.status());
 }
 
 Variable Variable::Detach() const {
@@ -149,6 +169,13 @@ void Variable::RemoveHook(int id) const {
   if (requires_grad()) edge().node->RemoveHook(id);
 }
 
+Variable VariableAccess::PaddedGradient(const Tensor& part,
+                                        const internal::Padding& padding) {
+  Variable gradient = Variable::Constant(part);
+  gradient.state_->padding = std::make_shared<internal::Padding>(padding);
+  return gradient;
+}
+
 absl::Status VariableAccess::CheckIntact(const Variable& variable) {
   if (variable.state().IsIntact() || !variable.status().ok()) {
     return variable.status();
@@ -160,6 +187,15 @@ absl::Status VariableAccess::CheckIntact(const Variable& variable) {
 
 absl::StatusOr<Ref<engine::Gradient>> Variable::State::Plus(
     Ref<Gradient> other, const Stream& stream) {
+  if (padding) {
+    return FromGradient(Ref<State>::Share(this))
+        .state_->Plus(std::move(other), stream);
+  }
+  if (const State& part = static_cast<State&>(*other);
+      part.padding && status.ok() && IsWritable() && value.storage().is_cpu()) {
+    TANDEM_RETURN_IF_ERROR(part.padding->AddTo(value, part.value));
+    return Ref<Gradient>::Share(this);
+  }
   const Variable addend = FromGradient(std::move(other));
   // A user's engine::Node may have given a failed Variable as a gradient.
   TANDEM_RETURN_IF_ERROR(status);

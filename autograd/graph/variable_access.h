@@ -7,7 +7,7 @@
 
 namespace tandem::autograd {
 
-// Reads the private state of a Variable for the rest of the library.
+// Reaches the private state of a Variable for the rest of the library.
 class VariableAccess {
  public:
   // Returns the node that accumulates a parameter's gradient, or null if
@@ -15,6 +15,16 @@ class VariableAccess {
   static Leaf* LeafOf(const Variable& variable) {
     return variable.state().leaf;
   }
+
+  // Returns an address that two Variables share only if IsSameAs is true.
+  static const void* IdentityOf(const Variable& variable) {
+    return variable.state_.get();
+  }
+
+  // Returns a gradient that stands for `part`, which is on the CPU, padded with
+  // zeros. It is fit only to be given to the engine.
+  static Variable PaddedGradient(const Tensor& part,
+                                 const internal::Padding& padding);
 
   // Returns whether the caller may overwrite the elements, because no other
   // handle, view or stream can see them.

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "tandem/autograd/graph/padding.h"
+#include "tandem/autograd/graph/variable_access.h"
 #include "tandem/autograd/ops.h"
 #include "tandem/autograd/ops/elementwise.h"
 #include "tandem/core/kernels/combine/unchecked.h"
@@ -48,24 +50,28 @@ absl::Status CopyInto(const OpContext& op_context, const Tensor& whole, int dim,
                                    op_context.stream);
 }
 
-// Returns `x` padded with zeros along `dim` to `extent`, with `x` starting at
-// `begin`. Pad and Slice are each other's derivatives.
-Variable Pad(const Variable& x, int dim, int64_t begin, int64_t extent) {
+// Returns `x` padded with zeros. Pad and Slice are each other's derivatives.
+Variable Pad(const Variable& x, const internal::Padding& padding) {
   return Operation("Pad", {&x})
       .Run(
-          [&](const OpContext& op_context) -> absl::StatusOr<Tensor> {
-            Dims shape = ShapeOf(x);
-            shape[dim] = extent;
-            TANDEM_ASSIGN_OR_RETURN(
-                Tensor whole, op_context.Full(shape, x.value().dtype(), 0));
-            TANDEM_RETURN_IF_ERROR(
-                CopyInto(op_context, whole, dim, begin, x.value()));
-            return whole;
+          [&](const OpContext& op_context) {
+            return padding.Pad(op_context, x.value());
           },
-          [dim, begin, shape = ShapeOf(x)](int /*operand*/,
-                                           const Variable& gradient) {
+          [dim = padding.dim, begin = padding.begin, shape = ShapeOf(x)](
+              int /*operand*/, const Variable& gradient) {
             return Slice(gradient, dim, begin, begin + shape[dim]);
           });
+}
+
+// Returns the gradient of a slice's operand, given that of the slice. Where it
+// can, it leaves the zeros to be filled in later.
+Variable GradientOfSliced(const Variable& gradient,
+                          const internal::Padding& padding) {
+  if (internal::mode.records || !gradient.status().ok() ||
+      !gradient.value().storage().is_cpu()) {
+    return Pad(gradient, padding);
+  }
+  return VariableAccess::PaddedGradient(gradient.value(), padding);
 }
 
 // Returns the index along `dim` at which each part starts when they are
@@ -144,9 +150,9 @@ Variable Slice(const Variable& x, int dim, int64_t begin, int64_t end) {
       [&](const OpContext& /*op_context*/) {
         return StripErrorPrefix(x.value().Slice(*along, begin, end));
       },
-      [along = *along, begin, extent = x.shape()[*along]](
+      [padding = internal::Padding{*along, begin, x.shape()[*along]}](
           int /*operand*/, const Variable& gradient) {
-        return Pad(gradient, along, begin, extent);
+        return GradientOfSliced(gradient, padding);
       });
 }
 

@@ -11,6 +11,7 @@
 
 #include "tandem/autograd/graph/variable_access.h"
 #include "tandem/autograd/ops/operation.h"
+#include "tandem/autograd/optim/shared_memory.h"
 #include "tandem/core/kernels/combine/unchecked.h"
 #include "tandem/core/kernels/cpu/elementwise.h"
 #include "tandem/core/status.h"
@@ -128,6 +129,11 @@ absl::Status Optimizer::Prepare() {
                             NewState(parameters_[states_.size()].value()));
     states_.push_back(std::move(state));
   }
+  if (shared_memory_ != nullptr) return absl::OkStatus();
+  TANDEM_ASSIGN_OR_RETURN(
+      internal::SharedMemory found,
+      internal::SharedMemory::Find(parameters_, states_, UpdatesAddUp()));
+  shared_memory_ = std::make_shared<internal::SharedMemory>(std::move(found));
   return absl::OkStatus();
 }
 
@@ -145,6 +151,9 @@ absl::Status Optimizer::Step(
   TANDEM_RETURN_IF_ERROR(Annotate(Prepare(), name_));
   TANDEM_RETURN_IF_ERROR(
       Annotate(CheckGradients(parameters_, gradients), name_));
+  const auto separate = shared_memory_->Separate(gradients);
+  TANDEM_RETURN_IF_ERROR(Annotate(separate.status(), name_));
+  if (separate->has_value()) gradients = **separate;
   for (size_t i = 0; i < parameters_.size(); ++i) {
     const std::optional<Tensor>& grad = gradients[i];
     if (!grad) continue;

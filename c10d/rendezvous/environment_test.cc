@@ -16,6 +16,7 @@
 #include "tandem/c10d/store/tcp_store.h"
 #include "tandem/c10d/store/testing/fake_network.h"
 #include "tandem/c10d/store/testing/old_server.h"
+#include "tandem/c10d/store/testing/scoped_grace_period.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/tests/harness/matchers.h"
 #include "tandem/tests/harness/process/reserved_port.h"
@@ -31,6 +32,9 @@ using ::testing::FieldsAre;
 using Variables = std::map<std::string, std::string>;
 
 constexpr absl::Duration kTimeout = absl::Seconds(20);
+
+// Lets no test in this program depend on how soon a server or a lookup answers.
+const test::ScopedGracePeriod long_grace_period(absl::Minutes(1));
 
 // Replaces the process's whole environment with `variables`.
 void SetEnvironment(const Variables& variables) {

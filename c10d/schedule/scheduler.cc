@@ -43,6 +43,9 @@ constexpr absl::Duration kSuspensionGap = absl::Seconds(1);
 constexpr absl::Duration kHelperPollInterval = absl::Milliseconds(1);
 constexpr int kIdlePollsBeforeParking = 4;
 
+// The most operations that one poll asks a device backend to confirm in vain.
+constexpr int kMaxUnconfirmedPerPoll = 8;
+
 }  // namespace
 
 // Locks the scheduler's mutex ahead of the threads in Advance. A thread that
@@ -271,14 +274,24 @@ inline void Scheduler::StepRunning(bool& moved) {
 }
 
 void Scheduler::StepFinishing(bool& moved) {
+  int unconfirmed = 0;
   for (Work* work = finishing_.front(); work != nullptr && failure_.ok();) {
-    Work* const next = work->next_at_stage;
-    // A device backend's events become ready in this order. A host backend's
-    // mark the end of copies that are already queued and wait for nothing else,
-    // so an earlier one delays the others only briefly.
-    if (Step(transfer_queue(), *work, moved) != Work::Stage::kDone &&
-        !work->awaits_backend()) {
-      return;
+    if (work == resume_finishing_at_) resume_finishing_at_ = nullptr;
+    Work* next = work->next_at_stage;
+    if (Step(transfer_queue(), *work, moved) != Work::Stage::kDone) {
+      // A device backend's events become ready in this order. A host backend's
+      // mark the end of copies that are already queued and wait for nothing
+      // else, so an earlier one delays the others only briefly.
+      if (!work->awaits_backend()) return;
+      // The backend may confirm work in any order, so each poll takes up the
+      // search where the last one left it.
+      if (resume_finishing_at_ != nullptr) {
+        next = std::exchange(resume_finishing_at_, nullptr);
+      }
+      if (++unconfirmed == kMaxUnconfirmedPerPoll) {
+        resume_finishing_at_ = next;
+        return;
+      }
     }
     work = next;
   }
@@ -501,6 +514,7 @@ void Scheduler::Fail(absl::Status cause) {
   }
   const internal::DeferUserCode defer(*options_.callbacks);
   running_ = finishing_ = {};
+  resume_finishing_at_ = nullptr;
   running_by_operation_.clear();
   reported_.clear();
   for (Queue& queue : queues_) {

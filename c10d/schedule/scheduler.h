@@ -41,7 +41,9 @@ namespace tandem::c10d {
 //   - the first running transfer, and those that the backend reports finished.
 //     If it does not report them, they are found by stepping each in turn
 //     until Backend::AreTransfersQuiet;
-//   - the finishing Works, up to the first whose event is still pending;
+//   - the finishing Works, up to the first whose event is still pending. Of
+//     those that only the backend has yet to confirm, it steps the oldest, and
+//     a few others in turn;
 //   - the first Work of each queue that has not started.
 //
 // Threads. Work is advanced by whichever of these threads is available:
@@ -348,6 +350,10 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // The futex on which the helper sleeps. WakeHelper sets it to 1.
   std::atomic<uint32_t> helper_wake_requested_ = 0;
   std::thread helper_;
+
+  // The Work in `finishing_` with which StepFinishing goes on, once it has met
+  // one that the backend does not confirm. If null, it goes on with the next.
+  Work* resume_finishing_at_ ABSL_GUARDED_BY(mutex_) = nullptr;
 };
 
 }  // namespace tandem::c10d

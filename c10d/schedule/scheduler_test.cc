@@ -278,6 +278,30 @@ TEST_F(SchedulerTest, PollsOnlyTheOldestEventOnADevice) {
   EXPECT_LT(stream.polls, kLinear);
 }
 
+TEST_F(SchedulerTest, APollDoesNotAdvanceAllUnconfirmedWork) {
+  auto& backend = Start<QueueingBackend>();
+  const std::vector<Future<>> receives = SubmitReceives(kCount);
+  for (const auto& event : backend.device->stream->events) event->Pass();
+  for (int i = 0; i < kCount - 1; ++i) {
+    backend.to_finish = {i};
+    ASSERT_TRUE(receives[i].IsReady());
+  }
+  EXPECT_LT(backend.advances, 2 * kLinear);
+}
+
+TEST_F(SchedulerTest, PollsReachAllUnconfirmedWorkInTurn) {
+  auto& backend = Start<QueueingBackend>();
+  const std::vector<Future<>> receives = SubmitReceives(100);
+  for (const auto& event : backend.device->stream->events) event->Pass();
+  for (int i = 0; i < 100; ++i) {
+    const int number = i * 37 % 100;
+    backend.to_finish = {number};
+    for (int polls = 0; !receives[number].IsReady(); ++polls) {
+      ASSERT_LT(polls, 100);
+    }
+  }
+}
+
 TEST_F(SchedulerTest, ADeviceBackendMayConfirmWorkOutOfOrder) {
   auto& backend = Start<QueueingBackend>();
   const std::vector<Future<>> receives = SubmitReceives(3);

@@ -21,6 +21,7 @@ tandem_library(
         "wire_store.h",
     ],
     implementation_deps = [
+        ":grace_period",
         ":name_lookup",
         ":wire",
         "//core",
@@ -48,6 +49,7 @@ tandem_library(
         "local/journal.cc",
         "local/local_table.cc",
         "server/key_table.cc",
+        "server/transit_allowance.cc",
         "wire/protocol.cc",
     ],
     hdrs = [
@@ -56,16 +58,19 @@ tandem_library(
         "client/connection_pool.h",
         "local/journal.h",
         "local/local_table.h",
+        "server/input_buffer.h",
         "server/key_table.h",
+        "server/transit_allowance.h",
         "wire/protocol.h",
     ],
     visibility = ["//tests/fuzz:__pkg__"],
     deps = [
+        ":grace_period",
         "//core",
         "//core/os",
         "@com_google_absl//absl/cleanup",
-        "@com_google_absl//absl/container:flat_hash_map",
         "@com_google_absl//absl/container:flat_hash_set",
+        "@com_google_absl//absl/container:node_hash_map",
         "@com_google_absl//absl/functional:function_ref",
         "@com_google_absl//absl/hash",
         "@com_google_absl//absl/status",
@@ -76,12 +81,23 @@ tandem_library(
     ],
 )
 
+# The least time that a server or the resolver gets to answer.
+tandem_library(
+    name = "grace_period",
+    hdrs = ["client/grace_period.h"],
+    deps = [
+        "//core",
+        "@com_google_absl//absl/time",
+    ],
+)
+
 # Waits for the name of a store's host to resolve.
 tandem_library(
     name = "name_lookup",
     srcs = ["client/name_lookup.cc"],
     hdrs = ["client/name_lookup.h"],
     implementation_deps = [
+        ":grace_period",
         "//core/os",
         "//core/os:host",
         "@com_google_absl//absl/time",
@@ -102,12 +118,15 @@ tandem_test(
         "client/store_test.cc",
         "client/tcp_store_test.cc",
         "local/file_store_test.cc",
+        "server/accounting_test.cc",
+        "server/overload_test.cc",
         "wire/wire_test.cc",
     ],
     data = ["testdata/version_1.store"],
     deps = [
         ":store",
         ":testing",
+        ":wire",
         "//core",
         "//core/os",
         "//core/os:network",
@@ -117,7 +136,7 @@ tandem_test(
     ],
 )
 
-# Doubles for tests: a name service, and an older PyTorch server.
+# Doubles for tests: a name service, an older PyTorch server, and another grace period.
 tandem_test_library(
     name = "testing",
     srcs = [
@@ -127,10 +146,12 @@ tandem_test_library(
     hdrs = [
         "testing/fake_network.h",
         "testing/old_server.h",
+        "testing/scoped_grace_period.h",
     ],
     implementation_deps = [":wire"],
     visibility = ["//c10d:__pkg__"],
     deps = [
+        ":grace_period",
         ":store",
         "//core/os",
         "//core/os:network",

@@ -16,9 +16,10 @@ struct TcpStoreServerOptions {
   int max_connections = 65536;
 
   // The most bytes of keys, values and queues that the server holds, counting
-  // 128 bytes of overhead for each entry. Requests and replies in transit have
-  // a separate limit of the same size, towards which the first 128 KiB of each
-  // connection do not count.
+  // 128 bytes of overhead for each entry. Requests, replies and waits in
+  // transit have a separate limit of the same size, towards which the first 128
+  // KiB of each connection do not count. The server keeps to it by
+  // disconnecting clients, starting with those that have stalled.
   size_t max_bytes = size_t{1} << 30;
 };
 

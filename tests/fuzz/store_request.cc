@@ -19,6 +19,7 @@ struct Client final : c10d::KeyTable::Client {
 
   // Bytes that this client has sent and the table has not yet handled.
   std::string input;
+  protocol::ParseProgress progress;
 };
 
 }  // namespace
@@ -37,7 +38,7 @@ void Fuzz(Input input) {
     client.input += input.TakeSome();
     while (!client.input.empty()) {
       const absl::StatusOr<size_t> length =
-          protocol::ParseRequest(client.input, request);
+          protocol::ParseRequest(client.input, request, client.progress);
       if (length.ok() && *length > client.input.size()) break;
       const absl::Status status =
           length.ok() ? table.Handle(request, client) : length.status();

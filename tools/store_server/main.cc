@@ -2,6 +2,7 @@
 // the store in its own process, the failure of a rank does not take the store
 // with it.
 
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include <csignal>
@@ -22,7 +23,8 @@ ABSL_FLAG(int, max_connections,
           tandem::c10d::TcpStoreServerOptions().max_connections,
           "How many connections the server accepts.");
 ABSL_FLAG(size_t, max_bytes, tandem::c10d::TcpStoreServerOptions().max_bytes,
-          "How many bytes the store's keys and values may take.");
+          "How many bytes the store's keys and values may take. Requests "
+          "and replies in transit may take as many again.");
 
 namespace tandem {
 namespace {
@@ -36,6 +38,14 @@ void RaiseDescriptorLimit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+// Makes malloc return large blocks to the system when they are freed. By
+// default it learns to keep those of up to 32 MiB, which --max_bytes cannot
+// count.
+void ReturnLargeBlocksToTheSystem() {
+  mallopt(M_MMAP_THRESHOLD, 128 << 10);
+  mallopt(M_TRIM_THRESHOLD, 1 << 20);
+}
+
 absl::Status Main(const CommandLine& /*line*/) {
   // Block the signals before the server starts its thread, which inherits the
   // mask, so that only the sigwait below receives them.
@@ -45,6 +55,7 @@ absl::Status Main(const CommandLine& /*line*/) {
   sigaddset(&stop_signals, SIGTERM);
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
   RaiseDescriptorLimit();
+  ReturnLargeBlocksToTheSystem();
 
   const std::string host = absl::GetFlag(FLAGS_host);
   TANDEM_ASSIGN_OR_RETURN(

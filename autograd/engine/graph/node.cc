@@ -3,6 +3,7 @@
 
 #include "tandem/autograd/engine/node.h"
 
+#include <map>
 #include <memory>
 
 #include "tandem/core/status.h"
@@ -22,46 +23,51 @@ thread_local bool deleting = false;
 
 }  // namespace
 
-// The hooks of one node. Add and Remove replace the list instead of changing
-// it, so RunHooks can walk a snapshot without holding the lock.
+// The hooks of one node. RunHooks walks a snapshot of them, so that it need not
+// hold the lock. Add and Remove only drop that snapshot, and the next run makes
+// a new one.
 //
 // Thread-safe.
 class Node::Hooks {
  public:
   struct Entry {
-    int id;
     When when;
     std::shared_ptr<const Hook> hook;
   };
   using List = std::vector<Entry>;
 
-  std::shared_ptr<const List> list() const {
+  // Returns the hooks in the order in which they were added.
+  std::shared_ptr<const List> Snapshot() {
     const MutexLock lock(mutex_);
-    return list_;
+    if (snapshot_ == nullptr) {
+      auto list = std::make_shared<List>();
+      for (const auto& [id, entry] : entries_) list->push_back(entry);
+      snapshot_ = std::move(list);
+    }
+    return snapshot_;
   }
 
   int Add(When when, Hook hook) {
-    auto shared = std::make_shared<const Hook>(std::move(hook));
+    Entry entry = {when, std::make_shared<const Hook>(std::move(hook))};
     const MutexLock lock(mutex_);
-    auto longer = std::make_shared<List>(*list_);
-    longer->push_back({++last_id_, when, std::move(shared)});
-    list_ = std::move(longer);
+    entries_.emplace(++last_id_, std::move(entry));
+    snapshot_ = nullptr;
     return last_id_;
   }
 
   void Remove(int id) {
     // Declared before the lock, so that the hook is destroyed after the unlock.
-    std::shared_ptr<const List> old;
+    std::map<int, Entry>::node_type removed;
     const MutexLock lock(mutex_);
-    auto shorter = std::make_shared<List>(*list_);
-    std::erase_if(*shorter, [&](const Entry& entry) { return entry.id == id; });
-    old = std::exchange(list_, std::move(shorter));
+    removed = entries_.extract(id);
+    snapshot_ = nullptr;
   }
 
  private:
-  mutable Mutex mutex_;
-  std::shared_ptr<const List> list_ ABSL_GUARDED_BY(mutex_) =
-      std::make_shared<List>();
+  Mutex mutex_;
+  std::map<int, Entry> entries_ ABSL_GUARDED_BY(mutex_);  // By id.
+  // A copy of `entries_`, or null if they have changed since it was made.
+  std::shared_ptr<const List> snapshot_ ABSL_GUARDED_BY(mutex_);
   int last_id_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
@@ -87,7 +93,7 @@ void Node::RemoveHook(int id) {
 }
 
 absl::Status Node::RunHooks(When when, Step& step) const {
-  const std::shared_ptr<const Hooks::List> list = hooks_.load()->list();
+  const std::shared_ptr<const Hooks::List> list = hooks_.load()->Snapshot();
   for (const Hooks::Entry& entry : *list) {
     if (entry.when != when) continue;
     TANDEM_RETURN_IF_ERROR(Annotate(

@@ -3,6 +3,7 @@
 #include <string_view>
 #include <utility>
 
+#include "tandem/c10d/store/client/grace_period.h"
 #include "tandem/c10d/store/wire/protocol.h"
 #include "tandem/core/status.h"
 
@@ -52,8 +53,7 @@ bool HangsUpOnBarrier(ConnectionPool& pool, Deadline deadline) {
     hung_up = absl::IsUnavailable(reply);
     return reply.ok() ? connection.Read<int64_t>().status() : reply;
   };
-  pool.WithConnection(StoreConnection::WithGracePeriod(deadline), probe)
-      .IgnoreError();
+  pool.WithConnection(WithGracePeriod(deadline), probe).IgnoreError();
   return hung_up;
 }
 
@@ -68,7 +68,7 @@ absl::StatusOr<bool> BarrierWithoutOpcode(StoreConnection& connection,
         "bytes",
         protocol::kMaxKeyBytes - kMaxAddedBytes - 1);
   }
-  connection.set_deadline(StoreConnection::WithGracePeriod(deadline));
+  connection.set_deadline(WithGracePeriod(deadline));
   // Read the openings before arriving, since any arrival may open the barrier.
   const std::string openings_key = "barrier/openings" + key;
   TANDEM_ASSIGN_OR_RETURN(const int64_t openings,

@@ -8,6 +8,7 @@
 
 #include "absl/hash/hash.h"
 #include "absl/strings/numbers.h"
+#include "tandem/c10d/store/client/grace_period.h"
 #include "tandem/c10d/store/wire/protocol.h"
 
 namespace tandem::c10d {
@@ -36,7 +37,7 @@ absl::Status StoreConnection::QueryRefusalReason(const StoreConnection& other) {
   Put(request, protocol::kMagic);
   Put(request, Opcode::kGet);
   protocol::PutBytes(request, protocol::RefusalKey(other.id_));
-  deadline_ = Deadline::After(kGracePeriod);
+  deadline_ = Deadline::After(GracePeriod());
   const std::string reason = Send(request).ok() ? ReadBytes().value_or("") : "";
   const size_t space = reason.find(' ');
   int code = 0;

@@ -1,7 +1,6 @@
 #ifndef TANDEM_C10D_STORE_CLIENT_CONNECTION_H_
 #define TANDEM_C10D_STORE_CLIENT_CONNECTION_H_
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -9,7 +8,6 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "tandem/core/deadline.h"
 #include "tandem/core/status.h"
@@ -26,16 +24,6 @@ namespace tandem::c10d {
 // Thread-compatible, except for Interrupt.
 class StoreConnection {
  public:
-  // The least time that the server gets to answer a wait or a new connection,
-  // whatever the deadline. Without it, a wait with a very short timeout would
-  // fail even for a key that already exists.
-  static constexpr absl::Duration kGracePeriod = absl::Milliseconds(500);
-
-  // Returns `deadline`, or kGracePeriod from now if that is later.
-  static Deadline WithGracePeriod(Deadline deadline) {
-    return std::max(deadline, Deadline::After(kGracePeriod));
-  }
-
   virtual ~StoreConnection() = default;
 
   // Sets the deadline for the calls that follow.
@@ -60,7 +48,7 @@ class StoreConnection {
   // Sends a WAIT or BARRIER request, and blocks until the server ends the wait.
   // Returns false if the deadline passes first; the wait is then cancelled, and
   // the connection is still usable. Extends the deadline to at least
-  // kGracePeriod from then.
+  // GracePeriod() from then.
   absl::StatusOr<bool> Wait(std::string_view request);
 
   // Reads an integer from the reply.

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "tandem/c10d/store/client/grace_period.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d {
@@ -21,8 +22,7 @@ absl::Status ConnectionPool::WithRefusalReason(const absl::Status& error,
                                                const StoreConnection& dropped,
                                                const Connect& connect) {
   if (!absl::IsUnavailable(error)) return error;
-  const auto new_connection =
-      connect(Deadline::After(StoreConnection::kGracePeriod));
+  const auto new_connection = connect(Deadline::After(GracePeriod()));
   absl::Status reason = new_connection.ok()
                             ? (*new_connection)->QueryRefusalReason(dropped)
                             : absl::OkStatus();
@@ -73,7 +73,7 @@ absl::StatusOr<std::unique_ptr<StoreConnection>> ConnectionPool::Acquire(
       return connection;
     }
   }
-  deadline = StoreConnection::WithGracePeriod(deadline);
+  deadline = WithGracePeriod(deadline);
   TANDEM_ASSIGN_OR_RETURN(std::unique_ptr<StoreConnection> connection,
                           connect_(deadline));
   connection->set_deadline(deadline);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/time/clock.h"
+#include "tandem/c10d/store/client/grace_period.h"
 #include "tandem/core/os/host.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/status.h"
@@ -11,15 +12,11 @@ namespace tandem::c10d {
 
 absl::StatusOr<std::vector<std::string>> ResolveWithRetries(
     std::string_view host, Deadline deadline) {
-  // The least time that a lookup gets, so that even a short wait learns the
-  // resolver's answer.
-  constexpr absl::Duration kMinLookupTime = absl::Milliseconds(500);
   TANDEM_ASSIGN_OR_RETURN(const std::string name, NormalizeHost(host));
   const Stopwatch waited;
   absl::Status reason;
   do {
-    auto addresses =
-        Resolve(name, std::max(deadline, Deadline::After(kMinLookupTime)));
+    auto addresses = Resolve(name, WithGracePeriod(deadline));
     if (addresses.ok()) return addresses;
     // A lookup that the deadline cut short says less than an earlier answer.
     if (reason.ok() || !absl::IsDeadlineExceeded(addresses.status())) {

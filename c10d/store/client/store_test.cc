@@ -11,6 +11,7 @@
 #include "tandem/c10d/store/prefix_store.h"
 #include "tandem/c10d/store/tcp_store.h"
 #include "tandem/c10d/store/tcp_store_server.h"
+#include "tandem/c10d/store/testing/scoped_grace_period.h"
 #include "tandem/core/os/unique_id.h"
 #include "tandem/tests/harness/matchers.h"
 
@@ -22,6 +23,9 @@ using test::FailsWith;
 using test::IsOkAndHolds;
 using ::testing::ElementsAre;
 using ::testing::UnorderedElementsAre;
+
+// Lets no test in this program depend on how soon a server or a lookup answers.
+const test::ScopedGracePeriod long_grace_period(absl::Minutes(1));
 
 // For calls that need not wait, or that are meant to time out.
 constexpr absl::Duration kShortTimeout = absl::Milliseconds(5);

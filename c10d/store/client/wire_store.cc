@@ -11,6 +11,7 @@
 #include "absl/strings/escaping.h"
 #include "tandem/c10d/store/client/barrier_fallback.h"
 #include "tandem/c10d/store/client/connection_pool.h"
+#include "tandem/c10d/store/client/grace_period.h"
 #include "tandem/c10d/store/wire/protocol.h"
 #include "tandem/core/status.h"
 
@@ -22,6 +23,10 @@ using protocol::Opcode;
 // PyTorch's client puts this before every key. Tandem's does too, so that the
 // two see the same keys.
 constexpr std::string_view kKeyPrefix = "/";
+
+// Requests that are sent together and take no more than this arrive together,
+// so the server handles no other client's request between them.
+constexpr size_t kMaxBytesInOnePacket = 1024;
 
 // Returns `key` quoted, escaped and shortened for an error message.
 std::string Quote(std::string_view key) {
@@ -104,6 +109,9 @@ class WireStore::Call {
     return *this;
   }
 
+  // Puts a whole earlier request before the one built so far.
+  void Prepend(std::string_view request) { request_.insert(0, request); }
+
   // Returns the request built so far, and starts a new one.
   std::string TakeRequest() { return std::exchange(request_, {}); }
 
@@ -137,7 +145,7 @@ class WireStore::Call {
   // the grace period after `timeout` to do so.
   absl::Status SendPing(absl::Duration timeout) {
     return SendAndConfirm(std::max(timeout, absl::ZeroDuration()) +
-                          StoreConnection::kGracePeriod);
+                          GracePeriod());
   }
 
   // Sends the request, and reads its reply with `read`.
@@ -271,20 +279,25 @@ absl::StatusOr<std::vector<std::string>> WireStore::GetValues(
   }
   const std::string wait = call.Op(Opcode::kWait).Keys(keys).TakeRequest();
   // MULTI_GET returns an empty value for a key that was deleted after the wait.
-  // The CHECK that follows it tells that apart from a value that is really
-  // empty.
-  call.Op(Opcode::kMultiGet).Keys(keys).Op(Opcode::kCheck).Keys(keys);
+  // A CHECK tells that apart from a value that is really empty. It goes first,
+  // since a server that is sending a long reply may read nothing meanwhile.
+  const std::string check = call.Op(Opcode::kCheck).Keys(keys).TakeRequest();
+  call.Op(Opcode::kMultiGet).Keys(keys).Prepend(check);
   return call.WaitAndRead<Values>(
       wait, timeout, [&](StoreConnection& connection) -> Attempt<Values> {
+        TANDEM_ASSIGN_OR_RETURN(uint8_t presence, connection.Read<uint8_t>());
         Values values(keys.size());
         for (std::string& value : values) {
           TANDEM_ASSIGN_OR_RETURN(value, connection.ReadBytes());
         }
-        TANDEM_ASSIGN_OR_RETURN(const uint8_t presence, connection.Read<uint8_t>());
-        if (presence != protocol::kAllPresent &&
-            std::ranges::any_of(values, &std::string::empty)) {
-          return std::nullopt;
+        if (std::ranges::none_of(values, &std::string::empty)) return values;
+        // Another client may have deleted a key between two long requests.
+        if (presence == protocol::kAllPresent &&
+            check.size() > kMaxBytesInOnePacket / 2) {
+          TANDEM_RETURN_IF_ERROR(connection.Send(check));
+          TANDEM_ASSIGN_OR_RETURN(presence, connection.Read<uint8_t>());
         }
+        if (presence != protocol::kAllPresent) return std::nullopt;
         return values;
       });
 }

@@ -11,6 +11,7 @@
 #include <fstream>
 #include <string>
 
+#include "tandem/c10d/store/testing/scoped_grace_period.h"
 #include "tandem/core/os/fd.h"
 #include "tandem/core/os/unique_id.h"
 #include "tandem/tests/harness/matchers.h"
@@ -108,6 +109,7 @@ TEST_F(FileStoreTest, HalfWrittenRequestIsIgnored) {
 
 TEST_F(FileStoreTest, LockThatIsNeverReleasedEndsInATimeout) {
   ASSERT_OK_AND_ASSIGN(const auto store, FileStore::Open(path_));
+  const test::ScopedGracePeriod grace_period(absl::Milliseconds(5));
   // Hold the access lock, on byte 0, as a stopped process would.
   const Fd stopped_holder(open(path_.c_str(), O_RDWR));
   const struct flock lock = {.l_type = F_WRLCK, .l_len = 1};

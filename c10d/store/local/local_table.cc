@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "tandem/c10d/store/client/grace_period.h"
 #include "tandem/c10d/store/wire/protocol.h"
 #include "tandem/core/futex.h"
 #include "tandem/core/status.h"
@@ -62,7 +63,7 @@ class LocalTable::Connection final : public StoreConnection,
 
  private:
   // Returns the deadline for taking the file's lock. It allows at least
-  // kGracePeriod, so that a call with a zero timeout can still read the file.
+  // GracePeriod(), so that a call with a zero timeout can still read the file.
   Deadline LockDeadline() const { return WithGracePeriod(deadline()); }
 
   void OnWoken() override {

@@ -21,19 +21,44 @@ size_t CostOf(std::string_view key, std::string_view value = {}) {
   return kOverhead + key.size() + value.size();
 }
 
-// Appends a key or value to the reply that begins at offset `start` of `reply`.
-// Fails if that reply would exceed the protocol's limit.
-absl::Status PutBytesWithinLimit(std::string& reply, size_t start,
-                                 std::string_view bytes) {
-  if (reply.size() - start + bytes.size() > protocol::kMaxMessageBytes) {
+// Returns the bytes that a wait for `key` counts for. The key is stored twice:
+// in the client, and in the table of waiters.
+size_t CostOfWaitingFor(std::string_view key) { return 2 * CostOf(key); }
+
+// Returns the length of a key or value in a reply.
+size_t EncodedSize(std::string_view bytes) {
+  return sizeof(uint64_t) + bytes.size();
+}
+
+// Allocates room for a reply of `bytes` in the client's output. Fails if that
+// exceeds the protocol's limit, or the client's.
+absl::Status ReserveReply(KeyTable::Client& client, size_t bytes) {
+  // The largest value still fits in a reply, with its length.
+  if (bytes > protocol::kMaxMessageBytes + sizeof(uint64_t)) {
     return ResourceExhausted("a reply exceeds %d bytes",
                              protocol::kMaxMessageBytes);
   }
-  PutBytes(reply, bytes);
+  TANDEM_RETURN_IF_ERROR(client.MakeRoom(bytes));
+  // The request may also end the client's own wait.
+  client.output().reserve(client.output().size() + bytes +
+                          sizeof(protocol::kWaitEnded));
   return absl::OkStatus();
 }
 
+// Erases a key or an iterator from a hash table, and shrinks the table once it
+// is mostly empty. Its memory thus stays in proportion to what is counted.
+template <typename Table, typename Entry>
+void EraseAndShrink(Table& table, const Entry& entry) {
+  table.erase(entry);
+  if (table.size() < table.capacity() / 4) table.rehash(0);
+}
+
 }  // namespace
+
+void KeyTable::Client::ForgetWait() {
+  awaited_keys_ = std::vector<std::string>();
+  missing_keys_ = awaited_bytes_ = 0;
+}
 
 absl::Status KeyTable::Handle(const protocol::Request& request,
                               Client& client) {
@@ -61,12 +86,11 @@ absl::Status KeyTable::Handle(const protocol::Request& request,
       break;
     case Opcode::kGet:
     case Opcode::kMultiGet:
-      return PutValues(request, reply);
+      return PutValues(keys, client);
     case Opcode::kCompareSet:
-      PutBytes(reply, CompareSet(keys[0], values[0], values[1]));
-      break;
+      return CompareSet(keys[0], values[0], values[1], client);
     case Opcode::kAppend:
-      return Append(keys[0], values[0]);
+      return Append(keys[0], values[0], client);
     case Opcode::kAdd: {
       TANDEM_ASSIGN_OR_RETURN(const int64_t total,
                               AddToCounter(keys[0], request.number));
@@ -84,12 +108,7 @@ absl::Status KeyTable::Handle(const protocol::Request& request,
       break;
     }
     case Opcode::kWait:
-      CancelWait(client);
-      for (const std::string_view key : keys) {
-        if (!IsPresent(key)) AddWaiter(key, client);
-      }
-      if (client.awaited_keys_.empty()) Put(reply, protocol::kWaitEnded);
-      break;
+      return Wait(keys, client);
     case Opcode::kBarrier:
       return JoinBarrier(keys[0], request.number, client);
     case Opcode::kCancelWait:
@@ -100,15 +119,15 @@ absl::Status KeyTable::Handle(const protocol::Request& request,
       Put<int64_t>(reply, static_cast<int64_t>(values_.size()));
       break;
     case Opcode::kListKeys:
-      return PutKeys(reply);
+      return PutKeys(client);
     case Opcode::kQueuePush:
+      if (!queues_.contains(keys[0])) bytes_ += CostOf(keys[0]);
       queues_[std::string(keys[0])].emplace_back(values[0]);
       bytes_ += CostOf(keys[0], values[0]);
       WakeWaiters(keys[0]);
       break;
     case Opcode::kQueuePop:
-      Pop(keys[0], reply);
-      break;
+      return Pop(keys[0], client);
     case Opcode::kQueueLength: {
       const auto queue = queues_.find(keys[0]);
       Put<int64_t>(reply,
@@ -134,6 +153,15 @@ std::string_view KeyTable::Find(std::string_view key) const {
   return entry == values_.end() ? std::string_view() : entry->second;
 }
 
+std::string_view KeyTable::FindValueOrRefusal(std::string_view key) const {
+  if (key.starts_with(protocol::kRefusalPrefix)) {
+    for (const auto& [refusal_key, reason] : refusals_) {
+      if (refusal_key == key) return reason;
+    }
+  }
+  return Find(key);
+}
+
 absl::Status KeyTable::CheckCapacity(const protocol::Request& request) const {
   const Opcode opcode = request.opcode;
   if (opcode == Opcode::kDelete || opcode == Opcode::kQueuePop) {
@@ -146,7 +174,9 @@ absl::Status KeyTable::CheckCapacity(const protocol::Request& request) const {
                                    : opcode == Opcode::kCompareSet
                                        ? request.values[1]
                                        : request.values[i];
-    if (opcode == Opcode::kQueuePush || !values_.contains(key)) {
+    if (opcode == Opcode::kQueuePush) {
+      growth += CostOf(key, value) + (queues_.contains(key) ? 0 : CostOf(key));
+    } else if (!values_.contains(key)) {
       growth += CostOf(key, value);
     } else {
       growth += value.size() - (opcode == Opcode::kAppend
@@ -171,7 +201,8 @@ std::string& KeyTable::FindOrCreate(std::string_view key) {
 bool KeyTable::Delete(std::string_view key) {
   if (!values_.contains(key)) return false;
   bytes_ -= CostOf(key, Find(key));
-  return values_.erase(key) > 0;
+  EraseAndShrink(values_, key);
+  return true;
 }
 
 void KeyTable::Set(std::string_view key, std::string_view value) {
@@ -183,17 +214,34 @@ void KeyTable::Set(std::string_view key, std::string_view value) {
   WakeWaiters(key);
 }
 
-std::string_view KeyTable::CompareSet(std::string_view key,
-                                      std::string_view expected,
-                                      std::string_view desired) {
-  if (Find(key) == expected) Set(key, desired);
-  return values_.contains(key) ? Find(key) : expected;
+absl::Status KeyTable::CompareSet(std::string_view key,
+                                  std::string_view expected,
+                                  std::string_view desired, Client& client) {
+  const bool matches = Find(key) == expected;
+  const std::string_view result = matches                 ? desired
+                                  : values_.contains(key) ? Find(key)
+                                                          : expected;
+  TANDEM_RETURN_IF_ERROR(ReserveReply(client, EncodedSize(result)));
+  if (matches) Set(key, desired);
+  PutBytes(client.output_, result);
+  return absl::OkStatus();
 }
 
-absl::Status KeyTable::Append(std::string_view key, std::string_view value) {
-  if (Find(key).size() + value.size() > protocol::kMaxMessageBytes) {
+absl::Status KeyTable::Append(std::string_view key, std::string_view value,
+                              Client& client) {
+  const size_t size = Find(key).size() + value.size();
+  if (size > protocol::kMaxMessageBytes) {
     return ResourceExhausted("a value exceeds %d bytes",
                              protocol::kMaxMessageBytes);
+  }
+  // Grow the value by an eighth, where the string would double. Until the swap,
+  // the old bytes exist twice.
+  if (const auto entry = values_.find(key);
+      entry != values_.end() && size > entry->second.capacity()) {
+    TANDEM_RETURN_IF_ERROR(client.MakeRoom(entry->second.size()));
+    std::string grown;
+    grown.reserve(size + size / 8);
+    grown.append(entry->second).swap(entry->second);
   }
   FindOrCreate(key).append(value);
   bytes_ += value.size();
@@ -205,11 +253,12 @@ absl::Status KeyTable::Append(std::string_view key, std::string_view value) {
 // sum wraps around on overflow.
 absl::StatusOr<int64_t> KeyTable::AddToCounter(std::string_view key,
                                                int64_t amount) {
-  const std::string text(values_.contains(key) ? Find(key) : "0");
+  const auto found = values_.find(key);
+  const char* const text = found == values_.end() ? "0" : found->second.c_str();
   char* end = nullptr;
   errno = 0;
-  const int64_t current = std::strtoll(text.c_str(), &end, 10);
-  if (end == text.c_str() || errno != 0) {
+  const int64_t current = std::strtoll(text, &end, 10);
+  if (end == text || errno != 0) {
     return InvalidArgument("the value is not a number");
   }
   const auto total = static_cast<int64_t>(static_cast<uint64_t>(current) +
@@ -233,69 +282,97 @@ absl::Status KeyTable::JoinBarrier(std::string_view key, int64_t size,
   return absl::OkStatus();
 }
 
-void KeyTable::Pop(std::string_view key, std::string& reply) {
-  const auto queue = queues_.find(key);
-  if (queue == queues_.end()) return Put<int64_t>(reply, 0);
-  Put<int64_t>(reply, std::ssize(queue->second));
-  PutBytes(reply, queue->second.front());
-  bytes_ -= CostOf(key, queue->second.front());
-  queue->second.pop_front();
-  if (queue->second.empty()) queues_.erase(queue);
-}
-
-absl::Status KeyTable::PutValues(const protocol::Request& request,
-                                 std::string& reply) const {
-  const size_t start = reply.size();
-  for (const std::string_view key : request.keys) {
-    const auto refusal =
-        key.starts_with(protocol::kRefusalPrefix)
-            ? std::ranges::find(refusals_, key,
-                                &decltype(refusals_)::value_type::first)
-            : refusals_.end();
-    TANDEM_RETURN_IF_ERROR(PutBytesWithinLimit(
-        reply, start,
-        refusal == refusals_.end() ? Find(key) : refusal->second));
+absl::Status KeyTable::Wait(const std::vector<std::string_view>& keys,
+                            Client& client) {
+  CancelWait(client);
+  size_t missing = 0;
+  size_t bytes = 0;
+  for (const std::string_view key : keys) {
+    if (IsPresent(key)) continue;
+    ++missing;
+    bytes += CostOfWaitingFor(key);
+  }
+  if (missing == 0) {
+    Put(client.output_, protocol::kWaitEnded);
+    return absl::OkStatus();
+  }
+  TANDEM_RETURN_IF_ERROR(client.MakeRoom(bytes));
+  client.awaited_keys_.reserve(missing);
+  for (const std::string_view key : keys) {
+    if (!IsPresent(key)) AddWaiter(key, client);
   }
   return absl::OkStatus();
 }
 
-absl::Status KeyTable::PutKeys(std::string& reply) const {
-  const size_t start = reply.size();
-  Put<uint64_t>(reply, values_.size());
-  for (const auto& [key, value] : values_) {
-    TANDEM_RETURN_IF_ERROR(PutBytesWithinLimit(reply, start, key));
+absl::Status KeyTable::Pop(std::string_view key, Client& client) {
+  const auto entry = queues_.find(key);
+  if (entry == queues_.end()) {
+    Put<int64_t>(client.output_, 0);
+    return absl::OkStatus();
   }
+  std::list<std::string>& queue = entry->second;
+  TANDEM_RETURN_IF_ERROR(
+      ReserveReply(client, sizeof(int64_t) + EncodedSize(queue.front())));
+  Put<int64_t>(client.output_, std::ssize(queue));
+  PutBytes(client.output_, queue.front());
+  bytes_ -= CostOf(key, queue.front());
+  queue.pop_front();
+  if (queue.empty()) {
+    bytes_ -= CostOf(key);
+    EraseAndShrink(queues_, entry);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status KeyTable::PutValues(const std::vector<std::string_view>& keys,
+                                 Client& client) const {
+  size_t bytes = 0;
+  for (const std::string_view key : keys) {
+    bytes += EncodedSize(FindValueOrRefusal(key));
+  }
+  TANDEM_RETURN_IF_ERROR(ReserveReply(client, bytes));
+  for (const std::string_view key : keys) {
+    PutBytes(client.output_, FindValueOrRefusal(key));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status KeyTable::PutKeys(Client& client) const {
+  size_t bytes = sizeof(uint64_t);
+  for (const auto& [key, value] : values_) bytes += EncodedSize(key);
+  TANDEM_RETURN_IF_ERROR(ReserveReply(client, bytes));
+  Put<uint64_t>(client.output_, values_.size());
+  for (const auto& [key, value] : values_) PutBytes(client.output_, key);
   return absl::OkStatus();
 }
 
 void KeyTable::AddWaiter(std::string_view key, Client& client) {
-  client.awaited_keys_.emplace(key);
-  // The key is stored twice: in the client, and in waiters_.
-  client.awaited_bytes_ += 2 * CostOf(key);
-  waiters_[std::string(key)].insert(&client);
+  client.awaited_keys_.emplace_back(key);
+  client.awaited_bytes_ += CostOfWaitingFor(key);
+  // A key that the wait lists twice is needed only once.
+  if (waiters_[std::string(key)].insert(&client).second) ++client.missing_keys_;
 }
 
 void KeyTable::WakeWaiters(std::string_view key) {
   const auto entry = waiters_.find(key);
   if (entry == waiters_.end()) return;
   for (Client* client : entry->second) {
-    client->awaited_keys_.erase(entry->first);
-    if (!client->awaited_keys_.empty()) continue;
-    client->awaited_bytes_ = 0;
+    if (--client->missing_keys_ > 0) continue;
+    client->ForgetWait();
     Put(client->output_, protocol::kWaitEnded);
     client->OnWoken();
   }
-  waiters_.erase(entry);
+  EraseAndShrink(waiters_, entry);
 }
 
 void KeyTable::CancelWait(Client& client) {
   for (const std::string& key : client.awaited_keys_) {
     const auto entry = waiters_.find(key);
-    entry->second.erase(&client);
-    if (entry->second.empty()) waiters_.erase(entry);
+    if (entry == waiters_.end()) continue;
+    EraseAndShrink(entry->second, &client);
+    if (entry->second.empty()) EraseAndShrink(waiters_, entry);
   }
-  client.awaited_keys_.clear();
-  client.awaited_bytes_ = 0;
+  client.ForgetWait();
 }
 
 }  // namespace tandem::c10d

@@ -3,12 +3,14 @@
 
 #include <cstdint>
 #include <deque>
+#include <list>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "absl/container/node_hash_map.h"
 #include "absl/hash/hash.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -44,8 +46,16 @@ class KeyTable {
     // reply to output(). It must not call back into the table.
     virtual void OnWoken() = 0;
 
+    // Called before the table allocates `bytes` for this client's request,
+    // other than for what it stores. An error refuses the request, which then
+    // has no effect. It may Disconnect other clients, and record their refusal.
+    virtual absl::Status MakeRoom(size_t /*bytes*/) { return absl::OkStatus(); }
+
    private:
     friend class KeyTable;
+
+    // Empties the record of the wait, and frees its memory.
+    void ForgetWait();
 
     std::string output_;
     // Whether the client has sent VALIDATE, which must be its first request.
@@ -53,8 +63,10 @@ class KeyTable {
     // The number in the client's first PING, which names its refusal key.
     std::optional<uint32_t> id_;
     size_t awaited_bytes_ = 0;
-    // The keys that the pending wait still needs. Empty if there is no wait.
-    absl::flat_hash_set<std::string> awaited_keys_;
+    // The keys that were missing when the pending wait began, and how many of
+    // them it still needs. Empty and 0 if there is no wait.
+    std::vector<std::string> awaited_keys_;
+    size_t missing_keys_ = 0;
   };
 
   // `max_bytes` limits bytes(). See TcpStoreServerOptions::max_bytes.
@@ -87,9 +99,10 @@ class KeyTable {
       return absl::Hash<std::string_view>()(key);
     }
   };
+  // The empty slots of a flat map would take more than an entry's overhead.
   template <typename Value>
   using ByKey =
-      absl::flat_hash_map<std::string, Value, KeyHash, std::equal_to<>>;
+      absl::node_hash_map<std::string, Value, KeyHash, std::equal_to<>>;
 
   // Returns whether `key` satisfies a CHECK or WAIT, as a key or as a queue.
   bool IsPresent(std::string_view key) const {
@@ -98,6 +111,9 @@ class KeyTable {
 
   // Returns the value of `key`, or an empty string if the key is missing.
   std::string_view Find(std::string_view key) const;
+
+  // Returns Find(key), or the recorded reason for a refusal key.
+  std::string_view FindValueOrRefusal(std::string_view key) const;
 
   // Returns ResourceExhausted if `request`, which writes, could take the table
   // over max_bytes_. A full table still accepts a request that does not grow
@@ -109,12 +125,13 @@ class KeyTable {
   std::string& FindOrCreate(std::string_view key);
 
   // Delete, Set, CompareSet and Append act as the Store methods of those names.
-  // A write wakes the key's waiters.
+  // A write wakes the key's waiters. CompareSet also replies to `client`.
   bool Delete(std::string_view key);
   void Set(std::string_view key, std::string_view value);
-  std::string_view CompareSet(std::string_view key, std::string_view expected,
-                              std::string_view desired);
-  absl::Status Append(std::string_view key, std::string_view value);
+  absl::Status CompareSet(std::string_view key, std::string_view expected,
+                          std::string_view desired, Client& client);
+  absl::Status Append(std::string_view key, std::string_view value,
+                      Client& client);
 
   // Adds `amount` to the decimal counter at `key`, and returns the total. It
   // wakes no one, since a barrier's waiters must wait for the last arrival.
@@ -124,17 +141,20 @@ class KeyTable {
   // if `size` have arrived, and otherwise makes this client wait.
   absl::Status JoinBarrier(std::string_view key, int64_t size, Client& client);
 
-  // Appends to `reply` the queue's length and, unless that is zero, its oldest
-  // value, which is removed.
-  void Pop(std::string_view key, std::string& reply);
+  // Makes the client wait for those of `keys` that are missing, or replies at
+  // once if none is.
+  absl::Status Wait(const std::vector<std::string_view>& keys, Client& client);
 
-  // Appends to `reply` the value of each key in `request`: empty for a missing
-  // key, and the recorded reason for a refusal key.
-  absl::Status PutValues(const protocol::Request& request,
-                         std::string& reply) const;
+  // Replies with the queue's length and, unless that is zero, its oldest value,
+  // which is removed.
+  absl::Status Pop(std::string_view key, Client& client);
 
-  // Appends to `reply` the number of keys, and then each key.
-  absl::Status PutKeys(std::string& reply) const;
+  // Replies with the FindValueOrRefusal of each of `keys`.
+  absl::Status PutValues(const std::vector<std::string_view>& keys,
+                         Client& client) const;
+
+  // Replies with the number of keys, and then each key.
+  absl::Status PutKeys(Client& client) const;
 
   // Adds `key` to the keys for which `client` waits.
   void AddWaiter(std::string_view key, Client& client);
@@ -151,9 +171,10 @@ class KeyTable {
   // Refusal keys and their values, oldest first.
   std::deque<std::pair<std::string, std::string>> refusals_;
   ByKey<std::string> values_;
-  // A queue is erased when it becomes empty.
-  ByKey<std::deque<std::string>> queues_;
-  // The clients that wait for each key: the inverse of Client::awaited_keys_.
+  // A queue is erased when it becomes empty. It is a list, since even a deque
+  // of one value takes 600 bytes.
+  ByKey<std::list<std::string>> queues_;
+  // The clients that still need each key.
   ByKey<absl::flat_hash_set<Client*>> waiters_;
 };
 

@@ -22,8 +22,9 @@
 #include "asio/ip/tcp.hpp"
 #include "asio/post.hpp"
 #include "asio/steady_timer.hpp"
-#include "asio/write.hpp"
+#include "tandem/c10d/store/server/input_buffer.h"
 #include "tandem/c10d/store/server/key_table.h"
+#include "tandem/c10d/store/server/transit_allowance.h"
 #include "tandem/c10d/store/wire/protocol.h"
 #include "tandem/core/os/busy_poller.h"
 #include "tandem/core/os/host.h"
@@ -41,18 +42,23 @@ using asio::ip::tcp;
 // refused.
 constexpr size_t kMaxExcessConnections = 64;
 
+// A connection that has moved no bytes for this long is among the first to be
+// evicted when memory is short. See TransitAllowance.
+constexpr absl::Duration kStallTime = absl::Milliseconds(100);
+
 class Connection;
 
 // The state that all connections of one server share.
 struct ServerState {
   explicit ServerState(const TcpStoreServerOptions& limits)
-      : options(limits), table(limits.max_bytes) {}
+      : options(limits),
+        allowance(limits.max_bytes, kStallTime),
+        table(limits.max_bytes) {}
 
   const TcpStoreServerOptions options;
   // The open connections, not counting the excess ones.
   int connections = 0;
-  // The sum of all connections' charges: see Connection::ChargeForBuffers.
-  size_t buffered_bytes = 0;
+  TransitAllowance allowance;
   // The most recent connections beyond the limit, oldest first.
   std::deque<std::weak_ptr<Connection>> excess_connections;
   KeyTable table;
@@ -67,7 +73,9 @@ struct ServerState {
 // It reads only while it has nothing to send, so a client that never reads its
 // replies makes the server hold one request and one batch of replies at most.
 // Reads go through the shared buffer, so an idle client holds no buffer at all.
+// What it does hold is charged to the allowance before it is allocated.
 class Connection final : public KeyTable::Client,
+                         public TransitAllowance::Holder,
                          public std::enable_shared_from_this<Connection> {
  public:
   Connection(tcp::socket socket, ServerState& state)
@@ -81,15 +89,19 @@ class Connection final : public KeyTable::Client,
   // Returns whether the connection arrived when max_connections were open.
   bool is_excess() const { return is_excess_; }
 
-  // Closes the socket, cancels any pending wait and releases the connection's
-  // share of the limits. Does nothing if the socket is already closed.
+  // Closes the socket, cancels any pending wait, frees the buffers and releases
+  // the connection's share of the limits. Does nothing if the socket is already
+  // closed.
   void Close() {
     if (!socket_.is_open()) return;
     asio::error_code ignored;
     socket_.close(ignored);  // NOLINT(bugprone-unused-return-value)
     if (!is_excess_) --state_.connections;
-    state_.buffered_bytes -= std::exchange(charged_bytes_, 0);
     state_.table.Disconnect(*this);
+    input_.Clear();
+    std::string().swap(output());
+    std::string().swap(sending_);
+    state_.allowance.Release(*this);
   }
 
   // Sends replies and handles requests until the socket would block, and
@@ -97,39 +109,47 @@ class Connection final : public KeyTable::Client,
   void Serve() {
     while (socket_.is_open() && sending_.empty()) {
       if (!output().empty()) {
+        sending_.swap(output());
         Send();
       } else if (!HandleRequests()) {
         AwaitInput();
         break;
       }
     }
-    ChargeForBuffers();
+    if (!socket_.is_open()) return;
+    // Give back what has been freed, and show that this connection is active.
+    if (const absl::Status status = MakeRoom(0); !status.ok()) Refuse(status);
   }
 
  private:
   // Once this many bytes of replies have built up, they are sent before more
-  // requests are handled.
-  static constexpr size_t kReplyBatchBytes = 65536;
+  // requests are handled. One read and one batch of small replies then fit in
+  // TransitAllowance::kUnchargedBytes.
+  static constexpr size_t kReplyBatchBytes = 16384;
 
   void OnWoken() override {
     asio::post(socket_.get_executor(),
                [self = shared_from_this()] { self->Serve(); });
   }
 
+  absl::Status MakeRoom(size_t bytes) override {
+    return state_.allowance.Charge(*this, input_.size() + output().capacity() +
+                                              sending_.capacity() +
+                                              awaited_bytes() + bytes);
+  }
+
+  void Evict(const absl::Status& reason) override { Refuse(reason); }
+
   // Handles the complete requests in input_, up to one batch of replies.
   // Refuses the client if a request fails. Returns false if there was no
   // complete request.
   bool HandleRequests() {
     size_t used = 0;
-    while (input_.size() - used >= min_request_bytes_ &&
-           output().size() < kReplyBatchBytes) {
-      const std::string_view rest = std::string_view(input_).substr(used);
+    while (used < input_.size() && output().size() < kReplyBatchBytes) {
+      const std::string_view rest = input_.view().substr(used);
       const absl::StatusOr<size_t> length =
-          protocol::ParseRequest(rest, state_.request);
-      if (length.ok() && *length > rest.size()) {
-        min_request_bytes_ = *length;
-        continue;
-      }
+          protocol::ParseRequest(rest, state_.request, parse_progress_);
+      if (length.ok() && *length > rest.size()) break;
       const absl::Status status =
           length.ok() ? Handle(state_.request) : length.status();
       if (!status.ok()) {
@@ -137,10 +157,8 @@ class Connection final : public KeyTable::Client,
         return true;
       }
       used += *length;
-      min_request_bytes_ = 1;
     }
-    input_.erase(0, used);
-    if (input_.empty()) input_.shrink_to_fit();
+    input_.RemovePrefix(used);
     return used > 0;
   }
 
@@ -162,26 +180,27 @@ class Connection final : public KeyTable::Client,
     asio::error_code error;
     const size_t count =
         socket_.read_some(asio::buffer(state_.read_buffer), error);
-    input_.append(state_.read_buffer.data(), count);
-    if (error && error != asio::error::would_block) Close();
+    if (error && error != asio::error::would_block) return Close();
+    absl::Status status = MakeRoom(count);
+    if (status.ok()) status = input_.Append({state_.read_buffer.data(), count});
+    if (!status.ok()) Refuse(status);
   }
 
-  // Sends output(). If the socket does not take all of it, the rest is written
-  // asynchronously, and Serve resumes after that.
+  // Writes the rest of sending_, and frees it. If the socket does not take it
+  // all, arranges for Send and Serve to run when the socket becomes writable.
   void Send() {
-    std::string replies = std::exchange(output(), {});
     asio::error_code error;
-    const size_t sent = socket_.write_some(asio::buffer(replies), error);
+    sent_ += socket_.write_some(asio::buffer(sending_) + sent_, error);
     if (error && error != asio::error::would_block) return Close();
-    if (sent == replies.size()) return;
-    sending_ = std::move(replies);
-    asio::async_write(socket_, asio::buffer(sending_) + sent,
-                      [self = shared_from_this()](asio::error_code failure,
-                                                  size_t /*count*/) {
-                        std::string().swap(self->sending_);
-                        if (failure) self->Close();
-                        self->Serve();
-                      });
+    if (sent_ == sending_.size()) {
+      sent_ = 0;
+      return std::string().swap(sending_);
+    }
+    socket_.async_wait(tcp::socket::wait_write,
+                       [self = shared_from_this()](asio::error_code) {
+                         self->Send();
+                         self->Serve();
+                       });
   }
 
   // Passes `request` to the table. An excess connection may only validate and
@@ -203,24 +222,6 @@ class Connection final : public KeyTable::Client,
         state_.options.max_connections);
   }
 
-  // Updates this connection's charge: the bytes that it holds in buffers and in
-  // a pending wait, beyond a free allowance. Refuses the client if it has a
-  // charge while the total exceeds max_bytes.
-  void ChargeForBuffers() {
-    constexpr size_t kUnchargedBytes = size_t{128} << 10;
-    if (!socket_.is_open()) return;
-    const size_t held =
-        input_.size() + output().size() + sending_.size() + awaited_bytes();
-    const size_t charge = held - std::min(held, kUnchargedBytes);
-    state_.buffered_bytes += charge - std::exchange(charged_bytes_, charge);
-    if (charge > 0 && state_.buffered_bytes > state_.options.max_bytes) {
-      Refuse(
-          ResourceExhausted("requests and replies on their way exceed the "
-                            "store's limit of %d bytes",
-                            state_.options.max_bytes));
-    }
-  }
-
   // Hangs up on the client, and records `reason` for it to ask about.
   void Refuse(const absl::Status& reason) {
     state_.table.RecordRefusal(*this, reason);
@@ -230,16 +231,14 @@ class Connection final : public KeyTable::Client,
   tcp::socket socket_;
   ServerState& state_;
   const bool is_excess_;
-  // This connection's part of ServerState::buffered_bytes.
-  size_t charged_bytes_ = 0;
-  // Bytes that have been received but not yet handled.
-  std::string input_;
-  // The next request is at least this long, so parsing waits for that much
-  // input.
-  size_t min_request_bytes_ = 1;
+  InputBuffer input_;
+  // Of the incomplete request at the start of input_.
+  protocol::ParseProgress parse_progress_;
   bool awaiting_input_ = false;
-  // The replies that an asynchronous write is sending; empty if there is none.
+  // The replies that are being sent, if any, and how many of their bytes have
+  // gone.
   std::string sending_;
+  size_t sent_ = 0;
 };
 
 // Owns the listening socket, the event loop and the thread that runs it.

@@ -44,6 +44,9 @@ class Reader {
   // Returns whether every field so far was complete and valid.
   bool can_continue() const { return error_.ok() && length_ <= bytes_.size(); }
 
+  // Returns how many bytes the reads have asked for.
+  size_t length() const { return length_; }
+
   // Returns the length that ParseRequest reports, or the first error.
   absl::StatusOr<size_t> result() const {
     if (!error_.ok()) return error_;
@@ -84,9 +87,11 @@ class Reader {
   absl::Status error_;
 };
 
-}  // namespace
-
-absl::StatusOr<size_t> ParseRequest(std::string_view bytes, Request& request) {
+// Does what ParseRequest does, but leaves out of `request` the entries that
+// `progress` covers. Advances `progress` to the start of the last entry
+// reached.
+absl::StatusOr<size_t> ParseRest(std::string_view bytes, Request& request,
+                                 ParseProgress& progress) {
   Reader reader(bytes);
   const auto opcode = reader.ReadInteger<uint8_t>();
   if (opcode >= kFields.size()) {
@@ -102,7 +107,11 @@ absl::StatusOr<size_t> ParseRequest(std::string_view bytes, Request& request) {
     fields.remove_prefix(1);
     repeats = reader.ReadCount(kMaxKeysPerRequest, "keys");
   }
-  for (; repeats > 0 && reader.can_continue(); --repeats) {
+  const size_t list_start = reader.length();
+  reader.ReadBytes(progress.bytes);
+  for (size_t entry = progress.entries;
+       entry < repeats && reader.can_continue(); ++entry) {
+    progress = {entry, reader.length() - list_start};
     for (const char field : fields) {
       if (field == 'k') {
         request.keys.push_back(
@@ -117,6 +126,22 @@ absl::StatusOr<size_t> ParseRequest(std::string_view bytes, Request& request) {
     }
   }
   return reader.result();
+}
+
+}  // namespace
+
+absl::StatusOr<size_t> ParseRequest(std::string_view bytes, Request& request) {
+  ParseProgress none;
+  return ParseRest(bytes, request, none);
+}
+
+absl::StatusOr<size_t> ParseRequest(std::string_view bytes, Request& request,
+                                    ParseProgress& progress) {
+  const bool skips_entries = progress.entries > 0;
+  absl::StatusOr<size_t> length = ParseRest(bytes, request, progress);
+  if (length.ok() && *length > bytes.size()) return length;
+  progress = {};
+  return skips_entries ? ParseRequest(bytes, request) : length;
 }
 
 }  // namespace tandem::c10d::protocol

@@ -129,6 +129,19 @@ struct Request {
 // Returns InvalidArgument for an unknown opcode or an exceeded limit.
 absl::StatusOr<size_t> ParseRequest(std::string_view bytes, Request& request);
 
+// How much of an incomplete request's list of keys has been parsed: the number
+// of whole entries, and their length.
+struct ParseProgress {
+  size_t entries = 0;
+  size_t bytes = 0;
+};
+
+// Does the same for a request that arrives in pieces, in linear time for all
+// the calls together. Pass the same `progress` each time; it is reset once the
+// request is complete.
+absl::StatusOr<size_t> ParseRequest(std::string_view bytes, Request& request,
+                                    ParseProgress& progress);
+
 }  // namespace tandem::c10d::protocol
 
 #endif  // TANDEM_C10D_STORE_WIRE_PROTOCOL_H_

@@ -123,7 +123,7 @@ void EventState::Drive(Deadline deadline) {
 }
 
 void EventState::OnCallbackAdded() {
-  context_.poller().Watch(Ref<internal::FutureState>::Share(this));
+  context_.poller().Watch(Ref<internal::FutureState>::Share(this), stream_);
 }
 
 }  // namespace tandem::cuda

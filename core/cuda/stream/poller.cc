@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <map>
 #include <utility>
 
 #include "tandem/core/deadline.h"
@@ -36,9 +37,58 @@ absl::Duration PollInterval(absl::Duration waited) {
   return std::clamp(waited / 8, absl::Microseconds(10), absl::Milliseconds(1));
 }
 
-void Poller::Watch(Ref<internal::FutureState> state) {
+// The pending futures that Run has taken over, by stream and then oldest first.
+class Poller::WatchList {
+ public:
+  using Map = std::multimap<const void*, Ref<internal::FutureState>>;
+
+  const Map& entries() const { return entries_; }
+
+  // Makes one round of polls, and drops the futures that are final. Returns
+  // whether there were any.
+  bool PollRound() {
+    const size_t size_before = entries_.size();
+    const bool polls_all = size_before <= kPolledInTurn;
+    for (auto next = entries_.begin(); next != entries_.end();) {
+      const auto entry = next++;
+      if (!PollAndDrop(entry) && !polls_all) {
+        next = entries_.upper_bound(entry->first);
+      }
+    }
+    for (size_t i = 0; !polls_all && i < kPolledInTurn && !entries_.empty();) {
+      if (turn_ == entries_.end()) turn_ = entries_.begin();
+      if (!PollAndDrop(turn_++)) ++i;
+    }
+    return entries_.size() < size_before;
+  }
+
+  // Polls a new future, since an event may be waiting for that to be recorded,
+  // and adds it unless it is final.
+  void PollAndAdd(Entry entry) {
+    PollAndDrop(entries_.insert(std::move(entry)));
+  }
+
+ private:
+  // How many pending futures a round polls besides each stream's oldest.
+  static constexpr size_t kPolledInTurn = 64;
+
+  // Polls a future. If it is then final, erases it and returns true.
+  bool PollAndDrop(Map::iterator entry) {
+    entry->second->Poll();
+    if (!entry->second->IsFinal()) return false;
+    if (entry == turn_) ++turn_;
+    entries_.erase(entry);
+    return true;
+  }
+
+  Map entries_;
+  // The future whose turn is next.
+  Map::iterator turn_ = entries_.end();
+};
+
+void Poller::Watch(Ref<internal::FutureState> state, const void* stream) {
   const MutexLock lock(mutex_);
-  new_states_.push_back(std::move(state));
+  new_states_.emplace_back(stream, std::move(state));
   if (!std::exchange(running_, true)) {
     thread_.Execute([this] { Run(); });
   } else if (new_states_.size() == 1) {
@@ -49,29 +99,27 @@ void Poller::Watch(Ref<internal::FutureState> state) {
 
 void Poller::Run() {
   ExitGuard& guard = ExitGuard::Get();
-  std::vector<Ref<internal::FutureState>> watched;
+  WatchList watched;
+  std::vector<Entry> arrivals;
   Stopwatch since_change;
   while (true) {
     const uint32_t wake_count = wake_count_.load();
     {
       const MutexLock lock(mutex_);
       if (!new_states_.empty()) since_change = Stopwatch();
-      for (auto& state : new_states_) watched.push_back(std::move(state));
-      new_states_.clear();
-      running_ = !watched.empty();
+      arrivals.swap(new_states_);
+      running_ = !arrivals.empty() || !watched.entries().empty();
       if (!running_) return;
     }
     const Stopwatch poll_timer;
     {
       const MutexLock lock(guard.mutex);
       if (guard.exiting) break;
-      const size_t finished = std::erase_if(watched, [](const auto& state) {
-        state->Poll();
-        return state->IsFinal();
-      });
-      if (finished > 0) since_change = Stopwatch();
+      if (watched.PollRound()) since_change = Stopwatch();
+      for (Entry& entry : arrivals) watched.PollAndAdd(std::move(entry));
+      arrivals.clear();
     }
-    if (watched.empty()) continue;
+    if (watched.entries().empty()) continue;
     // Sleep at least four times as long as the polls took, so that a long list
     // does not keep a core busy.
     tandem::internal::FutexWait(
@@ -82,7 +130,9 @@ void Poller::Run() {
   // The process is exiting. Keep the pending states reachable: each refers to
   // itself through its callbacks, so a leak checker would report it.
   const MutexLock lock(mutex_);
-  new_states_.insert(new_states_.end(), watched.begin(), watched.end());
+  new_states_.insert(new_states_.end(), arrivals.begin(), arrivals.end());
+  new_states_.insert(new_states_.end(), watched.entries().begin(),
+                     watched.entries().end());
 }
 
 }  // namespace tandem::cuda

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "absl/time/time.h"
@@ -27,20 +28,28 @@ absl::Duration PollInterval(absl::Duration waited);
 // watch. It stops polling when the process exits, before the driver is torn
 // down.
 //
+// A stream finishes its work in order, so a round of polls covers the oldest
+// pending future of each stream. Futures are not always watched in the order of
+// their work, so it also covers a fixed number of the others, in turn.
+//
 // Thread-safe. A Poller must never be destroyed.
 class Poller {
  public:
   // Has the poller's thread call state->Poll() repeatedly until `state` is
-  // final.
-  void Watch(Ref<internal::FutureState> state);
+  // final. `stream` identifies the stream that its work is on.
+  void Watch(Ref<internal::FutureState> state, const void* stream);
 
  private:
+  // A stream, and a future of work on it.
+  using Entry = std::pair<const void*, Ref<internal::FutureState>>;
+  class WatchList;
+
   // Polls the watched futures, and returns when none is left or the process
   // exits.
   void Run();
 
   Mutex mutex_;
-  std::vector<Ref<internal::FutureState>> new_states_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Entry> new_states_ ABSL_GUARDED_BY(mutex_);
   // Whether a call to Run is queued or under way.
   bool running_ ABSL_GUARDED_BY(mutex_) = false;
   // The futex on which Run sleeps between polls. Watch increments it to end
