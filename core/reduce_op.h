@@ -11,9 +11,10 @@ namespace tandem {
 
 // How a reduction combines the corresponding elements of its inputs.
 //
-// Integers wrap on overflow, and their average is the wrapped sum divided by
-// the number of inputs, rounded towards zero. Min and max propagate NaN. For
-// bool, sum and max mean "or"; product and min mean "and".
+// A sum or product of integers wraps on overflow. An average of any type does
+// not overflow, even if the sum of its inputs would; that of integers is
+// rounded towards zero. Min and max propagate NaN. For bool, sum and max mean
+// "or"; product and min mean "and".
 enum class ReduceOp {
   kSum,
   kAverage,

@@ -33,6 +33,19 @@ tandem_test(
     ],
 )
 
+# Groups of 64 processes, which would take too much time and memory under a sanitizer.
+tandem_test(
+    name = "large_group_test",
+    srcs = ["groups/large_group_test.cc"],
+    tags = ["unsanitized"],
+    deps = [
+        "//tests/conformance:reference",
+        "//tests/harness",
+        "//tests/harness:matchers",
+        "//tests/harness:simulated_hosts",
+    ],
+)
+
 # Tests of the launcher, the tools and the examples, which run them as their users do.
 tandem_test(
     name = "programs_test",

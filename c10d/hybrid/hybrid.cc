@@ -2,31 +2,25 @@
 
 #include <algorithm>
 #include <memory>
-#include <type_traits>
+#include <numeric>
 #include <utility>
 #include <vector>
 
 #include "c10d/hybrid/topology/hosts.h"
 #include "tandem/c10d/gloo/backend/network.h"
+#include "tandem/core/kernels/cpu/partial_sums.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d {
 namespace {
 
-// Turns the sums in `bytes` into averages over `ranks` ranks, in place, as
-// ReduceOp::kAverage defines them.
-void DivideByRanks(DType dtype, Bytes bytes, int ranks) {
-  VisitDType(dtype, [&]<typename T>(std::type_identity<T>) {
-    for (T& sum : absl::Span<T>(reinterpret_cast<T*>(bytes.data()),
-                                bytes.size() / sizeof(T))) {
-      if constexpr (std::is_class_v<T>) {
-        sum = T::FromFloat(sum.ToFloat() / static_cast<float>(ranks));
-      } else {
-        using Wide = std::common_type_t<T, int>;
-        sum = static_cast<T>(sum / static_cast<Wide>(ranks));
-      }
-    }
-  });
+// Returns whether `operation` is an average whose sum might overflow, judging
+// by this rank's tensor.
+bool AverageMayOverflow(const Operation& operation) {
+  const Signature& signature = operation.signature;
+  return signature.op() == ReduceOp::kAverage &&
+         kernels::SumMayOverflow(signature.dtype(), operation.tensor(),
+                                 operation.ranks);
 }
 
 // The hybrid backend: a shm backend over the ranks of this host, and a Gloo
@@ -36,6 +30,10 @@ void DivideByRanks(DType dtype, Bytes bytes, int ranks) {
 // Only one rank of each host, its delegate, sends the tensor over the network.
 // The delegate is the host's lowest rank, except that a broadcast's root is the
 // delegate of its own host. All other operations go straight to Gloo.
+//
+// Between the phases, an average is held as a sum in the tensor. Each rank
+// therefore says in the agreement whether its values could make that sum
+// overflow. If any does, Gloo runs the average, with no partial sums.
 //
 // Every collective starts with an agreement among all ranks over Gloo, so that
 // ranks which issue different collectives never wait for each other on
@@ -57,7 +55,7 @@ class Hybrid final : public Backend {
   void Begin(Operation& operation) override {
     if (!IsHierarchical(operation)) return network_->Begin(operation);
     phase_ = Phase::kAgree;
-    network_->BeginAgreement(operation);
+    network_->BeginAgreement(operation, AverageMayOverflow);
   }
 
   absl::StatusOr<Progress> Advance(Operation& operation) override {
@@ -66,7 +64,7 @@ class Hybrid final : public Backend {
         const Progress progress,
         CurrentBackend().Advance(phase_ == Phase::kAgree ? operation
                                                          : phase_operation_));
-    if (progress != Progress::kDone || phase_ == Phase::kLocalBroadcast) {
+    if (progress != Progress::kDone || phase_ >= Phase::kLocalBroadcast) {
       return progress;
     }
     BeginNextPhase(operation);
@@ -111,11 +109,14 @@ class Hybrid final : public Backend {
     kBetweenHosts,
     // Each delegate broadcasts the result to its host's ranks, over shm.
     kLocalBroadcast,
+    // In place of the last three, for an average whose sum might overflow: all
+    // ranks run the collective over Gloo.
+    kAmongAllRanks,
   };
 
   // Returns whether `operation` runs in phases. A small tensor does not, since
-  // it travels with the agreement. Nor does an average of float16: an average
-  // is held as a sum between phases, and float16 has too little range for that.
+  // it travels with the agreement. Nor does an average of float16, which has
+  // too little range for the partial sums of even ordinary values.
   static bool IsHierarchical(const Operation& operation) {
     const Signature& signature = operation.signature;
     return (signature.kind == OpKind::kAllReduce ||
@@ -127,13 +128,21 @@ class Hybrid final : public Backend {
 
   // Returns the backend that runs the current phase.
   Backend& CurrentBackend() const {
-    return phase_ == Phase::kAgree || phase_ == Phase::kBetweenHosts ? *network_
-                                                                     : *shm_;
+    return phase_ == Phase::kLocalReduce || phase_ == Phase::kLocalBroadcast
+               ? *shm_
+               : *network_;
   }
 
   // Starts the next phase in which this rank takes part, once the current one
   // is done.
   void BeginNextPhase(const Operation& operation) {
+    if (phase_ == Phase::kAgree && network_->any_flag_set()) {
+      phase_ = Phase::kAmongAllRanks;
+      phase_operation_ = operation;
+      std::vector<int> ranks(operation.ranks);
+      std::iota(ranks.begin(), ranks.end(), 0);
+      return network_->BeginAmong(phase_operation_, std::move(ranks));
+    }
     const Signature& signature = operation.signature;
     const bool reduces = Reduces(signature.kind);
     std::vector<int> delegates = hosts_.leaders;
@@ -153,7 +162,8 @@ class Hybrid final : public Backend {
     }
     if (phase_ == Phase::kBetweenHosts &&
         signature.op() == ReduceOp::kAverage) {
-      DivideByRanks(signature.dtype(), operation.tensor(), operation.ranks);
+      kernels::DivideSums(signature.dtype(), operation.tensor(),
+                          operation.ranks);
     }
     phase_ = Phase::kLocalBroadcast;
     SetPhaseOperation(operation, OpKind::kBroadcast, hosts_.local_ranks,

@@ -10,8 +10,8 @@ namespace tandem::c10d {
 // Returns a factory for the backend that suits several ranks on each of several
 // hosts. An allreduce or broadcast of more than 8 KiB goes through shared
 // memory within each host, and only one rank of each host sends it over the
-// network. All other operations, and an average of float16, run as on
-// GlooBackend.
+// network. All other operations run as on GlooBackend, and so does an average
+// of float16, or of values so large that their sum could overflow.
 BackendFactory HybridBackend(NetworkOptions network = {}, ShmOptions shm = {});
 
 }  // namespace tandem::c10d

@@ -96,7 +96,7 @@ std::optional<int> MessageMatcher::FindLostPeer() const {
 
 bool MessageMatcher::Write(int rank) {
   Peer& peer = peers_[rank];
-  const Transfer& send = *peer.sends.front().transfer;
+  const Transfer& send = *peer.sends[peer.finished_sends].transfer;
   auto& [header, header_bytes, payload_bytes] = peer.outgoing;
   const size_t before = header_bytes + payload_bytes;
   if (header.dtype_code == kNoHeader) {
@@ -112,8 +112,13 @@ bool MessageMatcher::Write(int rank) {
   if (payload_bytes < send.bytes.size()) {
     return header_bytes + payload_bytes != before;
   }
-  MarkDone(peer.sends.front());
-  peer.sends.pop_front();
+  MarkDone(peer.sends[peer.finished_sends++]);
+  // Removing them once they are half of all takes constant time for each.
+  if (2 * peer.finished_sends >= peer.sends.size()) {
+    peer.sends.erase(peer.sends.begin(),
+                     peer.sends.begin() + static_cast<ptrdiff_t>(std::exchange(
+                                              peer.finished_sends, 0)));
+  }
   peer.outgoing = {};
   return true;
 }

@@ -7,7 +7,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <deque>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -118,8 +117,12 @@ class MessageMatcher {
 
   // The state of the two links to and from one peer.
   struct Peer {
-    std::deque<PendingTransfer> sends;  // Unfinished, oldest first.
-    TransferProgress outgoing;          // Of the first of `sends`.
+    // The sends, oldest first. The first `finished_sends` are done and await
+    // removal, but never all are. A deque would allocate as it moves on, even
+    // with only one send pending.
+    std::vector<PendingTransfer> sends;
+    size_t finished_sends = 0;
+    TransferProgress outgoing;  // Of the oldest unfinished send.
 
     // How many of the unmatched receives name this peer.
     size_t unmatched_receives = 0;

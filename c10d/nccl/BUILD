@@ -22,11 +22,13 @@ tandem_library(
     srcs = [
         "library/calls.cc",
         "library/communicator.cc",
+        "library/integer_average.cc",
         "ordering/agreement.cc",
     ],
     hdrs = [
         "library/calls.h",
         "library/communicator.h",
+        "library/integer_average.h",
         "ordering/agreement.h",
         "ordering/launch_order.h",
     ],
@@ -35,6 +37,7 @@ tandem_library(
         "//c10d:backend",
         "//c10d:peers",
         "//core",
+        "//core:core_private",
         "//core/cuda",
         "//core/cuda:internals",
         "@com_google_absl//absl/functional:function_ref",

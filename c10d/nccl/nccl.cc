@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "tandem/allocator/caching_allocator.h"
 #include "tandem/c10d/nccl/library/calls.h"
 #include "tandem/c10d/nccl/library/communicator.h"
+#include "tandem/c10d/nccl/library/integer_average.h"
 #include "tandem/c10d/nccl/ordering/agreement.h"
 #include "tandem/c10d/nccl/ordering/launch_order.h"
 #include "tandem/c10d/net/failure_detector.h"
@@ -113,17 +115,29 @@ class Nccl final : public Backend {
  private:
   // Works towards putting `operation` on the stream. Returns kStalled while
   // another group's operation is ahead of it on the GPU or NCCL is still
-  // launching it, and then kQueued.
+  // launching it, and then kQueued. An average of integers takes two launches.
   absl::StatusOr<Progress> Launch(const Operation& operation) {
     if (!has_launched_) {
       has_launched_ = launch_order_.TryToStart(this, stream());
       if (!has_launched_) return Progress::kStalled;
+      if (nccl::IntegerAverage::IsNeededFor(operation)) {
+        TANDEM_ASSIGN_OR_RETURN(average_, nccl::IntegerAverage::Create(
+                                              operation, allocator_, stream()));
+      }
       TANDEM_RETURN_IF_ERROR(
-          nccl::Launch(operation, barrier_buffer_, *communicator_));
+          nccl::Launch(average_ ? average_->distribute() : operation,
+                       barrier_buffer_, *communicator_));
     }
     // Until NCCL is idle the kernel may not be on the stream.
     TANDEM_ASSIGN_OR_RETURN(const bool idle, communicator_->Poll());
     if (!idle) return Progress::kStalled;
+    if (average_ && !average_->has_averaged_rows()) {
+      TANDEM_RETURN_IF_ERROR(average_->AverageRows());
+      TANDEM_RETURN_IF_ERROR(
+          nccl::Launch(average_->collect(), barrier_buffer_, *communicator_));
+      return Progress::kMoved;
+    }
+    average_.reset();
     launch_order_.Finish(stream());
     launching_ = nullptr;
     return Progress::kQueued;
@@ -135,6 +149,9 @@ class Nccl final : public Backend {
   const Storage barrier_buffer_;
   const std::unique_ptr<FailureDetector> detector_;
   nccl::Agreement agreement_;
+  // The steps of launching_, if that is an average of integers. After a
+  // failure, its buffer must outlive the communicator.
+  std::optional<nccl::IntegerAverage> average_;
   const std::unique_ptr<nccl::Communicator> communicator_;
   // The operation that has begun but is not yet on the stream, if any.
   const Operation* launching_ = nullptr;
@@ -160,6 +177,7 @@ BackendFactory NcclBackend(int device, NetworkOptions network) {
                             allocator::CachingAllocator::Create(*gpu));
     TANDEM_ASSIGN_OR_RETURN(const Storage barrier_buffer,
                             allocator.Allocate(1, stream));
+    TANDEM_RETURN_IF_ERROR(nccl::IntegerAverage::LoadKernel(barrier_buffer));
     TANDEM_ASSIGN_OR_RETURN(const std::string address,
                             ChooseAddress(context, network));
     TANDEM_ASSIGN_OR_RETURN(auto detector,

@@ -76,3 +76,18 @@ tandem_test(
         "@com_google_googletest//:gtest_main",
     ],
 )
+
+# Counts the heap allocations and system calls of issuing an operation and waiting for it.
+tandem_test(
+    name = "fast_path_test",
+    srcs = ["fast_path_test.cc"],
+    tags = ["unsanitized"],
+    deps = [
+        ":shm",
+        "//c10d:process_group",
+        "//c10d/store",
+        "//tests/harness:matchers",
+        "@com_google_absl//absl/functional:function_ref",
+        "@com_google_googletest//:gtest_main",
+    ],
+)

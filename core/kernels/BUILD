@@ -9,6 +9,21 @@ config_setting(
     flag_values = {"@bazel_tools//tools/cpp:compiler": "clang"},
 )
 
+# The options with which the compiler vectorises plain loops.
+VECTORISE = [
+    "-ftree-vectorize",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    # Fused multiply-adds would make results depend on the instruction set.
+    "-ffp-contract=off",
+] + select({
+    ":clang": [],
+    "//conditions:default": [
+        "-fvect-cost-model=dynamic",
+        "-funswitch-loops",
+    ],
+})
+
 # Elementwise arithmetic and reductions, vectorised with Highway for each instruction set.
 tandem_library(
     name = "kernels",
@@ -21,19 +36,7 @@ tandem_library(
         "combine.h",
         "reduce.h",
     ],
-    copts = HIGHWAY_TARGETS + [
-        "-ftree-vectorize",
-        "-fno-math-errno",
-        "-fno-trapping-math",
-        # Fused multiply-adds would make results depend on the instruction set.
-        "-ffp-contract=off",
-    ] + select({
-        ":clang": [],
-        "//conditions:default": [
-            "-fvect-cost-model=dynamic",
-            "-funswitch-loops",
-        ],
-    }),
+    copts = HIGHWAY_TARGETS + VECTORISE,
     friends = ["//autograd:__subpackages__"],
     implementation_deps = [
         "//core:core_private",
@@ -56,11 +59,25 @@ tandem_library(
     ],
 )
 
+# The range check and the division of an average that the hybrid backend computes in stages.
+tandem_library(
+    name = "partial_sums",
+    srcs = ["cpu/partial_sums.cc"],
+    hdrs = ["cpu/partial_sums.h"],
+    copts = VECTORISE,
+    visibility = ["//c10d/hybrid:__pkg__"],
+    deps = [
+        "//core",
+        "@com_google_absl//absl/types:span",
+    ],
+)
+
 # Tests Combine, and runs the CPU kernels on every instruction set that this machine has.
 tandem_test(
     name = "kernels_test",
     srcs = [
         "combine/combine_test.cc",
+        "cpu/average_test.cc",
         "kernels_test.cc",
     ],
     deps = [

@@ -7,6 +7,7 @@ package(default_visibility = ["//tests:__subpackages__"])
 tandem_test_library(
     name = "conformance",
     srcs = [
+        "cases/averages.cc",
         "cases/behaviour.cc",
         "cases/failures.cc",
         "cases/results.cc",
@@ -58,6 +59,7 @@ tandem_library(
     testonly = True,
     srcs = ["reference.cc"],
     hdrs = ["reference.h"],
+    visibility = ["//:internal"],
     deps = [
         "//c10d:process_group",
         "//core",
@@ -70,6 +72,7 @@ tandem_test_library(
     deps = [
         ":suite",
         "//c10d",
+        "//tests/harness:simulated_hosts",
     ],
 )
 

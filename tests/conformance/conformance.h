@@ -78,6 +78,11 @@ struct BackendUnderTest {
   // Whether the backend's operations go through the store. If so, the cases
   // that kill or stop rank 0 do not let that rank host the store.
   bool needs_the_store = false;
+
+  // Whether a floating-point average divides each input by the number of ranks
+  // before it sums them, as NCCL's does. If so, the suite does not average
+  // subnormal values or a type's largest value, which that rounding can lose.
+  bool divides_before_summing = false;
 };
 
 // Returns the backends on which to run every case. Your test defines this

@@ -61,8 +61,8 @@ T ValueAt(int rank, int64_t index, ReduceOp op) {
   }
 }
 
-// Applies `op` to two elements. Integers wrap around. An average is summed
-// here, and divided by ReduceAt.
+// Applies `op` to two elements. Integers wrap around. A floating-point average
+// is summed here, and divided by ReduceAt.
 template <typename T>
 T Combine(ReduceOp op, T a, T b) {
   if constexpr (kIsFloat<T>) {
@@ -97,17 +97,21 @@ T Combine(ReduceOp op, T a, T b) {
 // Returns the reduction of element `index` over the inputs of all ranks.
 template <typename T>
 T ReduceAt(int ranks, int64_t index, ReduceOp op) {
+  if constexpr (!kIsFloat<T>) {
+    if (op == ReduceOp::kAverage) {
+      __int128 sum = 0;
+      for (int rank = 0; rank < ranks; ++rank) {
+        sum += +ValueAt<T>(rank, index, op);
+      }
+      return static_cast<T>(sum / ranks);
+    }
+  }
   T total = ValueAt<T>(0, index, op);
   for (int rank = 1; rank < ranks; ++rank) {
     total = Combine(op, total, ValueAt<T>(rank, index, op));
   }
-  if (op != ReduceOp::kAverage) return total;
-  if constexpr (kIsFloat<T>) {
-    return FromDouble<T>(ToDouble(total) / ranks);
-  } else {
-    return static_cast<T>(total /
-                          static_cast<std::common_type_t<T, int>>(ranks));
-  }
+  return op == ReduceOp::kAverage ? FromDouble<T>(ToDouble(total) / ranks)
+                                  : total;
 }
 
 // Appends to `bytes` the `count` elements from index `first` of the input of

@@ -82,6 +82,13 @@ Work MakeCombineWork(const CombineParams& params) {
   for (int i = 0; i < params.num_terms; ++i) {
     work.accessed_ranges.push_back(RangeOf(params.terms[i], params));
   }
+  if (params.averaged_rows > 0) {
+    const CombineParams::Operand& rows = params.terms[0];
+    work.accessed_ranges.push_back(
+        {AddressOf(rows, 0),
+         AddressOf(rows, params.averaged_rows * params.count) -
+             AddressOf(rows, 0)});
+  }
   work.run = [params] {
     GlobalMemory memory;
     // Go backwards, to expose code that relies on an order: a GPU promises

@@ -65,6 +65,15 @@ tandem_library(
     deps = ["//core/os"],
 )
 
+# The hybrid backend, with the ranks of one machine divided among simulated hosts.
+tandem_library(
+    name = "simulated_hosts",
+    testonly = True,
+    hdrs = ["hosts/simulated_hosts.h"],
+    visibility = ["//:internal"],
+    deps = ["//c10d/hybrid"],
+)
+
 # The DistributedTest fixture, which the macro tandem_distributed_test links.
 tandem_test_library(
     name = "distributed",

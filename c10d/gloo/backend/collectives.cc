@@ -43,7 +43,7 @@ Collectives::Collectives(Transport& transport, int rank, int ranks)
   }
 }
 
-absl::Status Collectives::Agree(const Operation& operation) {
+absl::Status Collectives::Agree(const Operation& operation, bool flag) {
   has_agreed_.store(false);
   const int ranks = operation.ranks;
   // Starting after this rank spreads the first messages over all.
@@ -54,6 +54,7 @@ absl::Status Collectives::Agree(const Operation& operation) {
     const size_t along = IsSmall(bytes) ? bytes.size() : 0;
     header.signature = operation.signature;
     header.bytes = bytes.size();
+    header.flag = flag ? 1 : 0;
     Copy(bytes.data(), {header.payload.data(), along});
     peers_[rank].sending =
         transport_.Send(rank, Slot::kHeader,
@@ -61,11 +62,13 @@ absl::Status Collectives::Agree(const Operation& operation) {
                          offsetof(Header, payload) + along});
   }
   signatures_[rank_] = operation.signature;
+  any_flag_set_ = flag;
   for (int rank = 0; rank < ranks; ++rank) {
     if (rank == rank_) continue;
     TANDEM_RETURN_IF_ERROR(Await(peers_[rank].receiving, rank));
     TANDEM_RETURN_IF_ERROR(Await(peers_[rank].sending, rank));
     signatures_[rank] = peers_[rank].incoming.signature;
+    any_flag_set_ |= peers_[rank].incoming.flag != 0;
   }
   TANDEM_RETURN_IF_ERROR(CheckAgreement(signatures_));
   has_agreed_.store(true);

@@ -31,8 +31,12 @@ class Collectives {
 
   Collectives(Transport& transport, int rank, int ranks);
 
-  // Exchanges the headers, and delivers the small payloads.
-  absl::Status Agree(const Operation& operation);
+  // Exchanges the headers, and delivers the small payloads. `flag` travels
+  // with the header, for the caller's own use.
+  absl::Status Agree(const Operation& operation, bool flag = false);
+
+  // Returns whether any rank set its flag in the latest Agree, which succeeded.
+  bool any_flag_set() const { return any_flag_set_; }
 
   // Delivers the rest. The operation's ranks are these of the transport's.
   absl::Status Complete(const Operation& operation,
@@ -45,6 +49,7 @@ class Collectives {
   struct Header {
     Signature signature;
     uint64_t bytes;  // That go to this receiver, here or later.
+    uint64_t flag;   // See Agree. Its size keeps the payload aligned.
     std::array<std::byte, kMaxSmallBytes> payload;
   };
 
@@ -84,6 +89,7 @@ class Collectives {
   std::vector<const void*> operands_;
   std::vector<std::byte> segments_;  // Where the peers' inputs arrive.
   Storage share_;                    // See RunInShares.
+  bool any_flag_set_ = false;
   std::atomic<int> awaited_peer_ = 0;
   std::atomic<bool> has_agreed_ = false;
 };

@@ -79,9 +79,12 @@ void Network::Begin(Operation& operation) {
   });
 }
 
-void Network::BeginAgreement(const Operation& operation) {
+void Network::BeginAgreement(const Operation& operation,
+                             bool (*flag)(const Operation&)) {
   detector_->SetLastCollective(operation.signature);
-  Run([this, &operation] { return collectives_->Agree(operation); });
+  Run([this, &operation, flag] {
+    return collectives_->Agree(operation, flag(operation));
+  });
 }
 
 void Network::BeginAmong(const Operation& operation, std::vector<int> ranks) {

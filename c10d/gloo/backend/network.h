@@ -48,9 +48,14 @@ class Network final : public Backend {
   void Close() override;
 
   // Begin's two halves for a collective: see Collectives. Each is then advanced
-  // as an operation is.
-  void BeginAgreement(const Operation& operation);
+  // as an operation is. `flag` runs on a thread of the backend, and gives the
+  // flag of Collectives::Agree.
+  void BeginAgreement(const Operation& operation,
+                      bool (*flag)(const Operation&));
   void BeginAmong(const Operation& operation, std::vector<int> ranks);
+
+  // Returns whether any rank set its flag in the agreement that is just done.
+  bool any_flag_set() const { return collectives_->any_flag_set(); }
 
  private:
   Network(std::unique_ptr<FailureDetector> detector, int rank);

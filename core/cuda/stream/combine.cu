@@ -5,6 +5,8 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <type_traits>
+
 #include "core/device/combine_kernel.h"
 
 namespace {
@@ -12,10 +14,12 @@ namespace {
 using tandem::internal::CombineParams;
 
 // Loads and stores elements of GPU memory for CombineAt, converting between an
-// operand's type and the type T of the arithmetic.
+// operand's type and the type T of the arithmetic. An integer T is the
+// operand's own type.
 struct GlobalMemory {
   template <typename T>
   __device__ T Load(const CombineParams::Operand& from, int64_t offset) const {
+    if (std::is_integral_v<T>) return static_cast<const T*>(from.data)[offset];
     switch (from.type) {
       case CombineParams::kFloat32:
         return static_cast<const float*>(from.data)[offset];
@@ -32,19 +36,23 @@ struct GlobalMemory {
   template <typename T>
   __device__ void Store(const CombineParams::Operand& to, int64_t offset,
                         T value) const {
-    switch (to.type) {
-      case CombineParams::kFloat32:
-        static_cast<float*>(to.data)[offset] = value;
-        break;
-      case CombineParams::kFloat64:
-        static_cast<double*>(to.data)[offset] = value;
-        break;
-      case CombineParams::kFloat16:
-        static_cast<__half*>(to.data)[offset] = __float2half_rn(value);
-        break;
-      default:
-        static_cast<__nv_bfloat16*>(to.data)[offset] =
-            __float2bfloat16_rn(value);
+    if constexpr (std::is_integral_v<T>) {
+      static_cast<T*>(to.data)[offset] = value;
+    } else {
+      switch (to.type) {
+        case CombineParams::kFloat32:
+          static_cast<float*>(to.data)[offset] = value;
+          break;
+        case CombineParams::kFloat64:
+          static_cast<double*>(to.data)[offset] = value;
+          break;
+        case CombineParams::kFloat16:
+          static_cast<__half*>(to.data)[offset] = __float2half_rn(value);
+          break;
+        default:
+          static_cast<__nv_bfloat16*>(to.data)[offset] =
+              __float2bfloat16_rn(value);
+      }
     }
   }
 };

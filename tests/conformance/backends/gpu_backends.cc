@@ -43,7 +43,8 @@ std::vector<BackendUnderTest> BackendsUnderTest() {
       {"ShmOnGpu", [](const Rank&) { return c10d::ShmBackend(); }, FirstGpu},
       {"GlooOnGpu", [](const Rank&) { return c10d::GlooBackend(); }, FirstGpu},
       {"Nccl", NcclOnOneGpu, FirstGpu, NcclLacks, /*has_one_order=*/true,
-       /*may_drop_nan=*/true, NcclRanks(1).environment}};
+       /*may_drop_nan=*/true, NcclRanks(1).environment,
+       /*needs_the_store=*/false, /*divides_before_summing=*/true}};
 }
 
 }  // namespace tandem::test
