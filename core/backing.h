@@ -25,8 +25,8 @@ struct SharedPiece {
 //
 // An allocator makes one call at a time to take or return memory. Such a call
 // may block; meanwhile the allocator still serves requests from its cache. A
-// call must not call back into the allocator, and a call that returns memory
-// must not throw. Destroying a backing returns all its memory.
+// call must not call back into the allocator or fork, and a call that returns
+// memory must not throw. Destroying a backing returns all its memory.
 class Backing {
  public:
   virtual ~Backing() = default;
@@ -43,6 +43,11 @@ class Backing {
       absl::FunctionRef<absl::Status(const SharedPiece&)> /*send*/) {
     return absl::UnimplementedError("this backing cannot share its memory");
   }
+
+  // Returns whether a child made by fork gets a copy of this backing's memory,
+  // instead of sharing it with its parent. If not, the allocator refuses to
+  // work in a child. The value must not change.
+  virtual bool is_copied_by_fork() const { return share_unit() == 0; }
 
   // Marks this backing as belonging to an allocator, and returns false if it
   // already did. An allocator calls this when it is created, so that no two use

@@ -7,6 +7,7 @@
 #include "absl/status/status.h"
 #include "tandem/core/deadline.h"
 #include "tandem/core/executor.h"
+#include "tandem/core/fork_stamp.h"
 #include "tandem/core/ref.h"
 
 namespace tandem {
@@ -23,6 +24,9 @@ namespace tandem::internal {
 // Work that a waiting thread can advance by itself, such as a collective or a
 // CUDA event, derives from this class and overrides the virtual methods. That
 // spares it the wake-up of another thread.
+//
+// In a child made by fork, the threads that would have finalised a pending
+// state do not exist. So the first use of such a state there makes it fail.
 //
 // Thread-safe.
 class FutureState : public RefCounted {
@@ -45,6 +49,17 @@ class FutureState : public RefCounted {
   // Makes the state final with `status`, wakes the waiters and runs the
   // callbacks. Call it only once, and hold a reference during the call.
   void Finalize(absl::Status status);
+
+  // Makes the state fail with InheritedError if it is pending and a child made
+  // by fork has inherited it. Returns whether it is inherited, and so final.
+  // The callbacks that the parent added never run. Await and AddCallback call
+  // this themselves; call it before Poll or OrderOnDevice.
+  bool FailIfInherited() {
+    if (!stamp_.inherited()) return false;
+    FailInChild();
+    return true;
+  }
+  static absl::Status InheritedError();
 
   // Advances the work as far as it goes without waiting.
   virtual void Poll() {}
@@ -70,11 +85,13 @@ class FutureState : public RefCounted {
   void Reset() { flags_.store(0, std::memory_order_relaxed); }
 
  private:
-  // The bits of `flags_`. The last two let Finalize skip the system call and
-  // the callback list when nobody needs them.
+  // The bits of `flags_`. kHasSleeper and kHasCallback let Finalize skip the
+  // system call and the callback list when nobody needs them. ClaimInChild sets
+  // kClaimed.
   static constexpr uint32_t kFinal = 1;
   static constexpr uint32_t kHasSleeper = 2;
   static constexpr uint32_t kHasCallback = 4;
+  static constexpr uint32_t kClaimed = 8;
 
   // A node in the list of callbacks.
   struct Callback {
@@ -85,7 +102,18 @@ class FutureState : public RefCounted {
   // Empties the list of callbacks and hands them to RunUserCode, oldest first.
   void RunCallbacks();
 
+  // Implements FailIfInherited for a state that is inherited.
+  void FailInChild();
+
+  // Sets the result, wakes the waiters and runs the callbacks.
+  void Publish(absl::Status status);
+
+  // Returns whether the caller is the first in this process to try to finalise
+  // an inherited state. FailInChild may race with the child's own promise.
+  bool ClaimInChild();
+
   std::atomic<uint32_t> flags_ = 0;
+  const ForkStamp stamp_;
   std::atomic<Callback*> callbacks_ = nullptr;  // Newest first.
   absl::Status status_;
 };

@@ -4,6 +4,7 @@
 #ifndef TANDEM_CORE_PROMISE_H_
 #define TANDEM_CORE_PROMISE_H_
 
+#include <memory>
 #include <optional>
 #include <type_traits>
 #include <utility>
@@ -79,6 +80,9 @@ void OrderStreamAfter(const Stream& stream, const Ref<FutureState>& state);
 // threads kept for the purpose, in no fixed order. They may block, and may wait
 // for other futures.
 //
+// In a child made by fork, a future that was pending at the fork fails with
+// FailedPrecondition when it is first waited for, polled or given a callback.
+//
 // A copyable, thread-safe handle. T is void or copyable.
 template <typename T>
 class Future {
@@ -117,7 +121,9 @@ class Future {
   // Returns whether the future is final, after advancing its work as far as
   // that goes without waiting.
   bool IsReady() const {
-    if (state_ && !state_->IsFinal()) state_->Poll();
+    if (state_ && !state_->IsFinal() && !state_->FailIfInherited()) {
+      state_->Poll();
+    }
     return !state_ || state_->IsFinal();
   }
 
@@ -173,7 +179,8 @@ class Future {
   }
 
   // These overloads of OnReady and Then run the callback on `executor`, which
-  // must outlive the callback.
+  // must outlive the callback. If the executor cannot get a thread, they act as
+  // the plain overloads would on a future that had failed with that error.
   template <typename F>
   auto OnReady(Executor& executor, F callback) const {
     return AttachOnExecutor(executor, [&](const Future& relay) {
@@ -231,14 +238,13 @@ class Future {
   // it runs on `executor` and never directly on the calling thread.
   template <typename F>
   auto AttachOnExecutor(Executor& executor, F attach) const {
-    Promise<T> relay;
-    auto future = attach(relay.future());
-    WhenFinal(
-        [&executor, relay = std::move(relay)](const Result<T>& result) mutable {
-          executor.Execute([relay = std::move(relay), result]() mutable {
-            relay.Set(result);
-          });
-        });
+    auto relay = std::make_shared<Promise<T>>();
+    auto future = attach(relay->future());
+    WhenFinal([&executor, relay = std::move(relay)](const Result<T>& result) {
+      Task task = [relay, result] { relay->Set(result); };
+      const absl::Status queued = executor.TryExecute(task);
+      if (!queued.ok()) relay->Set(queued);
+    });
     return future;
   }
 

@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "tandem_test")
+load("//tools/build:defs.bzl", "tandem_test", "tandem_test_library")
 
 # Tests of process groups whose ranks are real processes, and of the harness that starts them.
 tandem_test(
@@ -71,5 +71,32 @@ tandem_test(
         "@com_google_absl//absl/cleanup",
         "@com_google_absl//absl/strings",
         "@nlohmann_json//:json",
+    ],
+)
+
+# Runs a function in a child made by fork.
+tandem_test_library(
+    name = "fork_child",
+    hdrs = ["fork/child.h"],
+    deps = ["//tests/harness"],
+)
+
+# Tests of what a child made by fork inherits. The sanitizers' own locks and thread lists do not
+# survive a fork in a program with threads.
+tandem_test(
+    name = "fork_test",
+    srcs = [
+        "fork/local_test.cc",
+        "fork/ranks_test.cc",
+    ],
+    tags = ["unsanitized"],
+    deps = [
+        ":fork_child",
+        "//allocator",
+        "//autograd",
+        "//autograd/distributed",
+        "//c10d/rpc",
+        "//c10d/store",
+        "//tests/harness",
     ],
 )

@@ -21,6 +21,9 @@ class ABSL_LOCKABLE SpinLock {
   void lock() ABSL_EXCLUSIVE_LOCK_FUNCTION() {
     if (held_.exchange(true, std::memory_order_acquire)) LockSlowly();
   }
+  bool try_lock() ABSL_EXCLUSIVE_TRYLOCK_FUNCTION(true) {
+    return !held_.exchange(true, std::memory_order_acquire);
+  }
   void unlock() ABSL_UNLOCK_FUNCTION() {
     held_.store(false, std::memory_order_release);
   }

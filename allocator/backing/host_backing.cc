@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "tandem/allocator/backing/on_demand_backing.h"
+#include "tandem/core/fork/shared_resources.h"
 #include "tandem/core/status.h"
 #include "tandem/core/threading/mutex.h"
 
@@ -189,6 +190,15 @@ absl::StatusOr<std::shared_ptr<SharedBacking>> SharedBacking::Create(
                                          std::move(on_demand));
 }
 
+SharedBacking::SharedBacking(Fd file, Mapping mapping,
+                             std::unique_ptr<PagedBacking> on_demand)
+    : file_(std::move(file)),
+      mapping_(std::move(mapping)),
+      on_demand_(std::move(on_demand)) {
+  if (on_demand_ != nullptr) return;  // It lists the pages as it maps them.
+  SharedResources::AddMapping(mapping_.data(), mapping_.size(), fd(), 0);
+}
+
 absl::Status SharedBacking::Commit(size_t offset, size_t bytes) {
   if (on_demand_ != nullptr) {
     TANDEM_RETURN_IF_ERROR(on_demand_->Commit(offset, bytes));
@@ -213,6 +223,7 @@ void SharedBacking::Release(size_t offset, size_t bytes) {
 absl::Status SharedBacking::Detach(size_t offset, size_t bytes) {
   if (bytes == 0) return absl::OkStatus();
   has_detached_pages_ = true;
+  SharedResources::RemoveMapping(layout().base + offset, bytes);
   if (mmap(layout().base + offset, bytes, PROT_READ | PROT_WRITE,
            MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1,
            0) == MAP_FAILED) {

@@ -47,10 +47,7 @@ class SharedBacking final : public PagedBacking {
   // Takes a `mapping` of the whole file, or else a backing that maps its pages
   // `on_demand`.
   SharedBacking(Fd file, Mapping mapping,
-                std::unique_ptr<PagedBacking> on_demand)
-      : file_(std::move(file)),
-        mapping_(std::move(mapping)),
-        on_demand_(std::move(on_demand)) {}
+                std::unique_ptr<PagedBacking> on_demand);
 
   // Returns the file's descriptor, which the backing owns. An offset in the
   // file equals the offset from layout().base.
@@ -60,6 +57,7 @@ class SharedBacking final : public PagedBacking {
     if (on_demand_ != nullptr) return on_demand_->layout();
     return {mapping_.data(), mapping_.size(), kHostPageSize};
   }
+  bool is_copied_by_fork() const override { return false; }
   absl::Status Commit(size_t offset, size_t bytes) override;
   void Release(size_t offset, size_t bytes) override;
 

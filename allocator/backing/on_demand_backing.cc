@@ -13,6 +13,8 @@
 #include "tandem/allocator/address/ranges.h"
 #include "tandem/allocator/address/space.h"
 #include "tandem/allocator/backing/host_backing.h"
+#include "tandem/core/fork/fork.h"
+#include "tandem/core/fork/shared_resources.h"
 #include "tandem/core/os/memory.h"
 #include "tandem/core/status.h"
 #include "tandem/core/threading/mutex.h"
@@ -92,7 +94,7 @@ class UnusedAddresses {
 
   // How much is left alone at each end of the gap.
   const size_t margin_bytes_;
-  Mutex mutex_;
+  ForkSafeMutex mutex_;
   Ranges ranges_ ABSL_GUARDED_BY(mutex_);
 };
 
@@ -128,6 +130,8 @@ class OnDemandBacking final : public PagedBacking {
   void Release(size_t offset, size_t bytes) override {
     for (const PageTable::Run& run :
          mapped_.CommittedRunsWithin(base_ + offset, base_ + offset + bytes)) {
+      if (fd_ != -1)
+        SharedResources::RemoveMapping(ToPointer(run.begin), run.bytes);
       if (munmap(ToPointer(run.begin), run.bytes) == 0) {
         mapped_.SetCommitted(run, /*committed=*/false);
       } else {
@@ -150,6 +154,9 @@ class OnDemandBacking final : public PagedBacking {
     if (data == wanted) {
       // A core dump would fill in the holes of a memory file.
       madvise(data, run.bytes, is_private ? MADV_HUGEPAGE : MADV_DONTDUMP);
+      if (!is_private) {
+        SharedResources::AddMapping(wanted, run.bytes, fd_, run.begin - base_);
+      }
       return absl::OkStatus();
     }
     // Before Linux 4.17, a mapping whose addresses are taken goes elsewhere.

@@ -42,10 +42,14 @@ Cache::Cache(const Device& device, const Options& options)
       on_pressure_(options.on_pressure),
       for_graphs_(options.for_graphs),
       allocator_for_results_(options.allocator_for_results),
+      works_in_child_(!calls_driver_ && !options.check_streams &&
+                      options.backing->is_copied_by_fork()),
       checker_(options.check_streams ? std::make_shared<StreamChecker>(device)
                                      : nullptr),
       arena_(NewSpace(options, lock_), /*keeps_memory=*/options.for_graphs),
-      exporter_(*options.backing) {}
+      exporter_(*options.backing) {
+  if (works_in_child_) backing_mutex_across_fork_.emplace(backing_mutex_);
+}
 
 inline Cache::Block* Cache::NewBlock(Arena::Range* range, size_t bytes,
                                      uint64_t stream_id) {
@@ -91,6 +95,7 @@ inline Cache::Block* Cache::TakeCached(Request& request) {
 }
 
 absl::StatusOr<Storage> Cache::Allocate(size_t bytes, const Stream& stream) {
+  if (belongs_to_parent()) return ForkStamp::Error("the allocator's memory");
   if (calls_driver_ && HostFunctionScope::active()) {
     return FailedPrecondition(
         "Allocate: a host function on a GPU may not call it");
@@ -218,6 +223,7 @@ absl::StatusOr<Cache::Block*> Cache::TakeByReclaiming(Request& request) {
 }
 
 void Cache::Block::Destroy() {
+  if (cache_.belongs_to_parent()) return;
   // Freeing may call the GPU's driver, which a host function must not do, so
   // continue on another thread.
   if (HostFunctionScope::active()) return RunUserCode([this] { Destroy(); });
@@ -263,6 +269,7 @@ Stats Cache::stats() {
 }
 
 void Cache::Trim() {
+  if (belongs_to_parent()) return;
   // A host function must not call the GPU's driver, so trim on another thread.
   if (HostFunctionScope::active()) {
     return RunUserCode([self = Ref<Cache>::Share(this)] { self->Trim(); });
@@ -277,6 +284,7 @@ absl::Status Cache::CheckStreams() {
     return FailedPrecondition(
         "CheckStreams: the allocator was not made with check_streams");
   }
+  TANDEM_RETURN_IF_ERROR(stamp_.Check("the allocator's stream checker"));
   std::vector<Event> pending;
   {
     const SpinLockHolder holder(lock_);

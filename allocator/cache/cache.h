@@ -20,6 +20,7 @@
 #include "tandem/allocator/streams/stream_checker.h"
 #include "tandem/allocator/trace.h"
 #include "tandem/core/deadline.h"
+#include "tandem/core/fork/fork.h"
 #include "tandem/core/storage.h"
 #include "tandem/core/threading/mutex.h"
 
@@ -41,6 +42,9 @@ namespace tandem::allocator {
 // the backing, so frees and cached requests go on meanwhile, and the slowest
 // thing that they do under it is to poll an event. `backing_mutex_` is taken
 // before `lock_`, and lets one thread at a time grow or trim.
+//
+// In a child made by fork, a cache of private host memory goes on working. Any
+// other refuses requests, and ignores frees and Trim.
 class Cache final : public tandem::internal::AllocatorImpl {
  public:
   // `options` must come from internal::CompleteOptions.
@@ -52,6 +56,11 @@ class Cache final : public tandem::internal::AllocatorImpl {
   // Sets the allocator that serves capturing streams. Null removes it.
   void set_graph_pool(Ref<tandem::internal::AllocatorImpl> pool);
   Exporter& exporter() { return exporter_; }
+
+  // Returns whether this is a child made by fork that may not use the cache.
+  bool belongs_to_parent() const {
+    return !works_in_child_ && stamp_.inherited();
+  }
 
   // Each of these implements the CachingAllocator method of the same name.
   Stats stats();
@@ -122,6 +131,10 @@ class Cache final : public tandem::internal::AllocatorImpl {
     std::vector<Event> waits;
   };
 
+  void Destroy() override {
+    if (!belongs_to_parent()) delete this;
+  }
+
   // Returns the trace event, with no timestamp, for allocating or freeing
   // `block`.
   static TraceEvent EventFor(const Block& block, bool is_free);
@@ -167,11 +180,16 @@ class Cache final : public tandem::internal::AllocatorImpl {
   const std::function<void(size_t)> on_pressure_;
   const bool for_graphs_;
   const std::optional<Allocator> allocator_for_results_;
+  const bool works_in_child_;
+  const ForkStamp stamp_;
   // Null unless Options::check_streams is set.
   const std::shared_ptr<StreamChecker> checker_;
 
   Mutex backing_mutex_ ABSL_ACQUIRED_BEFORE(lock_);
+  // Set only if `works_in_child_`, so that fork never waits for a GPU.
+  std::optional<LockAcrossFork> backing_mutex_across_fork_;
   SpinLock lock_;
+  const LockAcrossFork lock_across_fork_{lock_};
   Arena arena_ ABSL_GUARDED_BY(lock_);
   // Every Block object, live or spare. A deque never moves its elements.
   std::deque<Block> blocks_ ABSL_GUARDED_BY(lock_);

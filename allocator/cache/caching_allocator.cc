@@ -48,6 +48,9 @@ Future<Offer> CachingAllocator::Export(const Storage& block) const {
   if (!exporter.can_share()) {
     return refuse("the allocator was not made with MemoryKind::kShareable");
   }
+  if (CacheOf(impl()).belongs_to_parent()) {
+    return Future<Offer>(ForkStamp::Error("the allocator's memory"));
+  }
   // Publish the offer only when the stream has finished its queued work. An
   // importer cannot wait for this stream, nor for the block's previous owner,
   // for which the stream may itself still be waiting.

@@ -10,6 +10,7 @@
 
 #include "absl/time/clock.h"
 #include "tandem/allocator/sharing/protocol.h"
+#include "tandem/core/fork/fork.h"
 #include "tandem/core/os/memory.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/os/unique_id.h"
@@ -233,9 +234,9 @@ absl::StatusOr<Offer> Exporter::Export(const Storage& block) {
   return Offer(std::shared_ptr<const std::string>(
       new std::string(absl::StrFormat("%s%s:%s", sharing::kHandlePrefix,
                                       server->id(), token)),
-      [server, token](const std::string* handle) {
+      [server, token, stamp = ForkStamp()](const std::string* handle) {
         delete handle;
-        server->Withdraw(token);
+        if (!stamp.inherited()) server->Withdraw(token);
       }));
 }
 

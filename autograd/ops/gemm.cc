@@ -1,5 +1,7 @@
 #include "tandem/autograd/ops/gemm.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 
 #include "oneapi/dnnl/dnnl.h"
@@ -10,6 +12,7 @@
 // Weak, so that they are null where oneDNN was built without OpenMP.
 extern "C" [[gnu::weak]] int omp_get_max_threads();
 extern "C" [[gnu::weak]] void omp_set_num_threads(int threads);
+extern "C" [[gnu::weak]] int omp_pause_resource_all(int kind);
 
 namespace tandem::autograd {
 namespace {
@@ -57,9 +60,23 @@ struct MatrixBatch {
   const int64_t column_stride;
 };
 
+// Makes every later fork first end the forking thread's OpenMP threads. In a
+// child, GNU OpenMP would otherwise wait for them for ever. Both processes
+// start new ones when they next need them.
+void EndOpenMpThreadsAtFork() {
+  static constinit pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, [] {
+    if (omp_pause_resource_all == nullptr) return;
+    constexpr int kPauseSoft = 1;  // OpenMP's omp_pause_soft.
+    pthread_atfork([] { omp_pause_resource_all(kPauseSoft); }, nullptr,
+                   nullptr);
+  });
+}
+
 // Computes matrix number `index` of out = a * b in float32, with oneDNN.
 absl::Status MultiplyFloats(const MatrixBatch& out, const MatrixBatch& a,
                             const MatrixBatch& b, int64_t index) {
+  EndOpenMpThreadsAtFork();
   const dnnl_status_t status = dnnl_sgemm(
       a.transposed(), b.transposed(), out.rows, out.columns, a.columns, 1,
       a.At<float>(index), a.leading_dimension(), b.At<float>(index),

@@ -21,20 +21,23 @@ namespace {
 // groups to close.
 constexpr absl::Duration kMaxCloseWait = absl::Seconds(5);
 
-// Returns the lock that delays the process's exit while groups are closing.
-// Each closing thread that no caller waits for holds it shared. An exit handler
-// takes it exclusively and never releases it, so that the peers see those
-// groups close and not die.
-std::shared_timed_mutex& ExitLock() {
-  static std::shared_timed_mutex& lock = []() -> std::shared_timed_mutex& {
+// Delays the process's exit while groups are closing. Each closing thread that
+// no caller waits for holds `lock` shared. An exit handler takes it exclusively
+// and never releases it, so that the peers see those groups close and not die.
+struct ExitDelay {
+  ExitDelay() {
+    // A child inherits its parent's handler, so this may run more than once.
     std::atexit([] {
-      (void)lock.try_lock_until(
+      ExitDelay& self = ProcessSingleton<ExitDelay>();
+      if (std::exchange(self.has_waited, true)) return;
+      (void)self.lock.try_lock_until(
           absl::ToChronoTime(absl::Now() + kMaxCloseWait));
     });
-    return *new std::shared_timed_mutex;
-  }();
-  return lock;
-}
+  }
+
+  std::shared_timed_mutex lock;
+  bool has_waited = false;
+};
 
 // Returns the path of the trace file for a group's flight records, or "" if
 // `folder` is empty. It creates the folder and checks that it is writable, so
@@ -110,7 +113,7 @@ ProcessGroup::State::Create(std::shared_ptr<Rendezvous> rendezvous,
                         .trace_path = std::move(trace_path)}));
   // Registers the exit handler, which must be in place before an exit can
   // begin.
-  ExitLock();
+  ProcessSingleton<ExitDelay>();
   return std::shared_ptr<State>(state.release(), CloseAndDelete);
 }
 
@@ -123,6 +126,9 @@ ProcessGroup::State::State(std::shared_ptr<Rendezvous> rendezvous,
       staging_(backend) {}
 
 Future<> ProcessGroup::State::Issue(const Request& request) {
+  if (stamp_.inherited()) {
+    return Future<>(Annotate(CheckNotInherited(), NameOf(request.kind)));
+  }
   Ref<Work> work = scheduler_->NewWork();
   PreparedCall& call = work->call();
   call.operation.rank = rank_;
@@ -152,6 +158,7 @@ Future<> ProcessGroup::State::Refuse(OpKind kind, const absl::Status& error,
 }
 
 absl::Status ProcessGroup::State::Close() {
+  TANDEM_RETURN_IF_ERROR(CheckNotInherited());
   scheduler_->Drain();
   std::call_once(close_once_, [&] {
     close_status_ = scheduler_->Close();
@@ -162,12 +169,14 @@ absl::Status ProcessGroup::State::Close() {
 }
 
 void ProcessGroup::State::CloseAndDelete(State* state) {
+  if (state->stamp_.inherited()) return;
   const bool waits = !OnLibraryThread();
   Promise<> promise;
   const Future<> deleted = promise.future();
   auto closer = StartThread(
       "tandem-close", [state, waits, promise = std::move(promise)]() mutable {
-        std::shared_lock delay_exit(ExitLock(), std::defer_lock);
+        std::shared_lock delay_exit(ProcessSingleton<ExitDelay>().lock,
+                                    std::defer_lock);
         if (!waits) delay_exit.lock();
         state->Close().IgnoreError();
         delete state;

@@ -15,6 +15,7 @@
 #include "tandem/c10d/schedule/request.h"
 #include "tandem/c10d/schedule/scheduler.h"
 #include "tandem/c10d/schedule/staging.h"
+#include "tandem/core/fork/fork.h"
 
 namespace tandem::c10d {
 
@@ -25,6 +26,8 @@ namespace tandem::c10d {
 // Form creates it, Issue is the path of every operation, and Close ends it.
 // When the last handle is dropped, CloseAndDelete closes it if the user has
 // not. FormSubgroup is defined in subgroup.cc, and Regroup in regroup.cc.
+//
+// A child made by fork may use only the accessors: see CheckNotInherited.
 //
 // Thread-safe.
 class ProcessGroup::State {
@@ -53,6 +56,10 @@ class ProcessGroup::State {
 
   // Implements ProcessGroup::Regroup.
   absl::StatusOr<ProcessGroup> Regroup(const RegroupOptions& options);
+
+  // Returns an error in a child made by fork. Every call that would reach the
+  // backend, the store or a lock must check this first.
+  absl::Status CheckNotInherited() const { return stamp_.Check("the group"); }
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -96,6 +103,7 @@ class ProcessGroup::State {
   const Settings settings_;
   const int rank_;
   const int size_;
+  const ForkStamp stamp_;
   Staging staging_;
   // Runs the callbacks and deleters that become due under the scheduler's lock.
   ThreadPool callbacks_{kMaxCallbackThreads};

@@ -56,6 +56,7 @@ std::string_view ProcessGroup::backend_name() const {
 }
 
 absl::StatusOr<absl::Span<const Member>> ProcessGroup::members() const {
+  TANDEM_RETURN_IF_ERROR(state_->CheckNotInherited());
   return state_->rendezvous().members();
 }
 
@@ -254,6 +255,7 @@ Future<> ProcessGroup::Batch(absl::Span<const PeerOp> operations,
 
 absl::StatusOr<ProcessGroup> ProcessGroup::Regroup(
     const RegroupOptions& options) const {
+  TANDEM_RETURN_IF_ERROR(Annotate(state_->CheckNotInherited(), "Regroup"));
   absl::StatusOr<ProcessGroup> group = state_->Regroup(options);
   TANDEM_RETURN_IF_ERROR(Annotate(group.status(), "Regroup"));
   return group;
@@ -268,10 +270,14 @@ uint64_t ProcessGroup::num_collectives() const {
 }
 
 FlightRecord ProcessGroup::flight_record() const {
+  if (absl::Status status = state_->CheckNotInherited(); !status.ok()) {
+    return {.self = state_->rendezvous().self(), .failure = std::move(status)};
+  }
   return state_->scheduler().flight_record();
 }
 
 void ProcessGroup::Abort(std::string_view reason) const {
+  if (!state_->CheckNotInherited().ok()) return;
   state_->scheduler().Abort(
       Blame(Cancelled("%s aborted: %s", state_->rendezvous().self().Describe(),
                       reason),

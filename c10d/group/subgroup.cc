@@ -68,6 +68,7 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::FormSubgroup(
 
 absl::StatusOr<std::optional<ProcessGroup>> ProcessGroup::Subgroup(
     absl::Span<const int> ranks, const SubgroupOptions& options) const {
+  TANDEM_RETURN_IF_ERROR(Annotate(state_->CheckNotInherited(), "Subgroup"));
   std::set<int> seen;
   for (const int member : ranks) {
     if (member < 0 || member >= size()) {
@@ -91,6 +92,7 @@ absl::StatusOr<std::optional<ProcessGroup>> ProcessGroup::Subgroup(
 
 absl::StatusOr<std::optional<ProcessGroup>> ProcessGroup::Split(
     std::optional<int> color, int key, const SubgroupOptions& options) const {
+  TANDEM_RETURN_IF_ERROR(Annotate(state_->CheckNotInherited(), "Split"));
   constexpr int64_t kNoColor = INT64_MAX;
   // Rank r's colour is at index 2r, and its key at 2r + 1.
   const auto choices =

@@ -5,6 +5,7 @@
 
 #include "tandem/c10d/store/client/name_lookup.h"
 #include "tandem/c10d/store/tcp_store_server.h"
+#include "tandem/core/fork/fork.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/status.h"
 #include "tandem/core/threading/mutex.h"
@@ -29,8 +30,7 @@ struct HostedStore::Registry {
 
 HostedStore::Registry& HostedStore::GetRegistry() {
   // Never destroyed, since groups may close after main has returned.
-  static Registry& registry = *new Registry;
-  return registry;
+  return ProcessSingleton<Registry>();
 }
 
 absl::StatusOr<std::unique_ptr<HostedStore>> HostedStore::Open(

@@ -5,6 +5,7 @@
 
 #include "tandem/c10d/schedule/spinner.h"
 #include "tandem/core/async/user_code.h"
+#include "tandem/core/fork/fork.h"
 #include "tandem/core/futex.h"
 #include "tandem/core/status.h"
 #include "tandem/core/threading/thread.h"
@@ -69,8 +70,9 @@ class ABSL_SCOPED_LOCKABLE Scheduler::PriorityLock {
 
 absl::StatusOr<std::shared_ptr<Scheduler>> Scheduler::Start(
     std::unique_ptr<Backend> backend, Options options) {
-  auto scheduler =
-      std::make_shared<Scheduler>(std::move(backend), std::move(options));
+  std::shared_ptr<Scheduler> scheduler(
+      new Scheduler(std::move(backend), std::move(options)),
+      DeleteUnlessInherited());
   TANDEM_ASSIGN_OR_RETURN(
       scheduler->helper_,
       StartThread(

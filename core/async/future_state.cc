@@ -3,6 +3,7 @@
 #include "tandem/core/future_state.h"
 
 #include <memory>
+#include <thread>
 #include <utility>
 
 #include "tandem/core/async/user_code.h"
@@ -11,7 +12,7 @@
 namespace tandem::internal {
 
 bool FutureState::Await(Deadline deadline) {
-  if (IsFinal()) return true;
+  if (IsFinal() || FailIfInherited()) return true;
   // If this thread is inside a callback, one that is queued behind it may be
   // what finalises this future.
   RunQueuedUserCode();
@@ -26,6 +27,7 @@ bool FutureState::Await(Deadline deadline) {
 }
 
 void FutureState::AddCallback(Task task) {
+  FailIfInherited();
   auto* callback = new Callback{std::move(task), callbacks_.load()};
   while (!callbacks_.compare_exchange_weak(callback->next, callback)) {
   }
@@ -39,6 +41,28 @@ void FutureState::AddCallback(Task task) {
 }
 
 void FutureState::Finalize(absl::Status status) {
+  if (!stamp_.inherited() || ClaimInChild()) Publish(std::move(status));
+}
+
+absl::Status FutureState::InheritedError() {
+  return ForkStamp::Error("work that was pending at the fork");
+}
+
+void FutureState::FailInChild() {
+  if (ClaimInChild()) {
+    // Leak the callbacks: even their destructors could act for the parent.
+    callbacks_.store(nullptr);
+    Publish(InheritedError());
+  }
+  // Another thread of the child may have the claim, and is about to publish.
+  while (!IsFinal()) std::this_thread::yield();
+}
+
+bool FutureState::ClaimInChild() {
+  return (flags_.fetch_or(kClaimed) & (kClaimed | kFinal)) == 0;
+}
+
+[[gnu::always_inline]] inline void FutureState::Publish(absl::Status status) {
   status_ = std::move(status);
   const uint32_t flags = flags_.exchange(kFinal);
   if ((flags & kHasSleeper) != 0) FutexWakeAll(flags_);

@@ -61,7 +61,8 @@ void internal::OrderStreamAfter(const Stream& stream,
                                 const Ref<FutureState>& state) {
   if (stream.is_cpu()) {
     state->Await(Deadline::Never());
-  } else if (!state->IsFinal() && !state->OrderOnDevice(stream)) {
+  } else if (!state->IsFinal() && !state->FailIfInherited() &&
+             !state->OrderOnDevice(stream)) {
     stream.impl()->Wait(state);
   }
 }

@@ -9,6 +9,7 @@
 #include "tandem/core/async/user_code.h"
 #include "tandem/core/device.h"
 #include "tandem/core/executor.h"
+#include "tandem/core/fork/fork.h"
 #include "tandem/core/threading/mutex.h"
 
 namespace tandem {
@@ -24,7 +25,7 @@ struct LastWork {
   explicit LastWork(uint64_t id) : stream_id(id) {}
 
   const uint64_t stream_id;
-  Mutex mutex;
+  ForkSafeMutex mutex;
   Future<> future ABSL_GUARDED_BY(mutex);
 };
 
@@ -44,6 +45,7 @@ class HostStream final : public internal::StreamImpl {
   Future<> Enqueue(HostFunction function) override {
     Promise<> promise;
     const MutexLock lock(last_work_->mutex);
+    if (HasLostWork()) return last_work_->future;
     last_work_->future = promise.future();
     // Queued work holds the stream, so dropping a handle never waits for it.
     thread_.Execute([self = Ref<HostStream>::Share(this),
@@ -71,7 +73,7 @@ class HostStream final : public internal::StreamImpl {
   Event Record() override {
     // An idle stream has already passed the event.
     if (const MutexLock lock(last_work_->mutex); last_work_->future.IsReady()) {
-      return {};
+      return HasLostWork() ? last_work_->future : Event();
     }
     return Enqueue(absl::OkStatus);
   }
@@ -88,12 +90,21 @@ class HostStream final : public internal::StreamImpl {
       return FailedPrecondition(
           "Synchronize: work on a stream cannot wait for that stream");
     }
-    Record().Wait().IgnoreError();
+    TANDEM_RETURN_IF_ERROR(Record().Wait());
     const MutexLock lock(mutex_);
     return std::exchange(first_error_, absl::OkStatus());
   }
 
  private:
+  // Returns whether this process is a child made by fork while the stream was
+  // busy. The child lacks the results of that work, so the stream takes no
+  // more.
+  bool HasLostWork() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(last_work_->mutex) {
+    const Future<>& last = last_work_->future;
+    return stamp_.inherited() && last.IsReady() &&
+           last.Wait() == internal::FutureState::InheritedError();
+  }
+
   // Runs one queued function on the stream's thread. Destroys the function, and
   // only then sets `promise` to its result.
   void Run(HostFunction function, Promise<>& promise) {
@@ -115,9 +126,10 @@ class HostStream final : public internal::StreamImpl {
   static inline thread_local const HostStream* running_on_this_thread_ =
       nullptr;
 
+  const ForkStamp stamp_;
   const std::shared_ptr<Executor> callbacks_;
   const std::shared_ptr<LastWork> last_work_ = std::make_shared<LastWork>(id());
-  Mutex mutex_;
+  ForkSafeMutex mutex_;
   // The first error of queued work since the last Synchronize.
   absl::Status first_error_ ABSL_GUARDED_BY(mutex_);
   ThreadPool thread_{1};
@@ -169,7 +181,7 @@ class HostStreamsDevice final : public internal::DeviceImpl {
 
   const std::shared_ptr<Executor> callbacks_ =
       std::make_shared<ThreadPool>(kMaxCallbackThreads);
-  Mutex mutex_;
+  ForkSafeMutex mutex_;
   std::vector<std::weak_ptr<LastWork>> last_work_by_stream_
       ABSL_GUARDED_BY(mutex_);
   const Ref<internal::StreamImpl> default_stream_ = AddStream();

@@ -6,12 +6,25 @@
 #include <array>
 #include <cerrno>
 
+#include "tandem/core/fork/shared_resources.h"
 #include "tandem/core/status.h"
 
 namespace tandem {
 
 Fd::~Fd() {
-  if (is_open()) close(fd_);
+  if (is_open()) SharedResources::RemoveDescriptor(fd_, /*close=*/true);
+}
+
+Fd Fd::Open(absl::FunctionRef<int()> open) {
+  Fd opened;
+  opened.fd_ = SharedResources::OpenDescriptor(open);
+  return opened;
+}
+
+int Fd::release() {
+  if (!is_open()) return -1;
+  SharedResources::RemoveDescriptor(fd_, /*close=*/false);
+  return std::exchange(fd_, -1);
 }
 
 absl::StatusOr<Fd> Fd::FromCall(int result, std::string_view what) {

@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <fstream>
 
+#include "tandem/core/fork/shared_resources.h"
 #include "tandem/core/status.h"
 
 namespace tandem {
@@ -111,8 +112,15 @@ absl::Status Mapping::Overlay(size_t offset, int fd, size_t file_offset,
   return absl::OkStatus();
 }
 
+void Mapping::MakePrivateInChild(Fd file) {
+  file_ = std::move(file);
+  SharedResources::AddMapping(data_, size_, file_.get(), /*file_offset=*/0);
+}
+
 Mapping::~Mapping() {
-  if (data_ != nullptr) munmap(data_, size_);
+  if (data_ == nullptr) return;
+  SharedResources::RemoveMapping(data_, size_);
+  munmap(data_, size_);
 }
 
 }  // namespace tandem

@@ -50,10 +50,12 @@ class Mapping {
   Mapping() = default;
   Mapping(Mapping&& other) noexcept
       : data_(std::exchange(other.data_, nullptr)),
-        size_(std::exchange(other.size_, 0)) {}
+        size_(std::exchange(other.size_, 0)),
+        file_(std::move(other.file_)) {}
   Mapping& operator=(Mapping other) noexcept {
     std::swap(data_, other.data_);
     std::swap(size_, other.size_);
+    std::swap(file_, other.file_);
     return *this;
   }
   ~Mapping();
@@ -67,12 +69,17 @@ class Mapping {
   absl::Status Overlay(size_t offset, int fd, size_t file_offset,
                        size_t bytes) const;
 
+  // Keeps the writes of a child made by fork from reaching this mapping, which
+  // OfFile must have made from `file`. The child needs the file open for that.
+  void MakePrivateInChild(Fd file);
+
  private:
   Mapping(void* data, size_t size)
       : data_(static_cast<std::byte*>(data)), size_(size) {}
 
   std::byte* data_ = nullptr;
   size_t size_ = 0;
+  Fd file_;  // Set by MakePrivateInChild.
 };
 
 }  // namespace tandem

@@ -15,6 +15,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
+#include "tandem/core/os/socket.h"
 #include "tandem/core/status.h"
 
 namespace tandem {
@@ -60,7 +61,7 @@ absl::StatusOr<Fd> OpenSocket(const std::string& address, const char* port,
   }
   const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found,
                                                                  freeaddrinfo);
-  Fd opened(socket(found->ai_family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  Fd opened = NewSocket(found->ai_family, type);
   if (opened.is_open() &&
       bind_or_connect(opened.get(), found->ai_addr, found->ai_addrlen) == 0) {
     return opened;
@@ -82,8 +83,7 @@ absl::StatusOr<TcpListener> ListenTcp(const std::string& address) {
 absl::StatusOr<Fd> AcceptTcp(const Fd& listener, Deadline deadline) {
   while (true) {
     TANDEM_RETURN_IF_ERROR(AwaitReady(listener.get(), POLLIN, deadline));
-    Fd peer(accept4(listener.get(), nullptr, nullptr,
-                    SOCK_NONBLOCK | SOCK_CLOEXEC));
+    Fd peer = TryAccept(listener);
     if (peer.is_open()) {
       const int on = 1;
       setsockopt(peer.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));

@@ -14,6 +14,7 @@
 #include <cstring>
 #include <string_view>
 
+#include "tandem/core/fork/fork.h"
 #include "tandem/core/status.h"
 
 namespace tandem {
@@ -148,7 +149,7 @@ absl::StatusOr<Process> Process::Spawn(const Options& options) {
   const Fd error_pipe(ends[0]);
   Fd child_error_pipe(ends[1]);
   const pid_t parent = getpid();
-  const pid_t pid = fork();
+  const pid_t pid = ForkToExec();
   if (pid < 0) return SystemError("fork");
   if (pid == 0) {
     ExecInChild(parent, descriptors, child_error_pipe.get(), argv.data(),

@@ -23,7 +23,7 @@
 namespace tandem {
 namespace {
 
-constexpr int kSocketType = SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
+constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 using AddressList = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
@@ -115,8 +115,8 @@ absl::StatusOr<Fd> OpenLocalSocket(std::string_view name,
   name.copy(address.sun_path + 1, name.size());
   const auto length =
       static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + name.size());
-  TANDEM_ASSIGN_OR_RETURN(
-      Fd local, Fd::FromCall(socket(AF_UNIX, kSocketType, 0), "socket"));
+  Fd local = NewSocket(AF_UNIX, SOCK_STREAM);
+  if (!local.is_open()) return SystemError("socket");
   if (bind_or_connect(local.get(), reinterpret_cast<const sockaddr*>(&address),
                       length) != 0) {
     return SystemError(absl::StrFormat("local socket %s", name));
@@ -145,6 +145,15 @@ struct FdMessage {
 };
 
 }  // namespace
+
+Fd NewSocket(int family, int type) {
+  return Fd::Open([&] { return socket(family, type | kSocketFlags, 0); });
+}
+
+Fd TryAccept(const Fd& listener) {
+  return Fd::Open(
+      [&] { return accept4(listener.get(), nullptr, nullptr, kSocketFlags); });
+}
 
 std::string HostPort(std::string_view host, int port) {
   const std::string name = NormalizeHost(host).value_or(std::string(host));
@@ -180,9 +189,8 @@ absl::StatusOr<Fd> ConnectTcp(const std::string& address, int port,
                               Deadline deadline) {
   TANDEM_ASSIGN_OR_RETURN(const AddressList target,
                           LookUp(address, port, AI_NUMERICHOST));
-  TANDEM_ASSIGN_OR_RETURN(
-      Fd tcp,
-      Fd::FromCall(socket(target->ai_family, kSocketType, 0), "socket"));
+  Fd tcp = NewSocket(target->ai_family, SOCK_STREAM);
+  if (!tcp.is_open()) return SystemError("socket");
   const int on = 1;
   setsockopt(tcp.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
   // Without this, a socket that has connected to itself could keep the server
@@ -209,8 +217,7 @@ absl::StatusOr<Fd> ListenLocal(std::string_view name) {
 absl::StatusOr<Fd> AcceptLocal(const Fd& listener, Deadline deadline) {
   while (true) {
     TANDEM_RETURN_IF_ERROR(AwaitReady(listener.get(), POLLIN, deadline));
-    Fd peer(accept4(listener.get(), nullptr, nullptr,
-                    SOCK_NONBLOCK | SOCK_CLOEXEC));
+    Fd peer = TryAccept(listener);
     if (peer.is_open()) {
       if (PeerIsSameUser(peer)) return peer;
     } else if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {

@@ -17,6 +17,11 @@
 
 namespace tandem {
 
+// NewSocket and TryAccept call socket and accept for a socket that does not
+// block and is closed on exec. On failure the result is not open: see errno.
+Fd NewSocket(int family, int type);
+Fd TryAccept(const Fd& listener);
+
 // Formats an address like "host:80" or "[::1]:80".
 std::string HostPort(std::string_view host, int port);
 

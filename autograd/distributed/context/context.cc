@@ -21,7 +21,10 @@ absl::StatusOr<Context> Context::Current() {
 
 uint64_t Context::id() const { return state_->id(); }
 
-absl::Status Context::status() const { return state_->status(); }
+absl::Status Context::status() const {
+  TANDEM_RETURN_IF_ERROR(state_->registry().CheckNotInherited());
+  return state_->status();
+}
 
 Context::Scope Context::Enter() const { return Scope(state_); }
 
@@ -33,6 +36,7 @@ absl::Status Context::Backward(const Variable& loss,
 
 absl::StatusOr<Tensor> Context::grad(const Variable& parameter) const {
   TANDEM_RETURN_IF_ERROR(Annotate(CheckParameters({parameter}), "grad"));
+  TANDEM_RETURN_IF_ERROR(state_->registry().CheckNotInherited());
   return state_->GradientOf(*VariableAccess::LeafOf(parameter));
 }
 

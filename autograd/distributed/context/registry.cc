@@ -16,7 +16,7 @@ absl::Status Released() { return Cancelled("the context has been released"); }
 
 absl::StatusOr<std::shared_ptr<Registry>> Registry::Create(
     rpc::Agent& agent, absl::Duration lease) {
-  auto self = std::make_shared<Registry>(agent);
+  std::shared_ptr<Registry> self(new Registry(agent), DeleteUnlessInherited());
   TANDEM_RETURN_IF_ERROR(
       rpc::internal::ClientAccess::AgentOf(agent).SetExtension(
           {.find_baggage =
@@ -95,6 +95,10 @@ absl::Status Registry::RegisterHandlers(rpc::Agent& agent) {
 
 std::shared_ptr<ContextState> Registry::NewContext() {
   auto state = std::make_shared<ContextState>(NewId(), shared_from_this());
+  if (stamp_.inherited()) {
+    state->End(CheckNotInherited());
+    return state;
+  }
   if (!rpc::internal::ClientAccess::AgentOf(client_).is_serving()) {
     state->End(FailedPrecondition(
         "the context's agent has not been started, or has shut down"));
@@ -138,6 +142,7 @@ void Registry::OnJoin(Id context, int worker) {
 }
 
 void Registry::Release(Id context) {
+  if (stamp_.inherited()) return;
   decltype(contexts_)::node_type entry;
   {
     const MutexLock lock(mutex_);
@@ -158,6 +163,7 @@ void Registry::Release(Id context) {
 }
 
 size_t Registry::num_contexts() const {
+  if (stamp_.inherited()) return 0;
   const MutexLock lock(mutex_);
   return std::ranges::count_if(contexts_, [](const auto& entry) {
     return entry.second.state->status().ok();

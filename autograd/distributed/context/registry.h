@@ -14,6 +14,7 @@
 #include "tandem/autograd/distributed/pass/worker_pass.h"
 #include "tandem/c10d/event_count.h"
 #include "tandem/c10d/rpc/agent.h"
+#include "tandem/core/fork/fork.h"
 
 namespace tandem::autograd::distributed {
 
@@ -48,6 +49,11 @@ class Registry : public std::enable_shared_from_this<Registry> {
   explicit Registry(rpc::Client client) : client_(std::move(client)) {}
 
   const rpc::Client& client() const { return client_; }
+
+  // Returns an error in a child made by fork, which has no contexts.
+  absl::Status CheckNotInherited() const {
+    return stamp_.Check("the context's agent");
+  }
 
   // Returns a fresh id for a context, a pass or a send.
   Id NewId() { return MakeId(client_.rank(), ++last_serial_); }
@@ -127,6 +133,7 @@ class Registry : public std::enable_shared_from_this<Registry> {
   void FailWorkerPasses(absl::FunctionRef<bool(const WorkerPass&)> is_affected,
                         const absl::Status& error);
 
+  const ForkStamp stamp_;
   const rpc::Client client_;
   std::atomic<uint64_t> last_serial_ = 0;
   c10d::EventCount freed_;  // Notified when a context ends.

@@ -146,6 +146,7 @@ absl::Status Context::Backward(absl::Span<const Output> outputs,
   if (outputs.empty()) return InvalidArgument("Backward: there is no output");
   const Deadline deadline = Deadline::After(options.timeout);
   Registry& registry = state_->registry();
+  TANDEM_RETURN_IF_ERROR(registry.CheckNotInherited());
   const std::shared_ptr<WorkerPass> worker_pass =
       registry.OpenWorkerPass(registry.NewId(), state_);
   if (const absl::Status marked =

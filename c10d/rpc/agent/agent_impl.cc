@@ -16,7 +16,8 @@ absl::StatusOr<std::shared_ptr<AgentImpl>> AgentImpl::Create(
     Mesh mesh, const AgentOptions& options) {
   TANDEM_ASSIGN_OR_RETURN(const Allocator heap,
                           allocator::CachingAllocator::Create(Device::Cpu()));
-  auto agent = std::make_shared<AgentImpl>(mesh, options, heap);
+  std::shared_ptr<AgentImpl> agent(new AgentImpl(mesh, options, heap),
+                                   DeleteUnlessInherited());
   TANDEM_RETURN_IF_ERROR(
       agent->Register(kFetch, ServeFetch, {.is_urgent = true}));
   TANDEM_RETURN_IF_ERROR(
@@ -54,6 +55,7 @@ void AgentImpl::CallbackExecutor::Execute(Task task) {
 bool AgentImpl::CallbackExecutor::IsInTask() { return is_in_task; }
 
 absl::Status AgentImpl::SetExtension(Extension extension) {
+  TANDEM_RETURN_IF_ERROR(CheckNotInherited());
   const MutexLock lock(mutex_);
   if (extension_ != nullptr || is_started_) {
     return FailedPrecondition(

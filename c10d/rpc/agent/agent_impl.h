@@ -18,6 +18,7 @@
 #include "tandem/c10d/rpc/agent/reference_counter.h"
 #include "tandem/c10d/rpc/router.h"
 #include "tandem/c10d/rpc/transport/network.h"
+#include "tandem/core/fork/fork.h"
 
 namespace tandem::c10d::rpc::internal {
 
@@ -47,6 +48,9 @@ namespace tandem::c10d::rpc::internal {
 // Thread-safe. `mutex_` guards the calls, the requests and the state of the
 // peers, and is never held while user code runs.
 //
+// In a child made by fork, each method of AgentInterface returns before it
+// takes a lock, with an error if it can.
+//
 // The methods are defined in agent_impl.cc (sending and receiving), calling.cc,
 // serving.cc and shutdown.cc.
 class AgentImpl final : public AgentInterface,
@@ -70,10 +74,11 @@ class AgentImpl final : public AgentInterface,
   absl::Status Register(std::string_view name, Handler handler,
                         const HandlerOptions& options) override;
   std::shared_ptr<RemoteReference> Keep(OwnedValue owned) override {
+    if (stamp_.inherited()) return nullptr;
     return reference_counter_.Keep(std::move(owned), weak_from_this());
   }
   void Release(const RemoteReference& reference) override {
-    reference_counter_.Release(reference);
+    if (!stamp_.inherited()) reference_counter_.Release(reference);
   }
   void Start() override;
   bool is_serving() override;
@@ -197,6 +202,9 @@ class AgentImpl final : public AgentInterface,
   // means that AwaitQuiescence succeeded.
   void End(bool is_orderly);
 
+  absl::Status CheckNotInherited() const { return stamp_.Check("the agent"); }
+
+  const ForkStamp stamp_;
   const int rank_;
   const std::vector<std::string> names_;  // By rank.
   const std::vector<Member> members_;     // By rank; for error messages.

@@ -52,6 +52,7 @@ absl::Status AgentImpl::TryCall(const CallOptions& options,
                                 std::string_view signature,
                                 PayloadWriter write_payload,
                                 PendingCall& call) {
+  TANDEM_RETURN_IF_ERROR(CheckNotInherited());
   const int to = call.to;
   if (options.stop.stop_requested()) return Cancelled("the call was cancelled");
   // Bound the send queue. A stopped peer reads nothing, and requests stay
@@ -97,7 +98,8 @@ absl::Status AgentImpl::TryCall(const CallOptions& options,
   // once.
   auto on_stop = std::make_unique<std::stop_callback<std::function<void()>>>(
       options.stop, [weak = weak_from_this(), id] {
-        if (const auto self = weak.lock()) {
+        const auto self = weak.lock();
+        if (self != nullptr && !self->stamp_.inherited()) {
           const tandem::internal::DeferUserCode defer(self->callbacks_);
           self->Complete(id, Cancelled("the call was cancelled"),
                          /*tells_callee=*/true);

@@ -56,7 +56,7 @@ class AgentImpl::IncomingCallImpl final : public IncomingCall {
   }
 
   void Reply(PayloadWriter write_payload) override {
-    if (id_ == 0 || is_answered_.exchange(true)) return;
+    if (!ClaimAnswer()) return;
     absl::StatusOr<Message> reply = agent_->BuildMessage(
         request_.caller, /*is_reply=*/true, reader_.baggage(), write_payload);
     if (!reply.ok()) return SendError(reply.status());
@@ -64,7 +64,7 @@ class AgentImpl::IncomingCallImpl final : public IncomingCall {
   }
 
   void Fail(const absl::Status& error) override {
-    if (id_ != 0 && !is_answered_.exchange(true)) SendError(error);
+    if (ClaimAnswer()) SendError(error);
   }
 
   // Runs `handler` with the request's baggage in scope, unless the caller has
@@ -90,8 +90,16 @@ class AgentImpl::IncomingCallImpl final : public IncomingCall {
   }
 
  private:
+  // Returns true to the first caller, if an answer is wanted. A child made by
+  // fork leaves the answer to its parent.
+  bool ClaimAnswer() {
+    return id_ != 0 && !agent_->stamp_.inherited() &&
+           !is_answered_.exchange(true);
+  }
+
   // Stops counting this request as being served. Only the first call counts.
   void CountAsFinished() {
+    if (agent_->stamp_.inherited()) return;
     const MutexLock lock(agent_->mutex_);
     if (std::exchange(is_finished_, true)) return;
     agent_->stop_sources_.erase({request_.caller, id_});
@@ -131,6 +139,7 @@ bool AgentImpl::IsInHandler() { return is_in_handler; }
 
 absl::Status AgentImpl::Register(std::string_view name, Handler handler,
                                  const HandlerOptions& options) {
+  TANDEM_RETURN_IF_ERROR(CheckNotInherited());
   auto registered =
       std::make_shared<const RegisteredHandler>(std::move(handler), options);
   const MutexLock lock(mutex_);
@@ -143,6 +152,7 @@ absl::Status AgentImpl::Register(std::string_view name, Handler handler,
 }
 
 void AgentImpl::Start() {
+  if (stamp_.inherited()) return;
   std::vector<std::shared_ptr<IncomingCallImpl>> early;
   {
     const MutexLock lock(mutex_);
@@ -155,6 +165,7 @@ void AgentImpl::Start() {
 }
 
 bool AgentImpl::is_serving() {
+  if (stamp_.inherited()) return false;
   const MutexLock lock(mutex_);
   return is_started_ && !has_ended_;
 }

@@ -43,6 +43,7 @@ bool AgentImpl::WaitUntil(Deadline deadline,
 }
 
 absl::Status AgentImpl::Shutdown(absl::Duration timeout) {
+  TANDEM_RETURN_IF_ERROR(Annotate(CheckNotInherited(), "Shutdown"));
   if (IsInHandler() || CallbackExecutor::IsInTask()) {
     return FailedPrecondition(
         "Shutdown: a handler or callback cannot wait for itself; use "
@@ -125,6 +126,7 @@ absl::Status AgentImpl::AwaitQuiescence(absl::Duration timeout)
 }
 
 void AgentImpl::End(bool is_orderly) {
+  if (stamp_.inherited()) return;
   // These are destroyed last, outside the lock. The handlers must be dropped
   // because they may hold this agent's Client, which would be a reference
   // cycle.
@@ -174,6 +176,7 @@ void AgentImpl::End(bool is_orderly) {
 // Tasks share ownership of the agent. Without this wait, a pool thread could be
 // destroying the agent while the process exits.
 void AgentImpl::JoinThreads() {
+  if (stamp_.inherited()) return;
   handler_pool_.Join();  // First, since a handler may cause callbacks.
   callbacks_.Join();
 }

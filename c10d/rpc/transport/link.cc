@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "tandem/allocator/caching_allocator.h"
+#include "tandem/core/fork/fork.h"
 
 namespace tandem::c10d::rpc::internal {
 namespace {
@@ -41,6 +42,7 @@ class Link::Pool final : public PagedBacking {
       : file_(std::move(file)) {}
 
   Layout layout() const override { return file_->layout(); }
+  bool is_copied_by_fork() const override { return false; }
   absl::Status Commit(size_t offset, size_t bytes) override {
     return file_->Commit(offset, bytes);
   }
@@ -203,7 +205,8 @@ absl::Status Link::DeliverFrame(
     // Runs when the blob's last user drops it. It holds the mapping, so that a
     // received tensor can outlive the link.
     auto send_free_blob = [link = weak_from_this(), mapping = peers_pool_,
-                           entry] {
+                           entry, stamp = ForkStamp()] {
+      if (stamp.inherited()) return;
       if (const auto self = link.lock()) {
         self->Send({Kind::kFreeBlob, entry.offset});
       }

@@ -69,10 +69,11 @@ absl::Status ExchangePools(Mesh& mesh, Deadline deadline) {
   for (size_t peer = 0; peer < mesh.connections.size(); ++peer) {
     Connection& connection = mesh.connections[peer];
     if (!connection.socket.is_open()) continue;
-    const absl::StatusOr<Fd> file = ReceiveFd(connection.socket, deadline);
+    absl::StatusOr<Fd> file = ReceiveFd(connection.socket, deadline);
     TANDEM_RETURN_IF_ERROR(
         Annotate(file.status(), mesh.members[peer].Describe()));
     TANDEM_ASSIGN_OR_RETURN(Mapping pool, Mapping::OfFile(file->get()));
+    pool.MakePrivateInChild(*std::move(file));
     connection.peers_pool = std::make_shared<Mapping>(std::move(pool));
   }
   return absl::OkStatus();

@@ -52,9 +52,17 @@ absl::Status ConnectionPool::WithConnection(
 
 void ConnectionPool::Close() {
   const MutexLock lock(mutex_);
+  ResetIfInherited();
   closed_ = true;
   idle_.clear();
   for (StoreConnection* connection : in_use_) connection->Interrupt();
+}
+
+void ConnectionPool::ResetIfInherited() {
+  if (!stamp_.inherited()) return;
+  stamp_ = {};
+  idle_.clear();
+  in_use_.clear();
 }
 
 absl::Status ConnectionPool::CheckOpen() {
@@ -67,6 +75,7 @@ absl::StatusOr<std::unique_ptr<StoreConnection>> ConnectionPool::Acquire(
   {
     const MutexLock lock(mutex_);
     if (closed_) return ClosedError();
+    ResetIfInherited();
     if (!idle_.empty()) {
       std::unique_ptr<StoreConnection> connection = std::move(idle_.back());
       idle_.pop_back();

@@ -11,13 +11,15 @@
 #include "absl/status/statusor.h"
 #include "tandem/c10d/store/client/connection.h"
 #include "tandem/core/deadline.h"
+#include "tandem/core/fork/fork.h"
 #include "tandem/core/threading/mutex.h"
 
 namespace tandem::c10d {
 
 // The connections of one store client. The protocol allows only one pending
 // wait on a connection, so every call in progress has a connection to itself.
-// Connections are opened on demand, and reused after a call that succeeds.
+// Connections are opened on demand, and reused after a call that succeeds. A
+// child made by fork opens its own.
 //
 // Thread-safe. The mutex is not held while a connection is opened or used.
 class ConnectionPool {
@@ -53,13 +55,18 @@ class ConnectionPool {
   void set_server_lacks_barrier() { server_lacks_barrier_.store(true); }
 
  private:
+  // In a child made by fork, drops the parent's connections.
+  void ResetIfInherited() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   // Takes an idle connection, or else opens one and makes its handshake.
   absl::StatusOr<std::unique_ptr<StoreConnection>> Acquire(Deadline deadline);
 
   const Connect connect_;
   std::atomic<bool> server_lacks_barrier_ = false;
 
-  Mutex mutex_;
+  ForkSafeMutex mutex_;
+  // The process that opened the connections below.
+  ForkStamp stamp_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::unique_ptr<StoreConnection>> idle_ ABSL_GUARDED_BY(mutex_);
   // Owned by the calls that are using them. Listed so that Close can interrupt
   // them.

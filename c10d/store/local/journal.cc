@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <filesystem>
 
 #include "absl/time/clock.h"
 #include "tandem/core/os/memory.h"
@@ -83,7 +84,11 @@ absl::StatusOr<std::unique_ptr<Journal>> Journal::Open(const std::string& path,
       Fd file,
       Fd::FromCall(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600),
                    "open"));
-  std::unique_ptr<Journal> journal(new Journal(std::move(file)));
+  struct stat identity = {};
+  if (fstat(file.get(), &identity) != 0) return SystemError("fstat");
+  std::error_code ignored;
+  std::unique_ptr<Journal> journal(new Journal(
+      std::filesystem::absolute(path, ignored), std::move(file), identity));
   TANDEM_RETURN_IF_ERROR(
       RetryUntilLocked(deadline, [&] { return journal->TryLock(); }));
   const absl::Status status = journal->AddUser(reset_abandoned);
@@ -106,7 +111,25 @@ absl::Status Journal::RetryUntilLocked(
   }
 }
 
+absl::Status Journal::Reopen() {
+  TANDEM_ASSIGN_OR_RETURN(Fd file,
+                          Fd::FromCall(open(path_.c_str(), O_RDWR | O_CLOEXEC),
+                                       "opening the file again after fork"));
+  struct stat found = {};
+  if (fstat(file.get(), &found) != 0) return SystemError("fstat");
+  if (found.st_dev != identity_.st_dev || found.st_ino != identity_.st_ino) {
+    return FailedPrecondition("the file has been replaced since it was opened");
+  }
+  const struct flock presence = LockOn(kPresenceByte, F_RDLCK);
+  if (fcntl(file.get(), F_OFD_SETLK, &presence) != 0) {
+    return SystemError("locking the file");
+  }
+  file_ = std::move(file);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<bool> Journal::TryLock() {
+  if (!file_.is_open()) TANDEM_RETURN_IF_ERROR(Reopen());
   const struct flock lock = LockOn(kAccessByte, F_WRLCK);
   if (fcntl(file_.get(), F_OFD_SETLK, &lock) == 0) return true;
   if (errno == EAGAIN || errno == EACCES) return false;

@@ -1,6 +1,8 @@
 #ifndef TANDEM_C10D_STORE_LOCAL_JOURNAL_H_
 #define TANDEM_C10D_STORE_LOCAL_JOURNAL_H_
 
+#include <sys/stat.h>
+
 #include <array>
 #include <cstdint>
 #include <memory>
@@ -12,6 +14,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tandem/core/deadline.h"
+#include "tandem/core/fork_stamp.h"
 #include "tandem/core/os/fd.h"
 
 namespace tandem::c10d {
@@ -26,6 +29,10 @@ namespace tandem::c10d {
 // Each open Journal is one user of the file. Users exclude each other with the
 // file's lock. ReadNew, Append and RemoveUser require that lock, and after
 // taking it a caller must call ReadNew before the other two.
+//
+// A child made by fork opens the file again, since a shared descriptor would
+// share the parent's lock. It does not count as a user of its own, because
+// children often end without running destructors.
 //
 // Thread-compatible.
 class Journal {
@@ -58,6 +65,9 @@ class Journal {
   // erases the log if `store_is_empty`.
   absl::Status RemoveUser(bool store_is_empty);
 
+  // Returns whether this is a child's copy, which must not call RemoveUser.
+  bool is_inherited() const { return stamp_.inherited(); }
+
  private:
   // The start of the file. The defaults describe an empty log.
   struct Header {
@@ -73,7 +83,11 @@ class Journal {
     uint64_t users = 0;
   };
 
-  explicit Journal(Fd file) : file_(std::move(file)) {}
+  Journal(std::string path, Fd file, const struct stat& identity)
+      : path_(std::move(path)), identity_(identity), file_(std::move(file)) {}
+
+  // Opens the file again in a child. Fails if `path_` now names another file.
+  absl::Status Reopen();
 
   // Counts this object as a user, and writes a header first if the file is new.
   // An abandoned file is emptied if `reset_abandoned`, and refused otherwise.
@@ -88,7 +102,11 @@ class Journal {
   // Resets the file to an empty log with no users.
   absl::Status Clear() const;
 
-  const Fd file_;
+  const std::string path_;  // Absolute.
+  // The file's device and inode.
+  const struct stat identity_;
+  const tandem::internal::ForkStamp stamp_;
+  Fd file_;
   // The header as of this object's last ReadNew or Append.
   Header seen_;
 };

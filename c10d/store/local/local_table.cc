@@ -129,7 +129,7 @@ LocalTable::LocalTable(std::unique_ptr<Journal> journal)
     : journal_(std::move(journal)) {}
 
 LocalTable::~LocalTable() {
-  if (journal_ == nullptr) return;
+  if (journal_ == nullptr || journal_->is_inherited()) return;
   // If the lock cannot be had, this user stays counted, and the file will later
   // be taken as abandoned. Closing the file releases the lock.
   constexpr absl::Duration kLockTimeout = absl::Seconds(5);

@@ -10,6 +10,7 @@
 #include "tandem/c10d/store/local/journal.h"
 #include "tandem/c10d/store/server/key_table.h"
 #include "tandem/core/deadline.h"
+#include "tandem/core/fork/fork.h"
 #include "tandem/core/threading/mutex.h"
 
 namespace tandem::c10d {
@@ -59,7 +60,7 @@ class LocalTable {
 
   const std::unique_ptr<Journal> journal_;
   // Guards table_, its clients' output, and the use of journal_.
-  Mutex mutex_;
+  ForkSafeMutex mutex_;
   KeyTable table_;
 };
 

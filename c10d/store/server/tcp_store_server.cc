@@ -13,6 +13,7 @@
 #include <cerrno>
 #include <chrono>
 #include <deque>
+#include <optional>
 #include <string>
 #include <thread>
 #include <utility>
@@ -26,6 +27,7 @@
 #include "tandem/c10d/store/server/key_table.h"
 #include "tandem/c10d/store/server/transit_allowance.h"
 #include "tandem/c10d/store/wire/protocol.h"
+#include "tandem/core/fork/fork.h"
 #include "tandem/core/os/busy_poller.h"
 #include "tandem/core/os/host.h"
 #include "tandem/core/os/socket.h"
@@ -45,6 +47,28 @@ constexpr size_t kMaxExcessConnections = 64;
 // A connection that has moved no bytes for this long is among the first to be
 // evicted when memory is short. See TransitAllowance.
 constexpr absl::Duration kStallTime = absl::Milliseconds(100);
+
+// An Asio socket or acceptor whose descriptor an Fd owns, so that a child made
+// by fork closes it.
+template <typename Socket>
+class Owned : public Socket {
+ public:
+  Owned(asio::io_context& io, const tcp& protocol, Fd fd)
+      : Socket(io, protocol, fd.get()), fd_(std::move(fd)) {}
+  ~Owned() { Close(); }
+
+  const Fd& fd() const { return fd_; }
+
+  // Cancels the pending operations, and closes the descriptor.
+  void Close() {
+    asio::error_code ignored;
+    Socket::release(ignored);
+    fd_ = Fd();
+  }
+
+ private:
+  Fd fd_;
+};
 
 class Connection;
 
@@ -78,10 +102,13 @@ class Connection final : public KeyTable::Client,
                          public TransitAllowance::Holder,
                          public std::enable_shared_from_this<Connection> {
  public:
-  Connection(tcp::socket socket, ServerState& state)
-      : socket_(std::move(socket)),
+  Connection(asio::io_context& io, const tcp& protocol, Fd socket,
+             ServerState& state)
+      : socket_(io, protocol, std::move(socket)),
         state_(state),
         is_excess_(state.connections >= state.options.max_connections) {
+    socket_.non_blocking(true);
+    socket_.set_option(tcp::no_delay(true));
     if (!is_excess_) ++state_.connections;
   }
   ~Connection() override { Close(); }
@@ -94,8 +121,7 @@ class Connection final : public KeyTable::Client,
   // closed.
   void Close() {
     if (!socket_.is_open()) return;
-    asio::error_code ignored;
-    socket_.close(ignored);  // NOLINT(bugprone-unused-return-value)
+    socket_.Close();
     if (!is_excess_) --state_.connections;
     state_.table.Disconnect(*this);
     input_.Clear();
@@ -228,7 +254,7 @@ class Connection final : public KeyTable::Client,
     Close();
   }
 
-  tcp::socket socket_;
+  Owned<tcp::socket> socket_;
   ServerState& state_;
   const bool is_excess_;
   InputBuffer input_;
@@ -242,33 +268,30 @@ class Connection final : public KeyTable::Client,
 };
 
 // Owns the listening socket, the event loop and the thread that runs it.
-class Server final : public TcpStoreServer {
+class Server {
  public:
   explicit Server(const TcpStoreServerOptions& options) : state_(options) {}
-  ~Server() override {
+  ~Server() {
     io_.stop();
     JoinUnlessSelf(thread_);
   }
 
-  int port() const override { return endpoint_.port(); }
+  int port() const { return endpoint_.port(); }
 
   // Binds to a numeric address and listens on it. Throws asio::system_error.
   void Listen(const std::string& address, int port) {
     const tcp::endpoint endpoint(asio::ip::make_address(address),
                                  static_cast<uint16_t>(port));
-    // Create the socket directly, since Asio does not set close-on-exec, and
-    // programs that this process starts would inherit it.
-    const int listener =
-        socket(endpoint.protocol().family(), SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (listener < 0) {
+    Fd listener = NewSocket(endpoint.protocol().family(), SOCK_STREAM);
+    if (!listener.is_open()) {
       throw asio::system_error(errno, asio::error::get_system_category());
     }
-    acceptor_ = tcp::acceptor(io_, endpoint.protocol(), listener);
-    acceptor_.set_option(tcp::acceptor::reuse_address(true));
-    acceptor_.non_blocking(true);
-    acceptor_.bind(endpoint);
-    acceptor_.listen(SOMAXCONN);
-    endpoint_ = acceptor_.local_endpoint();
+    acceptor_.emplace(io_, endpoint.protocol(), std::move(listener));
+    acceptor_->set_option(tcp::acceptor::reuse_address(true));
+    acceptor_->non_blocking(true);
+    acceptor_->bind(endpoint);
+    acceptor_->listen(SOMAXCONN);
+    endpoint_ = acceptor_->local_endpoint();
   }
 
   // Starts the server's thread. An exception in a handler, such as bad_alloc,
@@ -302,15 +325,15 @@ class Server final : public TcpStoreServer {
   // Accepts every connection in the backlog, and arranges to be called again.
   void AcceptAll() {
     while (true) {
-      const int client =
-          accept4(acceptor_.native_handle(), nullptr, nullptr, SOCK_CLOEXEC);
-      if (client < 0) break;
-      asio::post(io_,
-                 [this, fd = Fd(client)]() mutable { Admit(std::move(fd)); });
+      Fd client = TryAccept(acceptor_->fd());
+      if (!client.is_open()) break;
+      asio::post(io_, [this, fd = std::move(client)]() mutable {
+        Admit(std::move(fd));
+      });
     }
     const auto resume = [this](asio::error_code) { AcceptAll(); };
     if (errno == EAGAIN) {
-      return acceptor_.async_wait(tcp::acceptor::wait_read, resume);
+      return acceptor_->async_wait(tcp::acceptor::wait_read, resume);
     }
     // The process is most likely out of descriptors. Retry shortly; the clients
     // wait in the backlog meanwhile.
@@ -321,12 +344,8 @@ class Server final : public TcpStoreServer {
   // Starts to serve an accepted socket. Closes the oldest excess connection if
   // there are too many.
   void Admit(Fd client) {
-    tcp::socket socket(io_, endpoint_.protocol(), client.get());
-    client.release();
-    socket.non_blocking(true);
-    socket.set_option(tcp::no_delay(true));
-    const auto connection =
-        std::make_shared<Connection>(std::move(socket), state_);
+    const auto connection = std::make_shared<Connection>(
+        io_, endpoint_.protocol(), std::move(client), state_);
     if (connection->is_excess()) {
       state_.excess_connections.push_back(connection);
     }
@@ -343,10 +362,20 @@ class Server final : public TcpStoreServer {
   ServerState state_;
   BusyPoller busy_poller_{protocol::kBusyPollTime};
   asio::io_context io_{1};
-  tcp::acceptor acceptor_{io_};
+  std::optional<Owned<tcp::acceptor>> acceptor_;
   asio::steady_timer accept_retry_timer_{io_};
   tcp::endpoint endpoint_;
   std::thread thread_;
+};
+
+// The user's handle to a Server. Dropping it in a child leaves the server
+// alone.
+struct ServerHandle final : TcpStoreServer {
+  explicit ServerHandle(const TcpStoreServerOptions& options)
+      : server(new Server(options)) {}
+  int port() const override { return server->port(); }
+
+  const std::unique_ptr<Server, DeleteUnlessInherited> server;
 };
 
 // Starts a server on one numeric address, and converts Asio's exceptions to a
@@ -355,10 +384,10 @@ absl::StatusOr<std::unique_ptr<TcpStoreServer>> StartOn(
     const std::string& address, int port,
     const TcpStoreServerOptions& options) {
   try {
-    auto server = std::make_unique<Server>(options);
-    server->Listen(address, port);
-    TANDEM_RETURN_IF_ERROR(server->Run());
-    return server;
+    auto handle = std::make_unique<ServerHandle>(options);
+    handle->server->Listen(address, port);
+    TANDEM_RETURN_IF_ERROR(handle->server->Run());
+    return handle;
   } catch (const asio::system_error& error) {
     if (error.code() == asio::error::address_in_use) {
       return absl::AlreadyExistsError(

@@ -28,6 +28,7 @@ absl::StatusOr<std::unique_ptr<Context>> Context::Open(const Driver& driver,
 std::string Context::name() const { return absl::StrFormat("cuda:%d", index_); }
 
 absl::Status Context::Error(CUresult result, const char* call) const {
+  TANDEM_RETURN_IF_ERROR(driver_.stamp.Check(name()));
   if (HostFunctionScope::active()) {
     return FailedPrecondition("%s: a host function on a GPU may not call %s",
                               name(), call);

@@ -16,6 +16,7 @@
 #include "tandem/core/cuda/driver/driver.h"
 #include "tandem/core/cuda/stream/poller.h"
 #include "tandem/core/executor.h"
+#include "tandem/core/fork/fork.h"
 #include "tandem/core/threading/mutex.h"
 
 // Calls the driver's `function` through Context::Call, and turns its result
@@ -66,11 +67,13 @@ class Context {
   // the thread's context. The call is made in the relaxed capture mode, so it
   // does not invalidate a graph capture on another stream.
   //
-  // Inside a host function, where CUDA forbids every call, this makes none and
-  // returns CUDA_ERROR_NOT_PERMITTED.
+  // CUDA forbids every call inside a host function, and in a child made by
+  // fork. There this makes none, and returns CUDA_ERROR_NOT_PERMITTED.
   template <typename F, typename... Args>
   CUresult Call(F Driver::* function, Args... arguments) const {
-    if (HostFunctionScope::active()) return CUDA_ERROR_NOT_PERMITTED;
+    if (HostFunctionScope::active() || driver_.stamp.inherited()) {
+      return CUDA_ERROR_NOT_PERMITTED;
+    }
     if (const CUresult pushed = driver_.cuCtxPushCurrent(handle_);
         pushed != CUDA_SUCCESS) {
       return pushed;
@@ -144,7 +147,7 @@ class Context {
   Poller poller_;
   std::atomic<CUfunction> combine_kernel_ = nullptr;
 
-  Mutex mutex_;  // Never held during a call to the driver.
+  ForkSafeMutex mutex_;  // Never held during a call to the driver.
   std::vector<CUevent> spare_events_ ABSL_GUARDED_BY(mutex_);
   std::vector<WaitFlag> spare_flags_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::shared_ptr<void>> kept_until_exit_ ABSL_GUARDED_BY(mutex_);

@@ -64,6 +64,7 @@ absl::StatusOr<const Driver*> Driver::Load() {
     return loaded;
   }();
   if (!driver.ok()) return Annotate(driver.status(), "CUDA cannot be used");
+  TANDEM_RETURN_IF_ERROR(driver->stamp.Check("the CUDA driver"));
   return &*driver;
 }
 

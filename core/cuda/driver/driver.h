@@ -7,6 +7,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "tandem/core/fork/fork.h"
 
 // Applies the macro X to every function of the driver that Tandem calls.
 #define TANDEM_CUDA_FUNCTIONS(X)    \
@@ -84,6 +85,7 @@ struct Driver {
 #undef TANDEM_DECLARE
 
   int device_count = 0;
+  ForkStamp stamp;  // The process that initialised the driver.
 };
 
 }  // namespace tandem::cuda

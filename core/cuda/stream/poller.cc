@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "tandem/core/deadline.h"
+#include "tandem/core/fork/fork.h"
 #include "tandem/core/futex.h"
 
 namespace tandem::cuda {
@@ -27,7 +28,7 @@ struct ExitGuard {
     return guard;
   }
 
-  Mutex mutex;
+  ForkSafeMutex mutex;
   bool exiting ABSL_GUARDED_BY(mutex) = false;
 };
 

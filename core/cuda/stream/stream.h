@@ -8,6 +8,7 @@
 #include "absl/status/status.h"
 #include "tandem/core/cuda/driver/context.h"
 #include "tandem/core/device.h"
+#include "tandem/core/fork/fork.h"
 #include "tandem/core/threading/mutex.h"
 
 namespace tandem::cuda {
@@ -66,7 +67,7 @@ class GpuStream final : public internal::StreamImpl {
   CUstream_st* const handle_;
   const bool owned_;
   Task on_release_;
-  Mutex mutex_;
+  ForkSafeMutex mutex_;
   // The first error of queued work since the last Synchronize.
   absl::Status first_error_ ABSL_GUARDED_BY(mutex_);
 };

@@ -4,6 +4,9 @@
 
 #include "tests/devices/cuda/cuda_test.h"
 
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <array>
 #include <cstdlib>
 #include <optional>
@@ -332,6 +335,27 @@ TEST_F(DoubleTest, GpuWithNoVirtualMemoryCannotShare) {
   EXPECT_THAT(CachingAllocator::Create(cuda::OpenDevice(1).value(),
                                        {.memory = MemoryKind::kShareable}),
               FailsWith(StatusCode::kUnimplemented, "cuda:1 cannot share"));
+}
+
+TEST_F(DoubleTest, ForkedChildIsRefused) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "a sanitizer's own locks do not survive a fork";
+#endif
+  const CachingAllocator allocator = NewAllocator();
+  Storage block = allocator.Allocate(512, stream_).value();
+  const auto is_refused = FailsWith(StatusCode::kFailedPrecondition, "fork");
+  const pid_t child = fork();
+  if (child == 0) {
+    const std::vector<absl::Status> results = {
+        cuda::OpenDevice(0).status(), allocator.Allocate(512).status(),
+        stream_.Fill(block.data(), 0, 512).Wait(), stream_.Synchronize()};
+    block = {};
+    _exit(testing::Value(results, testing::Each(is_refused)) ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  EXPECT_OK(stream_.Fill(block.data(), 0, 512).Wait());
 }
 
 TEST_F(DoubleTest, BreakingARuleEndsTheTest) {
