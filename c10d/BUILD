@@ -7,7 +7,10 @@ tandem_library(
     name = "c10d",
     srcs = ["group/default_backend.cc"],
     hdrs = ["c10d.h"],
-    implementation_deps = ["//core"],
+    implementation_deps = [
+        ":launcher_environment_private",
+        "//core",
+    ],
     visibility = ["//visibility:public"],
     deps = [
         ":launch",
@@ -137,6 +140,7 @@ tandem_library(
         "net/failure_detector.h",
         "net/failure_detector_protocol.h",
         "net/peer_sockets.h",
+        "net/send_backlog.h",
     ],
     visibility = [
         "//c10d:__subpackages__",
@@ -219,15 +223,25 @@ tandem_library(
     name = "rendezvous",
     srcs = [
         "rendezvous/attempt.cc",
+        "rendezvous/diagnosis.cc",
+        "rendezvous/failure_vote.cc",
         "rendezvous/hosted_store.cc",
+        "rendezvous/liveness_sockets.cc",
         "rendezvous/rendezvous.cc",
     ],
     hdrs = [
         "rendezvous/attempt.h",
+        "rendezvous/claim.h",
+        "rendezvous/failure_vote.h",
         "rendezvous/hosted_store.h",
+        "rendezvous/liveness_sockets.h",
         "rendezvous/rendezvous.h",
     ],
-    implementation_deps = ["//c10d/store:name_lookup"],
+    implementation_deps = [
+        "//c10d/store:name_lookup",
+        "//core/os:network",
+        "@com_google_absl//absl/cleanup",
+    ],
     visibility = [
         "//c10d/rpc:__pkg__",
         "//tests/fuzz:__pkg__",
@@ -283,10 +297,14 @@ tandem_library(
     ],
 )
 
-# Tests rendezvous with launchers' variables, late names, NAT and older store servers.
+# Tests rendezvous with launchers' variables, late names, NAT and older store servers, and the
+# failure detector's backlog.
 tandem_test(
     name = "rendezvous_test",
-    srcs = ["rendezvous/environment_test.cc"],
+    srcs = [
+        "net/send_backlog_test.cc",
+        "rendezvous/environment_test.cc",
+    ],
     deps = [
         ":launcher_environment",
         ":launcher_environment_private",

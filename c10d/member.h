@@ -17,6 +17,11 @@ namespace tandem::c10d {
 
 // The process behind one rank of a group, and where it really runs. The kernel
 // and namespace ids tell that reliably; host names, in containers, do not.
+//
+// Virtual machines that were cloned from one snapshot have the same ids. The
+// creation of a group tells them apart, and gives the members on each clone a
+// `kernel_id` of their own. So compare a group's members with each other, and
+// not with ThisProcess.
 struct Member {
   // Returns the Member for the calling process, with the given `rank`.
   static Member ThisProcess(int rank);
@@ -38,8 +43,8 @@ struct Member {
   }
 
   // Returns whether this member, which must be the calling process, can see
-  // that `other` has ended. It can see only processes of the same kernel and
-  // pid namespace, and returns false for the rest.
+  // that `other` has ended. It can see only local processes of the same pid
+  // namespace, and returns false for the rest.
   bool SeesDead(const Member& other) const;
 
   // Returns whether this member can see that `other` is stopped, as by SIGSTOP

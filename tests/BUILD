@@ -46,6 +46,24 @@ tandem_test(
     ],
 )
 
+# Tests of how groups begin and end when ranks are lost, and of containers and cloned machines. They
+# intercept the socket calls: see groups/creation/system_calls.h.
+tandem_test(
+    name = "creation_test",
+    srcs = glob(["groups/creation/*"]),
+    linkopts = [
+        "-Wl,--wrap=" + call
+        for call in ["accept4", "bind", "connect", "recvmsg", "send", "sendmsg"]
+    ],
+    linkstatic = True,
+    deps = [
+        "//allocator",
+        "//c10d/rpc",
+        "//core/os",
+        "//tests/harness",
+    ],
+)
+
 # Tests of the launcher, the tools and the examples, which run them as their users do.
 tandem_test(
     name = "programs_test",

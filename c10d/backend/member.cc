@@ -31,6 +31,13 @@ std::string NamespaceId(const char* path) {
   return std::to_string(info.st_ino);
 }
 
+// Returns whether a pid means the same process to both members. A cloned
+// machine has the same boot id and pid namespace, so they must also be local to
+// each other, which the rendezvous has verified.
+bool SharePids(const Member& a, const Member& b) {
+  return a.IsLocalTo(b) && a.pid_space_id == b.pid_space_id;
+}
+
 // Returns whether some core may be used by both members.
 bool ShareACore(const Member& a, const Member& b) {
   if (a.kernel_id != b.kernel_id) return false;
@@ -91,21 +98,11 @@ std::string Member::Serialize() const {
 }
 
 bool Member::SeesDead(const Member& other) const {
-  return kernel_id == other.kernel_id && pid_space_id == other.pid_space_id &&
-         HasEnded(other.pid);
+  return SharePids(*this, other) && HasEnded(other.pid);
 }
 
 bool Member::SeesStopped(const Member& other) const {
-  std::string stat_line;
-  if (kernel_id == other.kernel_id && pid_space_id == other.pid_space_id) {
-    std::getline(std::ifstream(absl::StrFormat("/proc/%d/stat", other.pid)),
-                 stat_line);
-  }
-  // The state follows the program's name, which is in parentheses and may
-  // itself contain them. 'T' means stopped by a signal, and 't' by a debugger.
-  const size_t state = stat_line.rfind(')') + 2;
-  return state < stat_line.size() &&
-         (stat_line[state] == 'T' || stat_line[state] == 't');
+  return SharePids(*this, other) && IsStopped(other.pid);
 }
 
 std::string Member::Describe() const {

@@ -1,11 +1,11 @@
 // Implements c10d/c10d.h: InitProcessGroup, and the choice of a backend.
 
-#include <cstdlib>
 #include <set>
 #include <string>
 #include <utility>
 
 #include "tandem/c10d/c10d.h"
+#include "tandem/c10d/launch/placement.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d {
@@ -38,15 +38,16 @@ absl::StatusOr<ProcessGroup> InitProcessGroup(const InitOptions& options) {
 }
 
 absl::StatusOr<BackendFactory> BackendByName(std::string_view name) {
-  const char* variable = name.empty() ? std::getenv("TANDEM_BACKEND") : nullptr;
-  if (variable != nullptr) name = variable;
+  const std::string variable =
+      name.empty() ? ReadVariable("TANDEM_BACKEND") : "";
+  if (name.empty()) name = variable;
   if (name.empty()) return ChooseByPlacement;
   if (name == "shm") return ShmBackend();
   if (name == "gloo") return GlooBackend();
   if (name == "hybrid") return HybridBackend();
   return InvalidArgument(
       "%sthere is no backend \"%s\"; the choices are shm, gloo and hybrid%s",
-      variable != nullptr ? "TANDEM_BACKEND: " : "", name,
+      variable.empty() ? "" : "TANDEM_BACKEND: ", name,
       name == "nccl"
           ? ". NCCL needs a device: pass NcclBackend(device) in the options"
           : "");

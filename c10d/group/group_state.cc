@@ -81,6 +81,7 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::Form(
   // This barrier goes through the store, so it needs nothing from the backend.
   if (status.ok()) status = rendezvous->PassFinalBarrier();
   if (status.ok()) return ProcessGroup(*state);
+  status = rendezvous->Diagnose(status);
   if (state.ok()) (*state)->scheduler().Abort(status);
   rendezvous->Leave(status, absl::OkStatus).IgnoreError();
   return status;

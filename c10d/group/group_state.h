@@ -48,7 +48,8 @@ class ProcessGroup::State {
       const std::function<void(ProcessGroup)>& publish);
 
   // Creates a group of `ranks`, which must be valid and include this rank. Only
-  // Regroup gives the last two arguments: see Rendezvous::Options.
+  // Regroup gives the last two arguments: see Rendezvous::Options. Without
+  // `has_left`, the new group is told of the deaths that this one has seen.
   absl::StatusOr<ProcessGroup> FormSubgroup(
       absl::Span<const int> ranks, const SubgroupOptions& options,
       std::optional<absl::Duration> regroup_timeout = {},
@@ -112,6 +113,11 @@ class ProcessGroup::State {
   std::once_flag close_once_;
   absl::Status close_status_;
 };
+
+// Returns `error`, which is from the subgroup of `ranks`, with the ranks that
+// it blames numbered as in the parent group.
+absl::Status BlameParentRanks(const absl::Status& error,
+                              absl::Span<const int> ranks);
 
 }  // namespace tandem::c10d
 

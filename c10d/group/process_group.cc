@@ -5,7 +5,6 @@
 #include "tandem/c10d/process_group.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <utility>
 #include <vector>
 
@@ -32,10 +31,9 @@ const Stream* StreamOrNull(const ProcessGroup::MaybeStream& stream) {
 absl::StatusOr<ProcessGroup> ProcessGroup::Create(const InitOptions& options) {
   const absl::StatusOr<Placement> placement =
       ChoosePlacement(options.rank, options.size);
-  const char* folder = std::getenv("TANDEM_FLIGHT_RECORD_DIR");
   const State::Settings settings = {
-      options.backend, options.flight_record_folder.empty() && folder != nullptr
-                           ? folder
+      options.backend, options.flight_record_folder.empty()
+                           ? ReadVariable("TANDEM_FLIGHT_RECORD_DIR")
                            : options.flight_record_folder};
   absl::StatusOr<ProcessGroup> group =
       placement.ok() ? State::Form({*placement, options.timeout, options.store,

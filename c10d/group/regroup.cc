@@ -153,8 +153,9 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::Regroup(
   absl::Status cause = scheduler_->EnsureFailed(
       Blame(Cancelled("%s began to regroup", rendezvous_->self().Describe()),
             {rank_}));
-  TANDEM_RETURN_IF_ERROR(Annotate(rendezvous_->CheckStore(options.patience),
-                                  "it needs a live store"));
+  TANDEM_RETURN_IF_ERROR(Annotate(
+      rendezvous_->BlameStoreHost(rendezvous_->CheckStore(options.patience)),
+      "it needs a live store"));
   TANDEM_ASSIGN_OR_RETURN(const absl::Span<const Member> members,
                           rendezvous_->members());
   if (regrouping_.test_and_set()) {
@@ -177,9 +178,10 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::Regroup(
        ++attempt) {
     PrefixStore keys(std::to_string(attempt), store);
     const size_t candidates = ranks.size();
-    TANDEM_ASSIGN_OR_RETURN(ranks,
-                            MembershipVote(keys, size_, rank_, cause, has_left)
-                                .Run(ranks, options));
+    absl::StatusOr<std::vector<int>> voted =
+        MembershipVote(keys, size_, rank_, cause, has_left).Run(ranks, options);
+    TANDEM_RETURN_IF_ERROR(rendezvous_->BlameStoreHost(voted.status()));
+    ranks = *std::move(voted);
     if (!std::ranges::binary_search(ranks, rank_)) {
       return absl::AbortedError(
           absl::StrFormat("rank %d was left out: %s went on without it", rank_,
@@ -200,19 +202,13 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::Regroup(
     if (group.ok()) {
       group->Abort("the ranks did not all learn that it had formed");
     }
-    TANDEM_RETURN_IF_ERROR(outcome.status());
-    // The attempt failed. Translate the ranks that its error blames back to the
-    // old group's numbers, for the next vote.
-    std::vector<int> blamed;
-    for (const int index : RanksAtFault(group.status())) {
-      if (index < std::ssize(ranks)) blamed.push_back(ranks[index]);
-    }
-    cause =
-        Blame(group.ok() ? Unavailable("a rank could not form the group")
-                         : Annotate(group.status(),
-                                    absl::StrFormat("with %s numbered from 0",
-                                                    DescribeRanks(ranks))),
-              blamed);
+    TANDEM_RETURN_IF_ERROR(rendezvous_->BlameStoreHost(outcome.status()));
+    // The attempt failed. The next vote needs the old numbers of the ranks that
+    // its error blames.
+    cause = group.ok() ? Unavailable("a rank could not form the group")
+                       : Annotate(BlameParentRanks(group.status(), ranks),
+                                  absl::StrFormat("with %s numbered from 0",
+                                                  DescribeRanks(ranks)));
   }
   return cause;
 }

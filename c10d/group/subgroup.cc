@@ -7,6 +7,7 @@
 #include <set>
 #include <vector>
 
+#include "absl/strings/str_join.h"
 #include "tandem/c10d/group/group_state.h"
 #include "tandem/core/status.h"
 
@@ -48,6 +49,15 @@ absl::StatusOr<std::vector<int64_t>> AllGatherIntegers(
 
 }  // namespace
 
+absl::Status BlameParentRanks(const absl::Status& error,
+                              absl::Span<const int> ranks) {
+  std::vector<int> blamed;
+  for (const int index : RanksAtFault(error)) {
+    if (index < std::ssize(ranks)) blamed.push_back(ranks[index]);
+  }
+  return Blame(error, std::move(blamed));
+}
+
 absl::StatusOr<ProcessGroup> ProcessGroup::State::FormSubgroup(
     absl::Span<const int> ranks, const SubgroupOptions& options,
     std::optional<absl::Duration> regroup_timeout,
@@ -58,7 +68,14 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::FormSubgroup(
   rendezvous_options.timeout =
       options.timeout.value_or(rendezvous_options.timeout);
   rendezvous_options.regroup_timeout = regroup_timeout;
-  rendezvous_options.has_left = std::move(has_left);
+  // A rank may close this group while the new one forms, so only a death
+  // counts.
+  const auto has_died = [this, ranks](int index) {
+    return scheduler_->backend().HasLeft(ranks[index]) &&
+           std::ranges::count(RanksAtFault(scheduler_->CheckPeers()),
+                              ranks[index]) > 0;
+  };
+  rendezvous_options.has_left = has_left ? std::move(has_left) : has_died;
   return Form(std::move(rendezvous_options),
               {options.backend ? options.backend : settings_.backend,
                settings_.flight_record_folder,
@@ -85,9 +102,12 @@ absl::StatusOr<std::optional<ProcessGroup>> ProcessGroup::Subgroup(
   absl::StatusOr<ProcessGroup> group = state_->FormSubgroup(ranks, options);
   if (group.ok()) return *std::move(group);
   // List the members, since the error names ranks as the subgroup numbers them.
-  return Annotate(group.status(),
-                  "cannot create the subgroup of " +
-                      DescribeRanks(std::vector(seen.begin(), seen.end())));
+  return Annotate(
+      group.status(),
+      "cannot create the subgroup of " +
+          (std::ranges::is_sorted(ranks)
+               ? DescribeRanks(ranks)
+               : "ranks " + absl::StrJoin(ranks, ", ") + ", in that order"));
 }
 
 absl::StatusOr<std::optional<ProcessGroup>> ProcessGroup::Split(
@@ -106,7 +126,11 @@ absl::StatusOr<std::optional<ProcessGroup>> ProcessGroup::Split(
   std::ranges::sort(ranks, {}, [&](size_t peer) {
     return std::pair((*choices)[2 * peer + 1], peer);
   });
-  return Subgroup(ranks, options);
+  absl::StatusOr<std::optional<ProcessGroup>> group = Subgroup(ranks, options);
+  if (group.ok()) return group;
+  // The caller cannot know the subgroup's numbers, so blame ranks by this
+  // group's, as the allgather does.
+  return BlameParentRanks(group.status(), ranks);
 }
 
 }  // namespace tandem::c10d

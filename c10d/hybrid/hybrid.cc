@@ -64,7 +64,9 @@ class Hybrid final : public Backend {
         const Progress progress,
         CurrentBackend().Advance(phase_ == Phase::kAgree ? operation
                                                          : phase_operation_));
-    if (progress != Progress::kDone || phase_ >= Phase::kLocalBroadcast) {
+    if (progress != Progress::kDone) return progress;
+    if (phase_ >= Phase::kLocalBroadcast) {
+      phase_ = Phase::kAgree;
       return progress;
     }
     BeginNextPhase(operation);
@@ -79,9 +81,16 @@ class Hybrid final : public Backend {
 
   bool HasLeft(int rank) const override { return network_->HasLeft(rank); }
 
+  // A rank that has ended may have finished the operation. Only the backend of
+  // the current phase can tell, so only that one may report the departure.
   absl::Status CheckPeers() override {
-    TANDEM_RETURN_IF_ERROR(network_->CheckPeers());
-    return shm_->CheckPeers();
+    TANDEM_RETURN_IF_ERROR(phase_ == Phase::kAgree
+                               ? network_->CheckPeers()
+                               : network_->CheckAwaitedPeers());
+    absl::Status local = shm_->CheckPeers();
+    return &CurrentBackend() == shm_.get() || !absl::IsUnavailable(local)
+               ? local
+               : absl::OkStatus();
   }
 
   absl::Status BlameStragglers(const Operation& operation) override {
@@ -199,7 +208,7 @@ class Hybrid final : public Backend {
   const std::unique_ptr<Backend> shm_;
   // The collective of the current phase, in all phases after kAgree.
   Operation phase_operation_;
-  Phase phase_ = Phase::kAgree;
+  Phase phase_ = Phase::kAgree;  // Also between hierarchical collectives.
   // Declared last, and so destroyed first: its threads use phase_operation_ and
   // the event count of shm_.
   const std::unique_ptr<gloo::Network> network_;

@@ -13,15 +13,15 @@ namespace tandem::c10d {
 InheritedState::InheritedState() {
   // The kernel queues a blocked signal even if its action is to ignore it, so
   // the actions of these signals do not matter.
-  sigemptyset(&forwarded_signals_);
-  for (const int number :
-       {SIGINT, SIGTERM, SIGQUIT, SIGPIPE, SIGUSR1, SIGUSR2, SIGTSTP}) {
-    sigaddset(&forwarded_signals_, number);
+  sigemptyset(&watched_signals_);
+  for (const int number : {SIGINT, SIGTERM, SIGQUIT, SIGPIPE, SIGUSR1, SIGUSR2,
+                           SIGTSTP, SIGCHLD}) {
+    sigaddset(&watched_signals_, number);
   }
   struct sigaction hangup = {};
   sigaction(SIGHUP, nullptr, &hangup);
-  if (hangup.sa_handler != SIG_IGN) sigaddset(&forwarded_signals_, SIGHUP);
-  pthread_sigmask(SIG_BLOCK, &forwarded_signals_, &previous_mask_);
+  if (hangup.sa_handler != SIG_IGN) sigaddset(&watched_signals_, SIGHUP);
+  pthread_sigmask(SIG_BLOCK, &watched_signals_, &previous_mask_);
 
   struct sigaction default_action = {};
   default_action.sa_handler = SIG_DFL;
@@ -34,14 +34,16 @@ InheritedState::~InheritedState() {
   }
 
   // The caller's own children may have ended meanwhile. Do for them what its
-  // action would have done: reap them, run its handler, or both.
+  // action would have done: reap them, run its handler, or both. It may
+  // also wait for the signal with SIGCHLD blocked.
   const struct sigaction& action = previous_child_action_;
   sigaction(SIGCHLD, &action, nullptr);
   if (action.sa_handler == SIG_IGN || (action.sa_flags & SA_NOCLDWAIT) != 0) {
     while (waitpid(-1, nullptr, WNOHANG) > 0) {
     }
   }
-  if (action.sa_handler != SIG_IGN && action.sa_handler != SIG_DFL) {
+  if ((action.sa_handler != SIG_IGN && action.sa_handler != SIG_DFL) ||
+      sigismember(&previous_mask_, SIGCHLD) == 1) {
     kill(getpid(), SIGCHLD);
   }
 

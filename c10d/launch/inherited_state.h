@@ -16,16 +16,17 @@ namespace tandem::c10d {
 // destroy it after them, on the same thread.
 class InheritedState {
  public:
-  // Blocks forwarded_signals() on this thread, and gives SIGCHLD its default
+  // Blocks watched_signals() on this thread, and gives SIGCHLD its default
   // action, so that neither the kernel nor a handler reaps a rank.
   InheritedState();
   InheritedState(const InheritedState&) = delete;
   InheritedState& operator=(const InheritedState&) = delete;
   ~InheritedState();
 
-  // Returns the signals that the launcher reads from a signalfd and passes on
-  // to the ranks. SIGHUP is left out if it is being ignored, as under nohup.
-  const sigset_t& forwarded_signals() const { return forwarded_signals_; }
+  // Returns the signals that the launcher reads from a signalfd: SIGCHLD, and
+  // those that it passes on to the ranks. SIGHUP is left out if it is being
+  // ignored, as under nohup.
+  const sigset_t& watched_signals() const { return watched_signals_; }
 
   // Opens /dev/null on each of descriptors 0 to 2 that is closed. Otherwise one
   // of the launcher's own descriptors would take its number.
@@ -36,7 +37,7 @@ class InheritedState {
   void MakeOutputsBlocking();
 
  private:
-  sigset_t forwarded_signals_;
+  sigset_t watched_signals_;
   sigset_t previous_mask_;
   struct sigaction previous_child_action_ = {};
   std::vector<Fd> placeholders_;  // What OpenStandardDescriptors opened.

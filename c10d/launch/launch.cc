@@ -38,6 +38,10 @@ constexpr char kLoopback[] = "127.0.0.1";
 // kernel has no notification for the end of a group.
 constexpr absl::Duration kGroupPollInterval = absl::Milliseconds(50);
 
+// How often to check for a leader's exit without a SIGCHLD, which another
+// thread of the caller's may have taken.
+constexpr absl::Duration kExitPollInterval = absl::Milliseconds(250);
+
 // After an interrupt, how long the reader of the output has to take the rest of
 // it once the grace period is over.
 constexpr absl::Duration kLastOutputTimeout = absl::Seconds(1);
@@ -122,19 +126,22 @@ class RankSupervisor {
 
   // Runs the poll loop until all ranks have ended and their output is written,
   // and returns the job's result. `signals` is a signalfd for the forwarded
-  // signals.
+  // signals and SIGCHLD.
   absl::Status Supervise(const Fd& signals) {
     while (HasRanksLeft() || (HasOutputLeft() && !drop_output_at_.Expired())) {
       AwaitEvent(signals);
+      // Take the signals before polling the ranks, so that a later exit leaves
+      // its SIGCHLD for the next wait.
+      const std::vector<int> received = TakeSignals(signals);
       for (Rank& rank : ranks_) PollRank(rank);
-      PollSignals(signals);
+      for (const int number : received) OnSignal(number);
       if (!failures_.empty() && !options_.keep_going) stopping_ = true;
       for (Rank& rank : ranks_) AdvanceStopping(rank);
       if (poll_groups_at_.Expired()) PollGroups();
       for (OutputBuffer& output : outputs_) output.Flush();
     }
     // The last write may have raised SIGPIPE, which must not stay pending.
-    PollSignals(signals);
+    for (const int number : TakeSignals(signals)) OnSignal(number);
     return JobStatus();
   }
 
@@ -168,12 +175,12 @@ class RankSupervisor {
   // Blocks until a descriptor or a deadline needs attention.
   void AwaitEvent(const Fd& signals) const {
     std::vector<pollfd> watched = {{signals.get(), POLLIN}};
-    Deadline wake_at = HasRanksLeft() ? poll_groups_at_ : drop_output_at_;
+    Deadline wake_at =
+        HasRanksLeft()
+            ? std::min(poll_groups_at_, Deadline::After(kExitPollInterval))
+            : drop_output_at_;
     for (const Rank& rank : ranks_) {
       if (rank.ended) continue;
-      if (!rank.leader_exited) {
-        watched.push_back({rank.process.exit_fd(), POLLIN});
-      }
       if (!rank.killed) wake_at = std::min(wake_at, rank.kill_at);
       for (const LineRelay& relay : rank.relays) {
         watched.push_back({relay.source_fd(), POLLIN});
@@ -191,7 +198,7 @@ class RankSupervisor {
   void PollRank(Rank& rank) {
     for (LineRelay& relay : rank.relays) relay.Pump();
     if (rank.leader_exited) return;
-    const std::optional<ExitStatus> exit = PeekExitStatus(rank.process.pid());
+    const std::optional<ExitStatus> exit = rank.process.PeekExitStatus();
     if (!exit) return;
     rank.leader_exited = true;
     poll_groups_at_ = Deadline::After(absl::ZeroDuration());
@@ -200,14 +207,19 @@ class RankSupervisor {
     if (!exit->ok() && !stopping_) failures_.push_back({&rank, *exit});
   }
 
-  // Handles the signals that the launcher has received, as Launch describes.
-  void PollSignals(const Fd& signals) {
+  // Returns the signals that the launcher has received, other than SIGCHLD,
+  // which only serves to wake it.
+  static std::vector<int> TakeSignals(const Fd& signals) {
+    std::vector<int> numbers;
     signalfd_siginfo received;
     while (read(signals.get(), &received, sizeof(received)) > 0) {
-      OnSignal(static_cast<int>(received.ssi_signo));
+      const int number = static_cast<int>(received.ssi_signo);
+      if (number != SIGCHLD) numbers.push_back(number);
     }
+    return numbers;
   }
 
+  // Handles a signal that the launcher has received, as Launch describes.
   void OnSignal(int number) {
     if (number == SIGUSR1 || number == SIGUSR2) {
       SignalAll(number);
@@ -350,10 +362,9 @@ absl::Status Launch(const LaunchOptions& options) {
   TANDEM_RETURN_IF_ERROR(inherited.OpenStandardDescriptors());
   if (!options.prefix_output) inherited.MakeOutputsBlocking();
   TANDEM_ASSIGN_OR_RETURN(
-      const Fd signals,
-      Fd::FromCall(signalfd(-1, &inherited.forwarded_signals(),
-                            SFD_NONBLOCK | SFD_CLOEXEC),
-                   "signalfd"));
+      const Fd signals, Fd::FromCall(signalfd(-1, &inherited.watched_signals(),
+                                              SFD_NONBLOCK | SFD_CLOEXEC),
+                                     "signalfd"));
 
   TANDEM_ASSIGN_OR_RETURN(const auto server,
                           TcpStoreServer::Start(kLoopback, options.port));

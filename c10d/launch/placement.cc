@@ -41,19 +41,12 @@ constexpr std::array<Launcher, 4> kLaunchers = {{
     {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", false},
 }};
 
-// Returns the environment variable `name` without the whitespace around it, or
-// an empty string if it is not set.
-std::string Trimmed(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : std::string(absl::StripAsciiWhitespace(value));
-}
-
 // Returns a phrase such as `RANK is "3"` or `RANK is not set`.
 std::string DescribeVariable(const char* name) {
   if (std::getenv(name) == nullptr) {
     return absl::StrFormat("%s is not set", name);
   }
-  const std::string value = Trimmed(name);
+  const std::string value = ReadVariable(name);
   return value.empty()
              ? absl::StrFormat("%s is empty", name)
              : absl::StrFormat("%s is \"%s\"", name, absl::CHexEscape(value));
@@ -70,7 +63,8 @@ bool HasSetEither(const Launcher& launcher) {
 absl::StatusOr<Launcher> FindLauncher() {
   std::vector<std::string> incomplete;
   for (const Launcher& launcher : kLaunchers) {
-    if (!Trimmed(launcher.rank).empty() && !Trimmed(launcher.size).empty()) {
+    if (!ReadVariable(launcher.rank).empty() &&
+        !ReadVariable(launcher.size).empty()) {
       return launcher;
     }
     if (HasSetEither(launcher)) {
@@ -85,16 +79,16 @@ absl::StatusOr<Launcher> FindLauncher() {
                          : absl::StrJoin(incomplete, "; "));
 }
 
-// Returns Trimmed(name), or an error if that is empty.
+// Returns ReadVariable(name), or an error if that is empty.
 absl::StatusOr<std::string> ReadText(const char* name) {
-  std::string value = Trimmed(name);
+  std::string value = ReadVariable(name);
   if (!value.empty()) return value;
   return InvalidArgument("the environment variable %s", DescribeVariable(name));
 }
 
 // Returns the environment variable `name` as a normalised host.
 absl::StatusOr<std::string> ReadHost(const char* name) {
-  absl::StatusOr<std::string> host = NormalizeHost(Trimmed(name));
+  absl::StatusOr<std::string> host = NormalizeHost(ReadVariable(name));
   TANDEM_RETURN_IF_ERROR(Annotate(host.status(), name));
   return host;
 }
@@ -113,6 +107,11 @@ absl::StatusOr<int> ReadNumber(const char* name, int min, int max) {
 }
 
 }  // namespace
+
+std::string ReadVariable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : std::string(absl::StripAsciiWhitespace(value));
+}
 
 bool StartedByLauncher() {
   return std::ranges::any_of(kLaunchers, HasSetEither);
@@ -156,8 +155,9 @@ absl::StatusOr<StoreAddress> StoreAddressFromEnvironment() {
   }
   TANDEM_ASSIGN_OR_RETURN(address.host, ReadHost("MASTER_ADDR"));
   TANDEM_ASSIGN_OR_RETURN(address.port, ReadNumber("MASTER_PORT", 1, 65535));
-  address.hosted_by_launcher = Trimmed(kAgentStore) == "True";
-  if (!address.hosted_by_launcher && !Trimmed(kStoreListenAddress).empty()) {
+  address.hosted_by_launcher = ReadVariable(kAgentStore) == "True";
+  if (!address.hosted_by_launcher &&
+      !ReadVariable(kStoreListenAddress).empty()) {
     TANDEM_ASSIGN_OR_RETURN(address.listen_host, ReadHost(kStoreListenAddress));
   }
   return address;

@@ -34,6 +34,10 @@ struct StoreAddress {
   std::optional<std::string> listen_host;
 };
 
+// Returns the environment variable `name` without the whitespace around it,
+// which a script easily leaves there, or an empty string if it is not set.
+std::string ReadVariable(const char* name);
+
 // Reads the rank and size from the variables of torchrun, Open MPI, MPICH or
 // Slurm. It uses the first of those launchers that has set both, because one
 // that is earlier in the list may have been started by a later one.

@@ -1,14 +1,15 @@
 #include "tandem/c10d/launch/unix_group.h"
 
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <system_error>
 #include <vector>
 
 #include "absl/strings/numbers.h"
+#include "tandem/core/os/process.h"
 
 namespace tandem::c10d {
 namespace {
@@ -38,17 +39,6 @@ std::optional<std::vector<pid_t>> ListProcesses() {
 }
 
 }  // namespace
-
-std::optional<ExitStatus> PeekExitStatus(pid_t pid) {
-  siginfo_t info = {};
-  // This fails only if another thread has reaped the child.
-  if (waitid(P_PID, pid, &info, WEXITED | WNOHANG | WNOWAIT) != 0) {
-    return ExitStatus{.code = 255};
-  }
-  if (info.si_pid == 0) return std::nullopt;
-  if (info.si_code == CLD_EXITED) return ExitStatus{.code = info.si_status};
-  return ExitStatus{.signal = info.si_status};
-}
 
 // kill(-group, 0) cannot answer this, because it counts zombies.
 //

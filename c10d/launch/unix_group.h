@@ -8,16 +8,9 @@
 
 #include <sys/types.h>
 
-#include <optional>
 #include <set>
 
-#include "tandem/core/os/process.h"
-
 namespace tandem::c10d {
-
-// Returns how the child `pid` ended, or nullopt if it is still running. The
-// child stays a zombie.
-std::optional<ExitStatus> PeekExitStatus(pid_t pid);
 
 // Returns those of the Unix process groups `groups` that certainly have no live
 // member. A zombie is not live, so it does not matter whether anything reaps

@@ -60,6 +60,23 @@ absl::Status FailureDetector::failure() const {
   return failure_.ok() ? death_ : failure_;
 }
 
+absl::Status FailureDetector::reported_failure() const {
+  const MutexLock lock(mutex_);
+  return failure_;
+}
+
+absl::Status FailureDetector::OverdueDeath() const {
+  const MutexLock lock(mutex_);
+  return death_is_overdue_.Expired() ? death_ : absl::OkStatus();
+}
+
+absl::Status FailureDetector::ExplainLeaving(int rank) const {
+  const MutexLock lock(mutex_);
+  if (!failure_.ok()) return failure_;
+  return peers_[rank].heard.closed ? members_[rank].ClosedTooSoon()
+                                   : members_[rank].Died();
+}
+
 bool FailureDetector::HasClosed(int rank) const {
   const MutexLock lock(mutex_);
   return peers_[rank].heard.closed;
@@ -186,14 +203,17 @@ void FailureDetector::Read(int rank) {
         Blame(DataLoss("%s sent a damaged message", members_[rank].Describe()),
               {rank}));
   }
-  if (!peer.heard.closed) death_.Update(members_[rank].Died());
+  if (!peer.heard.closed && death_.ok()) {
+    death_ = members_[rank].Died();
+    death_is_overdue_ = Deadline::After(absl::Milliseconds(500));
+  }
   peer.socket = Fd();
-  peer.output.clear();
+  peer.output = {};
 }
 
 void FailureDetector::Post(Peer& peer, const std::string& message) {
   if (!peer.socket.is_open()) return;
-  peer.output += message;
+  peer.output.Append(message);
   Flush(peer);
   if (!peer.output.empty()) eventfd_write(wake_.get(), 1);
 }
@@ -201,9 +221,10 @@ void FailureDetector::Post(Peer& peer, const std::string& message) {
 // An error here shows when the socket is read.
 void FailureDetector::Flush(Peer& peer) {
   if (peer.output.empty()) return;
-  const ssize_t sent = send(peer.socket.get(), peer.output.data(),
-                            peer.output.size(), MSG_NOSIGNAL);
-  if (sent > 0) peer.output.erase(0, sent);
+  const std::string_view unsent = peer.output.unsent();
+  const ssize_t sent =
+      send(peer.socket.get(), unsent.data(), unsent.size(), MSG_NOSIGNAL);
+  if (sent > 0) peer.output.MarkSent(sent);
 }
 
 }  // namespace tandem::c10d

@@ -12,6 +12,7 @@
 #include "absl/types/span.h"
 #include "tandem/c10d/backend.h"
 #include "tandem/c10d/net/failure_detector_protocol.h"
+#include "tandem/c10d/net/send_backlog.h"
 #include "tandem/core/os/fd.h"
 #include "tandem/core/threading/mutex.h"
 
@@ -40,6 +41,13 @@ class FailureDetector {
 
   // The failure that a peer reported, or else the death of one.
   absl::Status failure() const;
+  // The failure that a peer reported. A death alone does not count.
+  absl::Status reported_failure() const;
+  // Returns the first death of a peer once it is half a second old. By then,
+  // what the peer sent before it ended has been used.
+  absl::Status OverdueDeath() const;
+  // Returns why `rank`, which has left, no longer serves an operation.
+  absl::Status ExplainLeaving(int rank) const;
   bool HasClosed(int rank) const;
   // Returns whether `rank`, which must be a peer, has closed or hung up.
   bool HasLeft(int rank) const;
@@ -62,7 +70,7 @@ class FailureDetector {
  private:
   struct Peer {
     Fd socket;  // Until it hangs up. Only the thread closes it.
-    std::string output;
+    SendBacklog output;
     failure_detector::PeerStateParser heard;
   };
 
@@ -87,6 +95,7 @@ class FailureDetector {
   std::optional<Signature> last_collective_ ABSL_GUARDED_BY(mutex_);
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   absl::Status death_ ABSL_GUARDED_BY(mutex_);
+  Deadline death_is_overdue_ ABSL_GUARDED_BY(mutex_) = Deadline::Never();
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/functional/function_ref.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "tandem/core/os/network.h"
@@ -117,10 +118,12 @@ std::optional<int> ParseGreeting(const std::string& greeting,
 
 absl::StatusOr<std::string> ChooseAddress(BackendContext& context,
                                           const NetworkOptions& options) {
-  if (!options.interface.empty() && !options.address.empty()) {
+  const bool has_interface =
+      !absl::StripAsciiWhitespace(options.interface).empty();
+  if (has_interface && !options.address.empty()) {
     return InvalidArgument("give an interface or an address, not both");
   }
-  if (!options.interface.empty()) return AddressOfInterface(options.interface);
+  if (has_interface) return AddressOfInterface(options.interface);
   if (!options.address.empty()) {
     return FirstUsable(options.address, context.deadline(), IfOwn);
   }

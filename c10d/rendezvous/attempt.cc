@@ -18,7 +18,8 @@
 //                     barrier n.
 //   gate/<n>/count    The number of arrivals.
 //   gate/<n>/values   A copy of the log from when the last rank arrived, which
-//                     a process that arrives later cannot spoil.
+//                     a process that arrives later cannot spoil. The final
+//                     barrier has none.
 //   gate/<n>/verdict  The barrier's result, as an encoded Status.
 
 namespace tandem::c10d {
@@ -47,25 +48,29 @@ absl::StatusOr<ValuesByRank> ParseLog(const std::string& log) {
 
 absl::Duration MaxWaitForKey(Placement placement) {
   return absl::Milliseconds(
-      placement.rank == 0 ? 500 : std::max(500, placement.size));
+      placement.rank == 0 ? 200 : std::max(200, placement.size));
 }
 
 absl::StatusOr<std::string> RendezvousAttempt::ClaimRank(
     std::string_view claim) {
-  return store_->CompareSet(ClaimKey(), "", claim);
+  return store_->CompareSet(ClaimKey(placement_.rank), "", claim);
 }
 
-absl::Status RendezvousAttempt::Arrive(int barrier, std::string_view value) {
-  const std::string line = absl::StrFormat("%d %s\n", placement_.rank,
-                                           absl::CEscape(std::string(value)));
+absl::Status RendezvousAttempt::Arrive(int barrier,
+                                       std::optional<std::string_view> value) {
+  const std::string line =
+      absl::StrFormat("%d %s\n", placement_.rank,
+                      absl::CEscape(std::string(value.value_or(""))));
   TANDEM_RETURN_IF_ERROR(store_->Append(BarrierKey(barrier, "log"), line));
   TANDEM_ASSIGN_OR_RETURN(const int64_t arrivals,
                           store_->Add(BarrierKey(barrier, "count"), 1));
   if (arrivals != placement_.size) return absl::OkStatus();
-  TANDEM_ASSIGN_OR_RETURN(const std::string log,
-                          store_->Get(BarrierKey(barrier, "log")));
-  TANDEM_RETURN_IF_ERROR(
-      store_->CompareSet(BarrierKey(barrier, "values"), "", log).status());
+  if (value) {
+    TANDEM_ASSIGN_OR_RETURN(const std::string log,
+                            store_->Get(BarrierKey(barrier, "log")));
+    TANDEM_RETURN_IF_ERROR(
+        store_->CompareSet(BarrierKey(barrier, "values"), "", log).status());
+  }
   return store_
       ->CompareSet(BarrierKey(barrier, "verdict"), "",
                    EncodeStatus(absl::OkStatus()))
@@ -129,7 +134,7 @@ absl::StatusOr<std::vector<std::string>> RendezvousAttempt::ReadValues(
 }
 
 void RendezvousAttempt::DeleteClaim() {
-  store_->Delete(ClaimKey()).IgnoreError();
+  store_->Delete(ClaimKey(placement_.rank)).IgnoreError();
 }
 
 void RendezvousAttempt::DeleteBarriers(int barriers) {

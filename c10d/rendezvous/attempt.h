@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,8 +23,9 @@ using ValuesByRank = std::map<int, std::string>;
 
 // Returns how long a rank waits for a key before it asks the store again. It
 // must ask again, because PyTorch's legacy server does not end a wait when
-// CompareSet creates the key. Ranks other than 0 ask less often in a large
-// group, so that the store's load does not grow with the group.
+// CompareSet creates the key, and between two waits it checks for a death.
+// Ranks other than 0 ask less often in a large group, so that the store's load
+// does not grow with the group.
 absl::Duration MaxWaitForKey(Placement placement);
 
 // One rank's view of one attempt to form a group. All of the attempt's state is
@@ -64,13 +66,13 @@ class RendezvousAttempt {
 
   // Adds this rank and its `value` to `barrier`, without waiting for the
   // others. The last rank to arrive sets the result to OK, unless it already
-  // has one.
-  absl::Status Arrive(int barrier, std::string_view value);
+  // has one. If the ranks bring no values, ReadValues must not be called.
+  absl::Status Arrive(int barrier, std::optional<std::string_view> value);
 
   // Blocks until `barrier` has a result, and returns it as an encoded Status.
-  // Meanwhile it calls `check` every half second, or less often in a large
-  // group, and fails the barrier with any error from that. At the deadline it
-  // fails the barrier with an error that names the ranks which did not arrive.
+  // Meanwhile it calls `check` at intervals of MaxWaitForKey, and fails the
+  // barrier with any error from that. At the deadline it fails the barrier with
+  // an error that names the ranks which did not arrive.
   absl::StatusOr<std::string> Await(int barrier, Deadline deadline,
                                     absl::FunctionRef<absl::Status()> check);
 
@@ -90,8 +92,15 @@ class RendezvousAttempt {
   // arrived. `barrier` must have succeeded.
   absl::StatusOr<std::vector<std::string>> ReadValues(int barrier);
 
+  // Returns the first claim to `rank`. Fails if there is none.
+  absl::StatusOr<std::string> ReadClaim(int rank) {
+    return store_->Get(ClaimKey(rank), absl::ZeroDuration());
+  }
+
   // Returns whether the store holds a claim to this rank.
-  absl::StatusOr<bool> HasClaim() { return store_->Check({ClaimKey()}); }
+  absl::StatusOr<bool> HasClaim() {
+    return store_->Check({ClaimKey(placement_.rank)});
+  }
 
   // Deletes the claim to this rank, ignoring errors.
   void DeleteClaim();
@@ -101,8 +110,8 @@ class RendezvousAttempt {
 
  private:
   std::string BarrierKey(int barrier, std::string_view part) const;
-  std::string ClaimKey() const {
-    return Key("rank/" + std::to_string(placement_.rank));
+  std::string ClaimKey(int rank) const {
+    return Key("rank/" + std::to_string(rank));
   }
 
   std::shared_ptr<Store> store_;

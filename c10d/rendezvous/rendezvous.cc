@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -17,7 +18,8 @@
 // The keys that Rendezvous uses, under "tandem/<group name>/":
 //
 //   round         The announcement, "<attempt id> <world size>". It exists
-//                 while rank 0 waits for the others, and is then deleted.
+//                 while rank 0 waits for the others, and is then deleted,
+//                 unless a rank has died.
 //   owners        The members' claims, one a line. It is set only on a store
 //                 that rank 0 hosts, and tells the processes of another job
 //                 whose store they have reached.
@@ -25,6 +27,10 @@
 //                 encoded Status.
 //   <id>/left     How many ranks have left that attempt.
 //   <id>/backend  The prefix of the backend's own keys.
+//   <id>/failure  The prefix of the keys that failure_vote.cc lists.
+//   <id>/host/<boot id>/<network namespace>
+//                 "<rank> " for each rank that has those ids and is not on the
+//                 host of rank 0.
 //
 // attempt.cc lists the keys of an attempt's claims and barriers.
 
@@ -38,9 +44,17 @@ constexpr std::string_view kLeftKey = "left";
 // as rank 0 staying for the other ranks to learn of the error.
 constexpr absl::Duration kLingerAfterError = absl::Seconds(1);
 
-// How often a rank that waits for rank 0 checks that rank 0 is alive and that
-// the store is this job's, in the cases where it can tell.
-constexpr absl::Duration kPollInterval = absl::Milliseconds(200);
+// How long a rank that starts after a death waits for a new rank 0 to show that
+// the job has restarted. A rank 0 that hosts the store waits as long for such a
+// rank. It is short because a death is to be reported within a second.
+constexpr absl::Duration kWaitAfterDeath = absl::Milliseconds(400);
+
+// The least time that the store has to answer a request, however short the
+// timeout for creation is.
+constexpr absl::Duration kMinStoreTimeout = absl::Seconds(2);
+
+// Separates a boot id from what TellClonesApart adds to it.
+constexpr char kCloneSeparator = '+';
 
 // How long an orderly Leave waits for a store that does not answer.
 constexpr absl::Duration kStoreResponseTimeout = absl::Seconds(10);
@@ -56,15 +70,26 @@ std::pair<std::string, std::string> SplitAtSpace(const std::string& text) {
   return absl::StrSplit(text, absl::MaxSplits(' ', 1));
 }
 
-// Returns the process that made `claim`, or nullopt if the claim is damaged.
-std::optional<Member> ClaimantOf(const std::string& claim) {
-  return Member::Parse(SplitAtSpace(claim).second);
+// Returns `member` without what TellClonesApart has added to its kernel id.
+Member WithBootId(Member member) {
+  member.kernel_id.resize(std::min(member.kernel_id.find(kCloneSeparator),
+                                   member.kernel_id.size()));
+  return member;
 }
 
-std::string DescribeClaimantOf(const std::string& claim) {
-  const std::optional<Member> claimant = ClaimantOf(claim);
-  return claimant ? claimant->Describe() : "an unknown process";
-}
+// The store of a backend. The connection's own timeout is that of creation, but
+// a backend that keeps the store waits there for its peers' operations.
+class BackendStore final : public PrefixStore {
+ public:
+  BackendStore(std::string_view prefix, std::shared_ptr<Store> base,
+               absl::Duration timeout)
+      : PrefixStore(prefix, std::move(base)), timeout_(timeout) {}
+
+  absl::Duration timeout() const override { return timeout_; }
+
+ private:
+  const absl::Duration timeout_;
+};
 
 // Polls `condition`, less and less often, until it holds or `deadline` passes.
 // Returns whether it held. It is for conditions that no wait for a key can
@@ -88,9 +113,10 @@ absl::StatusOr<std::shared_ptr<Rendezvous>> Rendezvous::Join(Options options) {
                             StoreAddressFromEnvironment());
     rendezvous->address_ = address;
     rendezvous->store_host_ = address.host;
+    if (rendezvous->RankZeroHosts()) rendezvous->store_rank_ = 0;
     TANDEM_RETURN_IF_ERROR(rendezvous->ConnectToStore());
   }
-  absl::Status status = rendezvous->AwaitAllRanks();
+  absl::Status status = rendezvous->Diagnose(rendezvous->AwaitAllRanks());
   if (status.ok()) return rendezvous;
   rendezvous->Leave(status, absl::OkStatus).IgnoreError();
   return status;
@@ -107,11 +133,16 @@ Rendezvous::Rendezvous(Options options)
       expected_(std::move(options.expected)),
       has_left_(std::move(options.has_left)),
       prefix_(absl::StrFormat("tandem/%s/", options.name)),
+      is_subgroup_(options.self.has_value()),
+      claim_id_(UniqueId()),
       self_(Member::ThisProcess(placement_.rank)),
-      claim_(absl::StrFormat("%s %s", UniqueId(), self_.Serialize())),
       hosted_(std::move(options.hosted)),
       store_(std::move(options.store)),
-      store_host_(std::move(options.store_host)) {}
+      store_host_(std::move(options.store_host)),
+      store_rank_(options.store_rank) {
+  // The parent has told cloned machines apart already.
+  if (is_subgroup_) self_.kernel_id = options.self->kernel_id;
+}
 
 absl::StatusOr<absl::Span<const Member>> Rendezvous::members() {
   const MutexLock lock(mutex_);
@@ -121,7 +152,7 @@ absl::StatusOr<absl::Span<const Member>> Rendezvous::members() {
                           attempt_->ReadValues(0));
   std::vector<Member> members;
   for (const std::string& claim : claims) {
-    std::optional<Member> member = ClaimantOf(claim);
+    std::optional<Member> member = Claim::Parse(claim).member;
     if (!member) {
       return DataLoss("the store holds a damaged record of rank %d",
                       members.size());
@@ -143,7 +174,9 @@ absl::StatusOr<std::vector<std::string>> Rendezvous::Exchange(
 }
 
 std::shared_ptr<Store> Rendezvous::store() const {
-  return std::make_shared<PrefixStore>(attempt_->Key("backend"), store_);
+  return std::make_shared<BackendStore>(
+      attempt_->Key("backend"), store_,
+      store_host_ ? std::max(store_->timeout(), timeout_) : store_->timeout());
 }
 
 absl::StatusOr<Rendezvous::Options> Rendezvous::ForSubgroup(
@@ -159,7 +192,12 @@ absl::StatusOr<Rendezvous::Options> Rendezvous::ForSubgroup(
       .name = absl::StrFormat("%s/%s", attempt_id_, name),
       .creation_timeout = creation_timeout_of_subgroups_,
       .store_host = store_host_,
-      .hosted = hosted_ ? hosted_->Share() : nullptr};
+      .hosted = hosted_ ? hosted_->Share() : nullptr,
+      .self = self_};
+  if (const auto host = std::ranges::find(ranks, store_rank_.value_or(-1));
+      host != ranks.end()) {
+    options.store_rank = static_cast<int>(host - ranks.begin());
+  }
   for (size_t i = 0; i < ranks.size() && !members_.empty(); ++i) {
     options.expected.emplace_back(members_[ranks[i]]).rank =
         static_cast<int>(i);
@@ -186,22 +224,21 @@ absl::Status Rendezvous::CheckStore(absl::Duration timeout) {
 absl::Status Rendezvous::PassFinalBarrier() {
   const MutexLock lock(leave_mutex_);
   if (!attempt_) return ClosedDuringCreation();
-  TANDEM_RETURN_IF_ERROR(PassBarrier(""));
+  TANDEM_RETURN_IF_ERROR(PassBarrier(std::nullopt));
   complete_ = true;
+  vote_.reset();
+  liveness_.reset();
   return absl::OkStatus();
 }
 
-absl::Status Rendezvous::PassBarrier(std::string_view value) {
+absl::Status Rendezvous::PassBarrier(std::optional<std::string_view> value) {
+  vote_->CountBarrierEntryOrExit();
+  const absl::Cleanup count_exit = [&] { vote_->CountBarrierEntryOrExit(); };
   TANDEM_RETURN_IF_ERROR(attempt_->Arrive(barriers_passed_, value));
-  const auto check_members = [&] {
-    // Only rank 0 reads the members for this check. It fails the barrier for
-    // all if it sees a death.
-    if (rank() == 0) members().IgnoreError();
-    return CheckAlive(known_members());
-  };
   TANDEM_ASSIGN_OR_RETURN(
       const std::string result,
-      attempt_->Await(barriers_passed_, deadline_, check_members));
+      attempt_->Await(
+          barriers_passed_, deadline_, [&] { return CheckAlive(); }));
   TANDEM_RETURN_IF_ERROR(DecodeStatus(result));
   ++barriers_passed_;
   return absl::OkStatus();
@@ -214,15 +251,15 @@ absl::Status Rendezvous::Leave(absl::Status cause,
   // A store that is gone needs no cleaning up, and one that hangs must not hold
   // this rank for its whole timeout. A wait for no keys serves as a ping.
   const bool store_answers =
-      attempt_ &&
+      attempt_ && !store_is_lost_ &&
       store_->Wait({}, cause.ok() ? kStoreResponseTimeout : kLingerAfterError)
           .ok();
   if (store_answers) LeaveAttempt(cause);
   absl::Status status = store_answers && hosted_
                             ? AwaitOthersLeaving(cause, check_peers)
                             : absl::OkStatus();
+  EndAttempt();
   const MutexLock inner_lock(mutex_);
-  attempt_.reset();
   store_.reset();
   hosted_.reset();
   return status;
@@ -231,13 +268,9 @@ absl::Status Rendezvous::Leave(absl::Status cause,
 void Rendezvous::LeaveAttempt(const absl::Status& cause) {
   if (complete_) {
     attempt_->DeleteClaim();
+    if (!host_key_.empty()) store_->Delete(host_key_).IgnoreError();
   } else {
-    // Fail the next barrier too, since this rank may have failed just as the
-    // current one succeeded for the others.
-    for (const int barrier : {barriers_passed_, barriers_passed_ + 1}) {
-      attempt_->FailBarrier(barrier, Annotate(cause, self_.Describe()))
-          .IgnoreError();
-    }
+    FailBarriers(Annotate(cause, self_.Describe())).IgnoreError();
   }
   if (store_->Add(attempt_->Key(kLeftKey), 1).value_or(0) != size() ||
       !complete_) {
@@ -266,29 +299,35 @@ absl::Status Rendezvous::AwaitOthersLeaving(
   if (!keys) return absl::OkStatus();
   if (!cause.ok() && complete_) keys->push_back(outcome);
 
+  // A rank that died will never leave.
+  int64_t dead = 0;
+  if (!complete_ && absl::IsUnavailable(cause)) {
+    const std::vector<int> blamed = RanksAtFault(cause);
+    for (const int rank :
+         vote_->ReadAbsentRanks().value_or(std::vector<int>())) {
+      dead += std::ranges::count(blamed, rank);
+    }
+  }
+  // A rank that has gone ends the wait, but not at once: another may still be
+  // reading the result of the final barrier.
+  Deadline stop_waiting = Deadline::Never();
   const auto all_are_gone = [&] {
     // After a failed creation no key is deleted, so count the ranks instead.
     if (!complete_) {
-      return store_->Add(attempt_->Key(kLeftKey), 0).value_or(0) >=
+      return store_->Add(attempt_->Key(kLeftKey), 0).value_or(0) + dead >=
              attempt_->CountArrivals(0).value_or(0);
     }
     std::erase_if(*keys, is_deleted);
-    return keys->empty() || (cause.ok() && !check_peers().ok());
+    if (cause.ok() && !check_peers().ok()) {
+      stop_waiting = std::min(stop_waiting, Deadline::After(kLingerAfterError));
+    }
+    return keys->empty() || stop_waiting.Expired();
   };
   if (PollUntil(Deadline::After(cause.ok() ? timeout_ : kLingerAfterError),
                 all_are_gone)) {
     return absl::OkStatus();
   }
   return DeadlineExceeded("closed the store before all ranks had left it");
-}
-
-absl::Status Rendezvous::CheckAlive(absl::Span<const Member> members) const {
-  for (const Member& member : members) {
-    if (self_.SeesDead(member) || (has_left_ && has_left_(member.rank))) {
-      return member.Died();
-    }
-  }
-  return absl::OkStatus();
 }
 
 absl::Status Rendezvous::ConnectToStore() {
@@ -299,7 +338,7 @@ absl::Status Rendezvous::ConnectToStore() {
   // back to itself.
   auto store = TcpStore::Connect(
       hosted_ ? hosted_->host() : address_->host, address_->port,
-      {.timeout = std::max(timeout_, creation_timeout_),
+      {.timeout = std::max(creation_timeout_, kMinStoreTimeout),
        .connect_timeout =
            absl::Ceil(deadline_.Remaining(), absl::Milliseconds(100))});
   if (absl::IsDeadlineExceeded(store.status()) && RankZeroHosts()) {
@@ -320,16 +359,24 @@ absl::Status Rendezvous::AwaitAllRanks() {
   TANDEM_RETURN_IF_ERROR(outcome.status());
   TANDEM_RETURN_IF_ERROR(DecodeStatus(*outcome));
   barriers_passed_ = 1;
-  if (conflict_.ok()) return absl::OkStatus();
+  if (conflict_.ok()) {
+    return size() == 1 ? absl::OkStatus() : vote_->StartAnswering();
+  }
   // The group formed before this process could report its conflict. That group
   // is sound, so forget the attempt, or Leave would fail its barriers.
-  attempt_.reset();
+  EndAttempt();
   return Annotate(conflict_, "the group formed without this process");
 }
 
 absl::StatusOr<std::string> Rendezvous::RunAttemptAsRankZero() {
   const std::string id = UniqueId();
-  TANDEM_RETURN_IF_ERROR(EnterAttempt(id, placement_.size));
+  BeginAttempt(id);
+  TANDEM_RETURN_IF_ERROR(liveness_->ListenLocally());
+  // A subgroup learns of deaths on other hosts from its parent, and a store
+  // that was given in the options has no known address.
+  const std::string endpoint =
+      address_ && size() > 1 ? liveness_->ListenOnTcp(address_->host) : "";
+  TANDEM_RETURN_IF_ERROR(EnterAttempt(placement_.size, endpoint));
   const std::string announcement =
       absl::StrFormat("%s %d", id, placement_.size);
   // Swap in the announcement, and learn which older one it replaced, if any.
@@ -352,17 +399,13 @@ absl::StatusOr<std::string> Rendezvous::RunAttemptAsRankZero() {
             .status());
   }
 
-  const auto check_arrivals = [&] {
-    for (const auto& [rank, claim] :
-         attempt_->ReadArrivals(0).value_or(ValuesByRank())) {
-      TANDEM_RETURN_IF_ERROR(CheckAlive({ClaimantOf(claim).value_or(self_)}));
-    }
-    return CheckAlive(expected_);
-  };
-  TANDEM_ASSIGN_OR_RETURN(std::string result,
-                          attempt_->Await(0, deadline_, check_arrivals));
+  TANDEM_ASSIGN_OR_RETURN(
+      std::string result,
+      attempt_->Await(0, deadline_, [&] { return CheckAlive(); }));
   if (result == EncodeStatus(Superseded())) return result;
   const absl::Status error = DecodeStatus(result);
+  const bool is_death = absl::IsUnavailable(error);
+  if (is_death && !RankZeroHosts()) return result;
   if (error.ok() && RankZeroHosts()) {
     TANDEM_ASSIGN_OR_RETURN(const auto claims, attempt_->ReadValues(0));
     TANDEM_RETURN_IF_ERROR(
@@ -370,10 +413,11 @@ absl::StatusOr<std::string> Rendezvous::RunAttemptAsRankZero() {
   } else if (!error.ok() && !absl::IsDeadlineExceeded(error)) {
     // Keep the announcement up briefly, so that ranks which are still on their
     // way learn of the error and need not time out.
-    PollUntil(Deadline::After(kLingerAfterError), [&] {
-      return attempt_->CountArrivals(0).value_or(placement_.size) >=
-             placement_.size;
-    });
+    PollUntil(Deadline::After(is_death ? kWaitAfterDeath : kLingerAfterError),
+              [&] {
+                return attempt_->CountArrivals(0).value_or(placement_.size) >=
+                       placement_.size;
+              });
   }
   // Delete the announcement before the outcome lets any rank go on, or that
   // rank might join this attempt again when it creates its next group.
@@ -388,10 +432,14 @@ absl::StatusOr<std::string> Rendezvous::JoinAnnouncedAttempt() {
   if (!absl::SimpleAtoi(size_text, &announced_size)) {
     return DataLoss("the store holds a damaged announcement");
   }
-  TANDEM_RETURN_IF_ERROR(EnterAttempt(id, announced_size));
+  BeginAttempt(id);
+  TANDEM_RETURN_IF_ERROR(ConnectToRankZero());
+  TANDEM_RETURN_IF_ERROR(EnterAttempt(announced_size, ""));
 
   absl::StatusOr<std::string> outcome = AwaitOutcome();
   if (!absl::IsDeadlineExceeded(outcome.status())) return outcome;
+  // A death that AwaitOutcome did not accept was in an earlier run of the job.
+  if (absl::IsUnavailable(vote_->known_cause())) return RankZeroDidNotArrive();
   // The deadline has passed, so Await fails the barrier at once, naming the
   // missing ranks, and rank 0 passes that on. If the barrier has succeeded
   // instead, only rank 0's outcome is missing.
@@ -404,41 +452,47 @@ absl::StatusOr<std::string> Rendezvous::JoinAnnouncedAttempt() {
 }
 
 absl::StatusOr<std::string> Rendezvous::AwaitOutcome() {
+  const Stopwatch waited;
   while (true) {
     // Check before reading, since rank 0 may write the outcome and then exit.
-    const absl::Status rank_zero_status =
-        CheckAlive(absl::MakeSpan(expected_).subspan(0, 1));
-    absl::StatusOr<std::string> outcome = store_->Get(
-        attempt_->Key(kOutcomeKey),
-        std::min(expected_.empty() ? MaxWaitForKey(placement_) : kPollInterval,
-                 deadline_.Remaining()));
+    const absl::Status alive = CheckAlive();
+    absl::StatusOr<std::string> outcome =
+        store_->Get(attempt_->Key(kOutcomeKey),
+                    std::min(MaxWaitForKey(placement_), deadline_.Remaining()));
     if (!absl::IsDeadlineExceeded(outcome.status()) || deadline_.Expired()) {
       return outcome;
     }
-    TANDEM_RETURN_IF_ERROR(rank_zero_status);
+    // The failure of an attempt that an earlier job left is not this rank's. A
+    // rank that has been claimed before shows such an attempt, and a connection
+    // to rank 0 rules it out. With neither, only the failure's age can tell.
+    const absl::Status cause = vote_->Poll();
+    const bool is_ours =
+        conflict_.ok() &&
+        (liveness_->is_connected() ||
+         (absl::IsUnavailable(cause) && vote_->is_cause_recent() &&
+          waited.Elapsed() >= kWaitAfterDeath));
+    if (!cause.ok() && is_ours) return EncodeStatus(cause);
+    TANDEM_RETURN_IF_ERROR(alive);
   }
 }
 
+absl::Status Rendezvous::RankZeroDidNotArrive() const {
+  return Blame(DeadlineExceeded("rank 0 did not arrive within %s",
+                                absl::FormatDuration(creation_timeout_)),
+               {0});
+}
+
 absl::StatusOr<std::string> Rendezvous::AwaitAnnouncement() {
-  // A rank 0 that hosts the store announces as soon as the store is up, so any
-  // wait suggests that the store is another job's, and is worth polling for.
-  const absl::Duration interval = RankZeroHosts() || !expected_.empty()
-                                      ? kPollInterval
-                                      : MaxWaitForKey(placement_);
   while (true) {
-    absl::StatusOr<std::string> announcement = store_->Get(
-        AnnouncementKey(), std::min(interval, deadline_.Remaining()));
+    absl::StatusOr<std::string> announcement =
+        store_->Get(AnnouncementKey(),
+                    std::min(MaxWaitForKey(placement_), deadline_.Remaining()));
     if (announcement.ok()) return announcement;
     const bool timed_out = absl::IsDeadlineExceeded(announcement.status());
-    if (timed_out && deadline_.Expired()) {
-      return Blame(DeadlineExceeded("rank 0 did not arrive within %s",
-                                    absl::FormatDuration(creation_timeout_)),
-                   {0});
-    }
+    if (timed_out && deadline_.Expired()) return RankZeroDidNotArrive();
     if (timed_out) {
       TANDEM_RETURN_IF_ERROR(CheckOwners());
-      TANDEM_RETURN_IF_ERROR(
-          CheckAlive(absl::MakeSpan(expected_).subspan(0, 1)));
+      TANDEM_RETURN_IF_ERROR(CheckAlive());
     } else if (absl::IsUnavailable(announcement.status()) && RankZeroHosts() &&
                !deadline_.Expired()) {
       // This rank had reached the store of the job's previous group, which has
@@ -456,7 +510,8 @@ absl::Status Rendezvous::CheckOwners() const {
       store_->Get(OwnersKey(), absl::ZeroDuration()).value_or(""), '\n',
       absl::SkipEmpty());
   const auto is_self = [&](const std::string& claim) {
-    return self_.IsSameProcessAs(ClaimantOf(claim).value_or(Member()));
+    const Member owner = Claim::Parse(claim).member.value_or(Member());
+    return WithBootId(self_).IsSameProcessAs(WithBootId(owner));
   };
   if (claims.empty() || std::ranges::any_of(claims, is_self)) {
     return absl::OkStatus();
@@ -464,31 +519,91 @@ absl::Status Rendezvous::CheckOwners() const {
   return FailedPrecondition(
       "the store at %s belongs to another job, whose group is complete; its "
       "host is %s",
-      HostPort(address_->host, address_->port), DescribeClaimantOf(claims[0]));
+      HostPort(address_->host, address_->port),
+      Claim::Parse(claims[0]).DescribeProcess());
 }
 
-absl::Status Rendezvous::EnterAttempt(const std::string& id,
-                                      int announced_size) {
+void Rendezvous::BeginAttempt(const std::string& id) {
   attempt_id_ = id;
   attempt_ = AttemptWithId(id);
+  host_key_.clear();
+  liveness_.emplace(id, rank());
+  vote_.emplace(store_, attempt_->Key("failure/"), placement_);
+}
+
+void Rendezvous::EndAttempt() {
+  vote_.reset();
+  liveness_.reset();
+  const MutexLock lock(mutex_);
+  attempt_.reset();
+}
+
+absl::Status Rendezvous::ConnectToRankZero() {
+  TANDEM_ASSIGN_OR_RETURN(const bool is_local, liveness_->ConnectLocally());
+  if (is_subgroup_) return absl::OkStatus();
+  self_ = WithBootId(self_);
+  if (is_local) return absl::OkStatus();
+  const Claim rank_zero = Claim::Parse(attempt_->ReadClaim(0).value_or(""));
+  liveness_->ConnectOverTcp(rank_zero.endpoint);
+  return TellClonesApart(rank_zero.member);
+}
+
+// The ranks that have the same ids list themselves under one key, each after it
+// has begun to listen. All the ranks on one machine therefore find the same
+// first rank in the list that they can reach, and that rank names the machine.
+absl::Status Rendezvous::TellClonesApart(
+    const std::optional<Member>& rank_zero) {
+  // The socket exists if another process has this rank, which its claim shows.
+  if (absl::Status status = liveness_->ListenLocally();
+      !status.ok() && !absl::IsAlreadyExists(status)) {
+    return status;
+  }
+  host_key_ = attempt_->Key(
+      absl::StrFormat("host/%s/%s", self_.kernel_id, self_.network_id));
+  TANDEM_RETURN_IF_ERROR(
+      store_->Append(host_key_, absl::StrFormat("%d ", rank())));
+  TANDEM_ASSIGN_OR_RETURN(const std::string list, store_->Get(host_key_));
+  bool ids_are_taken = rank_zero && rank_zero->IsLocalTo(self_);
+  int first = rank();
+  for (const auto word : absl::StrSplit(list, ' ', absl::SkipEmpty())) {
+    if (!absl::SimpleAtoi(word, &first)) {
+      return DataLoss("the store holds a damaged list of ranks");
+    }
+    TANDEM_ASSIGN_OR_RETURN(const bool is_here, liveness_->IsOnThisHost(first));
+    if (is_here) break;
+    ids_are_taken = true;
+  }
+  if (ids_are_taken) {
+    absl::StrAppendFormat(&self_.kernel_id, "%c%d", kCloneSeparator, first);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Rendezvous::EnterAttempt(int announced_size,
+                                      const std::string& endpoint) {
+  const std::string claim = Claim{claim_id_, endpoint, self_}.Serialize();
   TANDEM_ASSIGN_OR_RETURN(const std::string first_claim,
-                          attempt_->ClaimRank(claim_));
+                          attempt_->ClaimRank(claim));
   conflict_ = absl::OkStatus();
   if (announced_size != placement_.size) {
     conflict_ = FailedPrecondition(
         "ranks disagree on the world size: %d on rank 0; %d on %s",
         announced_size, placement_.size, self_.Describe());
-  } else if (first_claim != claim_) {
-    conflict_ =
-        FailedPrecondition("two processes claim rank %d: %s and %s", rank(),
-                           DescribeClaimantOf(first_claim), self_.Describe());
+  } else if (first_claim != claim) {
+    conflict_ = FailedPrecondition(
+        "two processes claim rank %d: %s and %s", rank(),
+        Claim::Parse(first_claim).DescribeProcess(), self_.Describe());
   }
   // Fail the barrier before arriving, or this arrival might make it succeed.
-  if (!conflict_.ok()) {
+  if (conflict_.ok()) {
+    liveness_->Introduce();
+  } else {
+    // Rank 0 may be leaving a failed attempt that this process was in before.
+    liveness_.emplace(attempt_id_, rank());
     conflict_ = Blame(conflict_, {rank()});
     TANDEM_RETURN_IF_ERROR(attempt_->FailBarrier(0, conflict_).status());
   }
-  return attempt_->Arrive(0, claim_);
+  return attempt_->Arrive(0, claim);
 }
 
 RendezvousAttempt Rendezvous::AttemptWithId(std::string_view id) const {

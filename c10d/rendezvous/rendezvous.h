@@ -14,7 +14,10 @@
 #include "tandem/c10d/backend.h"
 #include "tandem/c10d/launch/placement.h"
 #include "tandem/c10d/rendezvous/attempt.h"
+#include "tandem/c10d/rendezvous/claim.h"
+#include "tandem/c10d/rendezvous/failure_vote.h"
 #include "tandem/c10d/rendezvous/hosted_store.h"
+#include "tandem/c10d/rendezvous/liveness_sockets.h"
 #include "tandem/core/threading/mutex.h"
 
 namespace tandem::c10d {
@@ -32,9 +35,9 @@ namespace tandem::c10d {
 //
 // Join goes as follows. Rank 0 starts an attempt with a fresh id, and announces
 // the id under the group's name. Every other rank joins whichever attempt is
-// announced. Each rank, rank 0 too, brings its claim to barrier 0: a unique id
-// and its Member. When the barrier has a result, rank 0 deletes the
-// announcement and copies the result to the attempt's outcome key.
+// announced. Each rank, rank 0 too, brings its Claim to barrier 0. When the
+// barrier has a result, rank 0 deletes the announcement and copies the result
+// to the attempt's outcome key.
 //
 // The other ranks accept success only from that outcome, never from barrier 0
 // itself, so Join succeeds only if rank 0 was alive after all had arrived. An
@@ -42,8 +45,14 @@ namespace tandem::c10d {
 // 0 marks it as superseded, which sends its ranks on to the new attempt.
 //
 // A rank that fails or gives up during creation fails the barrier at which the
-// others wait, so that they all get its error without waiting for their
-// deadline.
+// others wait, so that they need not wait for their deadline. A rank that dies
+// cannot, so the ranks that wait check for deaths: see CheckAlive. Every rank
+// then passes its error to Diagnose, in which they agree on the real cause.
+//
+// If a rank dies before barrier 0 and the store outlives rank 0, the
+// announcement stays up, with no outcome. A rank that starts just afterwards
+// finds the cause there, and for a later job it is like any other attempt that
+// a killed job has left.
 //
 // Thread-safe once Join has returned, except for Exchange and store(), which
 // only the thread that creates the group may call.
@@ -57,7 +66,7 @@ class Rendezvous final : public BackendContext {
     std::string name;
     std::optional<absl::Duration> creation_timeout;
 
-    // A subgroup inherits the next three fields from its parent: see
+    // A subgroup inherits the next five fields from its parent: see
     // ForSubgroup. This one is the result of BackendContext::store_host().
     std::optional<std::string> store_host;
     // Keeps the store's server running, if this process hosts it.
@@ -65,12 +74,15 @@ class Rendezvous final : public BackendContext {
     // The members that should arrive, by rank, or empty if they are not known.
     // With them, a death is noticed without waiting for the deadline.
     std::vector<Member> expected;
+    // This process, as the parent's members know it.
+    std::optional<Member> self;
+    // The rank that hosts the store, if one does.
+    std::optional<int> store_rank;
 
-    // Only Regroup sets the last two fields, and subgroups inherit neither.
-    // This one replaces `creation_timeout` for this group alone.
+    // Subgroups inherit neither of the last two fields. Only Regroup sets this
+    // one, which replaces `creation_timeout` for this group alone.
     std::optional<absl::Duration> regroup_timeout;
-    // Returns whether a rank of the new group is known to have died or closed
-    // the old one.
+    // Returns whether the parent group knows a rank of the new one is lost.
     std::function<bool(int rank)> has_left;
   };
 
@@ -119,6 +131,16 @@ class Rendezvous final : public BackendContext {
   // Ends the group's creation. Blocks until every rank has called it.
   absl::Status PassFinalBarrier();
 
+  // Returns the cause of a failed creation, given the `error` that this rank
+  // met, which may be only a symptom of a lost rank. It takes part in the
+  // FailureVote, and so may block for a second. Call it before Leave, on the
+  // thread that creates the group.
+  absl::Status Diagnose(const absl::Status& error);
+
+  // Returns `error`, which is from the store. If it means that the store is
+  // gone or silent and another rank hosts it, the result blames that rank.
+  absl::Status BlameStoreHost(const absl::Status& error);
+
   // Ends this rank's use of the store. Only the first call has any effect.
   // `cause` is the error that ends it, or OK for an orderly end. Ranks that are
   // still creating the group fail with that cause.
@@ -126,8 +148,8 @@ class Rendezvous final : public BackendContext {
   // The last rank to leave a completed group deletes its keys. If this process
   // hosts the store and has no other open group, Leave then waits for the other
   // ranks to leave: after an error only briefly, and otherwise until
-  // `check_peers` fails or the timeout passes. Running out of time is the only
-  // error that it returns.
+  // a second after `check_peers` fails or the timeout passes. Running out of
+  // time is the only error that it returns.
   absl::Status Leave(absl::Status cause,
                      absl::FunctionRef<absl::Status()> check_peers);
 
@@ -153,25 +175,58 @@ class Rendezvous final : public BackendContext {
   // Blocks until rank 0 has announced an attempt, and returns the announcement.
   absl::StatusOr<std::string> AwaitAnnouncement();
 
-  // Makes attempt `id` the current one, claims this rank in it, and arrives at
-  // barrier 0 without waiting. If another process has claimed the rank, or
-  // `announced_size` is not this rank's world size, it sets `conflict_` and
-  // fails the barrier.
-  absl::Status EnterAttempt(const std::string& id, int announced_size);
+  absl::Status RankZeroDidNotArrive() const;
+
+  // Makes attempt `id` the current one.
+  void BeginAttempt(const std::string& id);
+
+  // Connects the LivenessSockets to rank 0, and finds out which machine this
+  // rank is on.
+  absl::Status ConnectToRankZero();
+
+  // Gives `self_` a kernel id of its own if another machine has the same ids.
+  // It is for a rank that is not on the host of `rank_zero`.
+  absl::Status TellClonesApart(const std::optional<Member>& rank_zero);
+
+  // Claims this rank in the current attempt, and arrives at barrier 0 without
+  // waiting. If another process has claimed the rank, or `announced_size` is
+  // not this rank's world size, it sets `conflict_` and fails the barrier.
+  // `endpoint` is for the Claim.
+  absl::Status EnterAttempt(int announced_size, const std::string& endpoint);
+
+  // Forgets the current attempt, and closes what watches it.
+  void EndAttempt();
 
   // Fails if the store's host has already formed a group of this name without
   // this process, which means that the store belongs to another job.
   absl::Status CheckOwners() const;
 
   // Arrives at the next barrier with `value`, and blocks until it has a result.
-  absl::Status PassBarrier(std::string_view value);
+  absl::Status PassBarrier(std::optional<std::string_view> value);
 
-  // Returns Unavailable for the first of `members` that is known to be gone.
-  absl::Status CheckAlive(absl::Span<const Member> members) const;
+  // Returns Unavailable if a rank is known to have ended: from the parent
+  // group, from the LivenessSockets, or from its pid.
+  absl::Status CheckAlive();
+
+  // Takes part in the FailureVote until it has a cause. `report` is this rank's
+  // own error. Returns only errors of the store.
+  absl::Status VoteOnCause(const absl::Status& report);
+
+  // Fails the barriers at which other ranks may wait with `report`. Returns the
+  // error that stands, which may be another rank's.
+  absl::Status FailBarriers(const absl::Status& report);
+
+  // Returns all members if that needs no request, and otherwise none.
+  absl::Span<const Member> KnownOrExpectedMembers();
+
+  // Returns the process that has `rank`, if that can be found out.
+  std::optional<Member> FindMember(int rank);
+
+  // Returns Member::Describe for `rank`, or failing that just its number.
+  std::string DescribeRank(int rank);
 
   // Blocks until rank 0 has written the current attempt's outcome, and returns
-  // it. Meanwhile it watches for the death of rank 0, if `expected_` says which
-  // process that is. Rank 0 in turn watches the other ranks.
+  // it. Fails if a rank is lost meanwhile.
   absl::StatusOr<std::string> AwaitOutcome();
 
   // Counts this rank as having left, and deletes the keys that are no longer
@@ -200,14 +255,20 @@ class Rendezvous final : public BackendContext {
   const std::vector<Member> expected_;
   const std::function<bool(int rank)> has_left_;
   const std::string prefix_;  // Of all the group's keys.
-  const Member self_;
-  const std::string claim_;  // A unique id, a space, and self_ serialised.
+  const bool is_subgroup_;
+  const std::string claim_id_;
+  Member self_;  // Constant once Join has returned.
 
   // Keeps Leave from overlapping PassFinalBarrier or CheckStore. Another thread
   // may close a group that has been published while its creation is still in
   // PassFinalBarrier.
   Mutex leave_mutex_;
-  bool complete_ = false;  // Whether PassFinalBarrier has succeeded.
+  bool complete_ = false;       // Whether PassFinalBarrier has succeeded.
+  bool store_is_lost_ = false;  // Whether Diagnose has found it gone or silent.
+
+  // These two exist from the start of an attempt until creation ends.
+  std::optional<LivenessSockets> liveness_;
+  std::optional<FailureVote> vote_;
 
   // Once Join has returned, only Leave changes the three members after this
   // mutex. It holds both locks to do so, so either is enough to read them.
@@ -218,7 +279,9 @@ class Rendezvous final : public BackendContext {
 
   std::optional<StoreAddress> address_;  // Empty if the options gave a store.
   std::optional<std::string> store_host_;
+  std::optional<int> store_rank_;  // See Options.
   std::string attempt_id_;
+  std::string host_key_;  // The key that TellClonesApart has used, if any.
   // Why this process does not belong in the current attempt, or OK if it does.
   absl::Status conflict_;
   int barriers_passed_ = 0;  // Also the number of the next barrier.

@@ -17,7 +17,7 @@ namespace tandem::c10d {
 // the limit on a key's length.
 //
 // Thread-safe.
-class PrefixStore final : public Store {
+class PrefixStore : public Store {
  public:
   // `base` must not be null.
   PrefixStore(std::string_view prefix, std::shared_ptr<Store> base)

@@ -1,19 +1,20 @@
 #include "tandem/core/os/process.h"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <sys/prctl.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <climits>
 #include <csignal>
 #include <cstring>
+#include <sstream>
 #include <string_view>
 
+#include "absl/time/clock.h"
 #include "tandem/core/fork/fork.h"
 #include "tandem/core/status.h"
 
@@ -88,8 +89,17 @@ std::vector<char*> NullTerminated(const std::vector<std::string>& strings) {
   _exit(127);
 }
 
-int OpenPidFd(pid_t pid) {
-  return static_cast<int>(syscall(SYS_pidfd_open, pid, 0));
+// Calls waitid for the end of the child `pid`, with further `flags`. Returns
+// how the child ended, or nullopt if WNOHANG found it still running.
+std::optional<ExitStatus> WaitForExit(pid_t pid, int flags) {
+  siginfo_t info = {};
+  // This fails only if something else has reaped the child.
+  if (TEMP_FAILURE_RETRY(waitid(P_PID, pid, &info, WEXITED | flags)) != 0) {
+    return ExitStatus{.code = 255};
+  }
+  if (info.si_pid == 0) return std::nullopt;
+  if (info.si_code == CLD_EXITED) return ExitStatus{.code = info.si_status};
+  return ExitStatus{.signal = info.si_status};
 }
 
 // Kills the process group of the child `pid`, waits for the child, and returns
@@ -98,10 +108,36 @@ ExitStatus Reap(pid_t pid) {
   // The pid cannot be reused until the child is reaped, so this cannot reach an
   // unrelated group.
   kill(-pid, SIGKILL);
-  int status = 0;
-  if (TEMP_FAILURE_RETRY(waitpid(pid, &status, 0)) < 0) return {.code = 255};
-  if (WIFSIGNALED(status)) return {.signal = WTERMSIG(status)};
-  return {.code = WEXITSTATUS(status)};
+  return *WaitForExit(pid, 0);
+}
+
+// The fields of /proc/PID/stat that tell whether a process runs.
+struct ProcessState {
+  char letter = '?';  // That of the first thread, as ps shows it.
+  int threads = 0;
+};
+
+// Returns the state of the process `pid`. Returns the default if there is no
+// such process, or if /proc is missing or is that of another pid namespace.
+ProcessState ReadProcessState(pid_t pid) {
+  std::array<char, 32> self = {};
+  if (readlink("/proc/self", self.data(), self.size() - 1) < 0 ||
+      std::to_string(getpid()) != self.data()) {
+    return {};
+  }
+  const Fd file(open(absl::StrFormat("/proc/%d/stat", pid).c_str(),
+                     O_RDONLY | O_CLOEXEC));
+  const std::string text = ReadWholeFile(file.get()).value_or("");
+  // The fields follow the program's name, which is in parentheses and may
+  // itself contain them. There are 16 between the state and the number of
+  // threads.
+  std::istringstream fields(text.substr(text.rfind(')') + 1));
+  ProcessState state;
+  fields >> state.letter;
+  std::string skipped;
+  for (int i = 0; i < 16; ++i) fields >> skipped;
+  fields >> state.threads;
+  return state;
 }
 
 }  // namespace
@@ -118,11 +154,16 @@ std::string SignalName(int signal) {
 }
 
 bool HasEnded(pid_t pid) {
-  const Fd process(OpenPidFd(pid));
-  if (!process.is_open()) return errno == ESRCH;
-  return AwaitReady(process.get(), POLLIN,
-                    Deadline::After(absl::ZeroDuration()))
-      .ok();
+  if (pid <= 0) return false;
+  // The first thread is also a zombie if it has exited ahead of the others.
+  const ProcessState state = ReadProcessState(pid);
+  if (state.letter == 'Z' || state.letter == 'X') return state.threads <= 1;
+  return kill(pid, 0) != 0 && errno == ESRCH;
+}
+
+bool IsStopped(pid_t pid) {
+  const char letter = ReadProcessState(pid).letter;
+  return letter == 'T' || letter == 't';
 }
 
 absl::StatusOr<std::string> ThisProgram() {
@@ -164,16 +205,11 @@ absl::StatusOr<Process> Process::Spawn(const Options& options) {
     return SystemError(absl::StrFormat("cannot run %s", options.command[0]),
                        error);
   }
-  auto pidfd = Fd::FromCall(OpenPidFd(pid), "pidfd_open");
-  if (!pidfd.ok()) {
-    Reap(pid);
-    return pidfd.status();
-  }
-  return Process(pid, *std::move(pidfd));
+  return Process(pid);
 }
 
 Process::~Process() {
-  if (!pidfd_.is_open() || exit_status_) return;
+  if (pid_ == 0 || exit_status_) return;
   Signal(SIGKILL);
   Reap(pid_);
 }
@@ -192,11 +228,21 @@ void Process::Stop() const {
   TEMP_FAILURE_RETRY(waitid(P_PID, pid_, &info, WSTOPPED | WEXITED | WNOWAIT));
 }
 
+std::optional<ExitStatus> Process::PeekExitStatus() const {
+  return exit_status_ ? exit_status_ : WaitForExit(pid_, WNOHANG | WNOWAIT);
+}
+
 std::optional<ExitStatus> Process::Wait(Deadline deadline) {
-  if (!exit_status_ && AwaitReady(pidfd_.get(), POLLIN, deadline).ok()) {
-    exit_status_ = Reap(pid_);
+  if (exit_status_) return exit_status_;
+  if (deadline == Deadline::Never()) WaitForExit(pid_, WNOWAIT);
+  // waitid has no timeout, and a sandbox may forbid pidfd_open, so poll.
+  const Stopwatch waited;
+  while (!PeekExitStatus()) {
+    if (deadline.Expired()) return std::nullopt;
+    absl::SleepFor(std::clamp(waited.Elapsed() / 16, absl::Microseconds(100),
+                              absl::Milliseconds(10)));
   }
-  return exit_status_;
+  return exit_status_ = Reap(pid_);
 }
 
 }  // namespace tandem

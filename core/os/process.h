@@ -8,6 +8,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -35,8 +36,13 @@ struct ExitStatus {
 std::string SignalName(int signal);
 
 // Returns whether the process `pid` has exited, whether or not it has been
-// reaped. It need not be a child of this one.
+// reaped. It need not be a child of this one. Without /proc, only a process
+// that has been reaped is seen to have ended.
 bool HasEnded(pid_t pid);
+
+// Returns whether the process `pid` is stopped, by a signal or a debugger.
+// Returns false without /proc.
+bool IsStopped(pid_t pid);
 
 // Returns the path of the running program.
 absl::StatusOr<std::string> ThisProgram();
@@ -64,14 +70,12 @@ class Process {
   // Starts the child. Fails if the program cannot be executed.
   static absl::StatusOr<Process> Spawn(const Options& options);
 
-  Process(Process&&) noexcept = default;
+  Process(Process&& other) noexcept
+      : pid_(std::exchange(other.pid_, 0)), exit_status_(other.exit_status_) {}
   Process& operator=(Process&&) = delete;
   ~Process();
 
   pid_t pid() const { return pid_; }
-
-  // Returns a descriptor that becomes readable when the child ends.
-  int exit_fd() const { return pidfd_.get(); }
 
   // Sends `signal` to the child's whole process group. Does nothing once Wait
   // has seen the child end.
@@ -80,15 +84,19 @@ class Process {
   // Sends SIGSTOP, and blocks until the child has stopped or ended.
   void Stop() const;
 
+  // Returns how the child ended, or nullopt if it is still running. Unlike Wait
+  // this leaves the child a zombie, so its pid and its group's id stay
+  // reserved.
+  std::optional<ExitStatus> PeekExitStatus() const;
+
   // Blocks until the child ends, kills what is left of its group, and returns
   // how the child ended. Returns nullopt if it still runs at `deadline`.
   std::optional<ExitStatus> Wait(Deadline deadline);
 
  private:
-  Process(pid_t pid, Fd pidfd) : pid_(pid), pidfd_(std::move(pidfd)) {}
+  explicit Process(pid_t pid) : pid_(pid) {}
 
-  pid_t pid_;
-  Fd pidfd_;
+  pid_t pid_;  // 0 once this object has been moved from.
   // Set once the child has been reaped.
   std::optional<ExitStatus> exit_status_;
 };

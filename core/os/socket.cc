@@ -236,6 +236,18 @@ absl::StatusOr<Fd> ConnectLocal(std::string_view name) {
   return peer;
 }
 
+absl::StatusOr<bool> HasLocalListener(std::string_view name) {
+  const auto connect_or_find_full = [](int fd, const sockaddr* address,
+                                       socklen_t length) {
+    return connect(fd, address, length) == 0 || errno == EAGAIN ? 0 : -1;
+  };
+  const absl::Status status =
+      OpenLocalSocket(name, connect_or_find_full).status();
+  if (absl::IsUnavailable(status)) return false;  // The connection was refused.
+  TANDEM_RETURN_IF_ERROR(status);
+  return true;
+}
+
 absl::Status Send(const Fd& socket, std::string_view bytes, Deadline deadline) {
   const auto attempt = [&] {
     return send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);

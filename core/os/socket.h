@@ -46,6 +46,10 @@ absl::StatusOr<Fd> AcceptLocal(const Fd& listener, Deadline deadline);
 // to another user.
 absl::StatusOr<Fd> ConnectLocal(std::string_view name);
 
+// Returns whether a process of any user listens on the local socket `name`,
+// even if its backlog is full. The listener may see a connection that hangs up.
+absl::StatusOr<bool> HasLocalListener(std::string_view name);
+
 // Blocks until all of `bytes` have been sent.
 absl::Status Send(const Fd& socket, std::string_view bytes, Deadline deadline);
 

@@ -1,11 +1,13 @@
 // Fuzzes the parsers of what ranks leave for each other in the store. The whole
-// input is tried as a Member, as an encoded Status, and as a barrier's values.
+// input is tried as a Member, as a Claim, as an encoded Status, and as a
+// barrier's values.
 
 #include <memory>
 
 #include "tandem/c10d/fault.h"
 #include "tandem/c10d/member.h"
 #include "tandem/c10d/rendezvous/attempt.h"
+#include "tandem/c10d/rendezvous/claim.h"
 #include "tandem/c10d/store/memory_store.h"
 #include "tests/fuzz/input.h"
 
@@ -17,6 +19,11 @@ void Fuzz(Input input) {
   if (const std::optional<c10d::Member> member = c10d::Member::Parse(text)) {
     Require(c10d::Member::Parse(member->Serialize()).has_value() &&
             c10d::CoreShare({*member}, 0) >= 0);
+  }
+
+  // So must a Claim.
+  if (const auto claim = c10d::Claim::Parse(std::string(text)); claim.member) {
+    Require(c10d::Claim::Parse(claim.Serialize()).member.has_value());
   }
 
   // Any decoded Status must survive encoding, and keep its code when cut short.

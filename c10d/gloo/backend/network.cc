@@ -71,7 +71,10 @@ absl::Status Network::Start(BackendContext& context,
 }
 
 void Network::Begin(Operation& operation) {
-  if (!IsCollective(operation.kind())) return matcher_->Begin(operation);
+  if (!IsCollective(operation.kind())) {
+    ++pending_;
+    return matcher_->Begin(operation);
+  }
   detector_->SetLastCollective(operation.signature);
   Run([this, &operation] {
     TANDEM_RETURN_IF_ERROR(collectives_->Agree(operation));
@@ -94,6 +97,7 @@ void Network::BeginAmong(const Operation& operation, std::vector<int> ranks) {
 }
 
 void Network::Run(absl::AnyInvocable<absl::Status()> collective) {
+  ++pending_;
   collective_ended_.store(false);
   threads_->Execute([this, collective = std::move(collective)]() mutable {
     collective_status_ = CatchExceptions(std::ref(collective));
@@ -103,7 +107,15 @@ void Network::Run(absl::AnyInvocable<absl::Status()> collective) {
 }
 
 absl::StatusOr<Progress> Network::Advance(Operation& operation) {
-  if (!IsCollective(operation.kind())) return matcher_->Advance(operation);
+  absl::StatusOr<Progress> progress = IsCollective(operation.kind())
+                                          ? AdvanceCollective(operation)
+                                          : matcher_->Advance(operation);
+  if (progress.ok() && *progress == Progress::kDone) --pending_;
+  return progress;
+}
+
+absl::StatusOr<Progress> Network::AdvanceCollective(
+    const Operation& operation) {
   // A broken connection is for CheckPeers to explain.
   if (!collective_ended_.load() || absl::IsUnavailable(collective_status_)) {
     return Progress::kStalled;
@@ -113,12 +125,22 @@ absl::StatusOr<Progress> Network::Advance(Operation& operation) {
   return Progress::kDone;
 }
 
-// That a peer has closed counts only once a wait for it has failed. Until then
-// a thread here may still be taking what it sent.
 absl::Status Network::CheckPeers() {
-  TANDEM_RETURN_IF_ERROR(detector_->failure());
-  if (transport_ == nullptr) return absl::OkStatus();
-  transport_->Abandon([&](int peer) { return detector_->HasClosed(peer); });
+  if (transport_ == nullptr || pending_ == 0) return detector_->failure();
+  TANDEM_RETURN_IF_ERROR(CheckAwaitedPeers());
+  const bool all_have_begun =
+      !collective_ended_.load() && collectives_->has_agreed();
+  // Otherwise this rank may be waiting for a healthy peer, and so never get to
+  // a wait for the dead one.
+  return all_have_begun ? absl::OkStatus() : detector_->OverdueDeath();
+}
+
+// That a peer has left counts only once a wait for it has failed. Until then a
+// thread here may still be taking what it sent.
+absl::Status Network::CheckAwaitedPeers() {
+  if (transport_ == nullptr) return detector_->failure();
+  TANDEM_RETURN_IF_ERROR(detector_->reported_failure());
+  transport_->Abandon([&](int peer) { return detector_->HasLeft(peer); });
   const std::optional<int> lost =
       collective_ended_.load() && absl::IsUnavailable(collective_status_)
           ? collectives_->awaited_peer()
@@ -130,7 +152,9 @@ absl::Status Network::CheckPeers() {
 absl::Status Network::Explain(int lost_peer) {
   constexpr absl::Duration kExplanationTimeout = absl::Milliseconds(500);
   const Member& peer = detector_->members()[lost_peer];
-  if (detector_->HasClosed(lost_peer)) return peer.ClosedTooSoon();
+  if (detector_->HasLeft(lost_peer)) {
+    return detector_->ExplainLeaving(lost_peer);
+  }
   if (!explanation_deadline_) {
     explanation_deadline_ = Deadline::After(kExplanationTimeout);
   }
@@ -174,8 +198,8 @@ void Network::Flush() {
   });
   const Deadline deadline = Deadline::After(absl::Seconds(10));
   while (!flushed.WaitFor(absl::Milliseconds(50)) && !deadline.Expired() &&
-         detector_->failure().ok()) {
-    transport_->Abandon([&](int peer) { return detector_->HasClosed(peer); });
+         detector_->reported_failure().ok()) {
+    transport_->Abandon([&](int peer) { return detector_->HasLeft(peer); });
   }
 }
 

@@ -47,6 +47,11 @@ class Network final : public Backend {
   void Fail(const absl::Status& cause) override;
   void Close() override;
 
+  // Does CheckPeers for a collective that all ranks have begun. A peer that has
+  // ended may then have done its part, so it counts only if a wait for it
+  // fails.
+  absl::Status CheckAwaitedPeers();
+
   // Begin's two halves for a collective: see Collectives. Each is then advanced
   // as an operation is. `flag` runs on a thread of the backend, and gives the
   // flag of Collectives::Agree.
@@ -61,6 +66,7 @@ class Network final : public Backend {
   Network(std::unique_ptr<FailureDetector> detector, int rank);
 
   absl::Status Start(BackendContext& context, const std::string& address);
+  absl::StatusOr<Progress> AdvanceCollective(const Operation& operation);
   void Run(absl::AnyInvocable<absl::Status()> collective);
   absl::Status Explain(int lost_peer);
   void Flush();
@@ -77,6 +83,7 @@ class Network final : public Backend {
   std::optional<ThreadedLinks> links_;
   std::optional<MessageMatcher> matcher_;
 
+  int pending_ = 0;  // How many operations have been begun and are not done.
   std::atomic<bool> collective_ended_ = false;
   absl::Status collective_status_;  // Once it has ended.
   std::optional<Signature> last_finished_;

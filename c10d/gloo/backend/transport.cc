@@ -207,12 +207,12 @@ void Transport::Interrupt() {
   for (const Posting& posting : postings_) posting.EndWait();
 }
 
-void Transport::Abandon(absl::FunctionRef<bool(int)> has_closed) {
+void Transport::Abandon(absl::FunctionRef<bool(int)> has_left) {
   // A wait that can succeed does so at once, but its thread needs time to run.
   constexpr absl::Duration kGrace = absl::Milliseconds(700);
   const MutexLock lock(mutex_);
   for (Posting& posting : postings_) {
-    if (!posting.awaited.load() || !has_closed(posting.peer)) continue;
+    if (!posting.awaited.load() || !has_left(posting.peer)) continue;
     posting.grace = std::min(posting.grace, Deadline::After(kGrace));
     if (posting.grace.Expired()) posting.EndWait();
   }

@@ -82,9 +82,10 @@ class Transport {
   // Ends every wait, now and later.
   void Interrupt();
 
-  // Called now and then, it ends the waits for peers that have closed. Gloo
-  // does not learn of a close if a child of the peer has inherited the socket.
-  void Abandon(absl::FunctionRef<bool(int peer)> has_closed);
+  // Called now and then, it ends the waits for peers that have closed or ended.
+  // Gloo does not notice that in the middle of a transfer, nor if a child of
+  // the peer has inherited the socket.
+  void Abandon(absl::FunctionRef<bool(int peer)> has_left);
 
   // What Gloo said about a connection that broke.
   absl::Status ErrorOf(int peer) const;

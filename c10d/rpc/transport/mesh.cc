@@ -124,6 +124,7 @@ absl::StatusOr<Mesh> ConnectMesh(const AgentOptions& options) {
       Rendezvous::Join({placement, options.creation_timeout, options.store,
                         "rpc/" + options.job}));
   absl::StatusOr<Mesh> mesh = Connect(*rendezvous, options);
+  if (!mesh.ok()) mesh = rendezvous->Diagnose(mesh.status());
   // If this process hosts the store, Leave waits for the other workers to
   // finish with it. This check ends that wait if one of them has gone.
   const auto check_peers = [&] {
