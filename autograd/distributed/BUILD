@@ -18,6 +18,7 @@ tandem_library(
         "context.h",
         "optimizer.h",
     ],
+    friends = ["//tests/rpc:__pkg__"],
     implementation_deps = [
         "//autograd:variable_private",
         "//autograd/engine",
@@ -27,8 +28,8 @@ tandem_library(
         "@com_google_absl//absl/cleanup",
         "@com_google_absl//absl/container:flat_hash_map",
         "@com_google_absl//absl/container:flat_hash_set",
-        "@com_google_absl//absl/functional:function_ref",
         "@com_google_absl//absl/status",
+        "@com_google_absl//absl/strings",
     ],
     private_hdrs = [
         "context/context_state.h",

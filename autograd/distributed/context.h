@@ -28,8 +28,9 @@ struct PassOptions {
   // Whether every worker keeps its graph, so that the pass can be run again.
   bool keep_graph = false;
 
-  // How long to wait for the other workers' shares of the pass. A worker that
-  // stops answering altogether is noticed sooner, after RuntimeOptions::lease.
+  // How long to wait for the other workers' shares of the pass. The error
+  // blames the workers that hold it up. A worker that stops answering
+  // altogether is noticed sooner, after RuntimeOptions::lease.
   absl::Duration timeout = absl::Minutes(10);
 };
 

@@ -7,6 +7,7 @@ tandem_library(
         "agent/agent.cc",
         "agent/agent_impl.cc",
         "agent/calling.cc",
+        "agent/flow_control.cc",
         "agent/handler_pool.cc",
         "agent/reference_counter.cc",
         "agent/serving.cc",
@@ -33,6 +34,7 @@ tandem_library(
     ],
     private_hdrs = [
         "agent/agent_impl.h",
+        "agent/flow_control.h",
         "agent/handler_pool.h",
         "agent/reference_counter.h",
         "transport/link.h",

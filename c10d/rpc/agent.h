@@ -57,6 +57,18 @@ struct AgentOptions {
   // Connects workers on the same host by TCP too, rather than by local sockets
   // and shared memory. It applies to the whole job if any worker sets it.
   bool always_use_tcp = false;
+
+  // Bounds the backlog: the requests that one worker has sent to another and
+  // that are not finished. A caller whose backlog is full waits. If workers
+  // give different limits, the smallest applies to all. At least 65536. By
+  // default it is 4 times max_message_bytes, and at least 64 MiB.
+  // docs/guides/rpc.md says how requests are counted.
+  std::optional<size_t> max_backlog_bytes;
+
+  // The most threads for handlers, including those that are waiting for a
+  // Future. While all of them wait, further calls fail with ResourceExhausted.
+  // Urgent handlers have as many threads again.
+  int max_handler_threads = 4096;
 };
 
 namespace internal {

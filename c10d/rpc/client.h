@@ -85,10 +85,14 @@ class Client {
   // this one, and returns its result. The arguments are copied before Call
   // returns. Calls may run in any order.
   //
+  // Blocks while this worker's unfinished requests to `to` fill
+  // AgentOptions::max_backlog_bytes, at most until the call fails.
+  //
   // The future's error names the function and the worker:
   //   NotFound           there is no such worker or function
   //   InvalidArgument    the types are not the handler's
-  //   ResourceExhausted  the request or the reply is too large
+  //   ResourceExhausted  the request or the reply is too large, or a worker is
+  //                      out of memory or of threads
   //   Unavailable        the worker has died or shut down: see RanksAtFault
   //   DeadlineExceeded   no reply came in time; the handler may still run
   //   Cancelled          the call was cancelled; the handler may still run
@@ -120,9 +124,9 @@ class Client {
     return future;
   }
 
-  // Calls a function that returns nothing, without asking for a reply. The
-  // status says only whether the request could be queued for sending; errors on
-  // the callee are not reported.
+  // Calls a function that returns nothing, without asking for a reply. It may
+  // block as Call does. The status says only whether the request could be
+  // queued for sending; errors on the callee are not reported.
   template <typename... Args>
   absl::Status Notify(const Worker& to, std::string_view function,
                       const Args&... arguments) const {

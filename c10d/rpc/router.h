@@ -28,15 +28,16 @@ using Worker = std::variant<int, std::string_view>;
 
 // Settings for one call, given to Client::CallWith or NotifyWith.
 struct CallOptions {
-  // How long to wait for the reply. By default, AgentOptions::timeout.
+  // How long to wait for room in the backlog and for the reply, in all. By
+  // default, AgentOptions::timeout.
   std::optional<absl::Duration> timeout;
 
   // A stop request on this token fails the call with Cancelled at once.
   std::stop_token stop;
 
-  // Queues the request however many bytes are already waiting to be sent to the
-  // worker, where another call would fail with ResourceExhausted. For small
-  // messages that must not be lost.
+  // Sends the request at once even if the worker's backlog is full, and does
+  // not count it there. Nothing bounds such requests, so keep this for small
+  // messages that others depend on.
   bool is_urgent = false;
 };
 

@@ -20,6 +20,7 @@ tandem_library(
     implementation_deps = [":host"],
     visibility = ["//:internal"],
     deps = [
+        ":limits",
         "//core",
         "//core:core_private",
         "@com_google_absl//absl/functional:function_ref",
@@ -29,6 +30,19 @@ tandem_library(
         "@com_google_absl//absl/time",
         "@com_google_absl//absl/types:span",
     ],
+)
+
+# What the process's limits and its container allow it.
+tandem_library(
+    name = "limits",
+    srcs = ["limits.cc"],
+    hdrs = ["limits.h"],
+    implementation_deps = [
+        "@com_google_absl//absl/strings",
+        "@com_google_absl//absl/strings:str_format",
+    ],
+    visibility = ["//:internal"],
+    deps = ["@com_google_absl//absl/status"],
 )
 
 # Reads a host name or address as a person typed it.

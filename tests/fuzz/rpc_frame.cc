@@ -46,6 +46,7 @@ void Fuzz(Input input) {
     if (!frame.ok()) return;
     if (!*frame) continue;
     Require((*frame)->blobs.size() == (*frame)->entries.size());
+    Require((*frame)->credit.window <= rpc::internal::kReplyWindow);
     ReadValues({std::move((*frame)->body), std::move((*frame)->blobs)});
   }
 }

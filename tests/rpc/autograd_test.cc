@@ -474,23 +474,20 @@ TEST(HistoryTest, TwoAgentsInOneProcessDoNotShareContexts) {
 
 TEST(HistoryTest, AFullQueueDoesNotLoseAContextsRelease) {
   Job job = StartJob<RegisterTriple>(
-      {.always_use_tcp = true, .max_message_bytes = 1 << 20});
+      {.always_use_tcp = true, .max_backlog_bytes = 1 << 20});
   {
     const ScopedContext context(job.runtime());
     ASSERT_OK(context.Backward(
         job->Call<Variable>(1, "triple", Scalar(5)).Wait().value()));
-    // Fill the send queue to the stopped worker, so that the context's release
-    // is sent when ordinary calls are being refused.
+    // Fill the stopped worker's backlog, so that the context's release is sent
+    // when ordinary calls have to wait.
     job.Stop(1);
     const rpc::internal::BaggageScope outside(nullptr);
     const Tensor large = Tensor::Zeros({200'000}, DType::kFloat32).value();
-    while (job->Notify(1, "drop", large).ok()) {
+    while (job->NotifyWith({absl::ZeroDuration()}, 1, "drop", large).ok()) {
     }
   }
   job.Resume(1);
-  // Wait for the queue to drain.
-  while (absl::IsResourceExhausted(job->Call(1, "drop", Tensor()).Wait())) {
-  }
   EXPECT_EQ(job.CountContexts(), 0);
 }
 

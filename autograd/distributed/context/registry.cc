@@ -1,6 +1,5 @@
 #include "tandem/autograd/distributed/context/registry.h"
 
-#include <algorithm>
 #include <optional>
 #include <string>
 
@@ -76,11 +75,11 @@ absl::Status Registry::RegisterHandlers(rpc::Agent& agent) {
     if (const auto state = self->FindContext(context)) {
       state->RecordAbort(pass, why);
     }
-    self->FailWorkerPasses(
-        [&](const WorkerPass& worker_pass) {
-          return worker_pass.pass_id() == pass;
-        },
-        why);
+    self->FailWorkerPass(pass, why);
+  });
+  add(kHoldsUp, [self](Id pass) {
+    const auto worker_pass = self->FindWorkerPass(pass);
+    return worker_pass != nullptr && worker_pass->HoldsUpPass();
   });
   // If the worker pass is missing, it has failed and reports its own error.
   // Drop the gradient silently, since an error from here could reach the leader
@@ -147,16 +146,12 @@ void Registry::Release(Id context) {
   {
     const MutexLock lock(mutex_);
     entry = contexts_.extract(context);
+    if (!entry) return;
+    if (entry.mapped().is_orphaned) --num_orphaned_;
   }
-  if (!entry) return;
-  const auto& [state, joined] = entry.mapped();
-  state->End(Released());
-  FailWorkerPasses(
-      [&](const WorkerPass& worker_pass) {
-        return worker_pass.context()->id() == context;
-      },
-      Released());
-  for (const int worker : joined) {
+  entry.mapped().state->End(Released());
+  FailWorkerPassesOf(context, Released());
+  for (const int worker : entry.mapped().joined) {
     ControlNotify(client_, worker, kRelease, context).IgnoreError();
   }
   freed_.NotifyAll();
@@ -165,9 +160,7 @@ void Registry::Release(Id context) {
 size_t Registry::num_contexts() const {
   if (stamp_.inherited()) return 0;
   const MutexLock lock(mutex_);
-  return std::ranges::count_if(contexts_, [](const auto& entry) {
-    return entry.second.state->status().ok();
-  });
+  return contexts_.size() - num_orphaned_;
 }
 
 bool Registry::AwaitNoContexts(Deadline deadline) {
@@ -181,11 +174,14 @@ bool Registry::AwaitNoContexts(Deadline deadline) {
 
 void Registry::OnLost(int worker, const absl::Status& how, bool is_gone) {
   const bool is_self = worker == client_.rank();
-  FailWorkerPasses(
-      [&](const WorkerPass& worker_pass) {
-        return worker_pass.workers().contains(worker);
-      },
-      how);
+  Ids dependent;
+  {
+    const MutexLock lock(mutex_);
+    for (const auto& [pass, worker_pass] : worker_passes_) {
+      if (worker_pass->workers().contains(worker)) dependent.push_back(pass);
+    }
+  }
+  for (const Id pass : dependent) FailWorkerPass(pass, how);
   std::vector<std::shared_ptr<ContextState>> owned;
   {
     const MutexLock lock(mutex_);
@@ -195,14 +191,20 @@ void Registry::OnLost(int worker, const absl::Status& how, bool is_gone) {
   }
   for (const std::shared_ptr<ContextState>& state : owned) {
     state->End(Annotate(how, "the context has been freed"));
-    FailWorkerPasses(
-        [&](const WorkerPass& worker_pass) {
-          return worker_pass.context() == state;
-        },
-        how);
+    MarkOrphaned(state->id());
+    FailWorkerPassesOf(state->id(), how);
     if (is_gone) Release(state->id());
   }
   freed_.NotifyAll();
+}
+
+void Registry::MarkOrphaned(Id context) {
+  const MutexLock lock(mutex_);
+  const auto found = contexts_.find(context);
+  if (found != contexts_.end() &&
+      !std::exchange(found->second.is_orphaned, true)) {
+    ++num_orphaned_;
+  }
 }
 
 std::set<int> Registry::WatchedWorkers() const {
@@ -223,6 +225,7 @@ std::shared_ptr<WorkerPass> Registry::OpenWorkerPass(
   std::shared_ptr<WorkerPass>& worker_pass = worker_passes_[pass];
   if (worker_pass == nullptr) {
     worker_pass = std::make_shared<WorkerPass>(pass, context);
+    passes_by_context_.emplace(context->id(), pass);
   }
   return worker_pass;
 }
@@ -232,6 +235,7 @@ void Registry::CloseWorkerPass(Id pass) {
   decltype(worker_passes_)::node_type entry;
   const MutexLock lock(mutex_);
   entry = worker_passes_.extract(pass);
+  if (entry) passes_by_context_.erase({entry.mapped()->context()->id(), pass});
 }
 
 std::shared_ptr<WorkerPass> Registry::FindWorkerPass(Id pass) const {
@@ -240,20 +244,23 @@ std::shared_ptr<WorkerPass> Registry::FindWorkerPass(Id pass) const {
   return found != worker_passes_.end() ? found->second : nullptr;
 }
 
-void Registry::FailWorkerPasses(
-    absl::FunctionRef<bool(const WorkerPass&)> is_affected,
-    const absl::Status& error) {
-  std::vector<std::shared_ptr<WorkerPass>> affected;
+void Registry::FailWorkerPass(Id pass, const absl::Status& error) {
+  if (const std::shared_ptr<WorkerPass> worker_pass = FindWorkerPass(pass)) {
+    worker_pass->Fail(error);
+    CloseWorkerPass(pass);
+  }
+}
+
+void Registry::FailWorkerPassesOf(Id context, const absl::Status& error) {
+  Ids passes;
   {
     const MutexLock lock(mutex_);
-    for (const auto& [pass, worker_pass] : worker_passes_) {
-      if (is_affected(*worker_pass)) affected.push_back(worker_pass);
+    for (auto each = passes_by_context_.lower_bound({context, 0});
+         each != passes_by_context_.end() && each->first == context; ++each) {
+      passes.push_back(each->second);
     }
   }
-  for (const std::shared_ptr<WorkerPass>& worker_pass : affected) {
-    worker_pass->Fail(error);
-    CloseWorkerPass(worker_pass->pass_id());
-  }
+  for (const Id pass : passes) FailWorkerPass(pass, error);
 }
 
 std::shared_ptr<ContextState> Registry::FindContext(Id context) const {
@@ -266,8 +273,8 @@ absl::StatusOr<Ids> Registry::OnMark(Id context, Id pass, const Ids& sends) {
   const std::shared_ptr<ContextState> state = FindContext(context);
   if (state == nullptr) return Released();
   // Open the worker pass before checking for an abort or the context's end.
-  // Either the checks below see that event, or its FailWorkerPasses finds the
-  // pass.
+  // Either the checks below see that event, or its handler finds the pass and
+  // fails it.
   const std::shared_ptr<WorkerPass> worker_pass = OpenWorkerPass(pass, state);
   absl::StatusOr<Ids> reached = worker_pass->Mark(sends);
   if (absl::Status aborted = state->AbortOf(pass); !aborted.ok()) {

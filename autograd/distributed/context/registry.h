@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/functional/function_ref.h"
 #include "tandem/autograd/distributed/context/context_state.h"
 #include "tandem/autograd/distributed/context/watchdog.h"
 #include "tandem/autograd/distributed/pass/worker_pass.h"
@@ -34,11 +33,11 @@ namespace tandem::autograd::distributed {
 // down or is silent for a whole lease, each worker ends the context by itself.
 // Ending a context fails its worker passes.
 //
-// Thread-safe. It is called by users' threads, the agent's I/O and callback
-// threads, and the watchdog. `mutex_` guards the two maps, and is not held
-// while sending or while ending a context or a pass. The listed contexts refer
-// back to the registry; the agent's shutdown breaks that cycle by releasing
-// them all.
+// Thread-safe. It is called by users' threads, the agent's I/O, handler and
+// callback threads, and the watchdog. `mutex_` guards the tables, and is not
+// held while sending or while ending a context or a pass. The listed contexts
+// refer back to the registry; the agent's shutdown breaks that cycle by
+// releasing them all.
 class Registry : public std::enable_shared_from_this<Registry> {
  public:
   // Creates a registry, attaches it to `agent`, which must not have been
@@ -91,6 +90,8 @@ class Registry : public std::enable_shared_from_this<Registry> {
     std::shared_ptr<ContextState> state;
     // The ranks that have sent kJoin. Empty except on the owner.
     std::vector<int> joined;
+    // Whether the context has ended because its owner was lost or silent.
+    bool is_orphaned = false;
   };
 
   // Registers a handler for each control message.
@@ -120,6 +121,9 @@ class Registry : public std::enable_shared_from_this<Registry> {
   // only silent may resume and release them itself.
   void OnLost(int worker, const absl::Status& how, bool is_gone);
 
+  // Stops counting a listed context that OnLost has ended as live.
+  void MarkOrphaned(Id context);
+
   // Returns the workers for the watchdog to ping: the owners of live contexts,
   // and the workers that open passes depend on.
   std::set<int> WatchedWorkers() const;
@@ -128,10 +132,11 @@ class Registry : public std::enable_shared_from_this<Registry> {
   std::shared_ptr<ContextState> FindContext(Id context) const;
   std::shared_ptr<WorkerPass> FindWorkerPass(Id pass) const;
 
-  // Fails and closes every worker pass that `is_affected`, which is called
-  // under `mutex_`.
-  void FailWorkerPasses(absl::FunctionRef<bool(const WorkerPass&)> is_affected,
-                        const absl::Status& error);
+  // Fails and closes the worker pass of `pass`, if it is listed.
+  void FailWorkerPass(Id pass, const absl::Status& error);
+
+  // Fails and closes every worker pass in `context`.
+  void FailWorkerPassesOf(Id context, const absl::Status& error);
 
   const ForkStamp stamp_;
   const rpc::Client client_;
@@ -142,6 +147,12 @@ class Registry : public std::enable_shared_from_this<Registry> {
   absl::flat_hash_map<Id, Entry> contexts_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<Id, std::shared_ptr<WorkerPass>> worker_passes_
       ABSL_GUARDED_BY(mutex_);
+
+  // The context and the pass of each of `worker_passes_`.
+  std::set<std::pair<Id, Id>> passes_by_context_ ABSL_GUARDED_BY(mutex_);
+
+  // How many of `contexts_` are orphaned.
+  size_t num_orphaned_ ABSL_GUARDED_BY(mutex_) = 0;
 
   Watchdog watchdog_;
 };

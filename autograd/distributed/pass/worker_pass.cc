@@ -1,11 +1,38 @@
 #include "tandem/autograd/distributed/pass/worker_pass.h"
 
+#include <algorithm>
+
 #include "absl/cleanup/cleanup.h"
 #include "tandem/autograd/distributed/context/registry.h"
 #include "tandem/autograd/distributed/pass/receive_node.h"
 #include "tandem/autograd/variable.h"
 
 namespace tandem::autograd::distributed {
+namespace {
+
+// Walks the graph from the nodes in `unvisited`, and returns the ReceiveNodes
+// that it reaches. Skips the nodes in `visited`, and adds the others to it.
+std::vector<const ReceiveNode*> FindReceiveNodes(
+    std::vector<const engine::Node*> unvisited,
+    absl::flat_hash_set<const engine::Node*>& visited) {
+  std::vector<const ReceiveNode*> found;
+  while (!unvisited.empty()) {
+    const engine::Node* const node = unvisited.back();
+    unvisited.pop_back();
+    if (node == nullptr || !visited.insert(node).second) continue;
+    for (const engine::Edge& edge : node->edges()) {
+      unvisited.push_back(edge.node.get());
+    }
+    // A ReceiveNode has no edges, which spares most nodes the dynamic_cast.
+    if (!node->edges().empty()) continue;
+    if (const auto* const received = dynamic_cast<const ReceiveNode*>(node)) {
+      found.push_back(received);
+    }
+  }
+  return found;
+}
+
+}  // namespace
 
 absl::StatusOr<Ids> WorkerPass::AddRoots(std::vector<engine::Root> roots) {
   std::vector<const engine::Node*> unvisited;
@@ -16,18 +43,8 @@ absl::StatusOr<Ids> WorkerPass::AddRoots(std::vector<engine::Root> roots) {
     roots_.push_back(std::move(root));
   }
   Ids sends;
-  while (!unvisited.empty()) {
-    const engine::Node* const node = unvisited.back();
-    unvisited.pop_back();
-    if (node == nullptr || !reached_.insert(node).second) continue;
-    for (const engine::Edge& edge : node->edges()) {
-      unvisited.push_back(edge.node.get());
-    }
-    // A ReceiveNode has no edges, which spares most nodes the dynamic_cast.
-    const auto* const received = node->edges().empty()
-                                     ? dynamic_cast<const ReceiveNode*>(node)
-                                     : nullptr;
-    if (received == nullptr) continue;
+  for (const ReceiveNode* received :
+       FindReceiveNodes(std::move(unvisited), reached_)) {
     if (received->context() != context_) {
       return FailedPrecondition(
           "the loss depends on a value that rank %d sent outside this context; "
@@ -35,6 +52,7 @@ absl::StatusOr<Ids> WorkerPass::AddRoots(std::vector<engine::Root> roots) {
           CreatorRank(received->send()));
     }
     sends.push_back(received->send());
+    unsent_gradients_.insert(received->send());
   }
   return sends;
 }
@@ -44,8 +62,10 @@ absl::StatusOr<Ids> WorkerPass::Mark(const Ids& sends) {
   for (const Id send : sends) {
     TANDEM_ASSIGN_OR_RETURN(engine::Edge edge, context_->FindSend(send));
     const MutexLock lock(mutex_);
+    AwaitedGradient& awaited = awaited_gradients_[send];
+    awaited.edge = edge;
     roots.push_back(
-        {.edge = std::move(edge), .later = awaited_gradients_[send].future()});
+        {.edge = std::move(edge), .later = awaited.promise.future()});
   }
   return AddRoots(std::move(roots));
 }
@@ -76,9 +96,14 @@ void WorkerPass::RunUnlessBegun(engine::Options options) {
 }
 
 Future<> WorkerPass::SendGradient(Id send,
-                                  const std::optional<Tensor>& gradient) const {
-  return ControlCall(context_->registry().client(), {}, CreatorRank(send),
-                     kGradient, pass_id_, send, gradient);
+                                  const std::optional<Tensor>& gradient) {
+  Future<> delivery =
+      ControlCall(context_->registry().client(), {}, CreatorRank(send),
+                  kGradient, pass_id_, send, gradient);
+  const MutexLock lock(mutex_);
+  unsent_gradients_.erase(send);
+  deliveries_.push_back(delivery);
+  return delivery;
 }
 
 void WorkerPass::OnGradient(Id send, std::optional<Tensor> gradient) {
@@ -88,9 +113,9 @@ void WorkerPass::OnGradient(Id send, std::optional<Tensor> gradient) {
     entry = awaited_gradients_.extract(send);
   }
   if (!entry) return;
-  entry.mapped().Set(gradient
-                         ? Variable::Constant(*std::move(gradient)).ToGradient()
-                         : nullptr);
+  entry.mapped().promise.Set(
+      gradient ? Variable::Constant(*std::move(gradient)).ToGradient()
+               : nullptr);
 }
 
 void WorkerPass::Fail(const absl::Status& error) {
@@ -108,6 +133,25 @@ void WorkerPass::Fail(const absl::Status& error) {
 absl::Status WorkerPass::status() const {
   const MutexLock lock(mutex_);
   return status_;
+}
+
+bool WorkerPass::HoldsUpPass() const {
+  if (has_ended_.IsReady()) return false;
+  const MutexLock lock(mutex_);
+  if (awaited_gradients_.empty() &&
+      std::ranges::all_of(deliveries_, &Future<>::IsReady)) {
+    return true;
+  }
+  std::vector<const engine::Node*> awaited_roots;
+  awaited_roots.reserve(awaited_gradients_.size());
+  for (const auto& [send, awaited] : awaited_gradients_) {
+    awaited_roots.push_back(awaited.edge.node.get());
+  }
+  // No ReceiveNode that an awaited root reaches can have run. Any further
+  // unsent gradient waits only for this worker.
+  absl::flat_hash_set<const engine::Node*> visited;
+  return unsent_gradients_.size() >
+         FindReceiveNodes(std::move(awaited_roots), visited).size();
 }
 
 void WorkerPass::DependOn(int worker) {

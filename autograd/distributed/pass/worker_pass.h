@@ -51,7 +51,7 @@ class WorkerPass final : public GradientSink {
 
   // Sends the gradient of a received Variable, or nullopt for none, to the
   // worker that created `send`. The future is ready when that worker has it.
-  Future<> SendGradient(Id send, const std::optional<Tensor>& gradient) const;
+  Future<> SendGradient(Id send, const std::optional<Tensor>& gradient);
 
   // Handles kGradient: feeds `gradient` to the root of `send`. Ignores a send
   // that is not awaited.
@@ -63,6 +63,12 @@ class WorkerPass final : public GradientSink {
 
   // Returns the first error so far, or OK.
   absl::Status status() const;
+
+  // Returns whether the pass is waiting for this worker's own work, rather than
+  // this worker for others. That is so if a gradient is unsent although all
+  // that it depends on have arrived, or if the worker pass expects nothing more
+  // from others and has not ended. Walks the graph.
+  bool HoldsUpPass() const;
 
   // Returns a token that Fail stops. It ends the engine pass, and cancels the
   // leader's calls.
@@ -79,6 +85,12 @@ class WorkerPass final : public GradientSink {
   absl::Status Add(Leaf& leaf, const Tensor& gradient, bool can_take) override;
 
  private:
+  // A marked send whose gradient has not come.
+  struct AwaitedGradient {
+    engine::Edge edge;
+    Promise<Ref<engine::Gradient>> promise;  // Feeds the root at `edge`.
+  };
+
   // Creates the engine pass and runs it inside the context, unless another call
   // has begun to.
   void RunUnlessBegun(engine::Options options);
@@ -100,10 +112,14 @@ class WorkerPass final : public GradientSink {
   // The nodes that marking has visited.
   absl::flat_hash_set<const engine::Node*> reached_ ABSL_GUARDED_BY(mutex_);
 
-  // For each marked send whose gradient has not come, the promise that feeds
-  // its root.
-  absl::flat_hash_map<Id, Promise<Ref<engine::Gradient>>> awaited_gradients_
+  absl::flat_hash_map<Id, AwaitedGradient> awaited_gradients_
       ABSL_GUARDED_BY(mutex_);
+
+  // The sends of the ReceiveNodes that were reached and have not run.
+  absl::flat_hash_set<Id> unsent_gradients_ ABSL_GUARDED_BY(mutex_);
+
+  // The futures that SendGradient has returned.
+  std::vector<Future<>> deliveries_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tandem::autograd::distributed

@@ -55,15 +55,19 @@ inline constexpr std::string_view kRun = "autograd/backward";
 // pass.
 inline constexpr std::string_view kAbort = "autograd/abort";
 
+// From the leader, after its timeout: (pass). Returns whether the callee is
+// holding up the pass: see WorkerPass::HoldsUpPass.
+inline constexpr std::string_view kHoldsUp = "autograd/holds up";
+
 // To a send's sender: (pass, send, the gradient or nullopt).
 inline constexpr std::string_view kGradient = "autograd/gradient";
 
 // From a Watchdog: (). The reply renews the callee's lease.
 inline constexpr std::string_view kPing = "autograd/ping";
 
-// Calls one of the functions above on rank `to`. The call is urgent, so a full
-// send queue cannot refuse it. It is made outside any context, since a call in
-// a context would recreate that context on a worker that has freed it.
+// Calls one of the functions above on rank `to`. The call is urgent, so it
+// does not wait for a full backlog. It is made outside any context, since a
+// call in a context would recreate that context on a worker that has freed it.
 template <typename R = void, typename... Args>
 Future<R> ControlCall(const rpc::Client& client, rpc::CallOptions options,
                       int to, std::string_view function,

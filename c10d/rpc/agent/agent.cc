@@ -8,6 +8,8 @@
 namespace tandem::c10d::rpc {
 namespace {
 
+using internal::BacklogLimit;
+
 // Validates `options`, connects to the other workers and starts the I/O thread.
 absl::StatusOr<std::unique_ptr<Agent>> TryCreate(const AgentOptions& options) {
   constexpr size_t kMinMessageBytes = 4096;
@@ -18,6 +20,14 @@ absl::StatusOr<std::unique_ptr<Agent>> TryCreate(const AgentOptions& options) {
         "threads and the timeouts must be positive, and max_message_bytes at "
         "least %d",
         kMinMessageBytes);
+  }
+  constexpr size_t kMinBacklogBytes = 65536;
+  if (options.max_handler_threads < 1 ||
+      BacklogLimit(options) < kMinBacklogBytes) {
+    return InvalidArgument(
+        "max_handler_threads must be positive and max_backlog_bytes at least "
+        "%d, but they are %d and %d",
+        kMinBacklogBytes, options.max_handler_threads, BacklogLimit(options));
   }
   TANDEM_ASSIGN_OR_RETURN(internal::Mesh mesh, internal::ConnectMesh(options));
   TANDEM_ASSIGN_OR_RETURN(

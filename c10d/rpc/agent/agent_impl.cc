@@ -34,22 +34,27 @@ AgentImpl::AgentImpl(const Mesh& mesh, const AgentOptions& options,
       call_timeout_(options.timeout),
       heap_(std::move(heap)),
       reference_counter_(rank_, static_cast<int>(names_.size()), network_),
+      flow_control_(static_cast<int>(names_.size()), mesh.max_backlog_bytes),
       peers_(names_.size()),
-      handler_pool_(options.threads) {}
+      handler_pool_(std::make_shared<HandlerPool>(options.threads,
+                                                  options.max_handler_threads)),
+      urgent_pool_(std::make_shared<HandlerPool>(
+          options.max_handler_threads, options.max_handler_threads)) {}
 
 void AgentImpl::CallbackExecutor::Execute(Task task) {
   {
     const MutexLock lock(agent_.mutex_);
     ++agent_.num_completing_;
   }
-  threads_.Execute(
-      [agent = agent_.shared_from_this(), task = std::move(task)]() mutable {
-        is_in_task = true;
-        tandem::internal::RunIgnoringExceptions(std::move(task));
-        is_in_task = false;
-        const MutexLock lock(agent->mutex_);
-        if (--agent->num_completing_ == 0) agent->changed_.NotifyAll();
-      });
+  threads_.Execute([agent = agent_.shared_from_this(), task = std::move(task),
+                    depth = DepthScope::Current()]() mutable {
+    const DepthScope scope(depth);
+    is_in_task = true;
+    tandem::internal::RunIgnoringExceptions(std::move(task));
+    is_in_task = false;
+    const MutexLock lock(agent->mutex_);
+    if (--agent->num_completing_ == 0) agent->changed_.NotifyAll();
+  });
 }
 
 bool AgentImpl::CallbackExecutor::IsInTask() { return is_in_task; }
@@ -86,10 +91,13 @@ absl::StatusOr<Message> AgentImpl::BuildMessage(
 }
 
 void AgentImpl::SendMessage(int to, Kind kind, uint64_t id, uint64_t detail,
-                            Message message) {
-  if (to == rank_) return Deliver(to, kind, id, detail, std::move(message));
+                            Message message, Credit credit) {
+  if (to == rank_) {
+    return Deliver(to, kind, id, detail, std::move(message), credit);
+  }
   Frame frame = {kind, id, detail, std::move(message.body)};
   frame.blobs = std::move(message.blobs);
+  frame.credit = credit;
   for (const std::shared_ptr<RemoteReference>& reference : message.references) {
     frame.references.push_back(reference_counter_.Export(reference, to));
   }
@@ -117,16 +125,53 @@ absl::Status AgentImpl::OnFrame(int from, Frame frame) {
         message.references.emplace_back(),
         reference_counter_.Import(entry, from, weak_from_this()));
   }
-  Deliver(from, frame.kind, frame.id, frame.detail, std::move(message));
+  if (frame.unallocated_bytes > 0) {
+    FailUnallocated(from, frame);
+  } else {
+    Deliver(from, frame.kind, frame.id, frame.detail, std::move(message),
+            frame.credit);
+  }
   return absl::OkStatus();
 }
 
-void AgentImpl::Deliver(int from, Kind kind, uint64_t id, uint64_t detail,
-                        Message message) {
-  if (kind == Kind::kRequest) {
-    return AcceptRequest(from, id, detail, std::move(message));
+void AgentImpl::FailUnallocated(int from, const Frame& frame) {
+  ReturnCredit(from, frame.credit);
+  const bool is_request = frame.kind == Kind::kRequest;
+  const absl::Status error = ResourceExhausted(
+      "%s is out of memory: it cannot allocate %d bytes for the %s",
+      names_[rank_], frame.unallocated_bytes, is_request ? "request" : "reply");
+  if (!is_request) return Complete(frame.id, error);
+  if (frame.id != 0) {
+    SendMessage(from, Kind::kError, frame.id, 0,
+                {EncodeStatus(error, max_message_bytes_)});
   }
-  if (kind == Kind::kReply) return Complete(id, std::move(message));
+}
+
+void AgentImpl::ReturnCredit(int from, Credit credit) {
+  if (credit.bytes == 0) return;
+  if (const uint64_t bytes = flow_control_.Free(from, credit); bytes > 0) {
+    SendMessage(from, Kind::kCredit, 0, bytes, {}, {credit.window});
+  }
+}
+
+void AgentImpl::Deliver(int from, Kind kind, uint64_t id, uint64_t detail,
+                        Message message, Credit credit) {
+  if (kind == Kind::kRequest) {
+    return AcceptRequest(from, id, detail, std::move(message), credit);
+  }
+  if (kind == Kind::kReply) {
+    Complete(id, std::move(message));
+    return ReturnCredit(from, credit);
+  }
+  if (kind == Kind::kCredit) {
+    // Wait for half of the window, since the requests that do not fit in it are
+    // held again.
+    const bool is_half_free = flow_control_.Refund(from, credit.window, detail);
+    if (is_half_free && credit.window == kReplyWindow) {
+      DispatchHeldRequests(from);
+    }
+    return;
+  }
   if (kind == Kind::kCancel) return StopRequests(from, id);
   if (kind == Kind::kError) {
     const absl::Status error = DecodeStatus(message.body);
@@ -150,6 +195,10 @@ void AgentImpl::OnClosed(int peer, const absl::Status& why) {
   absl::Status loss = Blame(
       Unavailable("%s, %s, %s", names_[peer], members_[peer].Describe(), what),
       {peer});
+  if (absl::IsResourceExhausted(why)) {
+    loss = ResourceExhausted("%s ran out of memory, and closed its link to %s",
+                             names_[rank_], names_[peer]);
+  }
   std::shared_ptr<const Extension> extension;
   {
     const MutexLock lock(mutex_);
@@ -160,8 +209,10 @@ void AgentImpl::OnClosed(int peer, const absl::Status& why) {
     extension = extension_;
   }
   reference_counter_.OnLost(peer);
+  flow_control_.Close(peer);
   FailCalls([peer](int to) { return to == peer; }, loss);
   StopRequests(peer, std::nullopt);
+  DispatchHeldRequests(peer);
   if (extension != nullptr) {
     callbacks_.Execute([=] { extension->on_worker_lost(peer, loss); });
   }

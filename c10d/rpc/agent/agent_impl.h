@@ -14,6 +14,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "tandem/c10d/event_count.h"
+#include "tandem/c10d/rpc/agent/flow_control.h"
 #include "tandem/c10d/rpc/agent/handler_pool.h"
 #include "tandem/c10d/rpc/agent/reference_counter.h"
 #include "tandem/c10d/rpc/router.h"
@@ -39,11 +40,14 @@ namespace tandem::c10d::rpc::internal {
 //
 // Threads:
 //   - Any thread may make a call, and serialises and sends the request itself.
+//     It first waits for credit from `flow_control_`, if the callee's backlog
+//     is full.
 //   - The I/O thread of `network_` receives frames and expires calls. It never
 //     runs user code, so a reply never waits for a handler.
 //   - `handler_pool_` runs ordinary handlers, a limited number at once.
-//   - `callbacks_` runs urgent handlers and all other user code: the callbacks
-//     of futures, users' codecs for replies, and deleters.
+//   - `urgent_pool_` runs urgent handlers.
+//   - `callbacks_` runs all other user code: the callbacks of futures, users'
+//     codecs for replies, and deleters.
 //
 // Thread-safe. `mutex_` guards the calls, the requests and the state of the
 // peers, and is never held while user code runs.
@@ -100,6 +104,7 @@ class AgentImpl final : public AgentInterface,
     Deadline deadline;
     Completion completion;
     std::shared_ptr<Baggage> baggage;
+    uint16_t depth = DepthScope::Current();
     // Cancels the call when CallOptions::stop is stopped.
     std::unique_ptr<std::stop_callback<std::function<void()>>> on_stop;
   };
@@ -119,6 +124,9 @@ class AgentImpl final : public AgentInterface,
     // For each round of termination detection that the peer has reported in,
     // whether it had been busy. See shutdown.cc.
     std::vector<bool> idle_reports;
+    // The peer's requests that are not started until it has read the replies to
+    // earlier ones.
+    std::vector<std::shared_ptr<IncomingCallImpl>> held_requests;
   };
 
   // Network::Listener.
@@ -142,18 +150,27 @@ class AgentImpl final : public AgentInterface,
   // references. If `to` is this worker, delivers it at once. Never blocks.
   // `kind` gives `id` and `detail` their meanings: see wire/frame.h.
   void SendMessage(int to, Kind kind, uint64_t id, uint64_t detail = 0,
-                   Message message = {});
+                   Message message = {}, Credit credit = {});
 
-  // Acts on a request, reply, error, cancellation or idle report from rank
-  // `from`.
+  // Acts on a request, reply, error, cancellation, return of credit or idle
+  // report from rank `from`.
   void Deliver(int from, Kind kind, uint64_t id, uint64_t detail,
-               Message message);
+               Message message, Credit credit);
+
+  // Fails the call whose request, reply or error `frame` could not be
+  // allocated.
+  void FailUnallocated(int from, const Frame& frame);
+
+  // Frees the `credit` of a message from rank `from`, and sends kCredit if
+  // enough has been freed.
+  void ReturnCredit(int from, Credit credit);
 
   // Returns the rank of `worker`, or NotFound.
   absl::StatusOr<int> RankOf(const Worker& worker) const;
 
-  // Serialises and sends a request, and moves `call` into `pending_` if it
-  // expects a reply. On failure, leaves `call` for the caller to complete.
+  // Serialises a request, waits for credit, sends the request, and moves `call`
+  // into `pending_` if it expects a reply. On failure, leaves `call` for the
+  // caller to complete.
   absl::Status TryCall(const CallOptions& options, std::string_view signature,
                        PayloadWriter write_payload, PendingCall& call);
 
@@ -172,11 +189,14 @@ class AgentImpl final : public AgentInterface,
 
   // Counts a request that has just arrived as being served, and dispatches it.
   void AcceptRequest(int from, uint64_t id, uint64_t baggage_id,
-                     Message message);
+                     Message message, Credit credit);
 
   // Hands `request` to the pool that runs its handler, or fails it if there is
   // no such function. Before Start, queues it instead.
   void Dispatch(std::shared_ptr<IncomingCallImpl> request);
+
+  // Dispatches the Peer::held_requests of rank `from` again.
+  void DispatchHeldRequests(int from);
 
   // Stops the Request::stop token of call `id` from rank `from`, or of all that
   // rank's calls if there is no `id`.
@@ -215,6 +235,7 @@ class AgentImpl final : public AgentInterface,
   const Allocator heap_;
   Network network_;
   ReferenceCounter reference_counter_;
+  FlowControl flow_control_;  // May be called under `mutex_`, except to wait.
 
   // Notified on every change that WaitUntil may be waiting for.
   EventCount changed_;
@@ -262,7 +283,8 @@ class AgentImpl final : public AgentInterface,
   int num_serving_ ABSL_GUARDED_BY(mutex_) = 0;
 
   // A thread pool that counts its tasks in `num_completing_`, so that a
-  // shutdown waits for them.
+  // shutdown waits for them. A task makes its calls at the nesting depth of the
+  // thread that queued it.
   class CallbackExecutor final : public Executor {
    public:
     explicit CallbackExecutor(AgentImpl& agent) : agent_(agent) {}
@@ -272,11 +294,14 @@ class AgentImpl final : public AgentInterface,
     static bool IsInTask();
 
    private:
+    static constexpr int kMaxThreads = 4096;
+
     AgentImpl& agent_;
-    ThreadPool threads_{HandlerPool::kMaxThreads};
+    ThreadPool threads_{kMaxThreads};
   };
 
-  HandlerPool handler_pool_;
+  const std::shared_ptr<HandlerPool> handler_pool_;
+  const std::shared_ptr<HandlerPool> urgent_pool_;
   CallbackExecutor callbacks_{*this};
 };
 

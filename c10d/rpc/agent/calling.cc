@@ -55,13 +55,6 @@ absl::Status AgentImpl::TryCall(const CallOptions& options,
   TANDEM_RETURN_IF_ERROR(CheckNotInherited());
   const int to = call.to;
   if (options.stop.stop_requested()) return Cancelled("the call was cancelled");
-  // Bound the send queue. A stopped peer reads nothing, and requests stay
-  // queued even after their calls have timed out.
-  if (to != rank_ && !options.is_urgent &&
-      network_.link(to)->backlog() / 4 > max_message_bytes_) {
-    return ResourceExhausted(
-        "more than 4 times max_message_bytes are waiting to be sent to it");
-  }
   TANDEM_ASSIGN_OR_RETURN(Message message,
                           BuildMessage(
                               to, /*is_reply=*/false, call.baggage,
@@ -70,6 +63,14 @@ absl::Status AgentImpl::TryCall(const CallOptions& options,
                                 out.WriteText(signature);
                                 write_payload(out);
                               }));
+  // The credit is not given back on the errors below, since no later call to
+  // that worker can be sent either.
+  Credit credit = {call.depth};
+  if (!options.is_urgent) {
+    credit = flow_control_.CreditFor(message, call.depth);
+    TANDEM_RETURN_IF_ERROR(
+        flow_control_.Acquire(to, credit, call.deadline, options.stop));
+  }
   const uint64_t baggage_id = call.baggage ? call.baggage->id() : 0;
   uint64_t id = 0;
   {
@@ -90,7 +91,7 @@ absl::Status AgentImpl::TryCall(const CallOptions& options,
       pending_.emplace(id, std::move(call));
     }
   }
-  SendMessage(to, Kind::kRequest, id, baggage_id, std::move(message));
+  SendMessage(to, Kind::kRequest, id, baggage_id, std::move(message), credit);
   if (!options.stop.stop_possible()) return absl::OkStatus();
 
   // Register for cancellation only after sending, so that kCancel cannot
@@ -123,6 +124,7 @@ void AgentImpl::Complete(uint64_t id, absl::StatusOr<Message> reply,
     ++num_completing_;
   }
   PendingCall& call = entry.mapped();
+  const DepthScope scope(call.depth);  // For the future's callbacks.
   if (tells_callee) SendMessage(call.to, Kind::kCancel, id);
   if (!reply.ok()) {
     call.completion.function(AnnotateWithCall(call, reply.status()));

@@ -2,49 +2,93 @@
 #define TANDEM_C10D_RPC_AGENT_HANDLER_POOL_H_
 
 #include <deque>
+#include <memory>
+#include <thread>
+#include <vector>
 
+#include "absl/functional/any_invocable.h"
+#include "absl/status/status.h"
 #include "tandem/core/async/user_code.h"
-#include "tandem/core/executor.h"
+#include "tandem/core/fork/fork.h"
 #include "tandem/core/threading/mutex.h"
 
 namespace tandem::c10d::rpc::internal {
 
-// The thread pool for handlers. It starts tasks in order, and runs at most
-// `limit` at once.
+// The thread pool for handlers. It starts jobs in order, and runs at most
+// `max_running` at once.
 //
-// A task that is waiting for a Future does not count towards the limit, since
-// it may be waiting for a queued task, as in a nested call back to this worker.
-// It keeps its thread and resumes without queueing, so the limit can be
-// exceeded for a while.
+// A job that is waiting for a Future does not count as running, since it may be
+// waiting for a queued job, as in a nested call back to this worker. It keeps
+// its thread and resumes without queueing, so the limit can be exceeded for a
+// while.
 //
-// Thread-safe. A task must keep the pool alive, or be the one that destroys it.
-class HandlerPool final : public Executor,
+// The pool is exhausted when every thread is waiting and no other can be had,
+// because of `max_threads` or of the system. It then refuses the queued jobs,
+// which might otherwise never start. A job that is queued behind a running one
+// is never refused. ThreadPool cannot tell the two cases apart, so this pool
+// has threads of its own.
+//
+// Thread-safe. Its threads share ownership of it, so a job may destroy the
+// pool's owner. Call Join before dropping it.
+class HandlerPool final : public std::enable_shared_from_this<HandlerPool>,
                           private tandem::internal::WaitObserver {
  public:
-  // The most threads, including those of waiting tasks.
-  static constexpr int kMaxThreads = 4096;
+  struct Job {
+    // Is called with OK on one of the pool's threads, or on any thread with the
+    // ResourceExhausted error that refuses the job.
+    absl::AnyInvocable<void(const absl::Status&)> function;
 
-  explicit HandlerPool(int limit) : limit_(limit) {}
+    // False if nobody would hear of a refusal. Such a job waits for a thread,
+    // unless the pool has none at all.
+    bool may_refuse = true;
+  };
 
-  void Execute(Task task) override;
+  HandlerPool(int max_running, int max_threads)
+      : max_running_(max_running), max_threads_(max_threads) {}
 
-  // Waits for the tasks that have started, and ends their threads.
-  void Join() { threads_.Join(); }
+  void Execute(Job job);
+
+  // Waits for the jobs that have started, except the one that is calling, and
+  // ends their threads. Drops the queued jobs and all later ones.
+  void Join();
 
  private:
   void OnWaitBegun() override { AdjustRunning(-1); }
   void OnWaitEnded() override { AdjustRunning(1); }
 
-  // Adds `change` to `running_`, and then starts queued tasks up to the limit.
+  // Adds `change` to `running_`, and sends a thread to the next job. Refuses
+  // the queued jobs if the pool is exhausted.
   void AdjustRunning(int change);
 
-  const int limit_;
-  Mutex mutex_;
-  std::deque<Task> queue_ ABSL_GUARDED_BY(mutex_);
+  // Returns whether a job is queued, and `max_running_` lets it start.
+  bool CanStartJob() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  // The number of tasks that have started and are not waiting for a Future.
+  // If a job can start, wakes an idle thread or else starts a new one. That
+  // thread calls this again, so a burst of short jobs starts few threads.
+  absl::Status WakeOrStartThread() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Runs jobs on one of the pool's threads, until Join.
+  void RunJobs();
+
+  const ForkStamp stamp_;
+  const int max_running_;
+  const int max_threads_;
+  Mutex mutex_;  // Is released while a job runs or is destroyed.
+  CondVar wake_;
+  std::deque<Job> queue_ ABSL_GUARDED_BY(mutex_);
+
+  // The jobs that were queued while the pool was exhausted, and that it could
+  // not refuse. They are older than those in `queue_`.
+  std::deque<Job> overdue_ ABSL_GUARDED_BY(mutex_);
+
+  std::vector<std::thread> threads_ ABSL_GUARDED_BY(mutex_);
+
+  // The number of threads that have no job.
+  int idle_ ABSL_GUARDED_BY(mutex_) = 0;
+
+  // The number of jobs that have started and are not waiting for a Future.
   int running_ ABSL_GUARDED_BY(mutex_) = 0;
-  ThreadPool threads_{kMaxThreads};
+  bool is_joining_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace tandem::c10d::rpc::internal

@@ -16,17 +16,20 @@ thread_local bool is_in_handler = false;
 // One request that is being served. It is shared by the task that runs its
 // handler and, if the handler returns a Future, by that future's callback.
 //
-// It counts in the agent's `num_serving_` until it is destroyed, or until its
-// handler has returned without an answer and its caller has given up. A request
-// whose id is 0 came from Notify, and is never answered.
+// It is finished when it is destroyed, or when its handler has returned without
+// an answer and its caller has given up. Until then it counts in the agent's
+// `num_serving_`, and holds its caller's credit. A request whose id is 0 came
+// from Notify, and is never answered.
 class AgentImpl::IncomingCallImpl final : public IncomingCall {
  public:
   IncomingCallImpl(std::shared_ptr<AgentImpl> agent, uint64_t id,
-                   Request request, uint64_t baggage_id, Message message)
+                   Request request, uint64_t baggage_id, Message message,
+                   Credit credit)
       : agent_(std::move(agent)),
         id_(id),
         request_(std::move(request)),
         baggage_id_(baggage_id),
+        credit_(credit),
         reader_(std::move(message), request_.caller, nullptr),
         function_(reader_.ReadText()),
         signature_(reader_.ReadText()) {}
@@ -40,12 +43,14 @@ class AgentImpl::IncomingCallImpl final : public IncomingCall {
   const Request& request() const override { return request_; }
   Reader& arguments() override { return reader_; }
   std::string_view function() const { return function_; }
+  bool expects_reply() const { return id_ != 0; }
 
   // Looks up the baggage that the request names, for its arguments, its handler
   // and its reply to use.
   void FindBaggage(const Extension* extension) {
     if (baggage_id_ != 0 && extension != nullptr) {
-      reader_.set_baggage(extension->find_baggage(baggage_id_));
+      baggage_ = extension->find_baggage(baggage_id_);
+      reader_.set_baggage(baggage_);
     }
   }
 
@@ -58,9 +63,11 @@ class AgentImpl::IncomingCallImpl final : public IncomingCall {
   void Reply(PayloadWriter write_payload) override {
     if (!ClaimAnswer()) return;
     absl::StatusOr<Message> reply = agent_->BuildMessage(
-        request_.caller, /*is_reply=*/true, reader_.baggage(), write_payload);
+        request_.caller, /*is_reply=*/true, baggage_, write_payload);
     if (!reply.ok()) return SendError(reply.status());
-    Send(Kind::kReply, *std::move(reply));
+    const Credit credit = agent_->flow_control_.CreditFor(*reply, kReplyWindow);
+    agent_->flow_control_.Charge(request_.caller, credit);
+    Send(Kind::kReply, *std::move(reply), credit);
   }
 
   void Fail(const absl::Status& error) override {
@@ -68,25 +75,36 @@ class AgentImpl::IncomingCallImpl final : public IncomingCall {
   }
 
   // Runs `handler` with the request's baggage in scope, unless the caller has
-  // given up or the agent has shut down. `self` owns this object.
-  void Run(const Handler& handler, const std::shared_ptr<IncomingCall>& self) {
+  // given up or the agent has shut down. Holds the request back instead if the
+  // caller has too many replies to read. `self` owns this object.
+  void Run(const Handler& handler,
+           const std::shared_ptr<IncomingCallImpl>& self) {
     {
       const MutexLock lock(agent_->mutex_);
       if (agent_->has_ended_ || request_.stop.stop_requested()) return;
+      const bool is_urgent = credit_.bytes == 0;
+      if (!is_urgent &&
+          agent_->flow_control_.IsReplyWindowFull(request_.caller)) {
+        return agent_->peers_[request_.caller].held_requests.push_back(self);
+      }
     }
+    // The handler's own calls may need this very window.
+    if (credit_.window == kMaxDepth) ReturnCredit();
     {
-      const BaggageScope scope(reader_.baggage());
+      const DepthScope nested(credit_.window + 1);
+      const BaggageScope scope(baggage_);
       is_in_handler = true;
       const absl::Status status =
           CatchExceptions([&] { return handler(self); });
       is_in_handler = false;
       if (!status.ok()) Fail(status);
     }
-    // The handler may have returned a future that never becomes ready. A
-    // shutdown must not wait for it once the caller has given up.
-    if (!is_answered_) {
-      on_stop_.emplace(request_.stop, [this] { CountAsFinished(); });
-    }
+    if (is_answered_) return;
+    // The handler has returned a future, which may never become ready. It must
+    // not keep the message, nor hold up a shutdown once the caller has given
+    // up.
+    const Reader freed = std::move(reader_);
+    on_stop_.emplace(request_.stop, [this] { CountAsFinished(); });
   }
 
  private:
@@ -97,9 +115,16 @@ class AgentImpl::IncomingCallImpl final : public IncomingCall {
            !is_answered_.exchange(true);
   }
 
+  // Frees the request's credit. Only the first call counts.
+  void ReturnCredit() {
+    agent_->ReturnCredit(request_.caller,
+                         {credit_.window, std::exchange(credit_.bytes, 0)});
+  }
+
   // Stops counting this request as being served. Only the first call counts.
   void CountAsFinished() {
     if (agent_->stamp_.inherited()) return;
+    ReturnCredit();
     const MutexLock lock(agent_->mutex_);
     if (std::exchange(is_finished_, true)) return;
     agent_->stop_sources_.erase({request_.caller, id_});
@@ -115,9 +140,10 @@ class AgentImpl::IncomingCallImpl final : public IncomingCall {
   // Sends the answer. If the caller is this worker, that completes its future
   // here, so the future's callbacks are sent to the pool as for a remote
   // caller.
-  void Send(Kind kind, Message message) {
+  void Send(Kind kind, Message message, Credit credit = {}) {
     const tandem::internal::DeferUserCode defer(agent_->callbacks_);
-    agent_->SendMessage(request_.caller, kind, id_, 0, std::move(message));
+    agent_->SendMessage(request_.caller, kind, id_, 0, std::move(message),
+                        credit);
   }
 
   const std::shared_ptr<AgentImpl> agent_;
@@ -125,8 +151,12 @@ class AgentImpl::IncomingCallImpl final : public IncomingCall {
   const uint64_t id_;
   const Request request_;
   const uint64_t baggage_id_;
+  std::shared_ptr<Baggage> baggage_;
+  // Needs no lock: Run, `on_stop_` and the destructor use it in that order.
+  Credit credit_;
   Reader reader_;
-  // These two point into the message that `reader_` owns.
+  // These two point into the message, which `reader_` owns until the handler
+  // returns.
   const std::string_view function_;
   const std::string_view signature_;
   std::atomic<bool> is_answered_ = false;
@@ -171,7 +201,7 @@ bool AgentImpl::is_serving() {
 }
 
 void AgentImpl::AcceptRequest(int from, uint64_t id, uint64_t baggage_id,
-                              Message message) {
+                              Message message, Credit credit) {
   Request request = {from};
   {
     const MutexLock lock(mutex_);
@@ -181,7 +211,7 @@ void AgentImpl::AcceptRequest(int from, uint64_t id, uint64_t baggage_id,
   }
   Dispatch(std::make_shared<IncomingCallImpl>(shared_from_this(), id,
                                               std::move(request), baggage_id,
-                                              std::move(message)));
+                                              std::move(message), credit));
 }
 
 void AgentImpl::Dispatch(std::shared_ptr<IncomingCallImpl> request) {
@@ -200,17 +230,26 @@ void AgentImpl::Dispatch(std::shared_ptr<IncomingCallImpl> request) {
     return request->Fail(absl::NotFoundError("no function has that name"));
   }
   request->FindBaggage(extension.get());
-  Executor& executor = registered->options.is_urgent
-                           ? static_cast<Executor&>(callbacks_)
-                           : handler_pool_;
-  executor.Execute([self = shared_from_this(),
-                    registered = std::move(registered),
-                    request = std::move(request)]() mutable {
-    // Take the request out of the task, so that it is released as this body
-    // returns rather than when the pool destroys the task.
-    const std::shared_ptr<IncomingCallImpl> call = std::move(request);
-    call->Run(registered->handler, call);
-  });
+  HandlerPool& pool =
+      registered->options.is_urgent ? *urgent_pool_ : *handler_pool_;
+  const bool expects_reply = request->expects_reply();
+  auto run = [registered = std::move(registered),
+              request = std::move(request)](const absl::Status& refusal) {
+    refusal.ok() ? request->Run(registered->handler, request)
+                 : request->Fail(refusal);
+  };
+  pool.Execute({.function = std::move(run), .may_refuse = expects_reply});
+}
+
+void AgentImpl::DispatchHeldRequests(int from) {
+  std::vector<std::shared_ptr<IncomingCallImpl>> held;
+  {
+    const MutexLock lock(mutex_);
+    held.swap(peers_[from].held_requests);
+  }
+  for (std::shared_ptr<IncomingCallImpl>& request : held) {
+    Dispatch(std::move(request));
+  }
 }
 
 void AgentImpl::StopRequests(int from, std::optional<uint64_t> id) {

@@ -163,7 +163,9 @@ void AgentImpl::End(bool is_orderly) {
     const absl::Status ended = Cancelled("this agent has shut down");
     FailCalls([](int) { return true; }, ended);
     for (int peer = 0; peer < std::ssize(names_); ++peer) {
+      flow_control_.Close(peer);
       StopRequests(peer, std::nullopt);
+      DispatchHeldRequests(peer);  // Drops them, as there are no handlers.
     }
     reference_counter_.Clear();
     if (extension != nullptr) {
@@ -177,8 +179,9 @@ void AgentImpl::End(bool is_orderly) {
 // destroying the agent while the process exits.
 void AgentImpl::JoinThreads() {
   if (stamp_.inherited()) return;
-  handler_pool_.Join();  // First, since a handler may cause callbacks.
-  callbacks_.Join();
+  handler_pool_->Join();
+  urgent_pool_->Join();
+  callbacks_.Join();  // Last, since a handler may cause callbacks.
 }
 
 }  // namespace tandem::c10d::rpc::internal

@@ -16,6 +16,10 @@
 namespace tandem::c10d::rpc::internal {
 namespace {
 
+// A larger body is sent from its own memory. A copy would save a system call,
+// but would take longer than one, and might not fit in memory.
+constexpr size_t kMaxCopiedBodyBytes = size_t{64} << 10;
+
 // Turns on TCP keepalive, so that an idle link to a host that has vanished
 // breaks within a minute: 30 s, and then 6 probes 5 s apart. A local socket
 // refuses the TCP options, and does not need them.
@@ -106,25 +110,20 @@ void Link::Send(Frame frame) {
                                       pool_->layout().base)
                                 : BlobEntry::kInline});
   }
-  std::string text = frame.Encode();
+  const bool copies_body = frame.body.size() <= kMaxCopiedBodyBytes;
+  std::string text = frame.Encode(copies_body);
   const MutexLock lock(mutex_);
   if (!socket_.is_open()) return;
-  backlog_ += text.size();
   send_queue_.push_back({std::move(text)});
+  if (!copies_body) send_queue_.push_back({std::move(frame.body)});
   for (size_t i = 0; i < frame.blobs.size(); ++i) {
     if (frame.entries[i].offset != BlobEntry::kInline) {
       blobs_held_by_peer_[frame.entries[i].offset] = std::move(frame.blobs[i]);
     } else {
-      backlog_ += frame.blobs[i].size();
       send_queue_.push_back({.blob = std::move(frame.blobs[i])});
     }
   }
   if (!awaits_writable_) WriteSome();
-}
-
-size_t Link::backlog() const {
-  const MutexLock lock(mutex_);
-  return backlog_;
 }
 
 void Link::Flush() {
@@ -147,7 +146,6 @@ void Link::WriteSome() {
     // The rest of this chunk is discarded, so no later bytes may reach the
     // peer.
     if (is_broken) shutdown(socket_.get(), SHUT_WR);
-    backlog_ -= done;
     written_ += done;
     if (done < rest.size()) break;
     send_queue_.pop_front();
@@ -227,7 +225,6 @@ void Link::Close() {
   shutdown(socket_.get(), SHUT_RDWR);
   socket_ = Fd();
   send_queue_.clear();
-  backlog_ = 0;
   blobs_held_by_peer_.clear();
 }
 

@@ -20,7 +20,7 @@ namespace tandem::c10d::rpc::internal {
 //
 // A sending thread writes to the non-blocking socket itself. Whatever does not
 // fit stays in a queue, which the I/O thread flushes when the socket is
-// writable.
+// writable. FlowControl bounds that queue.
 //
 // Between workers on one host, each direction has a pool of shared memory that
 // the receiver has mapped. A blob allocated there is copied only once, into the
@@ -48,9 +48,6 @@ class Link final : public BlobAllocator,
   // is dropped, and Receive reports the loss.
   void Send(Frame frame);
 
-  // Returns the number of queued bytes that the socket has yet to accept.
-  size_t backlog() const;
-
   // Reads from the socket once, using `scratch` as a buffer, and passes each
   // completed frame to `on_frame`. Returns Unavailable if the peer has hung up.
   // After any error, the link must be closed.
@@ -66,7 +63,8 @@ class Link final : public BlobAllocator,
  private:
   class Pool;
 
-  // An entry of the send queue: either an encoded frame, or one inline blob.
+  // An entry of the send queue: an encoded frame, a large body or an inline
+  // blob.
   struct Chunk {
     std::string text;
     Storage blob;  // Used if `text` is empty.
@@ -96,14 +94,11 @@ class Link final : public BlobAllocator,
   FrameParser parser_;  // Used only by the I/O thread.
   Fd socket_;           // Only Close changes it, under `mutex_`.
 
-  mutable Mutex mutex_;
+  Mutex mutex_;
   std::deque<Chunk> send_queue_ ABSL_GUARDED_BY(mutex_);
 
   // How many bytes of the first chunk have been written.
   size_t written_ ABSL_GUARDED_BY(mutex_) = 0;
-
-  // The unwritten bytes of all chunks.
-  size_t backlog_ ABSL_GUARDED_BY(mutex_) = 0;
 
   // Whether the socket is registered for EPOLLOUT.
   bool awaits_writable_ ABSL_GUARDED_BY(mutex_) = false;

@@ -32,7 +32,10 @@ struct Connection {
 // One worker's connections to all the others, and what it has learnt of them.
 struct Mesh {
   int rank = 0;
-  size_t max_message_bytes = 0;  // The smallest of all workers' limits.
+
+  // The smallest values that any worker gave for these two options.
+  size_t max_message_bytes = 0;
+  size_t max_backlog_bytes = 0;
 
   // The three vectors are indexed by rank. This worker's own connection is not
   // open.
@@ -40,6 +43,9 @@ struct Mesh {
   std::vector<std::string> names;
   std::vector<Connection> connections;
 };
+
+// Returns AgentOptions::max_backlog_bytes, or its default.
+size_t BacklogLimit(const AgentOptions& options);
 
 // Meets the other workers through the store, and blocks until connected to
 // each: by a local socket on this host, and otherwise by TCP. Every connection

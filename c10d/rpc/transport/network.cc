@@ -46,7 +46,12 @@ absl::Status Network::Start(Mesh& mesh, const Allocator& heap,
                    "tandem-rpc",
                    [this, &listener, &callbacks] {
                      const tandem::internal::DeferUserCode defer(callbacks);
-                     Run(listener);
+                     // Even reporting an error takes memory. If there is none,
+                     // start the loop again rather than abort.
+                     while (!is_stopping_) {
+                       tandem::internal::RunIgnoringExceptions(
+                           [this, &listener] { Run(listener); });
+                     }
                    }));
   return absl::OkStatus();
 }
@@ -63,9 +68,8 @@ void Network::Stop() {
 }
 
 void Network::Run(Listener& listener) {
-  std::vector<char> scratch(size_t{64} << 10);
   std::array<epoll_event, 64> events;
-  Deadline timer_deadline = Deadline::Never();
+  Deadline timer_deadline = listener.OnTimer();
   BusyPoller busy_poller(kBusyPollTime);
   while (!is_stopping_) {
     const bool is_busy_polling = busy_poller.YieldAndKeepPolling();
@@ -79,22 +83,25 @@ void Network::Run(Listener& listener) {
         eventfd_t ignored = 0;
         eventfd_read(wake_.get(), &ignored);
         timer_deadline = listener.OnTimer();
-        continue;
+      } else {
+        ServeLink(static_cast<int>(event.data.u64), event.events, listener);
       }
-      const auto peer = static_cast<int>(event.data.u64);
-      Link& link = *links_[peer];
-      if ((event.events & EPOLLOUT) != 0) link.Flush();
-      const absl::Status status = CatchExceptions([&] {
-        return link.Receive(absl::MakeSpan(scratch), [&](Frame frame) {
-          return listener.OnFrame(peer, std::move(frame));
-        });
-      });
-      if (status.ok()) continue;
-      link.Close();
-      listener.OnClosed(peer, status);
     }
     if (count > 0) busy_poller.StartPolling();
   }
+}
+
+void Network::ServeLink(int peer, uint32_t events, Listener& listener) {
+  Link& link = *links_[peer];
+  if ((events & EPOLLOUT) != 0) link.Flush();
+  const absl::Status status = CatchExceptions([&] {
+    return link.Receive(absl::MakeSpan(scratch_), [&](Frame frame) {
+      return listener.OnFrame(peer, std::move(frame));
+    });
+  });
+  if (status.ok()) return;
+  link.Close();
+  listener.OnClosed(peer, status);
 }
 
 }  // namespace tandem::c10d::rpc::internal

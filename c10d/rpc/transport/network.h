@@ -54,9 +54,15 @@ class Network {
   // Runs the I/O thread's event loop until Stop.
   void Run(Listener& listener);
 
+  // Writes to and reads from the link to `peer`, for which epoll has reported
+  // `events`. Closes the link on an error.
+  void ServeLink(int peer, uint32_t events, Listener& listener);
+
   Fd epoll_;
   Fd wake_;  // The eventfd that Wake writes to.
   std::vector<std::shared_ptr<Link>> links_;  // By rank; fixed after Start.
+  // The I/O thread's buffer for Link::Receive.
+  std::vector<char> scratch_ = std::vector<char>(size_t{64} << 10);
   std::atomic<bool> is_stopping_ = false;
   std::thread thread_;
 };

@@ -1,5 +1,7 @@
 #include "tandem/c10d/rpc/wire/frame.h"
 
+#include <new>
+
 #include "tandem/core/status.h"
 
 namespace tandem::c10d::rpc::internal {
@@ -15,20 +17,21 @@ void Append(std::string& bytes, const T* values, size_t count) {
 
 }  // namespace
 
-std::string Frame::Encode() const {
+std::string Frame::Encode(bool includes_body) const {
   const FrameHeader header = {kind,
-                              0,
+                              credit.window,
+                              credit.bytes,
                               static_cast<uint32_t>(entries.size()),
                               static_cast<uint32_t>(references.size()),
                               id,
                               detail,
                               body.size()};
   std::string bytes;
-  bytes.reserve(sizeof(header) + body.size());
+  bytes.reserve(sizeof(header) + (includes_body ? body.size() : 0));
   Append(bytes, &header, 1);
   Append(bytes, entries.data(), entries.size());
   Append(bytes, references.data(), references.size());
-  bytes += body;
+  if (includes_body) bytes += body;
   return bytes;
 }
 
@@ -36,6 +39,11 @@ absl::StatusOr<std::optional<Frame>> FrameParser::Advance(size_t count) {
   // Each turn of the loop leaves a complete section for the next, which may be
   // empty. Blobs follow the body and each other, so kBlob is the default.
   for (destination_.remove_prefix(count); destination_.empty();) {
+    if (bytes_to_skip_ > 0) {
+      destination_ = absl::MakeSpan(skipped_).subspan(0, bytes_to_skip_);
+      bytes_to_skip_ -= destination_.size();
+      break;
+    }
     switch (std::exchange(section_, Section::kBlob)) {
       case Section::kHeader:
         TANDEM_RETURN_IF_ERROR(BeginFrame());
@@ -49,7 +57,7 @@ absl::StatusOr<std::optional<Frame>> FrameParser::Advance(size_t count) {
         break;
       case Section::kReferences:
         section_ = Section::kBody;
-        destination_ = absl::MakeSpan(frame_.body);
+        BeginBody();
         break;
       case Section::kBody:
       case Section::kBlob:
@@ -73,7 +81,10 @@ absl::Status FrameParser::Charge(uint64_t count, size_t bytes_each) {
 }
 
 absl::Status FrameParser::BeginFrame() {
-  if (header_.kind > Kind::kShutdown) {
+  if (header_.window > kReplyWindow) {
+    return DataLoss("%d is no window", header_.window);
+  }
+  if (header_.kind > Kind::kCredit) {
     return DataLoss("%d is no kind of frame",
                     static_cast<uint32_t>(header_.kind));
   }
@@ -83,10 +94,19 @@ absl::Status FrameParser::BeginFrame() {
       Charge(header_.num_references, sizeof(ReferenceEntry)));
   TANDEM_RETURN_IF_ERROR(Charge(header_.body_bytes, 1));
   frame_ = {header_.kind, header_.id, header_.detail};
+  frame_.credit = {header_.window, header_.credit_bytes};
   frame_.entries.resize(header_.num_blobs);
   frame_.references.resize(header_.num_references);
-  frame_.body.resize(header_.body_bytes);
   return absl::OkStatus();
+}
+
+void FrameParser::BeginBody() {
+  try {
+    frame_.body.resize(header_.body_bytes);
+    destination_ = absl::MakeSpan(frame_.body);
+  } catch (const std::bad_alloc&) {
+    Skip(header_.body_bytes);
+  }
 }
 
 absl::Status FrameParser::BeginBlob() {
@@ -94,9 +114,19 @@ absl::Status FrameParser::BeginBlob() {
   TANDEM_RETURN_IF_ERROR(Charge(entry.bytes, 1));
   Storage& blob = frame_.blobs.emplace_back();
   if (entry.offset != BlobEntry::kInline) return absl::OkStatus();
-  TANDEM_ASSIGN_OR_RETURN(blob, allocator_.Allocate(entry.bytes));
-  destination_ = {static_cast<char*>(blob.data()), blob.size()};
+  if (absl::StatusOr<Storage> memory = allocator_.Allocate(entry.bytes);
+      memory.ok()) {
+    blob = *std::move(memory);
+    destination_ = {static_cast<char*>(blob.data()), blob.size()};
+  } else {
+    Skip(entry.bytes);
+  }
   return absl::OkStatus();
+}
+
+void FrameParser::Skip(uint64_t bytes) {
+  bytes_to_skip_ = bytes;
+  frame_.unallocated_bytes += bytes;
 }
 
 }  // namespace tandem::c10d::rpc::internal

@@ -13,6 +13,7 @@
 #ifndef TANDEM_C10D_RPC_WIRE_FRAME_H_
 #define TANDEM_C10D_RPC_WIRE_FRAME_H_
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -28,8 +29,8 @@ namespace tandem::c10d::rpc::internal {
 
 // The type of a frame, which gives its `id` and `detail` their meanings. The
 // order matters: AgentImpl::OnFrame tests for the range kAcquire to kPeerLost,
-// and FrameParser takes kShutdown as the last.
-enum class Kind : uint32_t {
+// and FrameParser takes kCredit as the last.
+enum class Kind : uint16_t {
   // Starts call `id`, where 0 asks for no reply. `detail` is the baggage's id,
   // or 0. The body has the function's name, its signature and the arguments.
   kRequest,
@@ -63,6 +64,22 @@ enum class Kind : uint32_t {
   // Says that the sender has shut down. `detail` is 1 if it was in the orderly
   // way, after all calls had ended.
   kShutdown,
+
+  // Flow control: see agent/flow_control.h.
+  //
+  // Gives `detail` bytes back to the receiver's window `credit.window`.
+  kCredit,
+};
+
+// The windows of flow control are numbered. Requests use the one for their
+// nesting depth, from 0 to kMaxDepth, and replies the last.
+inline constexpr uint16_t kMaxDepth = 3;
+inline constexpr uint16_t kReplyWindow = kMaxDepth + 1;
+
+// What a request or reply has taken from one of its sender's windows.
+struct Credit {
+  uint16_t window = 0;
+  uint32_t bytes = 0;  // Zero for a frame that needs no credit.
 };
 
 // Says how large a blob is, and where its bytes are.
@@ -83,9 +100,9 @@ struct ReferenceEntry {
 
 // A frame in memory, before it is encoded or after it is parsed.
 struct Frame {
-  // Returns the frame's bytes up to the end of the body. Inline blobs are sent
-  // after them, from their own memory.
-  std::string Encode() const;
+  // Returns the frame's bytes up to the start of the body, or up to its end if
+  // `includes_body`. The rest is sent after them, from its own memory.
+  std::string Encode(bool includes_body) const;
 
   Kind kind = Kind::kRequest;
   uint64_t id = 0;
@@ -94,12 +111,18 @@ struct Frame {
   std::vector<ReferenceEntry> references;
   std::vector<Storage> blobs;
   std::vector<BlobEntry> entries;  // One for each blob.
+  Credit credit;
+
+  // If not zero, the parser could not allocate this many bytes, and the frame
+  // lacks its body or some of its inline blobs.
+  uint64_t unallocated_bytes = 0;
 };
 
 // The fixed-size start of every frame.
 struct FrameHeader {
   Kind kind;
-  uint32_t unused;
+  uint16_t window;
+  uint32_t credit_bytes;
   uint32_t num_blobs;
   uint32_t num_references;
   uint64_t id;
@@ -107,12 +130,14 @@ struct FrameHeader {
   uint64_t body_bytes;
 };
 
-// Turns a stream of bytes into frames. It has no buffer of its own: the caller
+// Turns a stream of bytes into frames. It does not buffer them: the caller
 // writes bytes to destination(), which points into the frame being built, and
 // then calls Advance.
 //
 // It allocates at most `limit` bytes for one frame. A blob that is in the
-// sender's pool is left as an empty Storage, for the caller to fill in.
+// sender's pool is left as an empty Storage, for the caller to fill in. If a
+// body or a blob cannot be allocated, its bytes are skipped, so that the stream
+// stays usable: see Frame::unallocated_bytes.
 //
 // Thread-compatible. It must not be used again after an error.
 class FrameParser {
@@ -143,12 +168,18 @@ class FrameParser {
   // Fails if they do not fit.
   absl::Status Charge(uint64_t count, size_t bytes_each);
 
-  // Validates `header_`, and allocates the entries and the body.
+  // Validates `header_`, and allocates the entries.
   absl::Status BeginFrame();
+
+  // Allocates the body, and makes it the destination.
+  void BeginBody();
 
   // Adds the next blob to the frame. If it is inline, allocates it and makes it
   // the destination.
   absl::Status BeginBlob();
+
+  // Has the next `bytes` of the stream discarded, for lack of memory.
+  void Skip(uint64_t bytes);
 
   const size_t limit_;
   const Allocator allocator_;  // For inline blobs.
@@ -159,6 +190,10 @@ class FrameParser {
   // The section being read, and its bytes that have yet to arrive.
   Section section_ = Section::kHeader;
   absl::Span<char> destination_ = BytesOf(&header_, 1);
+
+  // The bytes to discard after those of `destination_`, and where they go.
+  uint64_t bytes_to_skip_ = 0;
+  std::array<char, 1024> skipped_ = {};
 };
 
 }  // namespace tandem::c10d::rpc::internal

@@ -24,15 +24,17 @@ void Worker::Require(const absl::Status& status) {
 Worker::Worker(int rank, const JobOptions& options, const Latches& latches,
                SetUp set_up)
     : latches_(latches),
-      agent_(Required(
-          rpc::Agent::Create({.rank = rank,
-                              .size = options.size,
-                              .store = latches.store(),
-                              .timeout = kPatience,
-                              .creation_timeout = kPatience,
-                              .threads = options.threads,
-                              .max_message_bytes = options.max_message_bytes,
-                              .always_use_tcp = options.always_use_tcp}))),
+      agent_(Required(rpc::Agent::Create(
+          {.rank = rank,
+           .size = options.size,
+           .store = latches.store(),
+           .timeout = kPatience,
+           .creation_timeout = kPatience,
+           .threads = options.threads,
+           .max_message_bytes = options.max_message_bytes,
+           .always_use_tcp = options.always_use_tcp,
+           .max_backlog_bytes = options.max_backlog_bytes,
+           .max_handler_threads = options.max_handler_threads}))),
       runtime_(
           Required(distributed::Runtime::Create(*agent_, {options.lease}))) {
   Register("count contexts", [runtime = runtime_] {

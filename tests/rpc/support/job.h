@@ -26,6 +26,8 @@ struct JobOptions {
   bool always_use_tcp = false;
   size_t max_message_bytes = size_t{64} << 20;
   absl::Duration lease = kPatience;
+  size_t max_backlog_bytes = size_t{64} << 20;
+  int max_handler_threads = 4096;
 };
 
 // One worker of a job: a started agent with a distributed autograd runtime.
@@ -46,8 +48,9 @@ class Worker {
 
   // Registers `handler` with the agent, and aborts if that fails.
   template <typename F>
-  void Register(const char* name, F handler) {
-    Require(agent_->Register(name, std::move(handler)));
+  void Register(const char* name, F handler,
+                const rpc::HandlerOptions& options = {}) {
+    Require(agent_->Register(name, std::move(handler), options));
   }
 
   // Aborts the process unless `status` is OK.
