@@ -20,7 +20,8 @@ using ::tandem::MemoryKind;
 // The settings of a CachingAllocator.
 struct Options {
   // The most memory to reserve from the backing, for live and cached blocks
-  // together. By default, all the memory that the device has.
+  // together. By default, all the memory that the device has, or on the host
+  // what the container allows.
   std::optional<size_t> limit_bytes;
 
   // Which kind of the device's memory to use. With kPinned the allocator's

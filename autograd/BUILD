@@ -5,6 +5,7 @@ tandem_library(
     name = "autograd",
     srcs = [
         "ops/gemm.cc",
+        "ops/gemm_resources.cc",
         "ops/matmul.cc",
     ],
     hdrs = [
@@ -18,10 +19,14 @@ tandem_library(
         "//core:core_private",
         "//core/kernels",
         "//core/kernels:kernels_private",
+        "//core/os:limits",
         "@com_google_absl//absl/status:statusor",
         "@onednn",
     ],
-    private_hdrs = ["ops/gemm.h"],
+    private_hdrs = [
+        "ops/gemm.h",
+        "ops/gemm_resources.h",
+    ],
     visibility = ["//visibility:public"],
     deps = [":variable"],
 )

@@ -11,6 +11,10 @@ namespace tandem::autograd {
 // two are broadcast, and a vector is a row on the left or a column on the
 // right. The rules at the top of ops.h apply too. Float32 uses oneDNN; float64
 // is much slower.
+//
+// A large float32 product uses OMP_NUM_THREADS threads, or else the cores that
+// the process's affinity and CPU quota allow. If the system refuses that many,
+// it uses one.
 Variable MatMul(const Variable& a, const Variable& b);
 
 // Caps the number of threads in the matrix products that the calling thread

@@ -4,6 +4,8 @@
 #ifndef TANDEM_C10D_MEMBER_H_
 #define TANDEM_C10D_MEMBER_H_
 
+#include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -75,14 +77,21 @@ struct Member {
   std::string network_id;    // Identifies the network namespace.
   std::string pid_space_id;  // Identifies the pid namespace.
   std::string core_mask;     // The cores that it may use, one bit each.
+  // The CPU quota, in cores, of each cgroup that limits it, by the cgroup's id.
+  std::map<uint64_t, double> cpu_quotas;
 };
 
 // Returns whether all of `members` are local to each other.
 bool AreOnOneHost(absl::Span<const Member> members);
 
+// Returns how many cores' time the CPU quotas of `rank` leave it, if each is
+// divided evenly among the members that share it. With no quota, as outside a
+// container, the result is infinite.
+double QuotaShare(absl::Span<const Member> members, int rank);
+
 // Returns the number of cores that `rank` may use, divided by the number of
-// members that may use any of those cores, itself included. A result below 1
-// means that the rank is oversubscribed.
+// members that may use any of those cores, itself included; or QuotaShare, if
+// that is less. A result below 1 means that the rank is oversubscribed.
 double CoreShare(absl::Span<const Member> members, int rank);
 
 }  // namespace tandem::c10d

@@ -40,6 +40,7 @@ tandem_library(
     ],
     friends = ["//:internal"],
     implementation_deps = [
+        "//core/os:limits",
         "@com_google_absl//absl/cleanup",
         "@com_google_absl//absl/strings:cord",
     ],

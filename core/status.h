@@ -46,11 +46,13 @@ namespace tandem {
 absl::Status Annotate(const absl::Status& status, std::string_view context);
 
 // Returns the error for a failed system call. Its message is "`what`: <the
-// errno's text>", and its code is the one that matches the errno.
+// errno's text>", and its code is the one that matches the errno. For a lack of
+// descriptors or memory, it is ResourceExhausted and names the process's limit.
 absl::Status SystemError(std::string_view what, int error_number = errno);
 
 // Returns an error that describes the exception being handled. Call it only
-// inside a catch block.
+// inside a catch block. The error is ResourceExhausted if the exception is for
+// lack of memory, a descriptor or a thread.
 absl::Status CurrentExceptionAsStatus();
 
 // Calls `function`, which returns a Status or StatusOr, and turns an exception

@@ -118,3 +118,28 @@ tandem_test(
         "//tests/harness",
     ],
 )
+
+# Tests under ulimits and in fake containers. Sanitizers need resources of their own, and replace
+# pthread_create as this test does.
+tandem_test(
+    name = "limits_test",
+    srcs = [
+        "limits/cgroup_test.cc",
+        "limits/container_test.cc",
+        "limits/exhaustion_test.cc",
+        "limits/fake_system.h",
+    ],
+    data = ["//examples/train"],
+    linkopts = ["-ldl"],
+    tags = ["unsanitized"],
+    deps = [
+        "//allocator",
+        "//autograd",
+        "//autograd/ddp",
+        "//autograd/engine",
+        "//c10d/rpc",
+        "//core/os",
+        "//tests/harness:command",
+        "@com_google_absl//absl/strings",
+    ],
+)

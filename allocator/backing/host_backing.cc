@@ -10,6 +10,7 @@
 
 #include "tandem/allocator/backing/on_demand_backing.h"
 #include "tandem/core/fork/shared_resources.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/core/status.h"
 #include "tandem/core/threading/mutex.h"
 
@@ -87,9 +88,9 @@ class ShareableSegments final : public SegmentBacking {
   absl::StatusOr<std::byte*> Allocate(size_t bytes) override {
     // Refuse what cannot fit, or the kernel would hand out pages until it had
     // to kill a process.
-    if (bytes > PhysicalMemoryBytes()) {
-      return ResourceExhausted("the host has only %d bytes",
-                               PhysicalMemoryBytes());
+    if (bytes > UsableMemoryBytes()) {
+      return ResourceExhausted("the host has only %d bytes for this process",
+                               UsableMemoryBytes());
     }
     TANDEM_ASSIGN_OR_RETURN(Fd file, CreateMemoryFile("tandem-blocks", bytes));
     TANDEM_RETURN_IF_ERROR(AllocateFilePages(file.get(), 0, bytes));
@@ -130,7 +131,7 @@ class ShareableSegments final : public SegmentBacking {
 // The DeviceMemory of the CPU and of host streams.
 class HostMemory final : public ::tandem::internal::DeviceMemory {
  public:
-  size_t total_bytes() const override { return PhysicalMemoryBytes(); }
+  size_t total_bytes() const override { return UsableMemoryBytes(); }
   size_t alignment() const override { return 64; }
 
   absl::StatusOr<std::shared_ptr<Backing>> NewBacking(

@@ -1,7 +1,6 @@
 #include "tandem/allocator/backing/on_demand_backing.h"
 
 #include <sys/mman.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -15,19 +14,13 @@
 #include "tandem/allocator/backing/host_backing.h"
 #include "tandem/core/fork/fork.h"
 #include "tandem/core/fork/shared_resources.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/core/os/memory.h"
 #include "tandem/core/status.h"
 #include "tandem/core/threading/mutex.h"
 
 namespace tandem::allocator {
 namespace {
-
-// Returns the limit set by `ulimit -v`, which is RLIM_INFINITY if none is.
-size_t AddressLimit() {
-  rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
-  getrlimit(RLIMIT_AS, &limit);
-  return limit.rlim_cur;
-}
 
 // Returns the largest run of addresses below the process's stack that has no
 // mapping. It is empty if /proc is not mounted.
@@ -58,8 +51,8 @@ class UnusedAddresses {
   // Returns the process's instance. Returns null unless a limit keeps the
   // process's other mappings from growing across the margins.
   static UnusedAddresses* IfLimited() {
-    const size_t limit = AddressLimit();
-    if (limit == RLIM_INFINITY) return nullptr;
+    const size_t limit = MaxAddressBytes();
+    if (limit == SIZE_MAX) return nullptr;
     static auto* const instance = new UnusedAddresses(LargestGap());
     return limit < instance->margin_bytes_ ? instance : nullptr;
   }
@@ -144,6 +137,7 @@ class OnDemandBacking final : public PagedBacking {
  private:
   // Maps `run` for reading and writing, unless something else is there.
   absl::Status Map(const PageTable::Run& run) const {
+    TANDEM_RETURN_IF_ERROR(CheckMemoryAvailable(run.bytes, "the allocator"));
     const bool is_private = fd_ == -1;
     std::byte* const wanted = ToPointer(run.begin);
     void* const data =
@@ -162,10 +156,8 @@ class OnDemandBacking final : public PagedBacking {
     // Before Linux 4.17, a mapping whose addresses are taken goes elsewhere.
     const int error_number = data == MAP_FAILED ? errno : EEXIST;
     if (data != MAP_FAILED) munmap(data, run.bytes);
-    return SystemError(
-        absl::StrFormat("cannot map %d bytes under a ulimit -v of %d KiB",
-                        run.bytes, AddressLimit() >> 10),
-        error_number);
+    return SystemError(absl::StrFormat("cannot map %d bytes", run.bytes),
+                       error_number);
   }
 
   UnusedAddresses& addresses_;
@@ -183,8 +175,8 @@ size_t HostAddressBudget() {
   UnusedAddresses* const addresses = UnusedAddresses::IfLimited();
   if (addresses == nullptr) return AddressBudget();
   // No backing can use more than the limit, and each leaves room for others.
-  return std::max(AddressBudget(),
-                  std::min(AddressLimit(), addresses->LargestFreeBytes() / 4));
+  return std::max(AddressBudget(), std::min(MaxAddressBytes(),
+                                            addresses->LargestFreeBytes() / 4));
 }
 
 std::unique_ptr<PagedBacking> NewOnDemandBacking(size_t capacity, int fd) {

@@ -6,6 +6,7 @@
 #include "tandem/allocator/trace/fill_segments.h"
 #include "tandem/core/async/user_code.h"
 #include "tandem/core/future.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/core/os/memory.h"
 #include "tandem/core/status.h"
 
@@ -215,9 +216,10 @@ absl::StatusOr<Cache::Block*> Cache::TakeByReclaiming(Request& request) {
                     absl::StrFormat("cannot allocate %d bytes", request.bytes));
   }
   return ResourceExhausted(
-      "out of memory on %s: cannot allocate %d bytes; %s%s%s",
+      "out of memory on %s: cannot allocate %d bytes; %s%s%s%s",
       default_stream().device().name(), request.bytes,
       arena_.DescribeShortage(live_bytes_),
+      default_stream().device().has_host_memory() ? DescribeMemoryLimits() : "",
       callback_status.ok() ? "" : "; the pressure callback failed: ",
       callback_status.message());
 }

@@ -9,6 +9,7 @@
 #include "tandem/allocator/backing/host_backing.h"
 #include "tandem/allocator/backing/on_demand_backing.h"
 #include "tandem/allocator/streams/stream_checker.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/core/os/memory.h"
 #include "tandem/core/status.h"
 
@@ -93,7 +94,7 @@ absl::StatusOr<Options> CompleteOptions(const Device& device, Options options) {
   TANDEM_RETURN_IF_ERROR(ValidateOptions(device, options));
   auto& memory = MemoryOf(device);
   const size_t total_bytes = options.memory == MemoryKind::kPinned
-                                 ? PhysicalMemoryBytes()
+                                 ? UsableMemoryBytes()
                                  : memory.total_bytes();
   // The cap keeps sizes from overflowing when they are rounded up.
   options.limit_bytes =

@@ -1,18 +1,12 @@
 #include "tandem/autograd/ops/gemm.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 
 #include "oneapi/dnnl/dnnl.h"
+#include "tandem/autograd/ops/gemm_resources.h"
 #include "tandem/core/kernels/cpu/elementwise.h"
 #include "tandem/core/status.h"
 #include "tandem/core/tensor/rows.h"
-
-// Weak, so that they are null where oneDNN was built without OpenMP.
-extern "C" [[gnu::weak]] int omp_get_max_threads();
-extern "C" [[gnu::weak]] void omp_set_num_threads(int threads);
-extern "C" [[gnu::weak]] int omp_pause_resource_all(int kind);
 
 namespace tandem::autograd {
 namespace {
@@ -60,28 +54,15 @@ struct MatrixBatch {
   const int64_t column_stride;
 };
 
-// Makes every later fork first end the forking thread's OpenMP threads. In a
-// child, GNU OpenMP would otherwise wait for them for ever. Both processes
-// start new ones when they next need them.
-void EndOpenMpThreadsAtFork() {
-  static constinit pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, [] {
-    if (omp_pause_resource_all == nullptr) return;
-    constexpr int kPauseSoft = 1;  // OpenMP's omp_pause_soft.
-    pthread_atfork([] { omp_pause_resource_all(kPauseSoft); }, nullptr,
-                   nullptr);
-  });
-}
-
 // Computes matrix number `index` of out = a * b in float32, with oneDNN.
 absl::Status MultiplyFloats(const MatrixBatch& out, const MatrixBatch& a,
                             const MatrixBatch& b, int64_t index) {
-  EndOpenMpThreadsAtFork();
   const dnnl_status_t status = dnnl_sgemm(
       a.transposed(), b.transposed(), out.rows, out.columns, a.columns, 1,
       a.At<float>(index), a.leading_dimension(), b.At<float>(index),
       b.leading_dimension(), 0, out.At<float>(index), out.columns);
   if (status == dnnl_success) return absl::OkStatus();
+  if (status == dnnl_out_of_memory) return SystemError("oneDNN", ENOMEM);
   return absl::InternalError(absl::StrFormat(
       "oneDNN's sgemm failed with status %d", static_cast<int>(status)));
 }
@@ -108,12 +89,16 @@ absl::Status MultiplyAll(const Tensor& product, const Tensor& left,
   const MatrixBatch out(product);
   const MatrixBatch a(left);
   const MatrixBatch b(right);
-  for (int64_t i = 0; i < product.numel() / (out.rows * out.columns); ++i) {
-    if (product.dtype() == DType::kFloat64) {
-      MultiplyDoubles(out, a, b, i);
-    } else {
-      TANDEM_RETURN_IF_ERROR(MultiplyFloats(out, a, b, i));
-    }
+  const int64_t count = product.numel() / (out.rows * out.columns);
+  if (product.dtype() == DType::kFloat64) {
+    for (int64_t i = 0; i < count; ++i) MultiplyDoubles(out, a, b, i);
+    return absl::OkStatus();
+  }
+  const GemmResources resources(static_cast<double>(out.rows * out.columns) *
+                                static_cast<double>(a.columns));
+  TANDEM_RETURN_IF_ERROR(resources.CheckMemory());
+  for (int64_t i = 0; i < count; ++i) {
+    TANDEM_RETURN_IF_ERROR(MultiplyFloats(out, a, b, i));
   }
   return absl::OkStatus();
 }
@@ -145,12 +130,6 @@ absl::StatusOr<Tensor> Gemm(const OpContext& op_context, const Tensor& a,
   TANDEM_RETURN_IF_ERROR(
       RunOnHost(op_context.stream, MultiplyAll, product, left, right));
   return product;
-}
-
-void LimitGemmThreads(int threads) {
-  if (omp_set_num_threads != nullptr) {
-    omp_set_num_threads(std::clamp(threads, 1, omp_get_max_threads()));
-  }
 }
 
 }  // namespace tandem::autograd

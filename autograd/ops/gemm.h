@@ -14,9 +14,6 @@ namespace tandem::autograd {
 absl::StatusOr<Tensor> Gemm(const OpContext& op_context, const Tensor& a,
                             const Tensor& b);
 
-// Implements LimitMatMulThreads of autograd/matmul.h.
-void LimitGemmThreads(int threads);
-
 }  // namespace tandem::autograd
 
 #endif  // TANDEM_AUTOGRAD_OPS_GEMM_H_

@@ -5,6 +5,7 @@
 
 #include "tandem/autograd/ops.h"
 #include "tandem/autograd/ops/gemm.h"
+#include "tandem/autograd/ops/gemm_resources.h"
 #include "tandem/autograd/ops/operation.h"
 
 namespace tandem::autograd {

@@ -10,15 +10,17 @@
 #include <bit>
 #include <climits>
 #include <fstream>
+#include <limits>
+#include <utility>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "tandem/c10d/fault.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/core/os/process.h"
 #include "tandem/core/status.h"
-#include "tandem/core/threading/thread.h"
 
 namespace tandem::c10d {
 namespace {
@@ -48,6 +50,32 @@ bool ShareACore(const Member& a, const Member& b) {
   return false;
 }
 
+// Returns the core mask in Base64, and then ",<id>:<cores>" for each quota.
+std::string SerializeCores(const Member& member) {
+  std::string text = absl::Base64Escape(member.core_mask);
+  for (const auto& [id, cores] : member.cpu_quotas) {
+    absl::StrAppendFormat(&text, ",%d:%g", id, cores);
+  }
+  return text;
+}
+
+// Parses the result of SerializeCores into `member`. Returns whether it could.
+bool ParseCores(const std::string& text, Member& member) {
+  const std::vector<std::string> items = absl::StrSplit(text, ',');
+  for (const std::string& quota : absl::MakeSpan(items).subspan(1)) {
+    const std::pair<std::string, std::string> parts =
+        absl::StrSplit(quota, ':');
+    uint64_t id = 0;
+    double cores = 0;
+    if (!absl::SimpleAtoi(parts.first, &id) ||
+        !absl::SimpleAtod(parts.second, &cores) || !(cores > 0)) {
+      return false;
+    }
+    member.cpu_quotas[id] = cores;
+  }
+  return absl::Base64Unescape(items[0], &member.core_mask);
+}
+
 }  // namespace
 
 Member Member::ThisProcess(int rank) {
@@ -64,12 +92,13 @@ Member Member::ThisProcess(int rank) {
   member.network_id = NamespaceId("/proc/self/ns/net");
   member.pid_space_id = NamespaceId("/proc/self/ns/pid");
 
-  const std::vector<int> cores = UsableCores();
+  const std::vector<int> cores = AllowedCores();
   member.core_mask.resize(cores.back() / CHAR_BIT + 1);
   for (const int core : cores) {
     member.core_mask[core / CHAR_BIT] |=
         static_cast<char>(1 << (core % CHAR_BIT));
   }
+  member.cpu_quotas = CpuQuotas();
   return member;
 }
 
@@ -79,7 +108,7 @@ std::optional<Member> Member::Parse(std::string_view text) {
   Member member;
   if (fields.size() != 7 || !absl::SimpleAtoi(fields[0], &member.rank) ||
       !absl::SimpleAtoi(fields[1], &member.pid) ||
-      !absl::Base64Unescape(fields[5], &member.core_mask)) {
+      !ParseCores(fields[5], member)) {
     return std::nullopt;
   }
   member.kernel_id = fields[2];
@@ -93,8 +122,7 @@ std::optional<Member> Member::Parse(std::string_view text) {
 // spaces.
 std::string Member::Serialize() const {
   return absl::StrFormat("%d %d %s %s %s %s %s", rank, pid, kernel_id,
-                         network_id, pid_space_id,
-                         absl::Base64Escape(core_mask), host);
+                         network_id, pid_space_id, SerializeCores(*this), host);
 }
 
 bool Member::SeesDead(const Member& other) const {
@@ -134,6 +162,20 @@ bool AreOnOneHost(absl::Span<const Member> members) {
   });
 }
 
+double QuotaShare(absl::Span<const Member> members, int rank) {
+  const Member& self = members[rank];
+  double share = std::numeric_limits<double>::infinity();
+  for (const auto& quota : self.cpu_quotas) {
+    const auto sharers =
+        std::ranges::count_if(members, [&](const Member& other) {
+          return other.kernel_id == self.kernel_id &&
+                 other.cpu_quotas.contains(quota.first);
+        });
+    share = std::min(share, quota.second / static_cast<double>(sharers));
+  }
+  return share;
+}
+
 double CoreShare(absl::Span<const Member> members, int rank) {
   const Member& self = members[rank];
   int cores = 0;
@@ -143,8 +185,9 @@ double CoreShare(absl::Span<const Member> members, int rank) {
   const auto competitors = std::count_if(
       members.begin(), members.end(),
       [&](const Member& other) { return ShareACore(self, other); });
-  return static_cast<double>(cores) /
-         static_cast<double>(std::max<int64_t>(competitors, 1));
+  return std::min(static_cast<double>(cores) /
+                      static_cast<double>(std::max<int64_t>(competitors, 1)),
+                  QuotaShare(members, rank));
 }
 
 }  // namespace tandem::c10d

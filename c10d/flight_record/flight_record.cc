@@ -18,6 +18,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "tandem/core/os/fd.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/core/os/memory.h"
 #include "tandem/core/status.h"
 

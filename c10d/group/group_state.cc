@@ -102,8 +102,12 @@ ProcessGroup::State::Create(std::shared_ptr<Rendezvous> rendezvous,
   const absl::Span<const Member> known = rendezvous->known_members();
   const bool oversubscribed =
       !known.empty() && CoreShare(known, rendezvous->rank()) < 1;
+  const bool is_short_of_quota =
+      oversubscribed && QuotaShare(known, rendezvous->rank()) < 1;
   std::unique_ptr<State> state(
       new State(std::move(rendezvous), settings, *backend));
+  // Later on, nobody could be told that a thread was refused.
+  TANDEM_RETURN_IF_ERROR(state->callbacks_.StartFirstThread());
   TANDEM_ASSIGN_OR_RETURN(
       state->scheduler_,
       Scheduler::Start(std::move(backend),
@@ -111,7 +115,8 @@ ProcessGroup::State::Create(std::shared_ptr<Rendezvous> rendezvous,
                         .timeout = state->rendezvous_->timeout(),
                         .oversubscribed = oversubscribed,
                         .callbacks = &state->callbacks_,
-                        .trace_path = std::move(trace_path)}));
+                        .trace_path = std::move(trace_path),
+                        .is_short_of_quota = is_short_of_quota}));
   // Registers the exit handler, which must be in place before an exit can
   // begin.
   ProcessSingleton<ExitDelay>();
@@ -137,7 +142,7 @@ Future<> ProcessGroup::State::Issue(const Request& request) {
   absl::Status status =
       internal::HostFunctionScope::active()
           ? FailedPrecondition("a host function on a GPU may not call it")
-          : Prepare(request, staging_, call);
+          : CatchExceptions([&] { return Prepare(request, staging_, call); });
   if (status.ok()) status = scheduler_->backend().Supports(call.operation);
   if (status.ok()) return scheduler_->Submit(std::move(work));
   return Refuse(request.kind, status, std::move(work));

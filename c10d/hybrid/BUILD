@@ -13,6 +13,7 @@ tandem_library(
         "//c10d/gloo:network",
         "//core",
         "//core/kernels:partial_sums",
+        "//core/os:limits",
     ],
     visibility = ["//visibility:public"],
     deps = [

@@ -9,6 +9,7 @@
 #include "c10d/hybrid/topology/hosts.h"
 #include "tandem/c10d/gloo/backend/network.h"
 #include "tandem/core/kernels/cpu/partial_sums.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d {
@@ -222,6 +223,11 @@ BackendFactory HybridBackend(NetworkOptions network, ShmOptions shm) {
     TANDEM_ASSIGN_OR_RETURN(const absl::Span<const Member> members,
                             context.members());
     hybrid::Hosts hosts(members, context.rank());
+    // Besides Gloo's, shm keeps a socket for each local peer, and its pool.
+    TANDEM_RETURN_IF_ERROR(CheckDescriptorsAvailable(
+        gloo::Network::DescriptorsFor(members.size()) +
+            hosts.local_ranks.size(),
+        absl::StrFormat("a hybrid group of %d ranks", members.size())));
     hybrid::HostContext host_context(context, members, hosts);
     TANDEM_ASSIGN_OR_RETURN(std::unique_ptr<Backend> shm_backend,
                             ShmBackend(shm)(host_context));

@@ -24,9 +24,9 @@
 #include "tandem/c10d/launch/unix_group.h"
 #include "tandem/c10d/store/tcp_store_server.h"
 #include "tandem/core/errors/exit_code.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/core/os/process.h"
 #include "tandem/core/status.h"
-#include "tandem/core/threading/thread.h"
 
 namespace tandem::c10d {
 namespace {
@@ -68,8 +68,8 @@ std::map<std::string, std::string> RankEnvironment(const LaunchOptions& options,
   // Divide the cores among the ranks, or each would start a thread on every
   // core.
   if (std::getenv("OMP_NUM_THREADS") == nullptr) {
-    variables["OMP_NUM_THREADS"] = std::to_string(
-        std::max<int64_t>(std::ssize(UsableCores()) / options.ranks, 1));
+    variables["OMP_NUM_THREADS"] =
+        std::to_string(std::max(UsableCoreCount() / options.ranks, 1));
   }
   if (options.prefix_output) variables.merge(TerminalChannelEnvironment());
   return variables;

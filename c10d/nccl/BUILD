@@ -11,6 +11,7 @@ tandem_library(
         "//c10d:peers",
         "//core",
         "//core/cuda",
+        "//core/os:limits",
     ],
     visibility = ["//visibility:public"],
     deps = ["//c10d:backend"],

@@ -16,6 +16,7 @@
 #include "tandem/c10d/net/failure_detector.h"
 #include "tandem/c10d/net/peer_sockets.h"
 #include "tandem/core/cuda/cuda.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d {
@@ -167,6 +168,11 @@ class Nccl final : public Backend {
 BackendFactory NcclBackend(int device, NetworkOptions network) {
   return [device, network = std::move(network)](BackendContext& context)
              -> absl::StatusOr<std::unique_ptr<Backend>> {
+    // The failure detector has a socket for each peer. NCCL needs more.
+    TANDEM_RETURN_IF_ERROR(CheckDescriptorsAvailable(
+        context.size() + 1,
+        absl::StrFormat("besides NCCL's own, an nccl group of %d ranks",
+                        context.size())));
     // Open the GPU before any call to NCCL, which reports a missing GPU poorly
     // and then leaves the thread inside an open ncclGroupStart.
     const absl::StatusOr<Device> gpu = cuda::OpenDevice(device);

@@ -51,6 +51,7 @@ absl::StatusOr<std::vector<Fd>> ConnectPeers(BackendContext& context,
         socket.ok() ? Send(*socket, Greeting(peers_secret, context.rank()),
                            context.deadline())
                     : socket.status();
+    if (absl::IsResourceExhausted(status)) return status;
     if (!status.ok()) {
       return Blame(Unavailable("cannot reach %s: %s", members[peer].Describe(),
                                status.message()),
@@ -137,6 +138,7 @@ absl::StatusOr<std::string> ChooseAddress(BackendContext& context,
                  : FirstUsable(members[context.rank()].host, context.deadline(),
                                IfOwn);
   if (address.ok() && !IsLoopback(*address)) return address;
+  if (absl::IsResourceExhausted(address.status())) return address;
   return FailedPrecondition(
       "the ranks are on several hosts, and this one's address is unknown (%s); "
       "name an interface "

@@ -11,6 +11,7 @@
 #include "tandem/c10d/launch/placement.h"
 #include "tandem/c10d/store/prefix_store.h"
 #include "tandem/c10d/store/tcp_store.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/os/unique_id.h"
 #include "tandem/core/status.h"
@@ -108,6 +109,10 @@ bool PollUntil(Deadline deadline, absl::FunctionRef<bool()> condition) {
 
 absl::StatusOr<std::shared_ptr<Rendezvous>> Rendezvous::Join(Options options) {
   std::shared_ptr<Rendezvous> rendezvous(new Rendezvous(std::move(options)));
+  rendezvous->shortage_ = CheckMemoryAvailable(0, "joining");
+  // One for LivenessSockets, and one for the store unless there is one already.
+  rendezvous->shortage_.Update(CheckDescriptorsAvailable(
+      rendezvous->store_ != nullptr ? 1 : 2, "joining"));
   if (rendezvous->store_ == nullptr) {
     TANDEM_ASSIGN_OR_RETURN(const StoreAddress address,
                             StoreAddressFromEnvironment());
@@ -332,15 +337,25 @@ absl::Status Rendezvous::AwaitOthersLeaving(
 
 absl::Status Rendezvous::ConnectToStore() {
   if (RankZeroHosts() && rank() == 0) {
+    // A connection for each rank, the descriptors that the server leaves spare
+    // (see TcpStoreServerOptions), and a few of its own.
+    shortage_.Update(CheckDescriptorsAvailable(
+        size() + std::min(size(), 128) + 6,
+        absl::StrFormat("hosting the store of %d ranks", size())));
     TANDEM_ASSIGN_OR_RETURN(hosted_, HostedStore::Open(*address_, deadline_));
   }
+  // A server that is short of descriptors may never accept this connection.
+  const absl::Duration connect_timeout =
+      hosted_ && !shortage_.ok()
+          ? kLingerAfterError
+          : absl::Ceil(deadline_.Remaining(), absl::Milliseconds(100));
   // The store's host connects directly: NAT may not forward a host's packets
   // back to itself.
   auto store = TcpStore::Connect(
       hosted_ ? hosted_->host() : address_->host, address_->port,
       {.timeout = std::max(creation_timeout_, kMinStoreTimeout),
-       .connect_timeout =
-           absl::Ceil(deadline_.Remaining(), absl::Milliseconds(100))});
+       .connect_timeout = connect_timeout});
+  if (!store.ok()) TANDEM_RETURN_IF_ERROR(shortage_);
   if (absl::IsDeadlineExceeded(store.status()) && RankZeroHosts()) {
     return Blame(Annotate(store.status(), "rank 0 did not arrive"), {0});
   }
@@ -371,7 +386,7 @@ absl::Status Rendezvous::AwaitAllRanks() {
 absl::StatusOr<std::string> Rendezvous::RunAttemptAsRankZero() {
   const std::string id = UniqueId();
   BeginAttempt(id);
-  TANDEM_RETURN_IF_ERROR(liveness_->ListenLocally());
+  if (shortage_.ok()) TANDEM_RETURN_IF_ERROR(liveness_->ListenLocally());
   // A subgroup learns of deaths on other hosts from its parent, and a store
   // that was given in the options has no known address.
   const std::string endpoint =
@@ -433,7 +448,7 @@ absl::StatusOr<std::string> Rendezvous::JoinAnnouncedAttempt() {
     return DataLoss("the store holds a damaged announcement");
   }
   BeginAttempt(id);
-  TANDEM_RETURN_IF_ERROR(ConnectToRankZero());
+  if (shortage_.ok()) TANDEM_RETURN_IF_ERROR(ConnectToRankZero());
   TANDEM_RETURN_IF_ERROR(EnterAttempt(announced_size, ""));
 
   absl::StatusOr<std::string> outcome = AwaitOutcome();
@@ -584,7 +599,7 @@ absl::Status Rendezvous::EnterAttempt(int announced_size,
   const std::string claim = Claim{claim_id_, endpoint, self_}.Serialize();
   TANDEM_ASSIGN_OR_RETURN(const std::string first_claim,
                           attempt_->ClaimRank(claim));
-  conflict_ = absl::OkStatus();
+  conflict_ = Annotate(shortage_, self_.Describe());
   if (announced_size != placement_.size) {
     conflict_ = FailedPrecondition(
         "ranks disagree on the world size: %d on rank 0; %d on %s",

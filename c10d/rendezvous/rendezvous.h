@@ -284,6 +284,9 @@ class Rendezvous final : public BackendContext {
   std::string host_key_;  // The key that TellClonesApart has used, if any.
   // Why this process does not belong in the current attempt, or OK if it does.
   absl::Status conflict_;
+  // What this process has too little of to create a group, or OK. It still
+  // joins the attempt, in order to tell the other ranks.
+  absl::Status shortage_;
   int barriers_passed_ = 0;  // Also the number of the next barrier.
   std::vector<Member> members_ ABSL_GUARDED_BY(mutex_);  // Set once.
 };

@@ -323,7 +323,8 @@ void Scheduler::StepReported(bool& moved) {
 
 Work::Stage Scheduler::Step(Queue& queue, Work& work, bool& moved) {
   const Work::Stage before = work.stage();
-  const absl::StatusOr<bool> step = work.Step(*backend_, stream_);
+  const absl::StatusOr<bool> step =
+      CatchExceptions([&] { return work.Step(*backend_, stream_); });
   if (!step.ok()) {
     Fail(step.status());
     moved = true;
@@ -418,7 +419,8 @@ void Scheduler::Drive(absl::Duration yield_time, Deadline deadline,
 void Scheduler::DriveAsWaiter(Deadline deadline,
                               absl::FunctionRef<bool()> is_over) {
   waiters_.fetch_add(1);
-  Drive(kWaiterYieldTime, deadline, is_over);
+  Drive(options_.is_short_of_quota ? kHelperYieldTime : kWaiterYieldTime,
+        deadline, is_over);
   // A loop of short waits never gets as far as sleeping, and keeps the helper
   // away, so peers and deadlines must be checked here. `deadline` has passed,
   // so this does not sleep.

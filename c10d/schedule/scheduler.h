@@ -90,6 +90,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     Executor* callbacks;
     // The trace file to which a failure adds the flight record, or empty.
     std::string trace_path;
+    // Whether a CPU quota gives this rank less than a core. Yielding on an idle
+    // core then uses up time that the peers need.
+    bool is_short_of_quota = false;
   };
 
   // Creates a scheduler and starts its helper thread.

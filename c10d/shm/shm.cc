@@ -15,6 +15,7 @@
 #include "tandem/c10d/shm/channel/channel.h"
 #include "tandem/c10d/shm/channel/mesh.h"
 #include "tandem/c10d/shm/channel/rings.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/status.h"
 
@@ -212,8 +213,12 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateShm(const ShmOptions& options,
           member.Describe(), members[0].Describe());
     }
   }
+  // A socket for each peer, the pool, and a few while connecting.
+  TANDEM_RETURN_IF_ERROR(CheckDescriptorsAvailable(
+      members.size() + 3,
+      absl::StrFormat("a shm group of %d ranks", members.size())));
   const size_t max_pool_bytes = std::min(
-      {PhysicalMemoryBytes(), MaxFileBytes(), allocator::HostAddressBudget()});
+      {UsableMemoryBytes(), MaxFileBytes(), allocator::HostAddressBudget()});
   const size_t pool_bytes = options.pool_bytes.value_or(
       std::max<size_t>(RoundDown(max_pool_bytes, allocator::kHostPageSize), 1));
   TANDEM_ASSIGN_OR_RETURN(std::shared_ptr<SharedBacking> pool,

@@ -13,7 +13,7 @@ struct ShmOptions {
   // The capacity of this rank's pool, which is the shared memory behind
   // group.allocator(). The pool takes memory only as tensors are allocated, and
   // a peer maps only as much of it as their collectives have used. The default
-  // is the machine's physical memory, or less if ulimits require that.
+  // is the memory of the host or container, or less if ulimits require that.
   std::optional<size_t> pool_bytes;
 };
 

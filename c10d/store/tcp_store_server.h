@@ -19,7 +19,8 @@ struct TcpStoreServerOptions {
   // 128 bytes of overhead for each entry. Requests, replies and waits in
   // transit have a separate limit of the same size, towards which the first 128
   // KiB of each connection do not count. The server keeps to it by
-  // disconnecting clients, starting with those that have stalled.
+  // disconnecting clients, starting with those that have stalled. The default
+  // is lowered if need be, to a quarter of the memory of the host or container.
   size_t max_bytes = size_t{1} << 30;
 };
 

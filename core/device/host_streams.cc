@@ -33,19 +33,36 @@ struct LastWork {
 // including a copy, an event and a wait, is a host function in that queue. The
 // callbacks of their futures run on the device's callback pool instead.
 //
+// If the system refuses its threads, the stream fails permanently, as a GPU's
+// does after a fault: later work must not run without the work that was lost.
+//
 // Thread-safe. Enqueue holds the LastWork's mutex while it queues, so that
 // LastWork is always the last in the queue.
 class HostStream final : public internal::StreamImpl {
  public:
-  explicit HostStream(std::shared_ptr<Executor> callbacks)
+  explicit HostStream(std::shared_ptr<ThreadPool> callbacks)
       : callbacks_(std::move(callbacks)) {}
 
   const std::shared_ptr<LastWork>& last_work() const { return last_work_; }
+
+  // Starts the stream's thread and one for callbacks, unless they exist.
+  absl::Status StartThreads() {
+    absl::Status status = callbacks_->StartFirstThread();
+    if (status.ok()) status = thread_.StartFirstThread();
+    return Annotate(status, "host stream");
+  }
 
   Future<> Enqueue(HostFunction function) override {
     Promise<> promise;
     const MutexLock lock(last_work_->mutex);
     if (HasLostWork()) return last_work_->future;
+    // A child made by fork has lost the threads.
+    if (!std::exchange(has_been_used_, true) || stamp_.inherited()) {
+      if (absl::Status started = StartThreads(); !started.ok()) {
+        was_refused_ = true;
+        return last_work_->future = Future<>(std::move(started));
+      }
+    }
     last_work_->future = promise.future();
     // Queued work holds the stream, so dropping a handle never waits for it.
     thread_.Execute([self = Ref<HostStream>::Share(this),
@@ -96,10 +113,11 @@ class HostStream final : public internal::StreamImpl {
   }
 
  private:
-  // Returns whether this process is a child made by fork while the stream was
-  // busy. The child lacks the results of that work, so the stream takes no
-  // more.
+  // Returns whether work was refused a thread, or this process is a child made
+  // by fork while the stream was busy. The results of that work are missing, so
+  // the stream takes no more.
   bool HasLostWork() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(last_work_->mutex) {
+    if (was_refused_) return true;
     const Future<>& last = last_work_->future;
     return stamp_.inherited() && last.IsReady() &&
            last.Wait() == internal::FutureState::InheritedError();
@@ -127,8 +145,10 @@ class HostStream final : public internal::StreamImpl {
       nullptr;
 
   const ForkStamp stamp_;
-  const std::shared_ptr<Executor> callbacks_;
+  const std::shared_ptr<ThreadPool> callbacks_;
   const std::shared_ptr<LastWork> last_work_ = std::make_shared<LastWork>(id());
+  bool has_been_used_ ABSL_GUARDED_BY(last_work_->mutex) = false;
+  bool was_refused_ ABSL_GUARDED_BY(last_work_->mutex) = false;
   ForkSafeMutex mutex_;
   // The first error of queued work since the last Synchronize.
   absl::Status first_error_ ABSL_GUARDED_BY(mutex_);
@@ -146,7 +166,9 @@ class HostStreamsDevice final : public internal::DeviceImpl {
   }
 
   absl::StatusOr<Ref<internal::StreamImpl>> NewStream() override {
-    return AddStream();
+    Ref<HostStream> stream = AddStream();
+    TANDEM_RETURN_IF_ERROR(stream->StartThreads());
+    return Ref<internal::StreamImpl>(std::move(stream));
   }
 
   std::vector<internal::BusyStream> BusyStreams() override {
@@ -165,7 +187,7 @@ class HostStreamsDevice final : public internal::DeviceImpl {
 
  private:
   // Creates a stream and adds it to `last_work_by_stream_`.
-  Ref<internal::StreamImpl> AddStream() {
+  Ref<HostStream> AddStream() {
     Ref<HostStream> stream = MakeRef<HostStream>(callbacks_);
     const MutexLock lock(mutex_);
     // Drop the entries of destroyed streams. Doing so only when the vector is
@@ -179,7 +201,7 @@ class HostStreamsDevice final : public internal::DeviceImpl {
     return stream;
   }
 
-  const std::shared_ptr<Executor> callbacks_ =
+  const std::shared_ptr<ThreadPool> callbacks_ =
       std::make_shared<ThreadPool>(kMaxCallbackThreads);
   ForkSafeMutex mutex_;
   std::vector<std::weak_ptr<LastWork>> last_work_by_stream_

@@ -32,11 +32,17 @@ tandem_library(
     ],
 )
 
-# What the process's limits and its container allow it.
+# What the process's limits and its container allow it. //core itself depends on this target.
 tandem_library(
     name = "limits",
-    srcs = ["limits.cc"],
-    hdrs = ["limits.h"],
+    srcs = [
+        "cgroup.cc",
+        "limits.cc",
+    ],
+    hdrs = [
+        "cgroup.h",
+        "limits.h",
+    ],
     implementation_deps = [
         "@com_google_absl//absl/strings",
         "@com_google_absl//absl/strings:str_format",

@@ -7,6 +7,7 @@
 
 #include "absl/time/time.h"
 #include "tandem/core/deadline.h"
+#include "tandem/core/os/limits.h"
 
 namespace tandem {
 
@@ -23,11 +24,16 @@ namespace tandem {
 // yield that took long, the poller backs off: for a while, StartPolling does
 // nothing.
 //
+// Under a CPU quota, polling also uses up time that the thread which is to send
+// the message needs, on however many idle cores. So with a quota of less than
+// two cores there is no polling.
+//
 // Thread-compatible.
 class BusyPoller {
  public:
   // `duration` is how long polling lasts after each call to StartPolling.
-  explicit BusyPoller(absl::Duration duration) : duration_(duration) {}
+  explicit BusyPoller(absl::Duration duration)
+      : duration_(TightestCpuQuota() < 2 ? absl::ZeroDuration() : duration) {}
 
   // Starts or extends a spell of polling, unless the poller is backing off.
   // Call it when a message is likely to come soon.

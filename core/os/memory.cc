@@ -2,43 +2,19 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
-#include <fstream>
 
 #include "tandem/core/fork/shared_resources.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/core/status.h"
 
 namespace tandem {
 
 size_t PageSize() { return static_cast<size_t>(getpagesize()); }
-
-size_t PhysicalMemoryBytes() {
-  return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * PageSize();
-}
-
-size_t AddressBudget() {
-  rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
-  getrlimit(RLIMIT_AS, &limit);
-  size_t pages_in_use = 0;
-  if (limit.rlim_cur != RLIM_INFINITY) {
-    std::ifstream("/proc/self/statm") >> pages_in_use;
-  }
-  const size_t left =
-      limit.rlim_cur -
-      std::min<size_t>(limit.rlim_cur, pages_in_use * PageSize());
-  return std::min(left / 4, size_t{16} << 40);
-}
-
-size_t MaxFileBytes() {
-  rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
-  getrlimit(RLIMIT_FSIZE, &limit);
-  return limit.rlim_cur;
-}
 
 absl::StatusOr<Fd> CreateMemoryFile(const char* label, size_t bytes) {
   // Beyond this limit, ftruncate would raise SIGXFSZ and kill the process.
@@ -75,7 +51,9 @@ absl::StatusOr<Mapping> Mapping::Reserve(size_t bytes, size_t alignment) {
   std::byte* aligned = static_cast<std::byte*>(start) + skipped;
   if (skipped > 0) munmap(start, skipped);
   munmap(aligned + bytes, alignment - skipped);
-  return Mapping(aligned, bytes);
+  Mapping mapping(aligned, bytes);
+  TANDEM_RETURN_IF_ERROR(CheckMemoryAvailable(0, "a range of addresses"));
+  return mapping;
 }
 
 absl::StatusOr<Mapping> Mapping::OfFile(int fd) {
@@ -89,7 +67,9 @@ absl::StatusOr<Mapping> Mapping::OfFile(int fd) {
         absl::StrFormat("cannot map %d bytes of shared memory", bytes));
   }
   madvise(data, bytes, MADV_DONTDUMP);
-  return Mapping(data, bytes);
+  Mapping mapping(data, bytes);
+  TANDEM_RETURN_IF_ERROR(CheckMemoryAvailable(0, "shared memory"));
+  return mapping;
 }
 
 absl::Status Mapping::Overlay(size_t offset, int fd, size_t file_offset,

@@ -1,4 +1,4 @@
-// The process's memory limits, memory files, and mappings.
+// Memory files and mappings.
 
 #ifndef TANDEM_CORE_OS_MEMORY_H_
 #define TANDEM_CORE_OS_MEMORY_H_
@@ -12,14 +12,6 @@
 namespace tandem {
 
 size_t PageSize();
-size_t PhysicalMemoryBytes();
-
-// Returns how many bytes of address space one allocator or group should reserve
-// at most by default: a quarter of what `ulimit -v` leaves, up to 16 TiB.
-size_t AddressBudget();
-
-// Returns the limit set by `ulimit -f`, which applies to memory files too.
-size_t MaxFileBytes();
 
 // RoundDown and RoundUp round `value` to a multiple of `unit`, which must be a
 // power of two.

@@ -16,6 +16,7 @@
 
 #include "absl/time/clock.h"
 #include "tandem/core/fork/fork.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/core/status.h"
 
 namespace tandem {
@@ -191,6 +192,10 @@ absl::StatusOr<Process> Process::Spawn(const Options& options) {
   Fd child_error_pipe(ends[1]);
   const pid_t parent = getpid();
   const pid_t pid = ForkToExec();
+  if (pid < 0 && errno == EAGAIN) {
+    return ResourceExhausted("cannot start a process%s",
+                             DescribeThreadLimits());
+  }
   if (pid < 0) return SystemError("fork");
   if (pid == 0) {
     ExecInChild(parent, descriptors, child_error_pipe.get(), argv.data(),

@@ -33,9 +33,14 @@ absl::StatusOr<AddressList> LookUp(const std::string& host, int port,
   const addrinfo hints = {.ai_flags = flags | AI_NUMERICSERV,
                           .ai_socktype = SOCK_STREAM};
   addrinfo* list = nullptr;
+  errno = 0;
   const int error =
       getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &list);
   if (error == 0) return AddressList(list, freeaddrinfo);
+  // With no descriptor for its files, getaddrinfo may call any name unknown.
+  if (error == EAI_MEMORY || errno == EMFILE || errno == ENFILE) {
+    return SystemError("getaddrinfo", error == EAI_MEMORY ? ENOMEM : errno);
+  }
   return absl::Status(error == EAI_AGAIN ? absl::StatusCode::kUnavailable
                                          : absl::StatusCode::kInvalidArgument,
                       absl::StrFormat("cannot resolve the host \"%s\": %s",
@@ -63,8 +68,10 @@ absl::StatusOr<std::vector<std::string>> NumericAddresses(
 }
 
 // Returns the error for a connection that failed with the errno `error_number`,
-// or with 0, that the peer closed.
+// or with 0, that the peer closed. A lack of resources is not the peer's fault.
 absl::Status Disconnected(int error_number) {
+  absl::Status own = SystemError("socket", error_number);
+  if (absl::IsResourceExhausted(own)) return own;
   return absl::UnavailableError(error_number == 0
                                     ? "the connection was closed"
                                     : std::strerror(error_number));
@@ -301,9 +308,7 @@ absl::StatusOr<Fd> ReceiveFd(const Fd& socket, Deadline deadline) {
   const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS ||
       rights->cmsg_len != CMSG_LEN(sizeof(int))) {
-    return ResourceExhausted(
-        "no descriptor arrived; this process may be at its limit of open "
-        "files");
+    return SystemError("no descriptor arrived", EMFILE);
   }
   int fd = -1;
   std::memcpy(&fd, CMSG_DATA(rights), sizeof(fd));

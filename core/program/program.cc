@@ -86,7 +86,8 @@ int RunProgram(int argc, char** argv, const ProgramOptions& options,
                absl::FunctionRef<absl::Status(const CommandLine&)> body) {
   // Under a launcher the output may be a pipe, and should appear as written.
   std::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ);
-  const absl::Status status = Run(argc, argv, options, body);
+  const absl::Status status =
+      CatchExceptions([&] { return Run(argc, argv, options, body); });
   if (!status.ok()) {
     // One write, so that the messages of several ranks do not interleave.
     std::fputs(absl::StrFormat("%s: %s\n", program_invocation_short_name,

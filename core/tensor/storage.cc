@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "tandem/core/async/user_code.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/core/status.h"
 
 namespace tandem {
@@ -59,6 +60,18 @@ class ForeignOwner final : public DeferredReleaseOwner {
   Task deleter_;
 };
 
+// Checks that the heap has left the headroom of core/os/limits.h, after a block
+// of `bytes` was allocated. To stay cheap, it checks only once the calling
+// thread has allocated a quarter of the headroom since the last time.
+absl::Status CheckHeapHeadroom(size_t bytes) {
+  thread_local size_t unchecked_bytes = 0;
+  unchecked_bytes += bytes;
+  if (unchecked_bytes < kMemoryHeadroomBytes / 4) return absl::OkStatus();
+  TANDEM_RETURN_IF_ERROR(CheckMemoryAvailable(0, "a block from the heap"));
+  unchecked_bytes = 0;
+  return absl::OkStatus();
+}
+
 // Implements the default allocator. One block from malloc holds a HeapOwner,
 // padding, and then the bytes.
 absl::StatusOr<Storage> AllocateFromHeap(size_t bytes) {
@@ -71,7 +84,12 @@ absl::StatusOr<Storage> AllocateFromHeap(size_t bytes) {
       bytes <= PTRDIFF_MAX - kExtra ? std::malloc(bytes + kExtra) : nullptr;
   if (block == nullptr) {
     return ResourceExhausted(
-        "out of memory: cannot allocate %d bytes from the heap", bytes);
+        "out of memory: cannot allocate %d bytes from the heap%s", bytes,
+        DescribeMemoryLimits());
+  }
+  if (absl::Status status = CheckHeapHeadroom(bytes + kExtra); !status.ok()) {
+    std::free(block);
+    return status;
   }
   auto* const owner = new (block) HeapOwner;
   void* data = owner + 1;

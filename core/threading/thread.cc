@@ -1,15 +1,13 @@
 #include "tandem/core/threading/thread.h"
 
 #include <pthread.h>
-#include <sched.h>
 
-#include <algorithm>
 #include <csignal>
-#include <numeric>
-#include <system_error>
+#include <exception>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/core/status.h"
 
 namespace tandem {
@@ -21,6 +19,8 @@ thread_local bool on_library_thread = false;
 
 absl::StatusOr<std::thread> StartThread(const char* name,
                                         absl::AnyInvocable<void()> body) {
+  TANDEM_RETURN_IF_ERROR(
+      CheckMemoryForThreads(1, absl::StrFormat("thread %s", name)));
   // The new thread inherits this mask, so no signal can reach it first.
   sigset_t blocked;
   sigset_t previous;
@@ -39,9 +39,19 @@ absl::StatusOr<std::thread> StartThread(const char* name,
       pthread_setname_np(pthread_self(), name);
       body();
     });
-  } catch (const std::system_error& error) {
-    return ResourceExhausted("cannot start thread %s: %s", name, error.what());
+  } catch (const std::exception& error) {
+    return ResourceExhausted("cannot start thread %s: %s%s", name, error.what(),
+                             DescribeThreadLimits());
   }
+}
+
+absl::Status CheckMemoryForThreads(int count, std::string_view purpose) {
+  size_t stack_bytes = 0;
+  if (pthread_attr_t defaults; pthread_attr_init(&defaults) == 0) {
+    pthread_attr_getstacksize(&defaults, &stack_bytes);
+    pthread_attr_destroy(&defaults);
+  }
+  return CheckMemoryAvailable(count * stack_bytes, purpose);
 }
 
 bool OnLibraryThread() { return on_library_thread; }
@@ -52,21 +62,6 @@ void JoinUnlessSelf(std::thread& thread) {
   } else if (thread.joinable()) {
     thread.join();
   }
-}
-
-std::vector<int> UsableCores() {
-  std::vector<int> cores;
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0) {
-    // The machine has more cores than a cpu_set_t holds.
-    cores.resize(std::max(std::thread::hardware_concurrency(), 1U));
-    std::iota(cores.begin(), cores.end(), 0);
-    return cores;
-  }
-  for (int core = 0; core < CPU_SETSIZE; ++core) {
-    if (CPU_ISSET(core, &allowed)) cores.push_back(core);
-  }
-  return cores;
 }
 
 }  // namespace tandem

@@ -43,6 +43,9 @@ class Backend final : public tandem::c10d::Backend {
         members_(members.begin(), members.end()),
         store_(std::move(store)) {}
 
+  // Starts the thread during creation, when a refusal can still be reported.
+  absl::Status StartThread() { return thread_.StartFirstThread(); }
+
   std::string_view name() const override { return "store"; }
   tandem::c10d::EventCount& doorbell() override { return event_count_; }
 
@@ -208,7 +211,10 @@ tandem::c10d::BackendFactory StoreBackend() {
              -> absl::StatusOr<std::unique_ptr<tandem::c10d::Backend>> {
     TANDEM_ASSIGN_OR_RETURN(const absl::Span<const Member> members,
                             context.members());
-    return std::make_unique<Backend>(context.rank(), members, context.store());
+    auto backend =
+        std::make_unique<Backend>(context.rank(), members, context.store());
+    TANDEM_RETURN_IF_ERROR(backend->StartThread());
+    return backend;
   };
 }
 

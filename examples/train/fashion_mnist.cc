@@ -33,6 +33,7 @@ absl::StatusOr<std::vector<uint8_t>> ReadUpTo(gzFile file, size_t limit) {
     int error = Z_OK;
     gzerror(file, &error);
     if (error == Z_ERRNO) return tandem::SystemError("cannot read it");
+    if (error == Z_MEM_ERROR) return tandem::SystemError("zlib", ENOMEM);
     if (error == Z_BUF_ERROR) return DataLoss("it is truncated");
     if (error != Z_OK) return DataLoss("its compressed data is damaged");
     bytes.resize(filled + count);
@@ -101,7 +102,8 @@ absl::StatusOr<std::vector<uint8_t>> ReadFile(std::string& path, bool images) {
         "cannot open %s (Debian's package dataset-fashion-mnist has it)",
         path));
   }
-  absl::StatusOr<std::vector<uint8_t>> items = ReadItems(file.get(), images);
+  absl::StatusOr<std::vector<uint8_t>> items =
+      tandem::CatchExceptions([&] { return ReadItems(file.get(), images); });
   if (!items.ok()) return tandem::Annotate(items.status(), path);
   return items;
 }

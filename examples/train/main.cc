@@ -210,7 +210,8 @@ absl::Status Main(const tandem::CommandLine& line) {
       const ProcessGroup group,
       tandem::c10d::InitProcessGroup(
           {.timeout = absl::GetFlag(FLAGS_timeout), .backend = backend}));
-  absl::Status status = Train(group);
+  // CatchExceptions turns a std::bad_alloc into an error.
+  absl::Status status = tandem::CatchExceptions([&] { return Train(group); });
   if (!status.ok()) {
     group.Abort(tandem::MessageOf(status));  // Tells the peers why.
   }

@@ -9,7 +9,7 @@
 #include <thread>
 #include <tuple>
 
-#include "tandem/core/threading/thread.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/tests/harness/matchers.h"
 #include "tandem/tests/harness/ranks.h"
 
@@ -88,7 +88,7 @@ absl::StatusOr<int> CountOwnCores(const Rank& rank) {
 }
 
 TEST(BackendTest, RanksOnOneHostDivideItsCores) {
-  const int cores = static_cast<int>(UsableCores().size());
+  const int cores = UsableCoreCount();
   for (const int ranks : {1, 3}) {
     EXPECT_THAT(RunRanks(ranks, CountOwnCores),
                 Each(IsOkAndHolds(std::max(cores / ranks, 1))));

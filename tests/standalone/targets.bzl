@@ -5,7 +5,7 @@ _STORE = _CORE + ["c10d/store"]
 _GROUP = _STORE + ["allocator", "c10d"]
 _SHM = _GROUP + ["c10d/shm", "core/kernels", "@hwy"]
 _GLOO = _GROUP + ["c10d/gloo", "core/kernels", "@hwy", "@gloo"]
-_VARIABLE = ["core", "core/kernels", "autograd", "autograd/engine", "@hwy"]
+_VARIABLE = _CORE + ["core/kernels", "autograd", "autograd/engine", "@hwy"]
 
 # Maps each library to the packages and the @repositories that it may depend on, directly or not.
 # Abseil and Asio are always allowed.
@@ -16,7 +16,7 @@ PUBLIC_LIBRARIES = {
     "//autograd/ddp": _VARIABLE + _GROUP + ["autograd/ddp"],
     "//autograd/ddp:reducer": _GROUP + ["autograd", "autograd/ddp", "core/kernels", "@hwy"],
     "//autograd/distributed": _VARIABLE + _GROUP + ["autograd/distributed", "c10d/rpc"],
-    "//autograd/engine": ["core", "autograd/engine"],
+    "//autograd/engine": _CORE + ["autograd/engine"],
     "//c10d": _SHM + _GLOO + ["c10d/hybrid"],
     "//c10d:backend": _STORE + ["c10d"],
     "//c10d:launch": _STORE + ["c10d"],
@@ -27,9 +27,9 @@ PUBLIC_LIBRARIES = {
     "//c10d/rpc": _GROUP + ["c10d/rpc"],
     "//c10d/shm": _SHM,
     "//c10d/store": _STORE,
-    "//core": ["core"],
-    "//core:dlpack": ["core", "@dlpack"],
+    "//core": _CORE,
+    "//core:dlpack": _CORE + ["@dlpack"],
     "//core:program": _CORE,
     "//core/cuda": _CORE + ["core/cuda", "@cuda"],
-    "//core/kernels": ["core", "core/kernels", "@hwy"],
+    "//core/kernels": _CORE + ["core/kernels", "@hwy"],
 }

@@ -117,8 +117,8 @@ class LocalPass final : public Pass,
   absl::Status DeliverRoots();
 
   // Asks the executor or worker thread of `queue` to call Drain. The caller
-  // must have set `queue.is_draining`.
-  void ScheduleDrain(ReadyQueue& queue);
+  // must have set `queue.is_draining`. Fails if there is no thread for it.
+  absl::Status ScheduleDrain(ReadyQueue& queue);
 
   // Runs the tasks in `queue` until it is empty or the pass fails.
   absl::Status Drain(ReadyQueue& queue);

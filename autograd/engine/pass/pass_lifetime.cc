@@ -180,7 +180,8 @@ void LocalPass::Leave(const absl::Status& outcome) {
   // Finish on this thread, since an error must not wait behind other work in
   // the user's executor.
   if (has_failed_ && has_user_executor_) return Finish();
-  executor_->Execute([self] { self->Finish(); });
+  Task finish = [self] { self->Finish(); };
+  if (!executor_->TryExecute(finish).ok()) Finish();
 }
 
 void LocalPass::Finish() {

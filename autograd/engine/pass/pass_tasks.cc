@@ -61,18 +61,18 @@ absl::Status LocalPass::DeliverRoots() {
                    });
   }
   CountFinishedTask();
-  ScheduleDrain(queues_[0]);
-  return absl::OkStatus();
+  return ScheduleDrain(queues_[0]);
 }
 
-void LocalPass::ScheduleDrain(ReadyQueue& queue) {
+absl::Status LocalPass::ScheduleDrain(ReadyQueue& queue) {
   Executor& executor =
       queue.device.is_cpu() ? *executor_ : queue.device.impl()->worker();
-  executor.Execute([weak = weak_from_this(), &queue] {
+  Task drain = [weak = weak_from_this(), &queue] {
     if (const auto self = weak.lock()) {
       self->Enter([&] { return self->Drain(queue); });
     }
-  });
+  };
+  return executor.TryExecute(drain);
 }
 
 absl::Status LocalPass::Drain(ReadyQueue& queue) {
@@ -225,8 +225,7 @@ absl::Status LocalPass::Accumulate(uint32_t target, int result,
           node.name()));
     }
   }
-  ScheduleDrain(queue);
-  return absl::OkStatus();
+  return ScheduleDrain(queue);
 }
 
 absl::Status LocalPass::CheckNan(const Ref<Gradient>& gradient,

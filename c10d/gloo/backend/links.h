@@ -9,6 +9,8 @@
 #include "tandem/c10d/gloo/backend/transport.h"
 #include "tandem/c10d/matching/message_matcher.h"
 #include "tandem/core/executor.h"
+#include "tandem/core/status.h"
+#include "tandem/core/threading/mutex.h"
 
 namespace tandem::c10d::gloo {
 
@@ -36,6 +38,13 @@ class ThreadedLinks final : public Links {
     return states_[IndexOf(peer, sends)].load() == State::kBroken;
   }
 
+  // Returns why a link could not get a thread or memory, or OK. Such a link
+  // never moves again. Thread-safe.
+  absl::Status error() const {
+    const MutexLock lock(mutex_);
+    return error_;
+  }
+
  private:
   enum class State { kIdle, kBusy, kDone, kBroken };
 
@@ -52,21 +61,34 @@ class ThreadedLinks final : public Links {
     }
     if (seen != State::kIdle) return 0;
     state.store(State::kBusy);
-    threads_.Execute([this, &state, peer, bytes, sends] {
+    Task task = [this, &state, peer, bytes, sends] {
       constexpr auto kSlot = Transport::Slot::kLink;
-      const bool moved =
-          transport_.Await(sends ? transport_.Send(peer, kSlot, bytes)
-                                 : transport_.Receive(peer, kSlot, bytes));
-      state.store(moved ? State::kDone : State::kBroken);
+      try {
+        const bool moved =
+            transport_.Await(sends ? transport_.Send(peer, kSlot, bytes)
+                                   : transport_.Receive(peer, kSlot, bytes));
+        state.store(moved ? State::kDone : State::kBroken);
+      } catch (...) {
+        KeepError(CurrentExceptionAsStatus());
+      }
       event_count_.NotifyAll();
-    });
+    };
+    KeepError(threads_.TryExecute(task));
     return 0;
+  }
+
+  void KeepError(const absl::Status& status) {
+    if (status.ok()) return;
+    const MutexLock lock(mutex_);
+    error_.Update(status);
   }
 
   Transport& transport_;
   Executor& threads_;
   EventCount& event_count_;
   std::vector<std::atomic<State>> states_;
+  mutable Mutex mutex_;
+  absl::Status error_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tandem::c10d::gloo

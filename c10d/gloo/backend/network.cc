@@ -6,7 +6,9 @@
 
 #include "tandem/c10d/net/peer_sockets.h"
 #include "tandem/core/future.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/core/status.h"
+#include "tandem/core/threading/thread.h"
 
 namespace tandem::c10d::gloo {
 namespace {
@@ -35,13 +37,16 @@ absl::StatusOr<std::string> AddressFor(BackendContext& context,
 
 absl::StatusOr<std::unique_ptr<Network>> Network::Connect(
     BackendContext& context, NetworkOptions options, EventCount* event_count) {
+  TANDEM_RETURN_IF_ERROR(CheckDescriptorsAvailable(
+      DescriptorsFor(context.size()),
+      absl::StrFormat("a gloo group of %d ranks", context.size())));
   TANDEM_ASSIGN_OR_RETURN(const std::string address,
                           AddressFor(context, std::move(options)));
   TANDEM_ASSIGN_OR_RETURN(
       auto detector, FailureDetector::Connect(context, address, event_count));
   std::unique_ptr<Network> network(
       new Network(std::move(detector), context.rank()));
-  TANDEM_RETURN_IF_ERROR(RunOn(*network->threads_, [&] {
+  TANDEM_RETURN_IF_ERROR(RunOn(*network->collective_thread_, [&] {
                            return network->Start(context, address);
                          }).Wait());
   return network;
@@ -51,16 +56,19 @@ Network::Network(std::unique_ptr<FailureDetector> detector, int rank)
     : detector_(std::move(detector)),
       rank_(rank),
       all_ranks_(detector_->members().size()),
-      threads_(static_cast<int>(2 * all_ranks_.size())) {
+      collective_thread_(1),
+      link_threads_(static_cast<int>(2 * all_ranks_.size())) {
   std::iota(all_ranks_.begin(), all_ranks_.end(), 0);
 }
 
 absl::Status Network::Start(BackendContext& context,
                             const std::string& address) {
+  // One thread connects, and Gloo starts one of its own.
+  TANDEM_RETURN_IF_ERROR(CheckMemoryForThreads(2, "Gloo"));
   TANDEM_ASSIGN_OR_RETURN(transport_,
                           Transport::Connect(context, address, *detector_));
   collectives_.emplace(*transport_, rank_, context.size());
-  links_.emplace(*transport_, *threads_, doorbell(), context.size());
+  links_.emplace(*transport_, *link_threads_, doorbell(), context.size());
   matcher_.emplace(*links_, rank_, context.size());
   for (const int peer : all_ranks_) {
     if (peer != rank_) {
@@ -99,8 +107,9 @@ void Network::BeginAmong(const Operation& operation, std::vector<int> ranks) {
 void Network::Run(absl::AnyInvocable<absl::Status()> collective) {
   ++pending_;
   collective_ended_.store(false);
-  threads_->Execute([this, collective = std::move(collective)]() mutable {
-    collective_status_ = CatchExceptions(std::ref(collective));
+  collective_thread_->Execute([this,
+                               collective = std::move(collective)]() mutable {
+    collective_status_ = NameThisRank(CatchExceptions(std::ref(collective)));
     collective_ended_.store(true);
     doorbell().NotifyAll();
   });
@@ -141,6 +150,7 @@ absl::Status Network::CheckAwaitedPeers() {
   if (transport_ == nullptr) return detector_->failure();
   TANDEM_RETURN_IF_ERROR(detector_->reported_failure());
   transport_->Abandon([&](int peer) { return detector_->HasLeft(peer); });
+  TANDEM_RETURN_IF_ERROR(NameThisRank(links_->error()));
   const std::optional<int> lost =
       collective_ended_.load() && absl::IsUnavailable(collective_status_)
           ? collectives_->awaited_peer()
@@ -155,6 +165,9 @@ absl::Status Network::Explain(int lost_peer) {
   if (detector_->HasLeft(lost_peer)) {
     return detector_->ExplainLeaving(lost_peer);
   }
+  if (absl::IsResourceExhausted(transport_->ErrorOf(lost_peer))) {
+    return NameThisRank(transport_->ErrorOf(lost_peer));
+  }
   if (!explanation_deadline_) {
     explanation_deadline_ = Deadline::After(kExplanationTimeout);
   }
@@ -162,6 +175,11 @@ absl::Status Network::Explain(int lost_peer) {
   return Blame(Unavailable("the connection to %s broke: %s", peer.Describe(),
                            transport_->ErrorOf(lost_peer).message()),
                {lost_peer});
+}
+
+absl::Status Network::NameThisRank(const absl::Status& status) const {
+  if (!absl::IsResourceExhausted(status)) return status;
+  return Annotate(status, detector_->members()[rank_].Describe());
 }
 
 absl::Status Network::BlameStragglers(const Operation& operation) {
@@ -186,7 +204,7 @@ void Network::Close() {
 // discards what the kernel has. A peer answers this receive only after it has
 // read all that came before, and needs none of its own threads but Gloo's.
 void Network::Flush() {
-  const Future<> flushed = RunOn(*threads_, [this] {
+  const Future<> flushed = RunOn(*collective_thread_, [this] {
     std::vector<Transport::Ticket> tickets;
     for (const int peer : all_ranks_) {
       if (peer != rank_) {
@@ -205,7 +223,8 @@ void Network::Flush() {
 
 void Network::Disconnect() {
   if (transport_ != nullptr) transport_->Interrupt();
-  threads_.reset();
+  collective_thread_.reset();
+  link_threads_.reset();
   transport_.reset();
 }
 

@@ -30,6 +30,10 @@ class Network final : public Backend {
       BackendContext& context, NetworkOptions options,
       EventCount* event_count = nullptr);
 
+  // Returns how many descriptors Connect needs for a group of `ranks`: for each
+  // peer one of Gloo's and one of the failure detector's, and a few besides.
+  static size_t DescriptorsFor(size_t ranks) { return 2 * ranks + 3; }
+
   ~Network() override { Disconnect(); }
 
   std::string_view name() const override { return "gloo"; }
@@ -69,6 +73,9 @@ class Network final : public Backend {
   absl::StatusOr<Progress> AdvanceCollective(const Operation& operation);
   void Run(absl::AnyInvocable<absl::Status()> collective);
   absl::Status Explain(int lost_peer);
+  // Adds this rank's name to `status` if that says it has run out of something,
+  // since all ranks will report it.
+  absl::Status NameThisRank(const absl::Status& status) const;
   void Flush();
   void Disconnect();
 
@@ -76,8 +83,10 @@ class Network final : public Backend {
   const int rank_;
   std::vector<int> all_ranks_;
 
-  // Disconnect ends the first two; the rest hold bytes that those may touch.
-  std::optional<ThreadPool> threads_;
+  // Disconnect ends the first three; the rest hold bytes that those may touch.
+  // The first runs from Connect on, so no collective can be refused a thread.
+  std::optional<ThreadPool> collective_thread_;
+  std::optional<ThreadPool> link_threads_;
   std::unique_ptr<Transport> transport_;
   std::optional<Collectives> collectives_;
   std::optional<ThreadedLinks> links_;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstring>
 #include <map>
 #include <stdexcept>
 #include <utility>
@@ -119,6 +120,21 @@ absl::Status ConnectMesh(::gloo::rendezvous::Context& mesh,
   return absl::OkStatus();
 }
 
+// Returns the error for `thrown`, which came out of ConnectMesh. Gloo's
+// exceptions have an errno only as text.
+absl::Status ConnectError(const absl::Status& thrown,
+                          const std::string& address) {
+  const std::string what = "Gloo cannot connect from " + address;
+  if (absl::IsResourceExhausted(thrown)) return Annotate(thrown, what);
+  for (const int error_number : {ENFILE, EMFILE, ENOMEM}) {
+    if (MessageOf(thrown).find(std::strerror(error_number)) !=
+        std::string_view::npos) {
+      return SystemError(what, error_number);
+    }
+  }
+  return Unavailable("%s: %s", what, thrown.message());
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Transport>> Transport::Connect(
@@ -146,11 +162,13 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Connect(
   has_ended ? thread.join() : thread.detach();
   if (!has_ended || connected.HasFailed()) {
     status.Update(detector.failure());
-    status.Update(has_ended ? Unavailable("Gloo cannot connect from %s: %s",
-                                          address, connected.Wait().message())
+    status.Update(has_ended ? ConnectError(connected.Wait(), address)
                             : DeadlineExceeded("Gloo did not connect in time"));
   }
-  if (!status.ok()) detector.ReportFailure(status);
+  if (!status.ok()) {
+    detector.ReportFailure(
+        Annotate(status, detector.members()[context.rank()].Describe()));
+  }
   // A rank's keys are read by peers that it does not wait for.
   if (status.ok()) status = context.Exchange("").status();
   TANDEM_RETURN_IF_ERROR(status);

@@ -29,10 +29,17 @@ absl::StatusOr<std::unique_ptr<Agent>> TryCreate(const AgentOptions& options) {
         "%d, but they are %d and %d",
         kMinBacklogBytes, options.max_handler_threads, BacklogLimit(options));
   }
-  TANDEM_ASSIGN_OR_RETURN(internal::Mesh mesh, internal::ConnectMesh(options));
-  TANDEM_ASSIGN_OR_RETURN(
-      const auto impl, internal::AgentImpl::Create(std::move(mesh), options));
-  return std::make_unique<Agent>(impl);
+  std::shared_ptr<internal::AgentImpl> impl;
+  std::unique_ptr<Agent> agent;
+  const auto start = [&](internal::Mesh mesh) -> absl::Status {
+    TANDEM_ASSIGN_OR_RETURN(
+        impl, internal::AgentImpl::Create(std::move(mesh), options));
+    agent = std::make_unique<Agent>(impl);
+    return absl::OkStatus();
+  };
+  TANDEM_RETURN_IF_ERROR(internal::ConnectMesh(
+      options, start, [&] { return impl->HasLostAPeer(); }));
+  return agent;
 }
 
 }  // namespace

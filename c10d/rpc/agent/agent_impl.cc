@@ -2,7 +2,10 @@
 
 #include "tandem/c10d/rpc/agent/agent_impl.h"
 
+#include <algorithm>
+
 #include "tandem/allocator/caching_allocator.h"
+#include "tandem/core/os/limits.h"
 
 namespace tandem::c10d::rpc::internal {
 namespace {
@@ -20,6 +23,8 @@ absl::StatusOr<std::shared_ptr<AgentImpl>> AgentImpl::Create(
                                    DeleteUnlessInherited());
   TANDEM_RETURN_IF_ERROR(
       agent->Register(kFetch, ServeFetch, {.is_urgent = true}));
+  // Later on, nobody could be told that a thread was refused.
+  TANDEM_RETURN_IF_ERROR(agent->callbacks_.StartFirstThread());
   TANDEM_RETURN_IF_ERROR(
       agent->network_.Start(mesh, heap, *agent, agent->callbacks_));
   return agent;
@@ -58,6 +63,12 @@ void AgentImpl::CallbackExecutor::Execute(Task task) {
 }
 
 bool AgentImpl::CallbackExecutor::IsInTask() { return is_in_task; }
+
+bool AgentImpl::HasLostAPeer() {
+  const MutexLock lock(mutex_);
+  return std::ranges::any_of(peers_,
+                             [](const Peer& peer) { return !peer.loss.ok(); });
+}
 
 absl::Status AgentImpl::SetExtension(Extension extension) {
   TANDEM_RETURN_IF_ERROR(CheckNotInherited());
@@ -138,8 +149,9 @@ void AgentImpl::FailUnallocated(int from, const Frame& frame) {
   ReturnCredit(from, frame.credit);
   const bool is_request = frame.kind == Kind::kRequest;
   const absl::Status error = ResourceExhausted(
-      "%s is out of memory: it cannot allocate %d bytes for the %s",
-      names_[rank_], frame.unallocated_bytes, is_request ? "request" : "reply");
+      "%s is out of memory: it cannot allocate %d bytes for the %s%s",
+      names_[rank_], frame.unallocated_bytes, is_request ? "request" : "reply",
+      DescribeMemoryLimits());
   if (!is_request) return Complete(frame.id, error);
   if (frame.id != 0) {
     SendMessage(from, Kind::kError, frame.id, 0,
@@ -196,8 +208,9 @@ void AgentImpl::OnClosed(int peer, const absl::Status& why) {
       Unavailable("%s, %s, %s", names_[peer], members_[peer].Describe(), what),
       {peer});
   if (absl::IsResourceExhausted(why)) {
-    loss = ResourceExhausted("%s ran out of memory, and closed its link to %s",
-                             names_[rank_], names_[peer]);
+    loss =
+        ResourceExhausted("%s ran out of memory, and closed its link to %s%s",
+                          names_[rank_], names_[peer], DescribeMemoryLimits());
   }
   std::shared_ptr<const Extension> extension;
   {

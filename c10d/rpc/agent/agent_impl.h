@@ -68,6 +68,9 @@ class AgentImpl final : public AgentInterface,
 
   AgentImpl(const Mesh& mesh, const AgentOptions& options, Allocator heap);
 
+  // Returns whether the link to some other worker has closed.
+  bool HasLostAPeer();
+
   int rank() const override { return rank_; }
   const std::vector<std::string>& names() const override { return names_; }
 
@@ -289,6 +292,7 @@ class AgentImpl final : public AgentInterface,
    public:
     explicit CallbackExecutor(AgentImpl& agent) : agent_(agent) {}
     void Execute(Task task) override;
+    absl::Status StartFirstThread() { return threads_.StartFirstThread(); }
     void Join() { threads_.Join(); }
     // Returns whether this thread is running a task of any agent's executor.
     static bool IsInTask();

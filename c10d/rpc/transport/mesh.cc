@@ -64,7 +64,7 @@ absl::StatusOr<bool> ExchangeWorkerInfo(Rendezvous& rendezvous,
 // as large as the limits allow, given two pools mapped for each worker.
 absl::Status ExchangePools(Mesh& mesh, Deadline deadline) {
   const size_t affordable =
-      std::min({PhysicalMemoryBytes(), MaxFileBytes(),
+      std::min({UsableMemoryBytes(), MaxFileBytes(),
                 AddressBudget() / (2 * mesh.members.size())});
   const size_t bytes =
       std::max<size_t>(RoundDown(affordable, allocator::kHostPageSize), 1);
@@ -85,8 +85,7 @@ absl::Status ExchangePools(Mesh& mesh, Deadline deadline) {
   return absl::OkStatus();
 }
 
-// Builds the mesh: the local sockets and their pools, then the TCP sockets, and
-// last a barrier with all workers.
+// Builds the mesh: the local sockets and their pools, then the TCP sockets.
 absl::StatusOr<Mesh> Connect(Rendezvous& rendezvous,
                              const AgentOptions& options) {
   TANDEM_ASSIGN_OR_RETURN(const absl::Span<const Member> members,
@@ -126,7 +125,6 @@ absl::StatusOr<Mesh> Connect(Rendezvous& rendezvous,
       }
     }
   }
-  TANDEM_RETURN_IF_ERROR(rendezvous.PassFinalBarrier());
   return mesh;
 }
 
@@ -139,7 +137,9 @@ size_t BacklogLimit(const AgentOptions& options) {
       std::clamp(options.max_message_bytes, size_t{16} << 20, size_t{1} << 56));
 }
 
-absl::StatusOr<Mesh> ConnectMesh(const AgentOptions& options) {
+absl::Status ConnectMesh(const AgentOptions& options,
+                         absl::FunctionRef<absl::Status(Mesh)> start,
+                         absl::FunctionRef<bool()> has_lost_a_peer) {
   TANDEM_ASSIGN_OR_RETURN(const Placement placement,
                           ChoosePlacement(options.rank, options.size));
   TANDEM_ASSIGN_OR_RETURN(
@@ -147,19 +147,17 @@ absl::StatusOr<Mesh> ConnectMesh(const AgentOptions& options) {
       Rendezvous::Join({placement, options.creation_timeout, options.store,
                         "rpc/" + options.job}));
   absl::StatusOr<Mesh> mesh = Connect(*rendezvous, options);
-  if (!mesh.ok()) mesh = rendezvous->Diagnose(mesh.status());
+  absl::Status status = mesh.ok() ? start(*std::move(mesh)) : mesh.status();
+  if (status.ok()) status = rendezvous->PassFinalBarrier();
+  status = rendezvous->Diagnose(status);
   // If this process hosts the store, Leave waits for the other workers to
   // finish with it. This check ends that wait if one of them has gone.
   const auto check_peers = [&] {
-    const auto is_gone = [](const Connection& each) {
-      return each.socket.is_open() && HasHungUp(each.socket);
-    };
-    return mesh.ok() && std::ranges::none_of(mesh->connections, is_gone)
-               ? absl::OkStatus()
-               : absl::UnavailableError("");
+    return status.ok() && !has_lost_a_peer() ? absl::OkStatus()
+                                             : absl::UnavailableError("");
   };
-  rendezvous->Leave(mesh.status(), check_peers).IgnoreError();
-  return mesh;
+  rendezvous->Leave(status, check_peers).IgnoreError();
+  return status;
 }
 
 }  // namespace tandem::c10d::rpc::internal

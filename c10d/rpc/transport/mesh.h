@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "tandem/allocator/backing/host_backing.h"
 #include "tandem/c10d/member.h"
@@ -51,7 +52,13 @@ size_t BacklogLimit(const AgentOptions& options);
 // each: by a local socket on this host, and otherwise by TCP. Every connection
 // must present a secret from the store. On return, no socket is listening and
 // the store is no longer needed.
-absl::StatusOr<Mesh> ConnectMesh(const AgentOptions& options);
+//
+// It gives the mesh to `start` before the last barrier, so an error from
+// `start` reaches every worker. Once that barrier is passed, `has_lost_a_peer`
+// tells the store's host when to stop waiting for the others.
+absl::Status ConnectMesh(const AgentOptions& options,
+                         absl::FunctionRef<absl::Status(Mesh)> start,
+                         absl::FunctionRef<bool()> has_lost_a_peer);
 
 }  // namespace tandem::c10d::rpc::internal
 

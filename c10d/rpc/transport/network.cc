@@ -33,6 +33,7 @@ absl::Status Network::Start(Mesh& mesh, const Allocator& heap,
   if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, wake_.get(), &event) != 0) {
     return SystemError("epoll_ctl");
   }
+  busy_polls_ = QuotaShare(mesh.members, mesh.rank) >= 1;
   links_.resize(mesh.connections.size());
   for (int peer = 0; peer < std::ssize(links_); ++peer) {
     if (peer == mesh.rank) continue;
@@ -87,7 +88,7 @@ void Network::Run(Listener& listener) {
         ServeLink(static_cast<int>(event.data.u64), event.events, listener);
       }
     }
-    if (count > 0) busy_poller.StartPolling();
+    if (count > 0 && busy_polls_) busy_poller.StartPolling();
   }
 }
 

@@ -58,6 +58,9 @@ class Network {
   // `events`. Closes the link on an error.
   void ServeLink(int peer, uint32_t events, Listener& listener);
 
+  // False if a CPU quota leaves this worker less than a core, since polling
+  // would use up time that the others need.
+  bool busy_polls_ = true;
   Fd epoll_;
   Fd wake_;  // The eventfd that Wake writes to.
   std::vector<std::shared_ptr<Link>> links_;  // By rank; fixed after Start.

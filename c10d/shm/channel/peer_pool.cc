@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "tandem/core/os/limits.h"
 #include "tandem/core/os/memory.h"
 #include "tandem/core/status.h"
 
@@ -39,12 +40,12 @@ absl::Status PeerPool::GrowTo(size_t bytes) {
   if (Remap(RoundUp(ample, PageSize())) || Remap(RoundUp(bytes, PageSize()))) {
     return absl::OkStatus();
   }
-  return ResourceExhausted(
-      "cannot map %d bytes of a peer's pool (%s); see ulimit -v", bytes,
-      SystemError("mremap").message());
+  return SystemError(
+      absl::StrFormat("cannot map %d bytes of a peer's pool", bytes), ENOMEM);
 }
 
 bool PeerPool::Remap(size_t bytes) {
+  if (!CheckMemoryAvailable(bytes - mapped().size(), "").ok()) return false;
   void* const data =
       mremap(data_.get(), mapped().size(), bytes, MREMAP_MAYMOVE);
   if (data == MAP_FAILED) return false;

@@ -40,8 +40,8 @@ absl::Status ConnectionPool::WithConnection(
     in_use_.push_back(connection.get());
   }
   connection->set_deadline(deadline);
-  absl::Status status =
-      WithRefusalReason(use(*connection), *connection, connect_);
+  absl::Status status = WithRefusalReason(
+      CatchExceptions([&] { return use(*connection); }), *connection, connect_);
 
   const MutexLock lock(mutex_);
   std::erase(in_use_, connection.get());

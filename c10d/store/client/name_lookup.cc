@@ -17,7 +17,9 @@ absl::StatusOr<std::vector<std::string>> ResolveWithRetries(
   absl::Status reason;
   do {
     auto addresses = Resolve(name, WithGracePeriod(deadline));
-    if (addresses.ok()) return addresses;
+    if (addresses.ok() || absl::IsResourceExhausted(addresses.status())) {
+      return addresses;
+    }
     // A lookup that the deadline cut short says less than an earlier answer.
     if (reason.ok() || !absl::IsDeadlineExceeded(addresses.status())) {
       reason = addresses.status();

@@ -94,6 +94,7 @@ absl::StatusOr<FoundServer> FindServer(std::string_view host, int port,
   Deadline handshake_deadline = Deadline::Never();
   auto addresses = ResolveWithRetries(host, deadline);
   absl::Status last_error = addresses.status();
+  if (absl::IsResourceExhausted(last_error)) return last_error;
   while (addresses.ok()) {
     bool accepted = false;
     for (const std::string& address : *addresses) {

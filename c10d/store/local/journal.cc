@@ -9,6 +9,7 @@
 #include <filesystem>
 
 #include "absl/time/clock.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/core/os/memory.h"
 #include "tandem/core/status.h"
 

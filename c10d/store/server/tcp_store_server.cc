@@ -5,7 +5,7 @@
 
 #include "tandem/c10d/store/tcp_store_server.h"
 
-#include <sys/resource.h>
+#include <sys/eventfd.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -30,6 +30,7 @@
 #include "tandem/core/fork/fork.h"
 #include "tandem/core/os/busy_poller.h"
 #include "tandem/core/os/host.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/status.h"
 #include "tandem/core/threading/thread.h"
@@ -70,6 +71,14 @@ class Owned : public Socket {
   Fd fd_;
 };
 
+// Returns how many connections `ulimit -n` allows. It leaves descriptors for
+// the excess connections, and as many again for the rest of the process.
+int ConnectionsWithinUlimit() {
+  const size_t limit = MaxDescriptors();
+  return static_cast<int>(limit -
+                          std::min(2 * kMaxExcessConnections, limit / 2));
+}
+
 class Connection;
 
 // The state that all connections of one server share.
@@ -102,18 +111,23 @@ class Connection final : public KeyTable::Client,
                          public TransitAllowance::Holder,
                          public std::enable_shared_from_this<Connection> {
  public:
+  // `shortage` is an error if the process had no descriptor for `socket` but
+  // its spare one.
   Connection(asio::io_context& io, const tcp& protocol, Fd socket,
-             ServerState& state)
+             ServerState& state, absl::Status shortage)
       : socket_(io, protocol, std::move(socket)),
         state_(state),
-        is_excess_(state.connections >= state.options.max_connections) {
+        shortage_(std::move(shortage)),
+        is_excess_(!shortage_.ok() ||
+                   state.connections >= state.options.max_connections) {
     socket_.non_blocking(true);
     socket_.set_option(tcp::no_delay(true));
     if (!is_excess_) ++state_.connections;
   }
   ~Connection() override { Close(); }
 
-  // Returns whether the connection arrived when max_connections were open.
+  // Returns whether the connection arrived when max_connections were open, or
+  // no descriptor was left.
   bool is_excess() const { return is_excess_; }
 
   // Closes the socket, cancels any pending wait, frees the buffers and releases
@@ -243,9 +257,11 @@ class Connection final : public KeyTable::Client,
       TANDEM_RETURN_IF_ERROR(state_.table.Handle(request, *this));
     }
     if (is_allowed) return absl::OkStatus();
+    TANDEM_RETURN_IF_ERROR(shortage_);
+    const int limit = state_.options.max_connections;
     return ResourceExhausted(
-        "the store has reached its limit of %d connections",
-        state_.options.max_connections);
+        "the store has reached its limit of %d connections%s", limit,
+        limit == ConnectionsWithinUlimit() ? DescribeDescriptorLimit() : "");
   }
 
   // Hangs up on the client, and records `reason` for it to ask about.
@@ -256,6 +272,7 @@ class Connection final : public KeyTable::Client,
 
   Owned<tcp::socket> socket_;
   ServerState& state_;
+  const absl::Status shortage_;
   const bool is_excess_;
   InputBuffer input_;
   // Of the incomplete request at the start of input_.
@@ -292,6 +309,7 @@ class Server {
     acceptor_->bind(endpoint);
     acceptor_->listen(SOMAXCONN);
     endpoint_ = acceptor_->local_endpoint();
+    ReserveSpareFd();
   }
 
   // Starts the server's thread. An exception in a handler, such as bad_alloc,
@@ -322,17 +340,32 @@ class Server {
     }
   }
 
+  void ReserveSpareFd() {
+    if (!spare_fd_.is_open()) spare_fd_ = Fd(eventfd(0, EFD_CLOEXEC));
+  }
+
+  // Accepts one connection from the backlog. Returns 0, or else the errno.
+  int AcceptOne(const absl::Status& shortage) {
+    Fd client = TryAccept(acceptor_->fd());
+    if (!client.is_open()) return errno;
+    asio::post(io_, [this, fd = std::move(client), shortage]() mutable {
+      Admit(std::move(fd), shortage);
+    });
+    return 0;
+  }
+
   // Accepts every connection in the backlog, and arranges to be called again.
   void AcceptAll() {
-    while (true) {
-      Fd client = TryAccept(acceptor_->fd());
-      if (!client.is_open()) break;
-      asio::post(io_, [this, fd = std::move(client)]() mutable {
-        Admit(std::move(fd));
-      });
+    ReserveSpareFd();
+    int error = 0;
+    while (error == 0) error = AcceptOne(absl::OkStatus());
+    if ((error == EMFILE || error == ENFILE) && spare_fd_.is_open()) {
+      spare_fd_ = Fd();
+      error = AcceptOne(SystemError("its server cannot accept more", error));
+      ReserveSpareFd();
     }
     const auto resume = [this](asio::error_code) { AcceptAll(); };
-    if (errno == EAGAIN) {
+    if (error == EAGAIN) {
       return acceptor_->async_wait(tcp::acceptor::wait_read, resume);
     }
     // The process is most likely out of descriptors. Retry shortly; the clients
@@ -343,9 +376,9 @@ class Server {
 
   // Starts to serve an accepted socket. Closes the oldest excess connection if
   // there are too many.
-  void Admit(Fd client) {
+  void Admit(Fd client, const absl::Status& shortage) {
     const auto connection = std::make_shared<Connection>(
-        io_, endpoint_.protocol(), std::move(client), state_);
+        io_, endpoint_.protocol(), std::move(client), state_, shortage);
     if (connection->is_excess()) {
       state_.excess_connections.push_back(connection);
     }
@@ -365,6 +398,8 @@ class Server {
   std::optional<Owned<tcp::acceptor>> acceptor_;
   asio::steady_timer accept_retry_timer_{io_};
   tcp::endpoint endpoint_;
+  // Reserves a descriptor with which to tell a client that no other is left.
+  Fd spare_fd_;
   std::thread thread_;
 };
 
@@ -393,6 +428,8 @@ absl::StatusOr<std::unique_ptr<TcpStoreServer>> StartOn(
       return absl::AlreadyExistsError(
           "the port is taken by another program or job");
     }
+    absl::Status shortage = SystemError("listen", error.code().value());
+    if (absl::IsResourceExhausted(shortage)) return shortage;
     return absl::UnavailableError(error.code().message());
   }
 }
@@ -412,16 +449,14 @@ absl::StatusOr<std::unique_ptr<TcpStoreServer>> TcpStoreServer::Start(
     return InvalidArgument("%s: max_connections is %d", context,
                            options.max_connections);
   }
-  // Lower the connection limit so that descriptors remain for the excess
-  // connections, and as many again for the rest of the process.
-  rlimit descriptors = {};
-  getrlimit(RLIMIT_NOFILE, &descriptors);
-  const rlim_t spare =
-      descriptors.rlim_cur -
-      std::min<rlim_t>(2 * kMaxExcessConnections, descriptors.rlim_cur / 2);
   TcpStoreServerOptions limits = options;
   limits.max_connections =
-      static_cast<int>(std::min<rlim_t>(options.max_connections, spare));
+      std::min(options.max_connections, ConnectionsWithinUlimit());
+  // The server may hold twice max_bytes, and the rest of the process needs
+  // some.
+  if (options.max_bytes == TcpStoreServerOptions().max_bytes) {
+    limits.max_bytes = std::min(options.max_bytes, UsableMemoryBytes() / 4);
+  }
 
   const auto addresses = Resolve(host, Deadline::After(absl::Seconds(30)));
   absl::Status error = addresses.status();

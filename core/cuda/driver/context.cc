@@ -22,7 +22,11 @@ absl::StatusOr<std::unique_ptr<Context>> Context::Open(const Driver& driver,
   if (result != CUDA_SUCCESS) {
     return driver.Error(result, absl::StrFormat("opening cuda:%d", index));
   }
-  return std::unique_ptr<Context>(new Context(driver, index, device, handle));
+  std::unique_ptr<Context> context(new Context(driver, index, device, handle));
+  // Later on, nobody could be told that a thread was refused.
+  TANDEM_RETURN_IF_ERROR(context->callbacks_.StartFirstThread());
+  TANDEM_RETURN_IF_ERROR(context->poller().StartThread());
+  return context;
 }
 
 std::string Context::name() const { return absl::StrFormat("cuda:%d", index_); }

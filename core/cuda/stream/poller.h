@@ -24,9 +24,8 @@ absl::Duration PollInterval(absl::Duration waited);
 // they stall their stream, and never come after a fault.
 //
 // Watch adds a future to `new_states_`, from which Run moves it to a list of
-// its own. The thread starts on first use, and sleeps while it has nothing to
-// watch. It stops polling when the process exits, before the driver is torn
-// down.
+// its own. The thread sleeps while it has nothing to watch. It stops polling
+// when the process exits, before the driver is torn down.
 //
 // A stream finishes its work in order, so a round of polls covers the oldest
 // pending future of each stream. Futures are not always watched in the order of
@@ -35,6 +34,9 @@ absl::Duration PollInterval(absl::Duration waited);
 // Thread-safe. A Poller must never be destroyed.
 class Poller {
  public:
+  // Starts the poller's thread. It must succeed before Watch is called.
+  absl::Status StartThread() { return thread_.StartFirstThread(); }
+
   // Has the poller's thread call state->Poll() repeatedly until `state` is
   // final. `stream` identifies the stream that its work is on.
   void Watch(Ref<internal::FutureState> state, const void* stream);
