@@ -73,9 +73,10 @@ class Optimizer {
   virtual absl::Status Update(const Tensor& value, const Tensor& grad,
                               absl::Span<const Tensor> state) const = 0;
 
-  // Returns whether an update is linear in the gradients and does not read the
-  // value. Updating overlapping parameters one by one is then right.
-  virtual bool UpdatesAddUp() const { return false; }
+  // These say whether an update is linear in the gradients, and whether it
+  // reads the value. They decide how parameters may overlap.
+  virtual bool IsLinear() const { return false; }
+  virtual bool DecaysWeights() const { return false; }
 
   // Checks the parameters and options, and allocates any state that is missing.
   absl::Status Prepare();
@@ -112,7 +113,8 @@ class Sgd final : public Optimizer {
       const Tensor& value) const override;
   absl::Status Update(const Tensor& value, const Tensor& grad,
                       absl::Span<const Tensor> state) const override;
-  bool UpdatesAddUp() const override { return options_.weight_decay == 0; }
+  bool IsLinear() const override { return true; }
+  bool DecaysWeights() const override { return options_.weight_decay != 0; }
 
   SgdOptions options_;
 };
@@ -137,6 +139,7 @@ class Adam final : public Optimizer {
       const Tensor& value) const override;
   absl::Status Update(const Tensor& value, const Tensor& grad,
                       absl::Span<const Tensor> state) const override;
+  bool DecaysWeights() const override { return options_.weight_decay != 0; }
 
   AdamOptions options_;
 };

@@ -111,6 +111,7 @@ tandem_library(
     deps = [
         ":backend",
         "//core",
+        "//core/os:limits",
         "@com_google_absl//absl/container:flat_hash_map",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",

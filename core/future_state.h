@@ -109,7 +109,8 @@ class FutureState : public RefCounted {
   void Publish(absl::Status status);
 
   // Returns whether the caller is the first in this process to try to finalise
-  // an inherited state. FailInChild may race with the child's own promise.
+  // an inherited state, and if so drops the parent's callbacks. FailInChild may
+  // race with the child's own promise.
   bool ClaimInChild();
 
   std::atomic<uint32_t> flags_ = 0;

@@ -27,6 +27,7 @@ tandem_test(
     srcs = ["groups/address_space_test.cc"],
     tags = ["unsanitized"],
     deps = [
+        ":fork_child",
         "//allocator",
         "//allocator:host_backing",
         "//tests/harness",
@@ -53,7 +54,14 @@ tandem_test(
     srcs = glob(["groups/creation/*"]),
     linkopts = [
         "-Wl,--wrap=" + call
-        for call in ["accept4", "bind", "connect", "recvmsg", "send", "sendmsg"]
+        for call in [
+            "accept4",
+            "bind",
+            "connect",
+            "recvmsg",
+            "send",
+            "sendmsg",
+        ]
     ],
     linkstatic = True,
     deps = [

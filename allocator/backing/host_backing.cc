@@ -51,11 +51,14 @@ class PrivateBacking final : public PagedBacking {
   }
 
   absl::Status Commit(size_t offset, size_t bytes) override {
-    if (mprotect(mapping_.data() + offset, bytes, PROT_READ | PROT_WRITE) ==
-        0) {
-      return absl::OkStatus();
+    std::byte* const pages = mapping_.data() + offset;
+    if (mprotect(pages, bytes, PROT_READ | PROT_WRITE) != 0) {
+      return SystemError("mprotect");
     }
-    return SystemError("mprotect");
+    // The pages count towards `ulimit -d` only now that they are writable.
+    absl::Status status = CheckMemoryAvailable(0, "the allocator");
+    if (!status.ok()) mprotect(pages, bytes, PROT_NONE);
+    return status;
   }
 
   // Discards the pages but leaves them accessible: every change of protection
@@ -195,9 +198,11 @@ SharedBacking::SharedBacking(Fd file, Mapping mapping,
                              std::unique_ptr<PagedBacking> on_demand)
     : file_(std::move(file)),
       mapping_(std::move(mapping)),
-      on_demand_(std::move(on_demand)) {
-  if (on_demand_ != nullptr) return;  // It lists the pages as it maps them.
-  SharedResources::AddMapping(mapping_.data(), mapping_.size(), fd(), 0);
+      on_demand_(std::move(on_demand)) {}
+
+SharedBacking::~SharedBacking() {
+  const Layout whole = SharedBacking::layout();
+  SharedResources::RemoveMapping(whole.base, whole.capacity);
 }
 
 absl::Status SharedBacking::Commit(size_t offset, size_t bytes) {
@@ -205,14 +210,23 @@ absl::Status SharedBacking::Commit(size_t offset, size_t bytes) {
     TANDEM_RETURN_IF_ERROR(on_demand_->Commit(offset, bytes));
   }
   absl::Status status = AllocateFilePages(fd(), offset, bytes);
-  if (!status.ok()) Release(offset, bytes);
-  return status;
+  if (!status.ok()) {
+    Release(offset, bytes);
+    return status;
+  }
+  const MutexLock lock(mutex_);
+  SharedResources::AddMapping(layout().base + offset, bytes, fd(), offset);
+  for (const absl::Span<std::byte> detached : detached_) {
+    SharedResources::RemoveMapping(detached.data(), detached.size());
+  }
+  return absl::OkStatus();
 }
 
 void SharedBacking::Release(size_t offset, size_t bytes) {
+  SharedResources::RemoveMapping(layout().base + offset, bytes);
   fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
             static_cast<off_t>(offset), static_cast<off_t>(bytes));
-  if (has_detached_pages_) {
+  if (const MutexLock lock(mutex_); !detached_.empty()) {
     // Detached pages are no longer part of the file, so discard them
     // separately. They stay mapped, or the next Commit would share them again.
     madvise(layout().base + offset, bytes, MADV_DONTNEED);
@@ -223,7 +237,8 @@ void SharedBacking::Release(size_t offset, size_t bytes) {
 
 absl::Status SharedBacking::Detach(size_t offset, size_t bytes) {
   if (bytes == 0) return absl::OkStatus();
-  has_detached_pages_ = true;
+  const MutexLock lock(mutex_);
+  detached_.emplace_back(layout().base + offset, bytes);
   SharedResources::RemoveMapping(layout().base + offset, bytes);
   if (mmap(layout().base + offset, bytes, PROT_READ | PROT_WRITE,
            MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1,

@@ -5,18 +5,19 @@
 #ifndef TANDEM_ALLOCATOR_BACKING_HOST_BACKING_H_
 #define TANDEM_ALLOCATOR_BACKING_HOST_BACKING_H_
 
-#include <atomic>
 #include <cstddef>
 #include <memory>
-#include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "tandem/core/backing.h"
 #include "tandem/core/device.h"
 #include "tandem/core/device_memory.h"
 #include "tandem/core/os/fd.h"
 #include "tandem/core/os/memory.h"
+#include "tandem/core/threading/mutex.h"
 
 namespace tandem::allocator {
 
@@ -48,6 +49,7 @@ class SharedBacking final : public PagedBacking {
   // `on_demand`.
   SharedBacking(Fd file, Mapping mapping,
                 std::unique_ptr<PagedBacking> on_demand);
+  ~SharedBacking() override;
 
   // Returns the file's descriptor, which the backing owns. An offset in the
   // file equals the offset from layout().base.
@@ -70,7 +72,9 @@ class SharedBacking final : public PagedBacking {
   const Fd file_;
   const Mapping mapping_;
   const std::unique_ptr<PagedBacking> on_demand_;
-  std::atomic<bool> has_detached_pages_ = false;
+  Mutex mutex_;
+  // The ranges that have been given to Detach.
+  std::vector<absl::Span<std::byte>> detached_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tandem::allocator

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <cstdint>
 #include <fstream>
@@ -13,7 +14,6 @@
 #include "tandem/allocator/address/space.h"
 #include "tandem/allocator/backing/host_backing.h"
 #include "tandem/core/fork/fork.h"
-#include "tandem/core/fork/shared_resources.h"
 #include "tandem/core/os/limits.h"
 #include "tandem/core/os/memory.h"
 #include "tandem/core/status.h"
@@ -53,7 +53,15 @@ class UnusedAddresses {
   static UnusedAddresses* IfLimited() {
     const size_t limit = MaxAddressBytes();
     if (limit == SIZE_MAX) return nullptr;
-    static auto* const instance = new UnusedAddresses(LargestGap());
+    // A static's guard would not do: a child made by fork could find it held.
+    static constinit std::atomic<UnusedAddresses*> published = nullptr;
+    UnusedAddresses* instance = published.load();
+    if (instance == nullptr) {
+      std::unique_ptr<UnusedAddresses> fresh(new UnusedAddresses(LargestGap()));
+      if (published.compare_exchange_strong(instance, fresh.get())) {
+        instance = fresh.release();
+      }
+    }
     return limit < instance->margin_bytes_ ? instance : nullptr;
   }
 
@@ -123,8 +131,6 @@ class OnDemandBacking final : public PagedBacking {
   void Release(size_t offset, size_t bytes) override {
     for (const PageTable::Run& run :
          mapped_.CommittedRunsWithin(base_ + offset, base_ + offset + bytes)) {
-      if (fd_ != -1)
-        SharedResources::RemoveMapping(ToPointer(run.begin), run.bytes);
       if (munmap(ToPointer(run.begin), run.bytes) == 0) {
         mapped_.SetCommitted(run, /*committed=*/false);
       } else {
@@ -137,8 +143,10 @@ class OnDemandBacking final : public PagedBacking {
  private:
   // Maps `run` for reading and writing, unless something else is there.
   absl::Status Map(const PageTable::Run& run) const {
-    TANDEM_RETURN_IF_ERROR(CheckMemoryAvailable(run.bytes, "the allocator"));
     const bool is_private = fd_ == -1;
+    TANDEM_RETURN_IF_ERROR(
+        is_private ? CheckMemoryAvailable(run.bytes, "the allocator")
+                   : CheckAddressesAvailable(run.bytes, "the allocator"));
     std::byte* const wanted = ToPointer(run.begin);
     void* const data =
         mmap(wanted, run.bytes, PROT_READ | PROT_WRITE,
@@ -148,9 +156,6 @@ class OnDemandBacking final : public PagedBacking {
     if (data == wanted) {
       // A core dump would fill in the holes of a memory file.
       madvise(data, run.bytes, is_private ? MADV_HUGEPAGE : MADV_DONTDUMP);
-      if (!is_private) {
-        SharedResources::AddMapping(wanted, run.bytes, fd_, run.begin - base_);
-      }
       return absl::OkStatus();
     }
     // Before Linux 4.17, a mapping whose addresses are taken goes elsewhere.

@@ -132,7 +132,8 @@ absl::Status Optimizer::Prepare() {
   if (shared_memory_ != nullptr) return absl::OkStatus();
   TANDEM_ASSIGN_OR_RETURN(
       internal::SharedMemory found,
-      internal::SharedMemory::Find(parameters_, states_, UpdatesAddUp()));
+      internal::SharedMemory::Find(parameters_, states_, IsLinear(),
+                                   DecaysWeights()));
   shared_memory_ = std::make_shared<internal::SharedMemory>(std::move(found));
   return absl::OkStatus();
 }

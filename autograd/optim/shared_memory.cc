@@ -21,11 +21,16 @@ absl::StatusOr<Tensor> SumOfGradients(const Tensor& a, const Tensor& b) {
   return sum;
 }
 
+// Returns whether `a` and `b` are the same view.
+bool IsSameView(const Tensor& a, const Tensor& b) {
+  return OverlapOf(a, b).value_or(Overlap::kPartial) == Overlap::kSameView;
+}
+
 }  // namespace
 
 absl::StatusOr<SharedMemory> SharedMemory::Find(
     const Variables& parameters, absl::Span<const std::vector<Tensor>> states,
-    bool updates_add_up) {
+    bool is_linear, bool decays_weights) {
   std::vector<const Tensor*> values;
   std::vector<Range> ranges;
   for (size_t i = 0; i < parameters.size(); ++i) {
@@ -43,17 +48,19 @@ absl::StatusOr<SharedMemory> SharedMemory::Find(
     Range& last = memory.written_.back();
     last.end = std::max(last.end, range.end);
   }
-  if (updates_add_up) return memory;
-
-  // After this check, parameters with one first element are the same view.
-  TANDEM_RETURN_IF_ERROR(
-      CheckDisjoint("parameters", values, Repeats::kAllowed));
+  if (decays_weights) {
+    TANDEM_RETURN_IF_ERROR(
+        CheckDisjoint("parameters", values, Repeats::kAllowed));
+  } else if (is_linear) {
+    return memory;
+  }
   absl::flat_hash_map<const void*, size_t> first_at;
   for (size_t i = 0; i < values.size(); ++i) {
     if (values[i]->numel() == 0) continue;
     const size_t first =
         first_at.try_emplace(values[i]->data(), i).first->second;
-    if (first != i) memory.ties_.emplace_back(i, first);
+    if (first != i && IsSameView(*values[i], *values[first]))
+      memory.ties_.emplace_back(i, first);
   }
   return memory;
 }

@@ -28,11 +28,12 @@ class SharedMemory {
  public:
   using Gradients = std::vector<std::optional<Tensor>>;
 
-  // Fails if two parameters overlap without being the same view. With
-  // `updates_add_up` they may overlap in any way, and none counts as tied.
+  // With `decays_weights`, fails if two parameters overlap without being the
+  // same view, since the result would depend on their order. Without it, the
+  // updates add up, and if they are also linear, no parameters need be tied.
   static absl::StatusOr<SharedMemory> Find(
       const Variables& parameters, absl::Span<const std::vector<Tensor>> states,
-      bool updates_add_up);
+      bool is_linear, bool decays_weights);
 
   // Returns the gradients to apply in place of `gradients`, or nullopt if those
   // will do. It writes to none of them.

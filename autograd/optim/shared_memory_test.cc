@@ -49,13 +49,18 @@ TEST_F(SharedMemoryTest, OnlyUpdatesThatAddUpMayOverlapInPart) {
   const Variables parameters = {ParameterOn(0, 2), ParameterOn(1, 3)};
   const auto refused = FailsWith(absl::StatusCode::kInvalidArgument,
                                  "parameters 0 and 1 overlap");
-  EXPECT_THAT(autograd::Adam(parameters, {}).Step({ones_, ones_}), refused);
+  EXPECT_THAT(
+      autograd::Adam(parameters, {.weight_decay = 1}).Step({ones_, ones_}),
+      refused);
   EXPECT_THAT(
       autograd::Sgd(parameters, {.weight_decay = 1}).Step({ones_, ones_}),
       refused);
   ASSERT_OK(autograd::Sgd(parameters, {.learning_rate = 1, .momentum = 0.5})
                 .Step({ones_, ones_}));
   ExpectMemory({7, 14, 23, 32});
+  ASSERT_OK(
+      autograd::Adam(parameters, {.learning_rate = 1}).Step({ones_, ones_}));
+  EXPECT_NEAR(Values(memory_)[1], 12, 1e-4);
 }
 
 TEST_F(SharedMemoryTest, GradientsInParametersAreReadBeforeTheStep) {

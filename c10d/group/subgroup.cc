@@ -69,12 +69,18 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::FormSubgroup(
       options.timeout.value_or(rendezvous_options.timeout);
   rendezvous_options.regroup_timeout = regroup_timeout;
   // A rank may close this group while the new one forms, so only a death
-  // counts.
-  const auto has_died = [this, ranks](int index) {
-    return scheduler_->backend().HasLeft(ranks[index]) &&
-           std::ranges::count(RanksAtFault(scheduler_->CheckPeers()),
-                              ranks[index]) > 0;
-  };
+  // counts. The rendezvous asks about every rank in turn, so one answer from
+  // the backend serves for a few milliseconds.
+  const auto has_died =
+      [this, ranks, dead = std::vector<int>(),
+       valid_until = Deadline::After(absl::ZeroDuration())](int index) mutable {
+        if (valid_until.Expired()) {
+          const absl::Status peers = scheduler_->CheckPeers();
+          if (absl::IsUnavailable(peers)) dead = RanksAtFault(peers);
+          valid_until = Deadline::After(absl::Milliseconds(10));
+        }
+        return std::ranges::count(dead, ranks[index]) > 0;
+      };
   rendezvous_options.has_left = has_left ? std::move(has_left) : has_died;
   return Form(std::move(rendezvous_options),
               {options.backend ? options.backend : settings_.backend,

@@ -144,7 +144,8 @@ absl::StatusOr<bool> MessageMatcher::Read(int rank) {
     }
   }
   if (!peer.receive && peer.unexpected_payload == nullptr) {
-    if (header.bytes <= kMaxUnexpectedBytes - unexpected_bytes_) {
+    if (header.bytes <=
+        std::min(kMaxUnexpectedBytes, memory_bytes_ / 4) - unexpected_bytes_) {
       peer.unexpected_payload.reset(new (std::nothrow) std::byte[header.bytes]);
     }
     if (peer.unexpected_payload == nullptr) return header_bytes != before;

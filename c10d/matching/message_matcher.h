@@ -16,6 +16,7 @@
 #include "absl/status/statusor.h"
 #include "tandem/c10d/backend.h"
 #include "tandem/c10d/matching/match_queues.h"
+#include "tandem/core/os/limits.h"
 
 namespace tandem::c10d {
 
@@ -215,6 +216,8 @@ class MessageMatcher {
 
   // The total size of the buffers of unexpected messages, complete or not.
   size_t unexpected_bytes_ = 0;
+  // Unexpected messages may also take no more than a quarter of this.
+  const size_t memory_bytes_ = UsableMemoryBytes();
 
   // How many of the unmatched receives accept any rank.
   size_t unmatched_from_any_ = 0;

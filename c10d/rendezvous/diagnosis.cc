@@ -62,10 +62,23 @@ absl::Status Rendezvous::VoteOnCause(const absl::Status& report) {
     const bool is_late = deadline.Expired();
     TANDEM_ASSIGN_OR_RETURN(const std::vector<int> absent,
                             vote_->ReadAbsentRanks());
-    if (absent.empty()) return vote_->Propose(first_error);
+    if (absent.empty()) {
+      // A rank that knows the real cause may be about to propose it.
+      TANDEM_ASSIGN_OR_RETURN(const bool is_known,
+                              vote_->AwaitCause(vote_->MaxTimeToAnswer() / 3));
+      return is_known ? absl::OkStatus() : vote_->Propose(first_error);
+    }
     if (is_late) {
       const std::string who =
           absent.size() == 1 ? DescribeRank(absent[0]) : DescribeRanks(absent);
+      // An error that blames nobody, such as a missing library, need not be a
+      // symptom, and the absent ranks may only be slow. So it is kept.
+      if (absl::IsUnavailable(first_error) &&
+          RanksAtFault(first_error).empty()) {
+        return vote_->Propose(Blame(Unavailable("%s; and %s did not answer",
+                                                first_error.message(), who),
+                                    absent));
+      }
       // A healthy peer that has timed out also hangs up, which is no death.
       const bool has_hung_up = absl::IsUnavailable(first_error) &&
                                RanksAtFault(first_error) == absent;

@@ -104,7 +104,6 @@ absl::StatusOr<std::vector<int>> FailureVote::ReadAbsentRanks() {
 }
 
 absl::Status FailureVote::Propose(const absl::Status& cause) {
-  TANDEM_RETURN_IF_ERROR(MarkPresent());
   TANDEM_ASSIGN_OR_RETURN(
       const std::string record,
       store_->CompareSet(
@@ -112,7 +111,8 @@ absl::Status FailureVote::Propose(const absl::Status& cause) {
           absl::StrFormat("%d %s %s", absl::ToUnixSeconds(absl::Now()),
                           restart_count_, EncodeStatus(cause))));
   Adopt(record);
-  return absl::OkStatus();
+  // Only now, or a peer could find all ranks present and propose a symptom.
+  return MarkPresent();
 }
 
 absl::StatusOr<bool> FailureVote::AwaitCause(absl::Duration timeout) {

@@ -1,9 +1,11 @@
 #include "tandem/c10d/rendezvous/liveness_sockets.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "tandem/core/os/limits.h"
 #include "tandem/core/os/network.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/status.h"
@@ -108,8 +110,13 @@ std::optional<int> LivenessSockets::FindEndedCaller() {
       callers_.push_back({*std::move(socket)});
     }
   };
-  accept_all(local_listener_, AcceptLocal);
-  accept_all(tcp_listener_, AcceptTcp);
+  // Watching is optional, so it leaves the descriptors that the store and the
+  // backend may need: up to four for each rank, and a few besides.
+  const int needed = 4 * size_ + 16 + std::min(size_, kWatchedRanks);
+  if (CheckDescriptorsAvailable(needed, "").ok()) {
+    accept_all(local_listener_, AcceptLocal);
+    accept_all(tcp_listener_, AcceptTcp);
+  }
 
   const size_t length = Greeting(0).size();
   for (Caller& caller : callers_) {

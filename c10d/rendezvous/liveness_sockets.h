@@ -30,8 +30,8 @@ class LivenessSockets {
   static constexpr int kWatchedRanks = 128;
 
   // `attempt_id` names the sockets. Part of it is their secret.
-  LivenessSockets(std::string attempt_id, int rank)
-      : attempt_id_(std::move(attempt_id)), rank_(rank) {}
+  LivenessSockets(std::string attempt_id, int rank, int size)
+      : attempt_id_(std::move(attempt_id)), rank_(rank), size_(size) {}
 
   // Listens on this rank's local socket. Rank 0 must. Another rank does so to
   // let its peers ask IsOnThisHost about it.
@@ -83,6 +83,7 @@ class LivenessSockets {
 
   std::string attempt_id_;
   int rank_;
+  int size_;  // Of the group.
   Fd local_listener_;
   Fd tcp_listener_;
   std::vector<Caller> callers_;

@@ -414,9 +414,18 @@ absl::StatusOr<std::string> Rendezvous::RunAttemptAsRankZero() {
             .status());
   }
 
-  TANDEM_ASSIGN_OR_RETURN(
-      std::string result,
-      attempt_->Await(0, deadline_, [&] { return CheckAlive(); }));
+  const auto check_arrivals = [&]() -> absl::Status {
+    TANDEM_RETURN_IF_ERROR(CheckAlive());
+    // Not every rank is watched, but those of this host can be seen by pid.
+    for (const auto& [rank, claim] :
+         attempt_->ReadArrivals(0).value_or(ValuesByRank())) {
+      const Member member = Claim::Parse(claim).member.value_or(self_);
+      if (self_.SeesDead(member)) return member.Died();
+    }
+    return absl::OkStatus();
+  };
+  TANDEM_ASSIGN_OR_RETURN(std::string result,
+                          attempt_->Await(0, deadline_, check_arrivals));
   if (result == EncodeStatus(Superseded())) return result;
   const absl::Status error = DecodeStatus(result);
   const bool is_death = absl::IsUnavailable(error);
@@ -542,7 +551,7 @@ void Rendezvous::BeginAttempt(const std::string& id) {
   attempt_id_ = id;
   attempt_ = AttemptWithId(id);
   host_key_.clear();
-  liveness_.emplace(id, rank());
+  liveness_.emplace(id, rank(), size());
   vote_.emplace(store_, attempt_->Key("failure/"), placement_);
 }
 

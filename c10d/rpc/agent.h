@@ -61,7 +61,8 @@ struct AgentOptions {
   // Bounds the backlog: the requests that one worker has sent to another and
   // that are not finished. A caller whose backlog is full waits. If workers
   // give different limits, the smallest applies to all. At least 65536. By
-  // default it is 4 times max_message_bytes, and at least 64 MiB.
+  // default it is 4 times max_message_bytes, but at least 64 MiB and at most a
+  // quarter of the memory of the host or container.
   // docs/guides/rpc.md says how requests are counted.
   std::optional<size_t> max_backlog_bytes;
 

@@ -49,17 +49,16 @@ absl::Status FutureState::InheritedError() {
 }
 
 void FutureState::FailInChild() {
-  if (ClaimInChild()) {
-    // Leak the callbacks: even their destructors could act for the parent.
-    callbacks_.store(nullptr);
-    Publish(InheritedError());
-  }
+  Finalize(InheritedError());
   // Another thread of the child may have the claim, and is about to publish.
   while (!IsFinal()) std::this_thread::yield();
 }
 
 bool FutureState::ClaimInChild() {
-  return (flags_.fetch_or(kClaimed) & (kClaimed | kFinal)) == 0;
+  if ((flags_.fetch_or(kClaimed) & (kClaimed | kFinal)) != 0) return false;
+  // Leak the callbacks: even their destructors could act for the parent.
+  callbacks_.store(nullptr);
+  return true;
 }
 
 [[gnu::always_inline]] inline void FutureState::Publish(absl::Status status) {

@@ -42,6 +42,22 @@ class LockedList {
   const std::lock_guard<std::mutex> lock_{resource_list_mutex};
 };
 
+// Removes any part of the given range from `mappings`.
+void EraseRange(std::map<std::byte*, FileRange>& mappings, std::byte* data,
+                size_t bytes) {
+  std::byte* const end = data + bytes;
+  // Split the mappings that straddle either end of the range.
+  for (std::byte* const edge : {data, end}) {
+    const auto after = mappings.lower_bound(edge);
+    if (after == mappings.begin()) continue;
+    auto& [start, range] = *std::prev(after);
+    if (range.end <= edge) continue;
+    mappings[edge] = {range.end, range.fd, range.file_offset + (edge - start)};
+    range.end = edge;
+  }
+  mappings.erase(mappings.lower_bound(data), mappings.lower_bound(end));
+}
+
 }  // namespace
 
 int SharedResources::OpenDescriptor(absl::FunctionRef<int()> open) {
@@ -63,23 +79,13 @@ void SharedResources::RemoveDescriptor(int fd, bool close) {
 void SharedResources::AddMapping(std::byte* data, size_t bytes, int fd,
                                  size_t file_offset) {
   const LockedList list;
+  EraseRange(list->mappings, data, bytes);
   list->mappings[data] = {data + bytes, fd, file_offset};
 }
 
 void SharedResources::RemoveMapping(std::byte* data, size_t bytes) {
   const LockedList list;
-  auto& mappings = list->mappings;
-  std::byte* const end = data + bytes;
-  // Split the mappings that straddle either end of the range.
-  for (std::byte* const edge : {data, end}) {
-    const auto after = mappings.lower_bound(edge);
-    if (after == mappings.begin()) continue;
-    auto& [start, range] = *std::prev(after);
-    if (range.end <= edge) continue;
-    mappings[edge] = {range.end, range.fd, range.file_offset + (edge - start)};
-    range.end = edge;
-  }
-  mappings.erase(mappings.lower_bound(data), mappings.lower_bound(end));
+  EraseRange(list->mappings, data, bytes);
 }
 
 void SharedResources::BeforeFork() { resource_list_mutex.lock(); }
@@ -90,12 +96,13 @@ void SharedResources::AfterForkInChild() {
   if (resource_list != nullptr) {
     for (const auto& [start, range] : resource_list->mappings) {
       const size_t bytes = range.end - start;
-      if (mmap(start, bytes, PROT_READ | PROT_WRITE,
-               MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, range.fd,
-               static_cast<off_t>(range.file_offset)) == MAP_FAILED) {
-        // The kernel would not promise the memory for a private copy. A write
-        // must then fault, rather than reach the parent.
-        mprotect(start, bytes, PROT_READ);
+      // If the kernel will not promise the memory for a private copy, a write
+      // must fault rather than reach the parent.
+      for (const int access : {PROT_READ | PROT_WRITE, PROT_READ}) {
+        if (mmap(start, bytes, access, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
+                 range.fd, static_cast<off_t>(range.file_offset)) == start) {
+          break;
+        }
       }
       madvise(start, bytes, MADV_DONTDUMP);
     }

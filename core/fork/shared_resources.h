@@ -24,7 +24,8 @@ class SharedResources {
 
   // Lists `bytes` bytes at `data`, which are a shared mapping of the listed
   // descriptor `fd` from `file_offset` on. A child maps them privately instead,
-  // so it can read them, but its writes do not reach the file.
+  // so it can read them, but its writes do not reach the file. List only
+  // pages that are in use, since they count towards the child's `ulimit -d`.
   static void AddMapping(std::byte* data, size_t bytes, int fd,
                          size_t file_offset);
 

@@ -52,6 +52,19 @@ size_t BytesInUse(const MemoryUlimit& ulimit) {
   return pages * getpagesize();
 }
 
+// Checks that `ulimit` leaves `needed` bytes and the headroom.
+absl::Status CheckUlimit(const MemoryUlimit& ulimit, size_t needed,
+                         std::string_view purpose) {
+  const size_t limit = SoftLimit(ulimit.resource);
+  if (limit == SIZE_MAX) return absl::OkStatus();
+  const size_t total = BytesInUse(ulimit) + needed + kMemoryHeadroomBytes;
+  if (total <= limit) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("out of memory: %s needs the process to have %d KiB, but "
+                      "ulimit -%c is %d",
+                      purpose, total >> 10, ulimit.flag, limit >> 10));
+}
+
 // Returns the cgroup's limits, which it reads on first use. It takes no lock,
 // since a child made by fork could inherit that held.
 const CgroupLimits& OwnCgroup() {
@@ -143,17 +156,13 @@ absl::Status CheckDescriptorsAvailable(size_t needed,
 }
 
 absl::Status CheckMemoryAvailable(size_t needed, std::string_view purpose) {
-  for (const MemoryUlimit& ulimit : {kAddressSpace, kDataSegment}) {
-    const size_t limit = SoftLimit(ulimit.resource);
-    if (limit == SIZE_MAX) continue;
-    const size_t total = BytesInUse(ulimit) + needed + kMemoryHeadroomBytes;
-    if (total <= limit) continue;
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "out of memory: %s needs the process to have %d KiB, but ulimit -%c is "
-        "%d",
-        purpose, total >> 10, ulimit.flag, limit >> 10));
-  }
-  return absl::OkStatus();
+  absl::Status status = CheckAddressesAvailable(needed, purpose);
+  status.Update(CheckUlimit(kDataSegment, needed, purpose));
+  return status;
+}
+
+absl::Status CheckAddressesAvailable(size_t needed, std::string_view purpose) {
+  return CheckUlimit(kAddressSpace, needed, purpose);
 }
 
 std::string DescribeDescriptorLimit() {

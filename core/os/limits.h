@@ -67,6 +67,9 @@ inline constexpr size_t kMemoryHeadroomBytes = size_t{8} << 20;
 // been allocated. It takes a microsecond, or several if a limit is set.
 absl::Status CheckMemoryAvailable(size_t needed, std::string_view purpose);
 
+// Checks `ulimit -v` alone, for a shared mapping, which `ulimit -d` ignores.
+absl::Status CheckAddressesAvailable(size_t needed, std::string_view purpose);
+
 // Each of these names the limits on one resource, for the end of an error
 // message, as in " (ulimit -n is 1024)". The one for memory returns "" if no
 // limit is set.

@@ -92,14 +92,22 @@ absl::Status Mapping::Overlay(size_t offset, int fd, size_t file_offset,
   return absl::OkStatus();
 }
 
-void Mapping::MakePrivateInChild(Fd file) {
-  file_ = std::move(file);
-  SharedResources::AddMapping(data_, size_, file_.get(), /*file_offset=*/0);
+absl::StatusOr<Mapping> Mapping::OfOwnedFile(Fd file) {
+  TANDEM_ASSIGN_OR_RETURN(Mapping mapping, OfFile(file.get()));
+  mapping.file_ = std::move(file);
+  return mapping;
+}
+
+void Mapping::MakePrivateInChild(size_t offset, size_t bytes) const {
+  SharedResources::AddMapping(data_ + offset, bytes, file_.get(), offset);
 }
 
 Mapping::~Mapping() {
   if (data_ == nullptr) return;
-  SharedResources::RemoveMapping(data_, size_);
+  if (file_.is_open()) SharedResources::RemoveMapping(data_, size_);
+  // Close first, so that the file's pages are not freed under the lock that
+  // closing takes.
+  file_ = Fd();
   munmap(data_, size_);
 }
 

@@ -39,6 +39,9 @@ class Mapping {
   // left out of core dumps, which would otherwise fill in the file's holes.
   static absl::StatusOr<Mapping> OfFile(int fd);
 
+  // Works like OfFile, and keeps `file` open for MakePrivateInChild.
+  static absl::StatusOr<Mapping> OfOwnedFile(Fd file);
+
   Mapping() = default;
   Mapping(Mapping&& other) noexcept
       : data_(std::exchange(other.data_, nullptr)),
@@ -61,9 +64,9 @@ class Mapping {
   absl::Status Overlay(size_t offset, int fd, size_t file_offset,
                        size_t bytes) const;
 
-  // Keeps the writes of a child made by fork from reaching this mapping, which
-  // OfFile must have made from `file`. The child needs the file open for that.
-  void MakePrivateInChild(Fd file);
+  // Keeps the writes of a child made by fork from reaching the given whole
+  // pages. The mapping must be from OfOwnedFile. Thread-safe.
+  void MakePrivateInChild(size_t offset, size_t bytes) const;
 
  private:
   Mapping(void* data, size_t size)
@@ -71,7 +74,7 @@ class Mapping {
 
   std::byte* data_ = nullptr;
   size_t size_ = 0;
-  Fd file_;  // Set by MakePrivateInChild.
+  Fd file_;  // Set by OfOwnedFile.
 };
 
 }  // namespace tandem

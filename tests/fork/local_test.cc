@@ -54,7 +54,8 @@ TEST(ForkTest, PendingFutureFailsInTheChildAndRunsNoCallbackOfTheParent) {
   // A child may still fulfil its copy of the promise.
   EXPECT_OK(InChild([&] {
     promise.Set(1);
-    return pending.Wait().status();
+    TANDEM_RETURN_IF_ERROR(pending.Wait().status());
+    return Require(!called, "a callback of the parent ran");
   }));
   promise.Set(2);
   EXPECT_THAT(pending.Wait(), IsOkAndHolds(2));

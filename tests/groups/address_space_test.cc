@@ -12,6 +12,7 @@
 #include "tandem/allocator/backing/host_backing.h"
 #include "tandem/allocator/caching_allocator.h"
 #include "tandem/c10d/fault.h"
+#include "tandem/tests/fork/child.h"
 #include "tandem/tests/harness/matchers.h"
 #include "tandem/tests/harness/ranks.h"
 
@@ -70,6 +71,36 @@ absl::Status MakeManyGroups(const Rank& rank) {
 
 TEST(AddressSpaceTest, HundredsOfGroupsFitUnderAClustersLimit) {
   EXPECT_THAT(RunRanks(2, MakeManyGroups), Each(IsOk()));
+}
+
+// Runs under a `ulimit -d` that leaves 64 MiB. Shared memory does not count
+// towards it, in a rank or in the unused part of a child's copy of the pool.
+absl::Status WorkUnderADataLimit(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  size_t data_pages = 0;
+  std::ifstream statm("/proc/self/statm");
+  for (int field = 0; field < 6; ++field) statm >> data_pages;
+  const rlimit limit = {data_pages * getpagesize() + 64 * kMiB, RLIM_INFINITY};
+  EXPECT_EQ(setrlimit(RLIMIT_DATA, &limit), 0);
+  EXPECT_OK(SumInPool(group, 96 * kMiB));
+  group.TrimMemory();
+  EXPECT_OK(InChild([] { return Allocator().Allocate(16 * kMiB).status(); }));
+
+  // A caching allocator must stop while the heap can still grow.
+  TANDEM_ASSIGN_OR_RETURN(const Allocator cache,
+                          allocator::CachingAllocator::Create(Device::Cpu()));
+  std::vector<Storage> blocks;
+  do {
+    blocks.push_back(cache.Allocate(2 * kMiB).value_or(Storage()));
+  } while (blocks.back().size() > 0);
+  void* const spare = std::malloc(4 * kMiB);
+  EXPECT_NE(spare, nullptr);
+  std::free(spare);
+  return absl::OkStatus();
+}
+
+TEST(AddressSpaceTest, ADataLimitBindsOnlyPrivateMemory) {
+  EXPECT_THAT(RunRanks(2, WorkUnderADataLimit), Each(IsOk()));
 }
 
 // Uses a pool of more than an eighth of the addresses that are left, growing it

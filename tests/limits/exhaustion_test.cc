@@ -227,9 +227,8 @@ absl::Status RaiseLimitAsTold(const Rank& rank, const std::string& backend) {
   if (!absl::SimpleAtoi(message.substr(message.rfind(' ')), &limit.rlim_cur)) {
     return error;
   }
-  // If the ranks are slow, rank 0 also opens a socket to watch each of them,
-  // and any rank may open a second connection to the store.
-  limit.rlim_cur += rank.index() == 0 ? rank.size() : 1;
+  // If the ranks are slow, any may open a second connection to the store.
+  ++limit.rlim_cur;
   setrlimit(RLIMIT_NOFILE, &limit);
   EXPECT_OK(WithGroup(rank, backend, Communicate));
   return error;

@@ -101,9 +101,7 @@ class AgentImpl::IncomingCallImpl final : public IncomingCall {
     }
     if (is_answered_) return;
     // The handler has returned a future, which may never become ready. It must
-    // not keep the message, nor hold up a shutdown once the caller has given
-    // up.
-    const Reader freed = std::move(reader_);
+    // not hold up a shutdown once the caller has given up.
     on_stop_.emplace(request_.stop, [this] { CountAsFinished(); });
   }
 

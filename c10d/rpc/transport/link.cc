@@ -200,6 +200,12 @@ absl::Status Link::DeliverFrame(
         entry.bytes > peers_pool_->size() - entry.offset) {
       return DataLoss("a blob lies outside its pool");
     }
+    // Use the pool's large pages, so that there are few ranges to list.
+    const size_t begin = RoundDown(entry.offset, allocator::kHostPageSize);
+    const size_t end =
+        std::min(RoundUp(entry.offset + entry.bytes, allocator::kHostPageSize),
+                 peers_pool_->size());
+    if (begin < end) peers_pool_->MakePrivateInChild(begin, end - begin);
     // Runs when the blob's last user drops it. It holds the mapping, so that a
     // received tensor can outlive the link.
     auto send_free_blob = [link = weak_from_this(), mapping = peers_pool_,

@@ -78,8 +78,8 @@ absl::Status ExchangePools(Mesh& mesh, Deadline deadline) {
     absl::StatusOr<Fd> file = ReceiveFd(connection.socket, deadline);
     TANDEM_RETURN_IF_ERROR(
         Annotate(file.status(), mesh.members[peer].Describe()));
-    TANDEM_ASSIGN_OR_RETURN(Mapping pool, Mapping::OfFile(file->get()));
-    pool.MakePrivateInChild(*std::move(file));
+    TANDEM_ASSIGN_OR_RETURN(Mapping pool,
+                            Mapping::OfOwnedFile(*std::move(file)));
     connection.peers_pool = std::make_shared<Mapping>(std::move(pool));
   }
   return absl::OkStatus();
@@ -131,10 +131,9 @@ absl::StatusOr<Mesh> Connect(Rendezvous& rendezvous,
 }  // namespace
 
 size_t BacklogLimit(const AgentOptions& options) {
-  // The upper bound keeps sums of credits from overflowing.
+  const size_t quarter = std::max(options.max_message_bytes, size_t{16} << 20);
   return options.max_backlog_bytes.value_or(
-      4 *
-      std::clamp(options.max_message_bytes, size_t{16} << 20, size_t{1} << 56));
+      4 * std::min(quarter, UsableMemoryBytes() / 16));
 }
 
 absl::Status ConnectMesh(const AgentOptions& options,

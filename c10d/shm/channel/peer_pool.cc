@@ -45,7 +45,7 @@ absl::Status PeerPool::GrowTo(size_t bytes) {
 }
 
 bool PeerPool::Remap(size_t bytes) {
-  if (!CheckMemoryAvailable(bytes - mapped().size(), "").ok()) return false;
+  if (!CheckAddressesAvailable(bytes - mapped().size(), "").ok()) return false;
   void* const data =
       mremap(data_.get(), mapped().size(), bytes, MREMAP_MAYMOVE);
   if (data == MAP_FAILED) return false;

@@ -15,20 +15,17 @@ namespace {
 // Keeps pollers from calling the driver once the process has begun to exit. A
 // poller holds `mutex` while it polls, so the exit handler waits for that.
 struct ExitGuard {
-  static ExitGuard& Get() {
-    static ExitGuard& guard = []() -> ExitGuard& {
-      // Exit handlers run in reverse order, and the driver has already
-      // registered its own, so this one runs first.
-      std::atexit([] {
-        const MutexLock lock(Get().mutex);
-        Get().exiting = true;
-      });
-      return *new ExitGuard;
-    }();
-    return guard;
+  ExitGuard() {
+    // Exit handlers run in reverse order, and the driver has already registered
+    // its own, so this one runs first.
+    std::atexit([] {
+      ExitGuard& guard = ProcessSingleton<ExitGuard>();
+      const MutexLock lock(guard.mutex);
+      guard.exiting = true;
+    });
   }
 
-  ForkSafeMutex mutex;
+  Mutex mutex;
   bool exiting ABSL_GUARDED_BY(mutex) = false;
 };
 
@@ -99,7 +96,7 @@ void Poller::Watch(Ref<internal::FutureState> state, const void* stream) {
 }
 
 void Poller::Run() {
-  ExitGuard& guard = ExitGuard::Get();
+  ExitGuard& guard = ProcessSingleton<ExitGuard>();
   WatchList watched;
   std::vector<Entry> arrivals;
   Stopwatch since_change;

@@ -49,7 +49,7 @@ struct Scenario {
 };
 
 // The deadline at which a stopped rank is named. A killed rank must be named
-// without one, so those jobs get kPatience.
+// without one, so those jobs get a deadline that outlasts the harness's.
 constexpr absl::Duration kStopTimeout = absl::Seconds(2);
 
 bool Mentions(std::string_view sent, std::string_view key) {
@@ -95,8 +95,9 @@ struct Saboteur {
 absl::StatusOr<ProcessGroup> CreateGroup(
     const Rank& rank, Creation creation, absl::Duration timeout,
     const std::optional<ProcessGroup>& parent) {
-  if (creation == Creation::kInit)
+  if (creation == Creation::kInit) {
     return rank.Join({.creation_timeout = timeout});
+  }
   if (creation == Creation::kRegroup) {
     return parent->Regroup({.patience = timeout});
   }
@@ -122,7 +123,7 @@ absl::StatusOr<int> CreateAndLoseARank(const Rank& rank, Scenario scenario,
   const std::shared_ptr<Saboteur> saboteur(new Saboteur{rank, scenario, step});
   SetStepHook([=](std::string_view sent) { saboteur->BeforeStep(sent); });
   const absl::Duration timeout =
-      scenario.signal == SIGSTOP && step >= 0 ? kStopTimeout : kPatience;
+      scenario.signal == SIGSTOP && step >= 0 ? kStopTimeout : 10 * kPatience;
 
   std::optional<ProcessGroup> parent;
   if (scenario.creation != Creation::kInit &&
@@ -262,6 +263,9 @@ void SweepScenarios(int signal, int stride) {
 TEST(LostRankTest, KilledInEveryKindOfCreation) { SweepScenarios(SIGKILL, 37); }
 
 TEST(LostRankTest, StoppedInEveryKindOfCreation) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "so many slow processes could miss the short deadline";
+#endif
   SweepScenarios(SIGSTOP, 71);
 }
 
