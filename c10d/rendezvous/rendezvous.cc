@@ -623,7 +623,7 @@ absl::Status Rendezvous::EnterAttempt(int announced_size,
     liveness_->Introduce();
   } else {
     // Rank 0 may be leaving a failed attempt that this process was in before.
-    liveness_.emplace(attempt_id_, rank());
+    liveness_.emplace(attempt_id_, rank(), size());
     conflict_ = Blame(conflict_, {rank()});
     TANDEM_RETURN_IF_ERROR(attempt_->FailBarrier(0, conflict_).status());
   }
