@@ -92,8 +92,8 @@ bool CanStartThreads(int count) {
 // Returns how many threads a large product may use, of the `allowed` ones.
 int ThreadsWithinLimits(int allowed) {
   // OpenMP's own default is every core of the host, whatever the quota.
-  static const bool kIsChosen = std::getenv("OMP_NUM_THREADS") != nullptr;
-  const int wanted = kIsChosen || TightestCpuQuota() >= allowed
+  static const bool is_chosen = std::getenv("OMP_NUM_THREADS") != nullptr;
+  const int wanted = is_chosen || TightestCpuQuota() >= allowed
                          ? allowed
                          : std::max(static_cast<int>(TightestCpuQuota()), 1);
   thread_local bool was_refused = false;

@@ -59,8 +59,9 @@ absl::StatusOr<SharedMemory> SharedMemory::Find(
     if (values[i]->numel() == 0) continue;
     const size_t first =
         first_at.try_emplace(values[i]->data(), i).first->second;
-    if (first != i && IsSameView(*values[i], *values[first]))
+    if (first != i && IsSameView(*values[i], *values[first])) {
       memory.ties_.emplace_back(i, first);
+    }
   }
   return memory;
 }

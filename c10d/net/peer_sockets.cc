@@ -47,7 +47,7 @@ absl::StatusOr<std::vector<Fd>> ConnectPeers(BackendContext& context,
     if (!is_wanted(peer)) continue;
     const auto [peers_secret, endpoint] = SplitAtSpace(invitations[peer]);
     absl::StatusOr<Fd> socket = medium.connect(endpoint);
-    const absl::Status status =
+    absl::Status status =
         socket.ok() ? Send(*socket, Greeting(peers_secret, context.rank()),
                            context.deadline())
                     : socket.status();

@@ -42,7 +42,7 @@ std::atomic<int> threads_left = 1000;
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
 extern "C" int pthread_create(pthread_t* thread, const pthread_attr_t* options,
                               void* (*body)(void*), void* argument) noexcept {
-  static const auto kCreate = reinterpret_cast<decltype(&pthread_create)>(
+  static const auto create = reinterpret_cast<decltype(&pthread_create)>(
       dlsym(RTLD_NEXT, "pthread_create"));
   using Call = std::pair<void* (*)(void*), void*>;
   const auto run = [](void* erased) {
@@ -51,9 +51,10 @@ extern "C" int pthread_create(pthread_t* thread, const pthread_attr_t* options,
     ++threads_left;
     return result;
   };
-  auto* const call = new Call(body, argument);
+  auto* const call = new (std::nothrow) Call(body, argument);
+  if (call == nullptr) return EAGAIN;
   const int error =
-      --threads_left < 0 ? EAGAIN : kCreate(thread, options, run, call);
+      --threads_left < 0 ? EAGAIN : create(thread, options, run, call);
   if (error != 0) {
     ++threads_left;
     delete call;

@@ -120,7 +120,7 @@ absl::Status Meet(const Rank& rank, const std::string& name) {
 absl::StatusOr<int> CreateAndLoseARank(const Rank& rank, Scenario scenario,
                                        int step) {
   if (scenario.hosts == Hosts::kTwo) MoveToClonedMachine(rank.index() / 2);
-  const std::shared_ptr<Saboteur> saboteur(new Saboteur{rank, scenario, step});
+  const auto saboteur = std::make_shared<Saboteur>(rank, scenario, step);
   SetStepHook([=](std::string_view sent) { saboteur->BeforeStep(sent); });
   const absl::Duration timeout =
       scenario.signal == SIGSTOP && step >= 0 ? kStopTimeout : 10 * kPatience;
