@@ -57,6 +57,7 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
       }
       leaf.SetOwnSum(std::move(gradient));
     }
+    group_.TrimMemory();  // For small buckets: see AllocateBucket.
   }
 
   Reducer& reducer() const { return *reducer_; }
@@ -298,7 +299,8 @@ absl::Status DataParallel::Join(absl::Span<const Tensor> state) const {
     TANDEM_RETURN_IF_ERROR(state_->CheckIdle());
     TANDEM_ASSIGN_OR_RETURN(const std::optional<int> source,
                             state_->reducer().Join());
-    return source ? state_->Broadcast(*source, state) : absl::OkStatus();
+    // Buffers may differ even if all ranks made equally many steps.
+    return state_->Broadcast(source.value_or(0), state);
   };
   return Annotate(join(), "Join");
 }

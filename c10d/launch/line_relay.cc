@@ -67,8 +67,8 @@ void LineRelay::Finish() {
 }
 
 void LineRelay::Read(size_t max_bytes) {
-  std::array<char, kMaxPieceBytes> buffer;
   // A pseudo-terminal gives at most 4 KiB to each read.
+  std::array<char, 4096> buffer;
   for (size_t total = 0; total < max_bytes && source_.is_open();) {
     const ssize_t count =
         TEMP_FAILURE_RETRY(read(source_.get(), buffer.data(), buffer.size()));

@@ -75,7 +75,9 @@ void FutureState::RunCallbacks() {
     Callback* next = std::exchange(newest->next, oldest);
     oldest = std::exchange(newest, next);
   }
-  while (oldest != nullptr) {
+  // If a callback forks, the child leaves the others to its parent.
+  const ForkStamp this_process;
+  while (oldest != nullptr && !this_process.inherited()) {
     const std::unique_ptr<Callback> callback(
         std::exchange(oldest, oldest->next));
     RunUserCode(std::move(callback->task));

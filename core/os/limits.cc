@@ -189,6 +189,10 @@ std::string DescribeThreadLimits() {
   std::vector<std::string> limits = {
       "ulimit -u is " +
       (threads == SIZE_MAX ? "unlimited" : std::to_string(threads))};
+  // This is also the size of each thread's stack.
+  if (const size_t stack = SoftLimit(RLIMIT_STACK); stack != SIZE_MAX) {
+    limits.push_back(absl::StrFormat("ulimit -s is %d", stack >> 10));
+  }
   if (OwnCgroup().threads != SIZE_MAX) {
     limits.push_back(
         absl::StrFormat("the cgroup's pids.max is %d", OwnCgroup().threads));

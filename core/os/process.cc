@@ -76,9 +76,10 @@ std::vector<char*> NullTerminated(const std::vector<std::string>& strings) {
 
   // Move every source out of the way first, since one may be another's target.
   const int count = static_cast<int>(descriptors.size());
-  error_pipe = fcntl(error_pipe, F_DUPFD_CLOEXEC, count);
+  const int moved_pipe = fcntl(error_pipe, F_DUPFD_CLOEXEC, count);
+  bool ready = moved_pipe >= 0;
+  if (ready) error_pipe = moved_pipe;
   for (int& fd : descriptors) fd = fcntl(fd, F_DUPFD_CLOEXEC, count);
-  bool ready = true;
   for (int target = 0; target < count; ++target) {
     ready = ready && descriptors[target] >= 0 &&
             dup2(descriptors[target], target) >= 0;

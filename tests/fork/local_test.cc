@@ -62,6 +62,25 @@ TEST(ForkTest, PendingFutureFailsInTheChildAndRunsNoCallbackOfTheParent) {
   EXPECT_OK(InChild([&] { return pending.Wait().status(); }));
 }
 
+TEST(ForkTest, ChildOfACallbackRunsNoOtherCallbackOfTheParent) {
+  Promise<> first;
+  Promise<> second;
+  int others_run = 0;
+  pid_t child = -1;
+  second.future().Then([&] { ++others_run; });
+  first.future().Then([&] {
+    second.Set();  // Its callback is queued behind this one.
+    child = fork();
+  });
+  first.future().Then([&] { ++others_run; });
+  first.Set();
+  if (child == 0) _exit(others_run);
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  EXPECT_EQ(others_run, 2);
+}
+
 TEST(ForkTest, ThreadPoolRunsOnlyTheChildsOwnTasks) {
   std::optional<ThreadPool> pool(1);
   Promise<> release;

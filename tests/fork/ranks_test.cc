@@ -205,6 +205,22 @@ absl::Status MisuseAgentInChildren(const Rank& rank) {
   return agent->Shutdown();
 }
 
+TEST(ForkInWorkerTest, ChildOfAHandlerRunsAnAgentOfItsOwn) {
+  const auto outcomes = RunRanks(
+      1, +[](const Rank&) -> absl::Status {
+    TANDEM_ASSIGN_OR_RETURN(const auto agent, rpc::Agent::Create());
+        const auto run_own_agent = []() -> absl::Status {
+      TANDEM_ASSIGN_OR_RETURN(const auto own, rpc::Agent::Create({.job = "child"}));
+          return own->Shutdown();
+        };
+        TANDEM_RETURN_IF_ERROR(
+            agent->Register("fork", [&] { return InChild(run_own_agent); }));
+        agent->Start();
+        return agent->Call(0, "fork").Wait();
+      });
+  EXPECT_THAT(outcomes, Each(absl::OkStatus()));
+}
+
 TEST(ForkInWorkerTest, ChildCannotHarmTheAgentOrWhatItHolds) {
   EXPECT_THAT(RunRanks(2, MisuseAgentInChildren), Each(absl::OkStatus()));
 }

@@ -6,11 +6,17 @@
 namespace tandem::autograd::ddp {
 namespace {
 
-// Drops `block`, and returns its allocator's unused memory to the system.
+// Trimming takes time in proportion to the number of blocks, so it is not done
+// for each of many small buckets.
+constexpr size_t kMinTrimmedBytes = size_t{256} << 10;
+
+// Drops `block`. Unless it is small, also returns its allocator's unused memory
+// to the system.
 void FreeAndTrim(Storage& block) {
   const auto caching = allocator::CachingAllocator::From(block.allocator());
+  const bool is_large = block.size() >= kMinTrimmedBytes;
   block = Storage();
-  if (caching) caching->Trim();
+  if (caching && is_large) caching->Trim();
 }
 
 // Owns a bucket that lies in a block of the group's memory.

@@ -14,7 +14,8 @@ namespace tandem::autograd::ddp {
 //
 // A bucket holds the group's memory only for itself, and only while it lives.
 // Results that are computed from it come from the parameter's allocator, and
-// dropping its last view trims the group's allocator.
+// dropping its last view trims the group's allocator. A bucket of less than
+// 256 KiB leaves the trimming to the caller.
 absl::StatusOr<Tensor> AllocateBucket(int64_t count, DType dtype,
                                       const OpContext& parameter_context,
                                       const Allocator& group_allocator);

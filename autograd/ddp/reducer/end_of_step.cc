@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "tandem/autograd/ddp/reducer/bucket_reducer.h"
+#include "tandem/c10d/fault.h"
 #include "tandem/core/kernels/combine/unchecked.h"
 #include "tandem/core/status.h"
 
@@ -37,7 +38,9 @@ void BucketReducer::StartCountingActiveRanks(bool is_active) {
 absl::StatusOr<uint32_t> BucketReducer::AwaitActiveRankCount(
     const Future<>& rank_count) const {
   const absl::Status status = rank_count.Wait();
-  if (absl::IsUnavailable(status) || absl::IsFailedPrecondition(status)) {
+  // Of the failed preconditions, only a disagreement blames ranks.
+  if (absl::IsUnavailable(status) || (absl::IsFailedPrecondition(status) &&
+                                      !c10d::RanksAtFault(status).empty())) {
     return Annotate(
         status, "a rank is gone, or ran out of inputs and did not call Join");
   }
@@ -114,7 +117,9 @@ absl::Status BucketReducer::FinishStep() {
   if (std::exchange(is_reordered_, true)) return absl::OkStatus();
   TANDEM_ASSIGN_OR_RETURN(step.ready_order, metadata_.BroadcastFromRankZero(
                                                 std::move(step.ready_order)));
-  return LayOutBuckets(std::move(step.ready_order));
+  TANDEM_RETURN_IF_ERROR(LayOutBuckets(std::move(step.ready_order)));
+  group_.TrimMemory();  // For small buckets: see AllocateBucket.
+  return absl::OkStatus();
 }
 
 absl::Status BucketReducer::ReduceLate(size_t index,

@@ -11,7 +11,8 @@ namespace tandem::c10d::rpc::internal {
 namespace {
 
 // Whether this thread is running a task of a CallbackExecutor.
-thread_local bool is_in_task = false;
+// A child that it forks is not, so this is a stamp and not a flag.
+thread_local std::optional<ForkStamp> task_start;
 
 }  // namespace
 
@@ -54,15 +55,17 @@ void AgentImpl::CallbackExecutor::Execute(Task task) {
   threads_.Execute([agent = agent_.shared_from_this(), task = std::move(task),
                     depth = DepthScope::Current()]() mutable {
     const DepthScope scope(depth);
-    is_in_task = true;
+    task_start.emplace();
     tandem::internal::RunIgnoringExceptions(std::move(task));
-    is_in_task = false;
+    task_start.reset();
     const MutexLock lock(agent->mutex_);
     if (--agent->num_completing_ == 0) agent->changed_.NotifyAll();
   });
 }
 
-bool AgentImpl::CallbackExecutor::IsInTask() { return is_in_task; }
+bool AgentImpl::CallbackExecutor::IsInTask() {
+  return task_start && !task_start->inherited();
+}
 
 bool AgentImpl::HasLostAPeer() {
   const MutexLock lock(mutex_);

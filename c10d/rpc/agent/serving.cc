@@ -9,7 +9,8 @@ namespace tandem::c10d::rpc::internal {
 namespace {
 
 // Whether this thread is running a handler.
-thread_local bool is_in_handler = false;
+// A child that it forks is not, so this is a stamp and not a flag.
+thread_local std::optional<ForkStamp> handler_start;
 
 }  // namespace
 
@@ -93,10 +94,10 @@ class AgentImpl::IncomingCallImpl final : public IncomingCall {
     {
       const DepthScope nested(credit_.window + 1);
       const BaggageScope scope(baggage_);
-      is_in_handler = true;
+      handler_start.emplace();
       const absl::Status status =
           CatchExceptions([&] { return handler(self); });
-      is_in_handler = false;
+      handler_start.reset();
       if (!status.ok()) Fail(status);
     }
     if (is_answered_) return;
@@ -163,7 +164,9 @@ class AgentImpl::IncomingCallImpl final : public IncomingCall {
   std::optional<std::stop_callback<std::function<void()>>> on_stop_;
 };
 
-bool AgentImpl::IsInHandler() { return is_in_handler; }
+bool AgentImpl::IsInHandler() {
+  return handler_start && !handler_start->inherited();
+}
 
 absl::Status AgentImpl::Register(std::string_view name, Handler handler,
                                  const HandlerOptions& options) {

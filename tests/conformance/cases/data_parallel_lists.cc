@@ -49,6 +49,11 @@ absl::Status ReplicateConstants(const Player& player) {
   TANDEM_RETURN_IF_ERROR(parallel.Join());
   EXPECT_THAT(IntsIn(row), ElementsAre(10, 11));
 
+  // If the ranks made equally many steps, Join gives them rank 0's.
+  Overwrite(row, BytesIn(player.Counting(2, first)));
+  TANDEM_RETURN_IF_ERROR(parallel.Join());
+  EXPECT_THAT(IntsIn(row), ElementsAre(0, 1));
+
   // Buffers that have changed can be made equal again.
   Overwrite(row, BytesIn(player.Counting(2, first + 5)));
   TANDEM_RETURN_IF_ERROR(parallel.BroadcastBuffers());
