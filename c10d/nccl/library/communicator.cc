@@ -149,15 +149,14 @@ void Communicator::StartShutdown(bool orderly) {
         promise.Set();
       });
   if (!thread.ok()) return handle_.ShutDown(orderly);
-  shutdown_thread_ = *std::move(thread);
+  // The process may exit before anything could join the thread.
+  thread->detach();
 }
 
 void Communicator::AwaitShutdown() {
-  if (!shutdown_thread_.joinable()) return;
-  if (shutdown_done_.value_or(Future<>()).WaitFor(2 * kShutdownTimeout)) {
-    return shutdown_thread_.join();
-  }
-  shutdown_thread_.detach();
+  // Wait only once, or the destructor would wait again for a stuck shutdown.
+  if (!shutdown_done_) return;
+  std::exchange(*shutdown_done_, Future<>()).WaitFor(2 * kShutdownTimeout);
 }
 
 absl::StatusOr<bool> Communicator::Handle::Poll() const {

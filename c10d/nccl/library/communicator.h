@@ -7,7 +7,7 @@
 #include <nccl.h>
 
 #include <memory>
-#include <thread>
+#include <optional>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
@@ -125,7 +125,6 @@ class Communicator {
   Handle handle_;
   // Set by StartShutdown. The shutdown thread completes it.
   std::optional<Future<>> shutdown_done_;
-  std::thread shutdown_thread_;
 };
 
 }  // namespace tandem::c10d::nccl
