@@ -104,12 +104,11 @@ TEST(ReplayTest, RecordedTraceReplaysToTheSameFigures) {
             allocator.stats().peak_reserved_bytes);
 }
 
-// Each floor is one percentage point below the efficiency that a model of
-// PyTorch's expandable segments reaches on that trace.
+// The floors are the figures in docs/reference/performance.md, rounded down.
 TEST(ReplayTest, SampleTracesAreEfficientAndFitATightLimit) {
-  for (const auto& [name, floor] : {std::pair("train-varlen", 0.961),
-                                    {"train-recompute", 0.892},
-                                    {"decode", 0.970}}) {
+  for (const auto& [name, floor] : {std::pair("train-varlen", 0.979),
+                                    {"train-recompute", 0.969},
+                                    {"decode", 0.983}}) {
     SCOPED_TRACE(name);
     ASSERT_OK_AND_ASSIGN(const ParsedTrace trace,
                          ParseTrace(ReadFile(absl::StrFormat(
@@ -135,6 +134,37 @@ TEST(ReplayTest, SegmentsStrandWhatPagesReturn) {
   EXPECT_EQ(
       Replay(trace, std::nullopt, /*segments=*/true)->stats.peak_reserved_bytes,
       128 << 20);
+}
+
+// Returns the row that allocates `mib` MiB as block `id`.
+std::string AllocRow(char id, size_t mib) {
+  return absl::StrFormat("alloc,%c,%d\n", id, mib << 20);
+}
+
+// Block b keeps the hole that a leaves from growing, so c cannot use it. Block
+// d then fits that hole exactly, but must take the memory that c has freed.
+TEST(ReplayTest, LargeHoleIsReturnedAtANewPeakAndThenAvoided) {
+  ASSERT_OK_AND_ASSIGN(
+      const ParsedTrace trace,
+      ParseTrace("op,id,bytes\n" + AllocRow('a', 100) + AllocRow('b', 2) +
+                 "free,a\n" + AllocRow('c', 200) + "free,c\n" +
+                 AllocRow('d', 100)));
+  ASSERT_OK_AND_ASSIGN(const ReplayResult result, Replay(trace, std::nullopt));
+  EXPECT_EQ(result.stats.peak_reserved_bytes, 202 << 20);
+  EXPECT_EQ(result.stats.backing_calls, 4);  // Three commits and one release.
+}
+
+// Every step leaves a large hole just before its peak.
+TEST(ReplayTest, RepeatedStepsStopCallingTheBacking) {
+  const auto calls_after = [](int steps) {
+    std::string csv = "op,id,bytes\n";
+    for (int step = 0; step < steps; ++step) {
+      csv += AllocRow('a', 100) + AllocRow('b', 2) + "free,a\n" +
+             AllocRow('c', 200) + "free,b\nfree,c\n";
+    }
+    return Replay(ParseTrace(csv).value(), std::nullopt)->stats.backing_calls;
+  };
+  EXPECT_EQ(calls_after(200), calls_after(20));
 }
 
 TEST(PlotTest, TitleStaysTextAndPeaksSurvive) {
