@@ -53,3 +53,15 @@ tandem_test(
         "//tests/harness:command",
     ],
 )
+
+# Converts snapshots in PyTorch's format, and replays the result.
+# buildifier: disable=native-sh-test
+sh_test(
+    name = "snapshot_to_csv_test",
+    size = "small",
+    srcs = ["snapshot_to_csv_test.py"],
+    data = [
+        "snapshot_to_csv.py",
+        ":replay",
+    ],
+)

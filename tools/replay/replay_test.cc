@@ -81,6 +81,7 @@ TEST(TraceReaderTest, NamesTheLineOfARealFault) {
         << size;
   }
   EXPECT_THAT(ParseTrace("alloc,1,8\nop,id,bytes\n"), invalid("no header"));
+  EXPECT_THAT(ParseTrace("\x80\x04}."), invalid("snapshot_to_csv.py"));
   EXPECT_THAT(ParseTrace("op,id,bytes,BYTES\n"),
               invalid("^line 1: two columns"));
 }

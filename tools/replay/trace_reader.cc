@@ -191,6 +191,13 @@ absl::StatusOr<ParsedTrace> ParseRows(CsvReader& reader,
 }  // namespace
 
 absl::StatusOr<ParsedTrace> ParseTrace(std::string content) {
+  // A pickle starts with the byte 0x80 and the number of its protocol.
+  if (content.size() >= 2 && content[0] == '\x80' && content[1] >= 2 &&
+      content[1] <= 5) {
+    return InvalidArgument(
+        "this is a pickle, not CSV; convert a PyTorch snapshot with "
+        "tools/replay/snapshot_to_csv.py");
+  }
   // Title lines may precede the header, and the separator is unknown. So try
   // each separator on the first lines, until one of them parses as the header.
   constexpr size_t kMaxHeaderLine = 100;
