@@ -27,6 +27,7 @@ void* DropBlockInUse(const Allocator& allocator, size_t bytes,
 
 TEST_P(MemoryKindTest, StreamRecordedOnAViewProtectsTheWholeBlock) {
   const CachingAllocator allocator = NewAllocator();
+  WarmUp(allocator, {2 * kMiB}, stream_);
   Stall stall(other_);
   void* const dropped = DropBlockInUse(allocator, 2 * kMiB, stream_, other_);
   ASSERT_OK_AND_ASSIGN(const Storage block,
@@ -40,11 +41,12 @@ TEST_P(MemoryKindTest, StreamRecordedOnAViewProtectsTheWholeBlock) {
 
 TEST_P(MemoryKindTest, BlockMovesFromItsOwnStalledStreamToAnother) {
   const CachingAllocator allocator = NewAllocator();
+  const Stream third = device_.NewStream().value();
+  WarmUp(allocator, {2 * kMiB, kMiB / 2}, stream_);
   Stall stall(stream_);
   void* const dropped = DropBlockInUse(allocator, 2 * kMiB, stream_, stream_);
   // Split the freed block between two streams. Both parts must wait for the
   // pending write, or it would overwrite their values.
-  const Stream third = device_.NewStream().value();
   const Storage low = allocator.Allocate(kMiB + 4096, other_).value();
   const Storage high = allocator.Allocate(kMiB / 2, third).value();
   EXPECT_EQ(low.data(), dropped);
@@ -57,7 +59,9 @@ TEST_P(MemoryKindTest, BlockMovesFromItsOwnStalledStreamToAnother) {
 }
 
 TEST_P(MemoryKindTest, NewOwnerDoesNotWaitWhileOtherMemoryIsAtHand) {
+  if (HasOneHardwareQueue()) GTEST_SKIP() << kNeedsSeveralQueues;
   const CachingAllocator allocator = NewAllocator();
+  WarmUp(allocator, {1024}, stream_);
   const Stall stall(other_);
   void* const dropped = DropBlockInUse(allocator, 1024, stream_, other_);
   const Storage block = allocator.Allocate(1024, stream_).value();
@@ -68,6 +72,7 @@ TEST_P(MemoryKindTest, NewOwnerDoesNotWaitWhileOtherMemoryIsAtHand) {
 TEST_P(MemoryKindTest, OnlyBlockThatFitsStillWaitsOnAnotherStream) {
   const CachingAllocator allocator = NewAllocator({.limit_bytes = 8 * kMiB});
   const Storage held = allocator.Allocate(4 * kMiB, stream_).value();
+  WarmUp(allocator, {4 * kMiB}, stream_);
   const Stall stall(other_);
   DropBlockInUse(allocator, 4 * kMiB, stream_, other_);
   EXPECT_OK(allocator.Allocate(4 * kMiB, stream_));
@@ -78,11 +83,11 @@ TEST_P(MemoryKindTest, OnlyBlockThatFitsStillWaitsOnAnotherStream) {
 // after the freed one, so it cannot simply be extended.
 TEST_P(MemoryKindTest, RequestWaitsForMemoryThatMustBeReturnedFirst) {
   const CachingAllocator allocator = NewAllocator({.limit_bytes = 12 * kMiB});
-  Stall stall(other_);
   std::optional<Storage> first = allocator.Allocate(4 * kMiB, other_).value();
   const Storage separator = allocator.Allocate(2 * kMiB, stream_).value();
   const Storage second_separator =
       allocator.Allocate(2 * kMiB, stream_).value();
+  Stall stall(other_);
   Fill(*first, 1, other_);
   first.reset();
   ThreadPool thread(1);
@@ -97,7 +102,7 @@ TEST_P(MemoryKindTest, RequestWaitsForMemoryThatMustBeReturnedFirst) {
 // all of it: a large request still has to fit the limit.
 TEST_P(MemoryKindTest, SmallBlocksCutFromAHugeOneLeaveRoomAtTheLimit) {
   const CachingAllocator allocator = NewAllocator({.limit_bytes = 64 * kMiB});
-  ASSERT_OK(allocator.Allocate(64 * kMiB, stream_));
+  WarmUp(allocator, {64 * kMiB}, stream_);
   std::vector<Storage> small;
   std::vector<Storage> temporary;
   for (int i = 0; i < 7; ++i) {
@@ -138,6 +143,7 @@ TEST_P(MemoryKindTest, SmallStepWorksAfterALargeOneRanOut) {
 TEST_P(MemoryKindTest, PeakDoesNotDependOnHowFarAheadTheHostRuns) {
   const auto peak_after = [&](int operations) {
     const CachingAllocator allocator = NewAllocator();
+    WarmUp(allocator, {kMiB / 2}, stream_);
     Stall stall(other_);
     for (int i = 0; i < operations; ++i) {
       const Storage input = allocator.Allocate(kMiB / 2, stream_).value();
@@ -176,8 +182,11 @@ TEST_P(MemoryKindTest, TwoLibrariesShareByLimitTrimAndPressure) {
 }
 
 TEST_P(MemoryKindTest, MemoryOutlivesTheAllocatorWhileAStreamUsesIt) {
+  std::optional<CachingAllocator> allocator = NewAllocator();
+  WarmUp(*allocator, {kMiB}, stream_);
   Stall stall(other_);
-  DropBlockInUse(NewAllocator(), kMiB, stream_, other_);
+  DropBlockInUse(*allocator, kMiB, stream_, other_);
+  allocator.reset();
   stall.End();
   EXPECT_OK(other_.Synchronize());
 }

@@ -203,6 +203,7 @@ TEST_F(SharingTest, ImportedBlockIsHeldUntilARecordedStreamPasses) {
 // The exported block reuses memory on which its previous owner still has a
 // write pending. An importer knows nothing of that, so the offer must wait.
 TEST_F(SharingTest, OfferWaitsForTheBlocksLastOwner) {
+  WarmUp(allocator_, {kBytes}, other_);
   Stall stall(other_);
   Fill(allocator_.Allocate(kBytes, other_).value(), 1, other_);
   const Storage block = allocator_.Allocate(kBytes, stream_).value();

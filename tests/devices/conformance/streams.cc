@@ -46,6 +46,7 @@ TEST_F(DeviceTest, HostFunctionCannotWaitForItsOwnStream) {
 }
 
 TEST_F(DeviceTest, StalledStreamHoldsUpNoOther) {
+  if (HasOneHardwareQueue()) GTEST_SKIP() << kNeedsSeveralQueues;
   const Stall stall(stream_);
   EXPECT_OK(other_.Enqueue([] {}).Wait());
 }
@@ -95,7 +96,10 @@ TEST_F(DeviceTest, CallbackMayWaitForLaterWorkOfItsStream) {
 }
 
 TEST_F(DeviceTest, CopiesThroughPinnedMemoryDoNotBlockTheHost) {
-  const auto pinned = NewAllocator({.memory = MemoryKind::kPinned});
+  // The limit holds two blocks, so a third could only reuse one of them.
+  const auto pinned = NewAllocator({.limit_bytes = 8 * kMiB,
+                                    .memory = MemoryKind::kPinned,
+                                    .reclaim_timeout = kMoment});
   const auto allocator = NewAllocator();
   const Tensor on_device =
       BytesOf(allocator.Allocate(3 * kMiB, stream_).value());
@@ -106,10 +110,10 @@ TEST_F(DeviceTest, CopiesThroughPinnedMemoryDoNotBlockTheHost) {
   Stall stall(stream_);
   on_device.CopyFrom(source, stream_);
   const Future<> copied = back.CopyFrom(on_device, stream_);
-  // The copy has yet to read the source, so its memory must not be reused for
-  // the block that is filled with 8.
+  // The copy has yet to read the source, so its memory must not be reused.
   source = Tensor();
-  Fill(pinned.Allocate(3 * kMiB).value(), 8, Stream());
+  EXPECT_THAT(pinned.Allocate(3 * kMiB),
+              FailsWith(StatusCode::kResourceExhausted, "3145728 pending"));
   EXPECT_FALSE(copied.IsReady());
   stall.End();
   ASSERT_OK(copied.Wait());

@@ -1,6 +1,8 @@
 #include "tandem/tests/devices/conformance/suite.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <string_view>
 
 #include "absl/time/clock.h"
 
@@ -20,6 +22,22 @@ Stall::Stall(const Stream& stream) {
 void Stall::End() {
   ended_.Set();
   if (watchdog_.joinable()) watchdog_.join();
+}
+
+void WarmUp(const Allocator& allocator, const std::vector<size_t>& sizes,
+            const Stream& stream) {
+  std::vector<Storage> blocks;
+  blocks.reserve(sizes.size());
+  for (const size_t bytes : sizes) {
+    blocks.push_back(allocator.Allocate(bytes, stream).value());
+  }
+  blocks.clear();
+  EXPECT_OK(stream.Synchronize());
+}
+
+bool HasOneHardwareQueue() {
+  const char* queues = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+  return queues != nullptr && std::string_view(queues) == "1" && IsRealGpu();
 }
 
 std::vector<int> ValuesIn(const Storage& block, const Stream& stream) {

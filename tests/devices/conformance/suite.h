@@ -45,6 +45,10 @@ size_t MappedBytesAt(const void* data);
 // Blocks all later work on a stream until End is called or the Stall is
 // destroyed. If the test waits for that stream by mistake, a watchdog thread
 // fails it and releases the stream after 20 seconds, so that it does not hang.
+//
+// A GPU's driver may wait for the whole device when it maps, pins or frees
+// memory, or loads a kernel. So a case must do none of those during a stall:
+// see WarmUp.
 class Stall {
  public:
   explicit Stall(const Stream& stream);
@@ -57,6 +61,18 @@ class Stall {
   Promise<> ended_;
   std::jthread watchdog_;
 };
+
+// Makes `allocator` cache enough memory for blocks of `sizes` at once, so that
+// allocating them during a stall makes no call to the backing.
+void WarmUp(const Allocator& allocator, const std::vector<size_t>& sizes,
+            const Stream& stream);
+
+// Returns whether this is a real GPU whose streams all share one hardware
+// queue, so that a stalled stream holds up every other. A case that needs the
+// opposite skips, with kNeedsSeveralQueues as its reason.
+bool HasOneHardwareQueue();
+inline constexpr char kNeedsSeveralQueues[] =
+    "with CUDA_DEVICE_MAX_CONNECTIONS=1, a stalled stream holds up all others";
 
 // Reads `block` on `stream`, and returns one value for each run of equal bytes.
 // A block that is filled with 7 gives {7}.

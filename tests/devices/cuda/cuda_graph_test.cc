@@ -156,6 +156,7 @@ TEST_F(GraphTest, OtherStreamsGoOnDuringACapture) {
 }
 
 TEST_F(GraphTest, OrdinaryBlockFreedDuringACaptureIsWithheldUntilItEnds) {
+  WarmUp(allocator_, {2 * kMiB, 2 * kMiB}, stream_);
   Stall stall(stream_);
   std::optional<Storage> block = Filled(1);
   const void* const address = block->data();
@@ -165,8 +166,8 @@ TEST_F(GraphTest, OrdinaryBlockFreedDuringACaptureIsWithheldUntilItEnds) {
     allocated_during_capture = allocator_.Allocate(2 * kMiB, other_).value();
     EXPECT_NE(allocated_during_capture.data(), address);
     EXPECT_FALSE(other_.IsCapturing());
+    stall.End();  // Instantiating the graph may allocate.
   });
-  stall.End();
   EXPECT_TRUE(Eventually([&] {
     return allocator_.Allocate(2 * kMiB, other_)->data() == address;
   }));
