@@ -21,7 +21,9 @@ tandem_binary(
         ":bench",
         "//c10d/nccl",
         "//core",
+        "//core/cuda",
         "@com_google_absl//absl/flags:flag",
+        "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/strings",
     ],
 )
