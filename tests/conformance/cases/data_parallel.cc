@@ -4,6 +4,7 @@
 
 #include "tandem/autograd/ddp/data_parallel.h"
 
+#include <cstdlib>
 #include <stdexcept>
 #include <tuple>
 
@@ -556,6 +557,12 @@ absl::StatusOr<Numbers> WriteAheadOfTheBucketsStream(const Player& player) {
   const Tensor parameter =
       Tensor::Empty({1}, DType::kFloat32, player.allocator).value();
   TANDEM_ASSIGN_OR_RETURN(const Stream stream, player.device.NewStream());
+  // Mapping memory or loading a kernel may wait for the whole device. A first
+  // reducer does both before the stall, and its page has room for the second.
+  TANDEM_ASSIGN_OR_RETURN(const auto first,
+                          Reducer::Create(player.group, {parameter}));
+  TANDEM_RETURN_IF_ERROR(
+      kernels::Combine(first->view(0, stream), {}, 0, stream));
   Promise<> stall;
   if (!stream.is_cpu()) stall.future().WaitOn(parameter.storage().stream());
   TANDEM_ASSIGN_OR_RETURN(const auto reducer,
@@ -571,6 +578,12 @@ absl::StatusOr<Numbers> WriteAheadOfTheBucketsStream(const Player& player) {
 }
 
 TEST_P(BackendTest, AViewIsReadyOnTheStreamThatAsksForIt) {
+  const char* queues = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+  if (backend_.name == "Nccl" && queues != nullptr &&
+      std::string(queues) == "1") {
+    GTEST_SKIP() << "with CUDA_DEVICE_MAX_CONNECTIONS=1, the stalled stream "
+                    "holds up the collectives that create the reducer";
+  }
   EXPECT_THAT(Play<WriteAheadOfTheBucketsStream>(2),
               Each(IsOkAndHolds(ElementsAre(7))));
 }
