@@ -64,6 +64,15 @@ genrule(
     ]),
 )
 
+# Unpacks the bundle as the folder tandem-gpu at the top of the checkout, which git ignores.
+# buildifier: disable=native-sh-binary
+sh_binary(
+    name = "unpack",
+    testonly = True,
+    srcs = ["unpack.sh"],
+    data = [":bundle"],
+)
+
 # buildifier: disable=native-sh-test
 sh_test(
     name = "bundle_test",
@@ -71,6 +80,8 @@ sh_test(
     timeout = "moderate",
     srcs = ["bundle_test.sh"],
     data = [
+        "fake_program",
+        "unpack.sh",
         ":allocator_benchmark_on_double",
         ":bundle",
         "//tests/cuda_double:libcuda.so.1",
