@@ -112,7 +112,7 @@ Future<> Scheduler::Submit(Ref<Work> work) {
                      std::memory_order_relaxed);
   issued_.store(issued + 1, std::memory_order_relaxed);
 
-  work->Start(issued);
+  work->Start(issued, stream_);
   if (!stream_.is_cpu()) backend_->Expect(work->call().operation);
   Queue& queue = is_collective ? queues_[0] : transfer_queue();
   work->previous = std::exchange(queue.newest, work.get());

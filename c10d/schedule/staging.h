@@ -88,6 +88,9 @@ class Buffers {
   // Keeps `storage` alive until Clear.
   void KeepAlive(const Storage& storage) { storages_.push_back(storage); }
 
+  // Returns whether no tensor is packed.
+  bool AreAllInPlace() const { return copies_.empty(); }
+
   // Starts to copy the tensors that the operation reads into their packed
   // bytes. It is called when the operation's turn comes and not at its issue,
   // when earlier operations may still be writing the tensors.

@@ -32,15 +32,18 @@ void Work::Release() {
   EnterStage(Stage::kDone, Event());
 }
 
-void Work::Start(uint64_t number) {
+void Work::Start(uint64_t number, const Stream& stream) {
   Reset();
   number_ = number;
   issued_ticks_ = 0;
   stage_ = Stage::kWaiting;
   event_has_callback_ = awaits_backend_ = backend_is_done_ = false;
+  is_direct_ = stream.is_cpu() && call_.buffers.AreAllInPlace() &&
+               call_.ready.IsReady() && !call_.ready.HasFailed();
 }
 
-absl::StatusOr<bool> Work::Step(Backend& backend, const Stream& stream) {
+absl::StatusOr<bool> Work::StepThroughStages(Backend& backend,
+                                             const Stream& stream) {
   const Stage before = stage_;
   if (stage_ == Stage::kWaiting) {
     if (!PollEventOrOrderStream(stream)) return StopAtEvent(before);

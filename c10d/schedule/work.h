@@ -9,6 +9,7 @@
 #include "tandem/c10d/flight_record.h"
 #include "tandem/c10d/schedule/request.h"
 #include "tandem/core/future.h"
+#include "tandem/core/status.h"
 
 namespace tandem::c10d {
 
@@ -49,7 +50,8 @@ class Work final : public internal::ValueState<void> {
   PreparedCall& call() { return call_; }
 
   // Makes the future pending and enters kWaiting. See number() for `number`.
-  void Start(uint64_t number);
+  // `stream` is the backend's stream.
+  void Start(uint64_t number, const Stream& stream);
 
   // Releases the call's buffers and its awaited event, and enters kDone. It
   // does not make the future final.
@@ -73,7 +75,19 @@ class Work final : public internal::ValueState<void> {
   // Goes through as many stages as it can without waiting, and returns whether
   // anything moved. It stops at kRunning if one call to Backend::Advance does
   // not complete that stage. `stream` is the backend's stream.
-  absl::StatusOr<bool> Step(Backend& backend, const Stream& stream);
+  absl::StatusOr<bool> Step(Backend& backend, const Stream& stream) {
+    if (!is_direct_) return StepThroughStages(backend, stream);
+    const bool begins = stage_ == Stage::kWaiting;
+    if (begins) {
+      stage_ = Stage::kRunning;
+      backend.Begin(call_.operation);
+    }
+    TANDEM_ASSIGN_OR_RETURN(const Progress progress,
+                            backend.Advance(call_.operation));
+    awaits_backend_ = progress != Progress::kDone;
+    if (!awaits_backend_) stage_ = Stage::kDone;
+    return begins || progress == Progress::kMoved || !awaits_backend_;
+  }
 
   // Notes when the issuing call returned, as a reading of TickClock::Now.
   void set_issued_ticks(int64_t ticks) { issued_ticks_ = ticks; }
@@ -110,6 +124,10 @@ class Work final : public internal::ValueState<void> {
   // Wakes the helper thread, since a future with a callback may get no waiter.
   void OnCallbackAdded() override;
 
+  // Implements Step for a Work that is not direct.
+  absl::StatusOr<bool> StepThroughStages(Backend& backend,
+                                         const Stream& stream);
+
   // Enters `stage`, with a new event to wait for.
   void EnterStage(Stage stage, Event awaited_event);
 
@@ -139,6 +157,9 @@ class Work final : public internal::ValueState<void> {
   // Whether NotifyWhenEventIsReady has been called for the awaited event.
   bool event_has_callback_ = false;
   bool awaits_backend_ = false;
+  // Whether the Work has a host backend, and no event or copy to wait for, so
+  // that kRunning is its only stage. Most small operations are direct.
+  bool is_direct_ = false;
   bool backend_is_done_ = false;  // Whether Advance has returned kDone.
 };
 
