@@ -176,8 +176,8 @@ Cache::Block* Cache::TakeAfterWaiting(Request& request) {
     // goes on.
     const bool is_last_try = for_graphs_ || deadline.Expired();
     if (Block* block = TakeCached(request)) return block;
-    // A failed attempt to grow may take all of a device's memory for a moment,
-    // so make one only if something has changed, or as the last try.
+    // A failed attempt to grow is slow, and empties the cache, so make one only
+    // if something has changed, or as the last try.
     if (changed || is_last_try) {
       if (Block* block = TakeByGrowing(request)) return block;
     }

@@ -30,7 +30,9 @@ struct PhysicalMemory {
     const int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
     data = static_cast<std::byte*>(
         mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, fd, 0));
-    if (context != nullptr) context->used_bytes += bytes;
+    if (context == nullptr) return;
+    context->used_bytes += bytes;
+    context->peak_bytes = std::max(context->peak_bytes, context->used_bytes);
   }
   PhysicalMemory(const PhysicalMemory&) = delete;
   PhysicalMemory& operator=(const PhysicalMemory&) = delete;
@@ -69,6 +71,8 @@ struct MemoryState {
   std::map<CUmemGenericAllocationHandle, std::shared_ptr<PhysicalMemory>>
       handles;
   CUmemGenericAllocationHandle last_handle = 0;
+  // See TandemDoubleReportAllMemoryFree.
+  bool reports_all_free = false;
 };
 
 // Returns the one MemoryState, which the simulator's mutex guards.
@@ -219,9 +223,24 @@ extern "C" {
 CUresult cuMemGetInfo(size_t* free_bytes, size_t* total_bytes) {
   const ApiCall call;
   TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
-  *free_bytes = kMemoryBytes - call.context()->used_bytes;
+  *free_bytes = kMemoryBytes;
+  if (!State().reports_all_free) *free_bytes -= call.context()->used_bytes;
   *total_bytes = kMemoryBytes;
   return CUDA_SUCCESS;
+}
+
+// For tests: sets whether cuMemGetInfo ignores the memory that is in use, as if
+// another process took that memory just after each call.
+void TandemDoubleReportAllMemoryFree(bool enabled) {
+  const ApiCall call;
+  State().reports_all_free = enabled;
+}
+
+// For tests: returns the most memory that the current context has had in use
+// since the previous call.
+size_t TandemDoubleTakePeakBytes() {
+  const ApiCall call;
+  return std::exchange(call.context()->peak_bytes, call.context()->used_bytes);
 }
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {

@@ -105,6 +105,8 @@ struct CUctx_st {
   // The error of the first work that failed, which every later call returns.
   CUresult fault = CUDA_SUCCESS;
   size_t used_bytes = 0;
+  // The greatest `used_bytes` since TandemDoubleTakePeakBytes was last called.
+  size_t peak_bytes = 0;
   CUstream_st legacy;
 };
 

@@ -35,6 +35,7 @@ tandem_test_library(
         "cuda/cuda_graph_test.cc",
         "cuda/cuda_test.cc",
         "cuda/cuda_test.h",
+        "cuda/driver_cost_test.cc",
         "cuda/poller_test.cc",
     ],
     visibility = ["//tests/gpu:__pkg__"],

@@ -33,6 +33,7 @@
   X(cuMemFree)                      \
   X(cuMemFreeHost)                  \
   X(cuMemGetAllocationGranularity)  \
+  X(cuMemGetInfo)                   \
   X(cuMemHostAlloc)                 \
   X(cuMemHostGetDevicePointer)      \
   X(cuMemImportFromShareableHandle) \

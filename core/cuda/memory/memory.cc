@@ -24,6 +24,30 @@ CUmemAllocationProp PageProperties(const Context& context, bool shareable) {
   return properties;
 }
 
+bool HasAttribute(const Context& context, CUdevice_attribute attribute) {
+  int value = 0;
+  context.Call(&Driver::cuDeviceGetAttribute, &value, attribute,
+               context.device());
+  return value != 0;
+}
+
+// Fails if the driver says that the GPU has less than `bytes` free. Success
+// promises nothing, since another process may take the memory at any time.
+absl::Status CheckFreeMemory(const Context& context, size_t bytes) {
+  size_t free_bytes = 0;
+  size_t total_bytes = 0;
+  const CUresult result =
+      context.Call(&Driver::cuMemGetInfo, &free_bytes, &total_bytes);
+  // An integrated GPU shares the host's memory, and may get more than is free.
+  if (result != CUDA_SUCCESS || bytes <= free_bytes ||
+      HasAttribute(context, CU_DEVICE_ATTRIBUTE_INTEGRATED)) {
+    return absl::OkStatus();
+  }
+  return ResourceExhausted(
+      "%s has %d bytes free, and %d are needed (CUDA_ERROR_OUT_OF_MEMORY)",
+      context.name(), free_bytes, bytes);
+}
+
 // Maps pages into one range of addresses on demand, with CUDA's virtual memory
 // management. Each page is an allocation of its own, since the driver can
 // release or share only a whole allocation.
@@ -38,6 +62,11 @@ class VirtualBacking final : public PagedBacking {
   }
 
   absl::Status Commit(size_t offset, size_t bytes) override {
+    // Ask first. Otherwise a request that cannot fit would take all the free
+    // memory, a page at a time, and starve other users of the GPU meanwhile.
+    if (bytes > range_->page_size()) {
+      TANDEM_RETURN_IF_ERROR(CheckFreeMemory(context_, bytes));
+    }
     const CUmemAllocationProp properties = PageProperties(context_, shareable_);
     return range_->Map(offset, bytes, [&](size_t /*offset*/, PageHandle& page) {
       return TANDEM_CUDA_CALL(context_, cuMemCreate, &page, range_->page_size(),
@@ -159,16 +188,9 @@ class GpuMemory final : public internal::DeviceMemory {
   }
 
  private:
-  bool HasAttribute(CUdevice_attribute attribute) const {
-    int value = 0;
-    context_.Call(&Driver::cuDeviceGetAttribute, &value, attribute,
-                  context_.device());
-    return value != 0;
-  }
-
   bool HasVirtualMemory() const {
     return HasAttribute(
-        CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+        context_, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
   }
 
   // Reserves addresses for at least `bytes`, in pages of the smallest size that
@@ -178,6 +200,7 @@ class GpuMemory final : public internal::DeviceMemory {
     if (shareable &&
         !(HasVirtualMemory() &&
           HasAttribute(
+              context_,
               CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED))) {
       return Unimplemented(
           "%s cannot share memory: it lacks virtual memory management with "

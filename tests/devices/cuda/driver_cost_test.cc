@@ -1,0 +1,56 @@
+// Tests what Tandem asks of the driver. The cases read the counters of the CUDA
+// double, so they are skipped on a GPU.
+
+#include "tests/devices/cuda/cuda_test.h"
+
+namespace tandem::test {
+namespace {
+
+using absl::StatusCode;
+using allocator::CachingAllocator;
+
+// Calls a function that only the CUDA double has.
+template <typename Result, typename... Args>
+Result CallDouble(const char* name, Args... arguments) {
+  return reinterpret_cast<Result (*)(Args...)>(FindInDriver(name))(
+      arguments...);
+}
+
+class DriverCostTest : public CudaTest {
+ protected:
+  void SetUp() override {
+    if (IsRealGpu()) GTEST_SKIP() << "needs the double";
+  }
+
+  // Returns the most memory that has been in use since the previous call.
+  static size_t TakePeakBytes() {
+    return CallDouble<size_t>("TandemDoubleTakePeakBytes");
+  }
+};
+
+// In these two cases, the sizes leave room for memory that earlier cases are
+// still releasing.
+TEST_F(DriverCostTest, RequestThatCannotFitTakesNoMemory) {
+  const Storage held = NewAllocator().Allocate(128 * kMiB, stream_).value();
+  const CachingAllocator allocator = NewAllocator();
+  TakePeakBytes();
+  EXPECT_THAT(allocator.Allocate(400 * kMiB, stream_),
+              FailsWith(StatusCode::kResourceExhausted,
+                        "cuda:0 has [0-9]+ bytes free, and 419430400 are"));
+  EXPECT_LT(TakePeakBytes(), 512 * kMiB);
+}
+
+TEST_F(DriverCostTest, RequestFailsCleanlyIfTheFreeMemoryIsTakenMeanwhile) {
+  const Storage held = NewAllocator().Allocate(128 * kMiB, stream_).value();
+  const CachingAllocator allocator = NewAllocator();
+  CallDouble<void>("TandemDoubleReportAllMemoryFree", true);
+  EXPECT_THAT(allocator.Allocate(400 * kMiB, stream_),
+              FailsWith(StatusCode::kResourceExhausted,
+                        "cuMemCreate failed with CUDA_ERROR_OUT_OF_MEMORY"));
+  CallDouble<void>("TandemDoubleReportAllMemoryFree", false);
+  EXPECT_EQ(allocator.stats().reserved_bytes, 0);
+  EXPECT_OK(NewAllocator().Allocate(64 * kMiB, stream_));
+}
+
+}  // namespace
+}  // namespace tandem::test
