@@ -183,7 +183,6 @@ BackendFactory NcclBackend(int device, NetworkOptions network) {
                             allocator::CachingAllocator::Create(*gpu));
     TANDEM_ASSIGN_OR_RETURN(const Storage barrier_buffer,
                             allocator.Allocate(1, stream));
-    TANDEM_RETURN_IF_ERROR(nccl::IntegerAverage::LoadKernel(barrier_buffer));
     TANDEM_ASSIGN_OR_RETURN(const std::string address,
                             ChooseAddress(context, network));
     TANDEM_ASSIGN_OR_RETURN(auto detector,

@@ -22,7 +22,8 @@ absl::StatusOr<int> DeviceCount();
 
 // Returns the GPU with the ordinal `index`, whose default stream is
 // cudaStreamLegacy. Like the context behind it, there is one Device for each
-// GPU, and it lasts until the process exits.
+// GPU, and it lasts until the process exits. The first call for a GPU loads
+// Tandem's kernel, which may wait for the work that is queued on that GPU.
 absl::StatusOr<Device> OpenDevice(int index);
 
 // Wraps a CUDA stream of your own on `device`. Handles, blocks and unfinished

@@ -4,6 +4,7 @@
 // describes the double.
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <string_view>
 #include <type_traits>
@@ -107,6 +108,9 @@ Work MakeCombineWork(const CombineParams& params) {
 extern "C" {
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  if (std::getenv("CUDA_DISABLE_PTX_JIT") != nullptr) {
+    return CUDA_ERROR_JIT_COMPILATION_DISABLED;
+  }
   // A module is just a pointer to its PTX text.
   *module = static_cast<CUmodule>(const_cast<void*>(image));
   return ApiCall().CheckContext();
@@ -123,6 +127,18 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module,
   return ApiCall().CheckContext();
 }
 
+CUresult cuFuncLoad(CUfunction function) {
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
+  call.context()->kernel_loaded |= function != nullptr;
+  return CUDA_SUCCESS;
+}
+
+// For tests: returns whether tandem_combine is fully loaded on GPU 0.
+bool TandemDoubleKernelIsLoaded() {
+  return ApiCall().simulator.contexts[0].kernel_loaded;
+}
+
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x,
                         unsigned /*grid_y*/, unsigned /*grid_z*/,
                         unsigned block_x, unsigned /*block_y*/,
@@ -133,6 +149,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x,
   if (grid_x == 0 || block_x == 0 || block_x > 1024) {
     return CUDA_ERROR_INVALID_VALUE;
   }
+  call.context()->kernel_loaded |= function != nullptr;
   return call.Enqueue(
       call.Resolve(stream),
       function == nullptr

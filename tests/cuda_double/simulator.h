@@ -8,6 +8,7 @@
 // - All host functions share one thread, and none runs after a fault.
 // - Freeing memory waits for all queued work, and a copy with pageable memory
 //   waits for its stream.
+// - A kernel is not fully loaded until cuFuncLoad or its first launch.
 // - The host cannot touch device memory.
 // - A graph runs its newest ready node first.
 // - GPU 1 has no virtual memory management.
@@ -107,6 +108,8 @@ struct CUctx_st {
   size_t used_bytes = 0;
   // The greatest `used_bytes` since TandemDoubleTakePeakBytes was last called.
   size_t peak_bytes = 0;
+  // Whether tandem_combine is fully loaded, by cuFuncLoad or by a launch.
+  bool kernel_loaded = false;
   CUstream_st legacy;
 };
 

@@ -43,6 +43,7 @@ tandem_test_library(
         ":conformance",
         "//core/cuda",
         "//core/cuda:internals",
+        "//core/kernels",
     ],
 )
 

@@ -9,24 +9,6 @@
 namespace tandem::c10d::nccl {
 namespace {
 
-using ::tandem::internal::CombineParams;
-
-// Queues the kernel that averages the `num_rows` rows in `rows` into
-// `averages`, on the stream for which `rows` was allocated.
-absl::Status QueueAverageKernel(DType dtype, const Storage& rows, int num_rows,
-                                Bytes averages) {
-  if (averages.empty()) return absl::OkStatus();
-  const auto type = static_cast<CombineParams::Type>(dtype);
-  const auto count = static_cast<int64_t>(averages.size() / SizeOf(dtype));
-  return rows.stream().impl()->Combine(
-      {.out = {.data = averages.data(), .type = type, .strides = {1}},
-       .terms = {{.data = rows.data(), .type = type}},
-       .ndim = 1,
-       .shape = {count},
-       .count = count,
-       .averaged_rows = num_rows});
-}
-
 // Divides the tensor of an allreduce or reduce into a share for each rank, and
 // returns the offset in bytes at which each share ends.
 std::vector<size_t> ShareEnds(const Operation& operation) {
@@ -48,11 +30,6 @@ bool IntegerAverage::IsNeededFor(const Operation& operation) {
   return signature.op() == ReduceOp::kAverage &&
          !IsFloatingPoint(signature.dtype()) && operation.ranks > 1 &&
          !operation.input.empty();
-}
-
-absl::Status IntegerAverage::LoadKernel(const Storage& buffer) {
-  return QueueAverageKernel(DType::kUInt8, buffer, 1,
-                            {static_cast<std::byte*>(buffer.data()), 1});
 }
 
 absl::StatusOr<IntegerAverage> IntegerAverage::Create(
@@ -93,8 +70,17 @@ absl::StatusOr<IntegerAverage> IntegerAverage::Create(
 
 absl::Status IntegerAverage::AverageRows() {
   has_averaged_rows_ = true;
-  return QueueAverageKernel(distribute_.signature.dtype(), rows_,
-                            distribute_.ranks, averages_);
+  if (averages_.empty()) return absl::OkStatus();
+  const DType dtype = distribute_.signature.dtype();
+  const auto type = static_cast<tandem::internal::CombineParams::Type>(dtype);
+  const auto count = static_cast<int64_t>(averages_.size() / SizeOf(dtype));
+  return rows_.stream().impl()->Combine(
+      {.out = {.data = averages_.data(), .type = type, .strides = {1}},
+       .terms = {{.data = rows_.data(), .type = type}},
+       .ndim = 1,
+       .shape = {count},
+       .count = count,
+       .averaged_rows = distribute_.ranks});
 }
 
 }  // namespace tandem::c10d::nccl

@@ -27,10 +27,6 @@ class IntegerAverage {
   // ranks.
   static bool IsNeededFor(const Operation& operation);
 
-  // Runs the kernel once, over the byte in `buffer`. Loading a kernel may wait
-  // for the whole GPU, so it must not happen while NCCL waits for a peer.
-  static absl::Status LoadKernel(const Storage& buffer);
-
   // Plans `operation`, and takes the buffer from `allocator` for `stream`.
   static absl::StatusOr<IntegerAverage> Create(const Operation& operation,
                                                const Allocator& allocator,

@@ -26,6 +26,9 @@ absl::StatusOr<std::unique_ptr<Context>> Context::Open(const Driver& driver,
   // Later on, nobody could be told that a thread was refused.
   TANDEM_RETURN_IF_ERROR(context->callbacks_.StartFirstThread());
   TANDEM_RETURN_IF_ERROR(context->poller().StartThread());
+  // Loading may wait for the whole GPU. Later on that could deadlock, since a
+  // stream may then be waiting for a peer or for this thread.
+  context->combine_kernel_ = context->LoadCombineKernel();
   return context;
 }
 
@@ -55,20 +58,22 @@ uint64_t Context::CaptureIdOf(CUstream stream) const {
   return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? id + 1 : kBlockedByCapture;
 }
 
-// No lock is taken, so two threads may both load the kernel. One copy then lies
-// unused.
-absl::StatusOr<CUfunction> Context::CombineKernel() {
+absl::StatusOr<CUfunction> Context::LoadCombineKernel() const {
   static constexpr char kPtx[] =
 #include "core/cuda/combine.ptx.inc"
       ;
-  CUfunction kernel = combine_kernel_.load();
-  if (kernel != nullptr) return kernel;
   CUmodule module = nullptr;
+  CUfunction kernel = nullptr;
   TANDEM_RETURN_IF_ERROR(
       TANDEM_CUDA_CALL(*this, cuModuleLoadData, &module, &kPtx[0]));
   TANDEM_RETURN_IF_ERROR(TANDEM_CUDA_CALL(*this, cuModuleGetFunction, &kernel,
                                           module, "tandem_combine"));
-  combine_kernel_.store(kernel);
+  // The driver may otherwise put off part of the loading until the first
+  // launch.
+  if (driver_.load_function != nullptr) {
+    TANDEM_RETURN_IF_ERROR(
+        Check(Call(&Driver::load_function, kernel), "cuFuncLoad"));
+  }
   return kernel;
 }
 

@@ -3,7 +3,6 @@
 #ifndef TANDEM_CORE_CUDA_DRIVER_CONTEXT_H_
 #define TANDEM_CORE_CUDA_DRIVER_CONTEXT_H_
 
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -54,7 +53,9 @@ struct WaitFlag {
 // Thread-safe.
 class Context {
  public:
-  // Retains the primary context of the GPU with the ordinal `index`.
+  // Retains the primary context of the GPU with the ordinal `index`, and loads
+  // the kernel, which may wait for the GPU. Succeeds even if the kernel cannot
+  // be loaded.
   static absl::StatusOr<std::unique_ptr<Context>> Open(const Driver& driver,
                                                        int index);
 
@@ -116,9 +117,9 @@ class Context {
   // driver, so any thread may.
   void SetFlag(const WaitFlag& flag);
 
-  // Returns the kernel of core/device/combine_kernel.h. The first call loads
-  // it, which may wait for the GPU.
-  absl::StatusOr<CUfunction> CombineKernel();
+  // Returns the kernel of core/device/combine_kernel.h, or the error that Open
+  // met in loading it.
+  absl::StatusOr<CUfunction> CombineKernel() const { return combine_kernel_; }
 
   // Keeps `object` alive until the process exits, for something that the driver
   // may still point to.
@@ -139,13 +140,16 @@ class Context {
   // Returns the error for a failed call, with this GPU's name in its message.
   absl::Status Error(CUresult result, const char* call) const;
 
+  // Has the driver compile the kernel's PTX, and load the result onto the GPU.
+  absl::StatusOr<CUfunction> LoadCombineKernel() const;
+
   const Driver& driver_;
   const int index_;
   const CUdevice device_;
   CUctx_st* const handle_;
   ThreadPool callbacks_{kMaxCallbackThreads};
   Poller poller_;
-  std::atomic<CUfunction> combine_kernel_ = nullptr;
+  absl::StatusOr<CUfunction> combine_kernel_;  // Set only by Open.
 
   ForkSafeMutex mutex_;  // Never held during a call to the driver.
   std::vector<CUevent> spare_events_ ABSL_GUARDED_BY(mutex_);

@@ -36,6 +36,7 @@ absl::StatusOr<Driver> LoadAndInitialize() {
   if (missing != nullptr) {
     return Unavailable("the NVIDIA driver is too old: it lacks %s", missing);
   }
+  find(driver.load_function, TANDEM_CUDA_SYMBOL(cuFuncLoad));
 
   CUresult result = driver.cuInit(0);
   if (result == CUDA_SUCCESS) {

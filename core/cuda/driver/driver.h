@@ -85,6 +85,10 @@ struct Driver {
   TANDEM_CUDA_FUNCTIONS(TANDEM_DECLARE)
 #undef TANDEM_DECLARE
 
+  // Null in a driver from before CUDA 12.4, which is too old for Tandem's
+  // kernel but serves for everything else.
+  decltype(&::cuFuncLoad) load_function = nullptr;
+
   int device_count = 0;
   ForkStamp stamp;  // The process that initialised the driver.
 };

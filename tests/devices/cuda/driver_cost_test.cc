@@ -1,6 +1,7 @@
 // Tests what Tandem asks of the driver. The cases read the counters of the CUDA
 // double, so they are skipped on a GPU.
 
+#include "tandem/core/kernels/combine.h"
 #include "tests/devices/cuda/cuda_test.h"
 
 namespace tandem::test {
@@ -50,6 +51,34 @@ TEST_F(DriverCostTest, RequestFailsCleanlyIfTheFreeMemoryIsTakenMeanwhile) {
   CallDouble<void>("TandemDoubleReportAllMemoryFree", false);
   EXPECT_EQ(allocator.stats().reserved_bytes, 0);
   EXPECT_OK(NewAllocator().Allocate(64 * kMiB, stream_));
+}
+
+TEST_F(DriverCostTest, OpeningAGpuLoadsTheKernel) {
+  // This needs a new process, in which no kernel has been launched.
+  const auto open_gpu = +[](const Rank& /*rank*/) -> absl::StatusOr<bool> {
+    TANDEM_RETURN_IF_ERROR(cuda::OpenDevice(0).status());
+    return CallDouble<bool>("TandemDoubleKernelIsLoaded");
+  };
+  EXPECT_THAT(RunRanks(1, open_gpu)[0], IsOkAndHolds(true));
+}
+
+// Expects a GPU to open and to fill a tensor, and returns the result of running
+// the kernel on that tensor.
+absl::Status FillAndCombine(const Rank& /*rank*/) {
+  const Device device = OpenTestDevice();
+  const Stream stream = device.default_stream();
+  const Tensor zeros = Tensor::Zeros({8}, DType::kFloat32,
+                                     CachingAllocator::Create(device).value())
+                           .value();
+  EXPECT_OK(stream.Synchronize());
+  return kernels::Combine(zeros, {{2, zeros}}, 1, stream);
+}
+
+TEST_F(DriverCostTest, KernelThatCannotBeCompiledFailsOnlyItsUses) {
+  RanksOptions options(1);
+  options.environment = {{"CUDA_DISABLE_PTX_JIT", "1"}};
+  EXPECT_THAT(RunRanks(options, FillAndCombine)[0],
+              FailsWith(StatusCode::kInternal, "cuModuleLoadData .*223"));
 }
 
 }  // namespace
