@@ -99,8 +99,10 @@ absl::StatusOr<Stream> WrapStream(const Device& device, CUstream stream,
 }
 
 CUstream NativeStream(const Stream& stream) {
-  const auto* gpu_stream = dynamic_cast<const GpuStream*>(stream.impl());
-  return gpu_stream == nullptr ? nullptr : gpu_stream->handle();
+  auto* gpu_stream = dynamic_cast<GpuStream*>(stream.impl());
+  if (gpu_stream == nullptr) return nullptr;
+  gpu_stream->AllowCapture();
+  return gpu_stream->handle();
 }
 
 }  // namespace tandem::cuda

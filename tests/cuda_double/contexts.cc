@@ -114,6 +114,10 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
 // function, so tests also look this symbol up to tell the double from a GPU.
 size_t TandemDoubleEventsCreated() { return ApiCall().simulator.events.size(); }
 
+// For tests: returns how many calls this thread has made to the driver, apart
+// from those that need none of the simulator's state.
+size_t TandemDoubleCallsOfThisThread() { return ThisThread().calls; }
+
 }  // extern "C"
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
 

@@ -95,6 +95,7 @@ void AbortOnMisuse(const char* rule) {
 }
 
 ApiCall::ApiCall() : lock_(simulator.mutex) {
+  ++ThisThread().calls;
   if (ThisThread().in_host_function) {
     AbortOnMisuse("a host function may make no CUDA call");
   }

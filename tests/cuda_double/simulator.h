@@ -164,6 +164,7 @@ struct ThreadState {
   std::vector<CUcontext> contexts;
   CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
   bool in_host_function = false;
+  size_t calls = 0;  // How many ApiCall objects the thread has made.
 };
 ThreadState& ThisThread();
 

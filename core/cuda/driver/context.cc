@@ -46,8 +46,9 @@ absl::Status Context::Error(CUresult result, const char* call) const {
 uint64_t Context::CaptureIdOf(CUstream stream) const {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   cuuint64_t id = 0;
-  const CUresult result = Call(&Driver::cuStreamGetCaptureInfo, stream, &status,
-                               &id, nullptr, nullptr, nullptr, nullptr);
+  const CUresult result =
+      CallCaptureSafe(&Driver::cuStreamGetCaptureInfo, stream, &status, &id,
+                      nullptr, nullptr, nullptr, nullptr);
   if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return kBlockedByCapture;
   // The next call on the stream reports any other error.
   if (result != CUDA_SUCCESS || status == CU_STREAM_CAPTURE_STATUS_NONE) {

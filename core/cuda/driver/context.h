@@ -72,9 +72,7 @@ class Context {
   // fork. There this makes none, and returns CUDA_ERROR_NOT_PERMITTED.
   template <typename F, typename... Args>
   CUresult Call(F Driver::* function, Args... arguments) const {
-    if (HostFunctionScope::active() || driver_.stamp.inherited()) {
-      return CUDA_ERROR_NOT_PERMITTED;
-    }
+    if (!MayCallDriver()) return CUDA_ERROR_NOT_PERMITTED;
     if (const CUresult pushed = driver_.cuCtxPushCurrent(handle_);
         pushed != CUDA_SUCCESS) {
       return pushed;
@@ -85,6 +83,23 @@ class Context {
     driver_.cuThreadExchangeStreamCaptureMode(&mode);
     CUcontext popped = nullptr;
     driver_.cuCtxPopCurrent(&popped);
+    return result;
+  }
+
+  // Does as Call with fewer calls to the driver, for a function that CUDA
+  // allows in every capture mode, such as cuEventRecord.
+  template <typename F, typename... Args>
+  CUresult CallCaptureSafe(F Driver::* function, Args... arguments) const {
+    if (!MayCallDriver()) return CUDA_ERROR_NOT_PERMITTED;
+    CUcontext current = nullptr;
+    driver_.cuCtxGetCurrent(&current);
+    if (current == handle_) return (driver_.*function)(arguments...);
+    if (const CUresult pushed = driver_.cuCtxPushCurrent(handle_);
+        pushed != CUDA_SUCCESS) {
+      return pushed;
+    }
+    const CUresult result = (driver_.*function)(arguments...);
+    driver_.cuCtxPopCurrent(&current);
     return result;
   }
 
@@ -136,6 +151,10 @@ class Context {
 
   Context(const Driver& driver, int index, CUdevice device, CUcontext handle)
       : driver_(driver), index_(index), device_(device), handle_(handle) {}
+
+  bool MayCallDriver() const {
+    return !HostFunctionScope::active() && !driver_.stamp.inherited();
+  }
 
   // Returns the error for a failed call, with this GPU's name in its message.
   absl::Status Error(CUresult result, const char* call) const;

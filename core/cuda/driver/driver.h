@@ -11,6 +11,7 @@
 
 // Applies the macro X to every function of the driver that Tandem calls.
 #define TANDEM_CUDA_FUNCTIONS(X)    \
+  X(cuCtxGetCurrent)                \
   X(cuCtxPopCurrent)                \
   X(cuCtxPushCurrent)               \
   X(cuDeviceGet)                    \

@@ -8,13 +8,13 @@
 
 namespace tandem::cuda {
 
-Event EventState::Record(Context& context, CUstream stream,
-                         internal::StreamImpl& stream_owner, bool always_poll) {
-  auto state = Ref<EventState>::Adopt(new EventState(context, stream));
+Event EventState::Record(GpuStream& stream, bool always_poll) {
+  auto state =
+      Ref<EventState>::Adopt(new EventState(stream.context(), stream.handle()));
   std::optional<absl::Status> failure;
   {
     const MutexLock lock(state->mutex_);
-    state->stream_owner_ = Ref<internal::StreamImpl>::Share(&stream_owner);
+    state->stream_owner_ = Ref<GpuStream>::Share(&stream);
     if (!HostFunctionScope::active()) failure = state->TryToRecord();
   }
   if (failure) return Event(*std::move(failure));
@@ -57,7 +57,7 @@ std::optional<absl::Status> EventState::QueryOutcome() {
 }
 
 std::optional<absl::Status> EventState::TryToRecord() {
-  const uint64_t capture_id = context_.CaptureIdOf(stream_);
+  const uint64_t capture_id = stream_owner_->CaptureId();
   // During a capture the event is recorded only once, for the streams of that
   // capture to wait for, and not at all if the stream is blocked.
   if (capture_id != 0 &&
@@ -72,7 +72,9 @@ std::optional<absl::Status> EventState::TryToRecord() {
     event_ = event.value_or(nullptr);
   }
   if (status.ok()) {
-    status = TANDEM_CUDA_CALL(context_, cuEventRecord, event_, stream_);
+    status = context_.Check(
+        context_.CallCaptureSafe(&Driver::cuEventRecord, event_, stream_),
+        "cuEventRecord");
   }
   if (!status.ok()) {
     // The error makes the future final, which promises that the work no longer
@@ -83,12 +85,11 @@ std::optional<absl::Status> EventState::TryToRecord() {
   capture_id_ = capture_id;
   // Check again: another thread may have begun a capture meanwhile, and
   // querying an event of that capture would invalidate it.
-  needs_recording_ = capture_id != 0 || context_.CaptureIdOf(stream_) != 0;
+  needs_recording_ = capture_id != 0 || stream_owner_->CaptureId() != 0;
   return std::nullopt;
 }
 
-bool EventState::MakeStreamWait(Context& context, CUstream stream,
-                                uint64_t capture_id) {
+bool EventState::MakeStreamWait(GpuStream& stream, uint64_t capture_id) {
   const MutexLock lock(mutex_);
   if (IsFinal()) return true;
   if (needs_recording_ && TryToRecord()) return false;
@@ -101,12 +102,13 @@ bool EventState::MakeStreamWait(Context& context, CUstream stream,
     // Work of another capture is not running, so there is nothing to wait for.
     if (capture_id != 0 && capture_id != capture_id_) return true;
     // By waiting, `stream` joins the event's capture, unless that has ended.
-    if (context_.CaptureIdOf(stream_) != capture_id_) return false;
+    if (stream_owner_->CaptureId() != capture_id_) return false;
+    stream.AllowCapture();
   } else if (capture_id != 0) {
     return false;  // A graph cannot wait for work outside it.
   }
-  return context.Call(&Driver::cuStreamWaitEvent, stream, event_, 0) ==
-         CUDA_SUCCESS;
+  return stream.context().Call(&Driver::cuStreamWaitEvent, stream.handle(),
+                               event_, 0) == CUDA_SUCCESS;
 }
 
 void EventState::Drive(Deadline deadline) {

@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "tandem/core/cuda/driver/context.h"
+#include "tandem/core/cuda/stream/stream.h"
 #include "tandem/core/device.h"
 #include "tandem/core/threading/mutex.h"
 
@@ -33,18 +34,16 @@ namespace tandem::cuda {
 class EventState final : public internal::ValueState<void> {
  public:
   // Returns an event for the end of the work queued on `stream`. The event
-  // holds a reference to `stream_owner`, which keeps `stream` valid, until it
-  // is final. With `always_poll`, the Poller watches it even if nobody asks
-  // about it.
-  static Event Record(Context& context, CUstream stream,
-                      internal::StreamImpl& stream_owner, bool always_poll);
+  // holds a reference to `stream` until it is final. With `always_poll`, the
+  // Poller watches it even if nobody asks about it.
+  static Event Record(GpuStream& stream, bool always_poll);
 
   void Poll() override;
 
-  // Makes `stream`, which belongs to `context`, wait for this event on the GPU.
-  // `capture_id` is the CaptureIdOf `stream`. Returns true if the wait was
-  // queued or none is needed, and false if the caller must wait in another way.
-  bool MakeStreamWait(Context& context, CUstream stream, uint64_t capture_id);
+  // Makes `stream` wait for this event on the GPU. `capture_id` is the
+  // CaptureId of `stream`. Returns true if the wait was queued or none is
+  // needed, and false if the caller must wait in another way.
+  bool MakeStreamWait(GpuStream& stream, uint64_t capture_id);
 
  private:
   EventState(Context& context, CUstream stream)
@@ -71,7 +70,7 @@ class EventState final : public internal::ValueState<void> {
   Mutex mutex_;
   CUevent event_ ABSL_GUARDED_BY(mutex_) = nullptr;
   // Keeps `stream_` valid until the future is final.
-  Ref<internal::StreamImpl> stream_owner_ ABSL_GUARDED_BY(mutex_);
+  Ref<GpuStream> stream_owner_ ABSL_GUARDED_BY(mutex_);
   // Whether the event has yet to be recorded outside any capture.
   bool needs_recording_ ABSL_GUARDED_BY(mutex_) = true;
   // The capture in which the event was recorded; see the table above.

@@ -132,7 +132,7 @@ Event GpuStream::Record() {
   // An event keeps its stream alive until a poll finds it final. The owner of a
   // wrapped stream may be waiting for `on_release_`, so such events are always
   // polled.
-  return EventState::Record(context_, handle_, *this,
+  return EventState::Record(*this,
                             /*always_poll=*/on_release_ != nullptr);
 }
 
@@ -143,11 +143,10 @@ void GpuStream::Wait(Ref<internal::FutureState> state) {
   }
   // Prefer a CUDA event, then a flag that the host sets, and last a wait on
   // this thread.
-  const uint64_t capture_id = context_.CaptureIdOf(handle_);
+  const uint64_t capture_id = CaptureId();
   internal::FutureState& awaited = *state;
   if (auto* event = dynamic_cast<EventState*>(&awaited);
-      event != nullptr &&
-      event->MakeStreamWait(context_, handle_, capture_id)) {
+      event != nullptr && event->MakeStreamWait(*this, capture_id)) {
     return;
   }
   if (capture_id == 0 && WaitOnFlag(awaited)) return;

@@ -1,6 +1,7 @@
 #ifndef TANDEM_CORE_CUDA_STREAM_STREAM_H_
 #define TANDEM_CORE_CUDA_STREAM_STREAM_H_
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -28,9 +29,22 @@ class GpuStream final : public internal::StreamImpl {
       : context_(context),
         handle_(handle),
         owned_(owned),
+        may_capture_(!owned),
         on_release_(std::move(on_release)) {}
 
+  Context& context() const { return context_; }
+
+  // Returns the CUDA stream. Call AllowCapture before it leaves this library.
   CUstream handle() const { return handle_; }
+
+  // Notes that the stream may be in a graph capture at any time from now on.
+  void AllowCapture() { may_capture_.store(true); }
+
+  // Returns Context::CaptureIdOf this stream. Makes no call to the driver if
+  // the stream cannot be capturing.
+  uint64_t CaptureId() const {
+    return may_capture_.load() ? context_.CaptureIdOf(handle_) : 0;
+  }
 
   Future<> Enqueue(HostFunction function) override;
   Future<> Copy(void* to, const void* from, size_t bytes) override;
@@ -42,7 +56,7 @@ class GpuStream final : public internal::StreamImpl {
   Event Record() override;
   void Wait(Ref<internal::FutureState> state) override;
   absl::Status Synchronize() override;
-  bool IsCapturing() override { return context_.CaptureIdOf(handle_) != 0; }
+  bool IsCapturing() override { return CaptureId() != 0; }
 
  private:
   struct HostCall;
@@ -66,6 +80,9 @@ class GpuStream final : public internal::StreamImpl {
   Context& context_;
   CUstream_st* const handle_;
   const bool owned_;
+  // False while no other code has the handle and the stream has never joined a
+  // capture, since nothing can then make it capture.
+  std::atomic<bool> may_capture_;
   Task on_release_;
   ForkSafeMutex mutex_;
   // The first error of queued work since the last Synchronize.

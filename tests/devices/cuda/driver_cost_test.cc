@@ -81,5 +81,34 @@ TEST_F(DriverCostTest, KernelThatCannotBeCompiledFailsOnlyItsUses) {
               FailsWith(StatusCode::kInternal, "cuModuleLoadData .*223"));
 }
 
+TEST_F(DriverCostTest, CachedAllocationAndFreeMakeFewCalls) {
+  const CachingAllocator allocator = NewAllocator();
+  const auto count_calls = [&](const Stream& stream) {
+    EXPECT_OK(allocator.Allocate(512, stream));  // Warms the cache.
+    const auto before = CallDouble<size_t>("TandemDoubleCallsOfThisThread");
+    EXPECT_OK(allocator.Allocate(512, stream));
+    return CallDouble<size_t>("TandemDoubleCallsOfThisThread") - before;
+  };
+  // The free records an event, after one call to check the thread's context.
+  EXPECT_EQ(count_calls(stream_), 2);
+  // A stream that others can reach also needs four checks for a capture.
+  cuda::NativeStream(stream_);
+  EXPECT_EQ(count_calls(stream_), 10);
+  EXPECT_EQ(count_calls(device_.default_stream()), 10);
+}
+
+TEST_F(DriverCostTest, StreamThatOnlyTandemHasIsSeenToJoinACapture) {
+  CUstream origin = cuda::NativeStream(stream_);
+  ASSERT_CU(cuStreamBeginCapture, origin, CU_STREAM_CAPTURE_MODE_GLOBAL);
+  EXPECT_FALSE(other_.IsCapturing());
+  stream_.Record().WaitOn(other_);
+  EXPECT_TRUE(other_.IsCapturing());
+  other_.Record().WaitOn(stream_);
+  CUgraph graph = nullptr;
+  ASSERT_CU(cuStreamEndCapture, origin, &graph);
+  EXPECT_CU(cuGraphDestroy, graph);
+  EXPECT_FALSE(other_.IsCapturing());
+}
+
 }  // namespace
 }  // namespace tandem::test
