@@ -76,16 +76,26 @@ absl::Status ValidateLayout(const PagedBacking::Layout& layout,
 }
 
 // Returns how large a range of addresses to ask for, for an allocator that may
-// use `usable_bytes` of memory.
+// use `limit_bytes` of the `total_bytes` of memory that `device` has.
 //
 // Spare addresses let a request succeed when live blocks are scattered: it goes
 // to the end of the range, and unused pages are released from the middle. But a
 // process has address space for only so many allocators. So an allocator gets
-// 16 times its memory only if it `may_fill_up`, and twice if its limit is all
-// of the host's memory, which it should never come near.
-size_t AddressBytesFor(size_t usable_bytes, bool may_fill_up) {
+// 16 times its limit, except that:
+// - On a GPU it gets at most 4 times the GPU's memory. That is twice what the
+//   traces in tools/replay/traces need at their tightest limits.
+// - With all of the host's memory as its limit, which it should never come
+//   near, it gets twice that.
+size_t AddressBytesFor(const Device& device, size_t limit_bytes,
+                       size_t total_bytes) {
   constexpr size_t kMinAddresses = size_t{1} << 30;
-  return std::max(usable_bytes * (may_fill_up ? 16 : 2), kMinAddresses);
+  size_t bytes = 16 * std::min(limit_bytes, total_bytes);
+  if (!device.has_host_memory()) {
+    bytes = std::min(bytes, 4 * total_bytes);
+  } else if (limit_bytes >= total_bytes) {
+    bytes = 2 * total_bytes;
+  }
+  return std::max(bytes, kMinAddresses);
 }
 
 }  // namespace
@@ -105,9 +115,7 @@ absl::StatusOr<Options> CompleteOptions(const Device& device, Options options) {
   const bool reserves_range =
       !device.has_host_memory() || options.check_streams;
   const size_t address_bytes =
-      std::min(AddressBytesFor(std::min(*options.limit_bytes, total_bytes),
-                               *options.limit_bytes < total_bytes ||
-                                   !device.has_host_memory()),
+      std::min(AddressBytesFor(device, *options.limit_bytes, total_bytes),
                reserves_range ? AddressBudget() : HostAddressBudget());
   if (options.check_streams) {
     TANDEM_ASSIGN_OR_RETURN(options.backing, NewCheckedBacking(address_bytes));

@@ -110,5 +110,19 @@ TEST_F(DriverCostTest, StreamThatOnlyTandemHasIsSeenToJoinACapture) {
   EXPECT_FALSE(other_.IsCapturing());
 }
 
+TEST_F(DriverCostTest, AllocatorReservesAtMostFourTimesTheGpuInAddresses) {
+  const auto addresses_for = [&](size_t limit_bytes) {
+    const allocator::Options options =
+        allocator::internal::CompleteOptions(device_,
+                                             {.limit_bytes = limit_bytes})
+            .value();
+    return static_cast<PagedBacking&>(*options.backing).layout().capacity;
+  };
+  // The double's GPU has 512 MiB.
+  EXPECT_EQ(addresses_for(SIZE_MAX), 2048 * kMiB);
+  EXPECT_EQ(addresses_for(256 * kMiB), 2048 * kMiB);
+  EXPECT_EQ(addresses_for(100 * kMiB), 1600 * kMiB);
+}
+
 }  // namespace
 }  // namespace tandem::test
