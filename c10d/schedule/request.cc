@@ -348,23 +348,29 @@ absl::Status OrderAfter(const Stream& stream, PreparedCall& call) {
   return absl::OkStatus();
 }
 
-// The fast path of Prepare, for a valid broadcast, allreduce or reduce of one
-// CPU tensor that needs no packing and no stream. It avoids the loops and
-// Statuses of the full checks, which would take a third of a small allreduce's
-// time. Returns false, having changed nothing, for any other request.
+// The fast path of Prepare, for a barrier, or a valid broadcast, allreduce or
+// reduce of one CPU tensor that needs no packing, and no stream. It avoids the
+// loops and Statuses of the full checks, which would take a third of a small
+// allreduce's time. Returns false, having changed nothing, for any other
+// request.
 bool TryPrepareFast(const Request& request, const Staging& staging,
                     PreparedCall& call) {
   const absl::Span<const Tensor> tensors =
       request.input.empty() ? request.output : request.input;
-  if (request.kind > OpKind::kReduce || tensors.size() != 1 ||
-      request.stream != nullptr) {
+  if (request.kind > OpKind::kReduce || request.stream != nullptr ||
+      !staging.backend_stream().is_cpu()) {
     return false;
   }
+  Operation& operation = call.operation;
+  if (request.kind == OpKind::kBarrier) {
+    operation.signature = {.kind = OpKind::kBarrier};
+    operation.input = operation.output = {};
+    return true;
+  }
+  if (tensors.size() != 1) return false;
   const Tensor& tensor = tensors[0];
   const Storage& storage = tensor.storage();
-  Operation& operation = call.operation;
   if (!tensor.is_contiguous() || !storage.is_cpu() || storage.is_read_only() ||
-      !staging.backend_stream().is_cpu() ||
       !IsDefinedFor(request.op, tensor.dtype()) || request.root < 0 ||
       request.root >= operation.ranks) {
     return false;
