@@ -117,6 +117,11 @@ Handler MakeHandler(std::function<R(const Request&, Args...)> function) {
     } else {
       SendResult(call, std::apply(run, arguments));
     }
+    // A future may keep the call pending for long, so free the request's bytes.
+    // A user's codec may have kept views of them, which last until the answer.
+    if constexpr (BuiltIn<decltype(arguments)>) {
+      const Reader freed = std::move(call->arguments());
+    }
     return absl::OkStatus();
   };
 }

@@ -154,8 +154,8 @@ class AgentImpl::IncomingCallImpl final : public IncomingCall {
   // Needs no lock: Run, `on_stop_` and the destructor use it in that order.
   Credit credit_;
   Reader reader_;
-  // These two point into the message, which `reader_` owns until the handler
-  // returns.
+  // These two point into the message, which `reader_` owns at least until the
+  // handler returns.
   const std::string_view function_;
   const std::string_view signature_;
   std::atomic<bool> is_answered_ = false;
