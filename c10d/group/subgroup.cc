@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <array>
+#include <climits>
 #include <cstdint>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_join.h"
@@ -69,18 +71,16 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::FormSubgroup(
       options.timeout.value_or(rendezvous_options.timeout);
   rendezvous_options.regroup_timeout = regroup_timeout;
   // A rank may close this group while the new one forms, so only a death
-  // counts. The rendezvous asks about every rank in turn, so one answer from
-  // the backend serves for a few milliseconds.
-  const auto has_died =
-      [this, ranks, dead = std::vector<int>(),
-       valid_until = Deadline::After(absl::ZeroDuration())](int index) mutable {
-        if (valid_until.Expired()) {
-          const absl::Status peers = scheduler_->CheckPeers();
-          if (absl::IsUnavailable(peers)) dead = RanksAtFault(peers);
-          valid_until = Deadline::After(absl::Milliseconds(10));
-        }
-        return std::ranges::count(dead, ranks[index]) > 0;
-      };
+  // counts. The rendezvous asks about the ranks in ascending order, and one
+  // answer from the backend serves for each such pass.
+  const auto has_died = [this, ranks, dead = std::vector<int>(),
+                         last_index = INT_MAX](int index) mutable {
+    if (index <= std::exchange(last_index, index)) {
+      const absl::Status peers = scheduler_->CheckPeers();
+      if (absl::IsUnavailable(peers)) dead = RanksAtFault(peers);
+    }
+    return std::ranges::count(dead, ranks[index]) > 0;
+  };
   rendezvous_options.has_left = has_left ? std::move(has_left) : has_died;
   return Form(std::move(rendezvous_options),
               {options.backend ? options.backend : settings_.backend,
