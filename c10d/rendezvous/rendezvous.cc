@@ -304,13 +304,17 @@ absl::Status Rendezvous::AwaitOthersLeaving(
   if (!keys) return absl::OkStatus();
   if (!cause.ok() && complete_) keys->push_back(outcome);
 
-  // A rank that died will never leave.
+  // A rank that arrived and then died will never leave. It may have died after
+  // adding itself to the barrier's log, and before adding to its count.
   int64_t dead = 0;
+  int64_t logged = 0;
   if (!complete_ && absl::IsUnavailable(cause)) {
     const std::vector<int> blamed = RanksAtFault(cause);
+    const ValuesByRank log = attempt_->ReadArrivals(0).value_or(ValuesByRank());
+    logged = std::ssize(log);
     for (const int rank :
          vote_->ReadAbsentRanks().value_or(std::vector<int>())) {
-      dead += std::ranges::count(blamed, rank);
+      if (log.contains(rank)) dead += std::ranges::count(blamed, rank);
     }
   }
   // A rank that has gone ends the wait, but not at once: another may still be
@@ -320,7 +324,7 @@ absl::Status Rendezvous::AwaitOthersLeaving(
     // After a failed creation no key is deleted, so count the ranks instead.
     if (!complete_) {
       return store_->Add(attempt_->Key(kLeftKey), 0).value_or(0) + dead >=
-             attempt_->CountArrivals(0).value_or(0);
+             std::max(logged, attempt_->CountArrivals(0).value_or(0));
     }
     std::erase_if(*keys, is_deleted);
     if (cause.ok() && !check_peers().ok()) {

@@ -181,12 +181,16 @@ class JobBatch {
                                   -1)[scenario.victim]);
     ASSERT_GT(steps, 10);
     for (int step = stride / 2; step < steps; step += stride) {
-      if (jobs_.size() == max_jobs_) CheckOldest();
-      jobs_.push_back(
-          {scenario, step,
-           std::make_unique<Ranks<absl::StatusOr<int>>>(
-               JobOf(scenario), CreateAndLoseARank, scenario, step)});
+      Start(scenario, step);
     }
+  }
+
+  // Starts a job whose victim is lost at `step`.
+  void Start(const Scenario& scenario, int step) {
+    if (jobs_.size() == max_jobs_) CheckOldest();
+    jobs_.push_back({scenario, step,
+                     std::make_unique<Ranks<absl::StatusOr<int>>>(
+                         JobOf(scenario), CreateAndLoseARank, scenario, step)});
   }
 
  private:
@@ -257,6 +261,15 @@ void SweepScenarios(int signal, int stride) {
            {kRegroup, kOne, kRankZero, 0, signal},
            {kAgent, kTwo, kRankZero, 1, signal}}) {
     batch.Sweep(scenario, stride);
+  }
+}
+
+// The store's host must not close it while a survivor still needs the cause.
+TEST(LostRankTest, KilledAsItArrivesAtAHostedStore) {
+  JobBatch batch;
+  for (const int step : {0, 1, 0, 1, 0, 1}) {
+    batch.Start(
+        {Creation::kInit, Hosts::kTwo, StoreHost::kRankZero, 2, SIGKILL}, step);
   }
 }
 
