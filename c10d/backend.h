@@ -61,12 +61,12 @@ enum class Progress {
 // operations that send and receive. A device backend is given operations of
 // both kinds in one order, and each is begun once the previous one is kQueued.
 //
-// Threads. The front end calls the non-const methods other than doorbell()
-// under the group's lock, so they never overlap. They run on whichever thread
+// Threads. The front end may call the const methods, doorbell() and Interrupt
+// from any thread, so they may overlap any other call. It calls the others
+// under the group's lock, so those never overlap. They run on whichever thread
 // is advancing the group: one that issues, polls or waits for an operation, one
-// that aborts or closes the group, or the group's helper thread. They must not
-// call back into the group. The const methods and doorbell() may be called
-// without the lock, from any thread, and so may overlap any other call.
+// that aborts or closes the group, or the group's helper thread. No method may
+// call back into the group.
 //
 // No method may throw. Only BlameStragglers, Fail and Close may block, and only
 // for a bounded time.
@@ -100,6 +100,11 @@ class Backend {
   // the stream's order: the front end makes the stream wait for them before it
   // calls Begin. The default, the CPU's stream, makes this a host backend.
   virtual Stream stream() const { return {}; }
+
+  // Returns whether a device backend's operations can be captured in a CUDA
+  // graph. If so, it must queue one that is_captured() on its `capture_stream`,
+  // and not on stream(). The calls for it are the same as for any other.
+  virtual bool CanCapture() const { return false; }
 
   // Announces `operation` to a device backend early, so that the backend can
   // start to compare signatures with its peers. It is called while the user
@@ -188,6 +193,12 @@ class Backend {
   // afterwards.
   virtual void Fail(const absl::Status& cause) = 0;
 
+  // Is called without the lock, from any thread, when the user aborts a group
+  // that has work pending. Fail normally follows. The lock's holder may be
+  // blocked in a device's driver until the backend's queued work ends, so a
+  // device backend should make that work end. It must not block.
+  virtual void Interrupt(const absl::Status& /*cause*/) {}
+
   // Tells the peers that this rank will begin nothing more, so that they do not
   // take its exit for a death.
   //
@@ -215,6 +226,10 @@ class BackendContext {
   // Returns the time by which the group's creation must have ended. It bounds
   // every wait in the factory.
   virtual Deadline deadline() const = 0;
+
+  // Returns the timeout of the group's operations. The front end enforces it,
+  // so a backend needs it only to act while the front end is blocked.
+  virtual absl::Duration timeout() const { return absl::InfiniteDuration(); }
 
   // Gathers one `value` from every rank through the store, and returns them
   // all, indexed by rank. It blocks until every rank has called it, so all must

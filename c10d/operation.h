@@ -15,6 +15,7 @@
 #include "tandem/c10d/fault.h"  // IWYU pragma: export
 #include "tandem/c10d/member.h"
 #include "tandem/c10d/signature.h"  // IWYU pragma: export
+#include "tandem/core/device.h"
 
 namespace tandem::c10d {
 
@@ -75,6 +76,7 @@ struct Transfer {
 // reduction must give the same bits on every rank that gets the result.
 struct Operation {
   OpKind kind() const { return signature.kind; }
+  bool is_captured() const { return !capture_stream.is_cpu(); }
 
   // To returns the bytes that this rank sends to `peer`, which the backend must
   // only read. From returns the bytes that it receives from `peer`. Each is
@@ -118,6 +120,10 @@ struct Operation {
   // progress together: the backend may not wait for one before it starts the
   // next. The operation is done when all are.
   std::vector<Transfer> transfers;
+
+  // The caller's stream if that is capturing a graph, and otherwise the CPU's.
+  // See Backend::CanCapture.
+  Stream capture_stream;
 };
 
 }  // namespace tandem::c10d

@@ -61,9 +61,20 @@ class StreamImpl : public RefCounted {
 
   virtual Event Record() = 0;
 
+  // Does as Record, but may put off the recording until someone asks about the
+  // event, which then also covers the work that was queued meanwhile. Such an
+  // event is never part of a graph capture.
+  virtual Event RecordLazily() { return Record(); }
+
   // Holds back the work queued from now on until `state` is final. This
   // implements Future::WaitOn.
   virtual void Wait(Ref<FutureState> state) = 0;
+
+  // Implements TryWaitOn for an event that is pending.
+  virtual bool TryWait(Ref<FutureState> state) {
+    Wait(std::move(state));
+    return true;
+  }
 
   virtual absl::Status Synchronize() = 0;
   virtual bool IsCapturing() { return false; }
@@ -224,6 +235,23 @@ class Device {
  private:
   Ref<internal::DeviceImpl> impl_;
 };
+
+namespace internal {
+
+// Makes `stream` wait for `event` if its device can do that without the host,
+// and returns whether it could. It never blocks. The CPU can wait for nothing,
+// and a GPU only for an event that is already queued on a GPU.
+//
+// The library orders streams with this function or the next, and not with
+// Future::WaitOn, which may leave a GPU waiting for the host.
+bool TryWaitOn(const Event& event, const Stream& stream);
+
+// Makes the work queued on `consumer` from now on wait for the work queued on
+// `producer` so far, and returns the event at the end of that. Blocks until the
+// event if TryWaitOn fails.
+Event OrderStreams(const Stream& producer, const Stream& consumer);
+
+}  // namespace internal
 
 }  // namespace tandem
 

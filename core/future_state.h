@@ -64,10 +64,21 @@ class FutureState : public RefCounted {
   // Advances the work as far as it goes without waiting.
   virtual void Poll() {}
 
-  // Makes `stream` wait for this work on the device, without involving the
-  // host, and returns whether that was possible. Work that is queued on a
-  // device overrides this, since the device sees it end sooner than the host.
+  // Makes `stream` wait for this work on the device, and returns whether that
+  // was possible. It may block until the work has been queued there. Work that
+  // ends on a device overrides this, since the device sees it end sooner than
+  // the host.
   virtual bool OrderOnDevice(const Stream& /*stream*/) { return false; }
+
+  // Returns whether the result depends on work that the library drives: GPU
+  // work, a collective, a backward pass or a remote call. Such work may have to
+  // call a GPU's driver before it can end, so a GPU's stream must not be left
+  // waiting for the host to finalise this state. The driver does not see that
+  // wait, and could block those calls until the stream moves.
+  bool awaits_library() const { return awaits_library_; }
+
+  // Call it only before the state is shared with another thread.
+  void set_awaits_library(bool value) { awaits_library_ = value; }
 
  protected:
   // Advances the work on the thread that called Await, until the state is final
@@ -115,6 +126,7 @@ class FutureState : public RefCounted {
 
   std::atomic<uint32_t> flags_ = 0;
   const ForkStamp stamp_;
+  bool awaits_library_ = false;
   std::atomic<Callback*> callbacks_ = nullptr;  // Newest first.
   absl::Status status_;
 };

@@ -68,6 +68,14 @@ auto CallWithValue(F& function, const absl::StatusOr<T>& result) {
 // here.
 void OrderStreamAfter(const Stream& stream, const Ref<FutureState>& state);
 
+// Returns a pending state with FutureState::awaits_library set as given.
+template <typename T>
+Ref<ValueState<T>> NewState(bool awaits_library) {
+  Ref<ValueState<T>> state = MakeRef<ValueState<T>>();
+  state->set_awaits_library(awaits_library);
+  return state;
+}
+
 }  // namespace internal
 
 // The result of work that may still be going on: a T, or an error.
@@ -105,6 +113,10 @@ class Future {
     return Future(std::in_place, std::move(state));
   }
 
+  // Returns that state, for the library's own use. It is null in a Future<>
+  // that had succeeded from the start.
+  const Ref<internal::ValueState<T>>& state() const { return state_; }
+
   // Blocks until the future is final, and returns its result. The library's own
   // work always ends, since it has a deadline.
   Result<T> Wait() const {
@@ -135,7 +147,8 @@ class Future {
 
   // Makes the work queued on `stream` from now on wait until this future is
   // final, whether it succeeds or not. The CPU's stream has no queue, so with
-  // that stream this call blocks.
+  // that stream this call blocks. With a GPU's stream it blocks until the work
+  // has been queued on the GPU, or has ended: see docs/guides/devices.md.
   void WaitOn(const Stream& stream) const {
     if (state_) internal::OrderStreamAfter(stream, state_);
   }
@@ -149,7 +162,7 @@ class Future {
   template <typename F>
   auto OnReady(F callback) const {
     using Returned = std::invoke_result_t<F&, const Result<T>&>;
-    Promise<typename internal::Unwrap<Returned>::type> promise;
+    auto promise = NewDependent<typename internal::Unwrap<Returned>::type>();
     auto future = promise.future();
     WhenFinal([callback = std::move(callback),
                promise = std::move(promise)](const Result<T>& result) mutable {
@@ -164,7 +177,7 @@ class Future {
   template <typename F>
   auto Then(F callback) const {
     using Returned = decltype(internal::CallWithValue(callback, result()));
-    Promise<typename internal::Unwrap<Returned>::type> promise;
+    auto promise = NewDependent<typename internal::Unwrap<Returned>::type>();
     auto future = promise.future();
     WhenFinal([callback = std::move(callback),
                promise = std::move(promise)](const Result<T>& result) mutable {
@@ -208,6 +221,13 @@ class Future {
     }
   }
 
+  // Returns a promise for a result that depends on this future's.
+  template <typename U>
+  Promise<U> NewDependent() const {
+    return Promise<U>(
+        internal::NewState<U>(state_ && state_->awaits_library()));
+  }
+
   // Returns a copy of the result. Requires that the future is final.
   Result<T> result() const {
     if constexpr (std::is_void_v<T>) {
@@ -238,7 +258,7 @@ class Future {
   // it runs on `executor` and never directly on the calling thread.
   template <typename F>
   auto AttachOnExecutor(Executor& executor, F attach) const {
-    auto relay = std::make_shared<Promise<T>>();
+    auto relay = std::make_shared<Promise<T>>(NewDependent<T>());
     auto future = attach(relay->future());
     WhenFinal([&executor, relay = std::move(relay)](const Result<T>& result) {
       Task task = [relay, result] { relay->Set(result); };
@@ -260,8 +280,12 @@ class Future {
 template <typename T>
 class Promise {
  public:
-  Promise()
-      : future_(Future<T>::FromState(MakeRef<internal::ValueState<T>>())) {}
+  Promise() : Promise(MakeRef<internal::ValueState<T>>()) {}
+
+  // Makes a promise that finalises `state`, for the library's own use.
+  explicit Promise(Ref<internal::ValueState<T>> state)
+      : future_(Future<T>::FromState(std::move(state))) {}
+
   Promise(Promise&&) noexcept = default;
   Promise& operator=(Promise&& other) noexcept {
     const Promise replaced = std::move(*this);

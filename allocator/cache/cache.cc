@@ -37,6 +37,7 @@ Cache::Cache(const Device& device, const Options& options)
     : tandem::internal::AllocatorImpl(
           options.memory == MemoryKind::kPinned ? Device::Cpu() : device),
       calls_driver_(device.kind() == DeviceKind::kCuda),
+      default_stream_id_(device.default_stream().id()),
       max_request_bytes_(*options.limit_bytes),
       alignment_(*options.alignment),
       reclaim_timeout_(options.reclaim_timeout),
@@ -103,18 +104,40 @@ absl::StatusOr<Storage> Cache::Allocate(size_t bytes, const Stream& stream) {
   }
   // A graph uses its addresses each time it runs, long after the blocks have
   // been freed. So captured and ordinary work never share a cache.
-  if (stream.IsCapturing() != for_graphs_) {
-    return AllocateFromGraphPool(bytes, stream);
-  }
+  const bool is_capturing =
+      stream.id() != default_stream_id_ && stream.IsCapturing();
+  if (is_capturing != for_graphs_) return AllocateFromGraphPool(bytes, stream);
   if (checker_) TANDEM_RETURN_IF_ERROR(checker_->first_error());
   Request request = {bytes, stream.id()};
-  Block* block = TakeCached(request);
-  if (block == nullptr) {
-    TANDEM_ASSIGN_OR_RETURN(block, TakeByReclaiming(request));
-  }
-  for (const Event& event : request.waits) event.WaitOn(stream);
+  Block* block = nullptr;
+  do {
+    block = TakeCached(request);
+    if (block == nullptr) {
+      TANDEM_ASSIGN_OR_RETURN(block, TakeByReclaiming(request));
+    }
+  } while (!request.waits.empty() &&
+           !OrderOrWithhold(*block, std::exchange(request.waits, {}), stream));
   if (checker_) StreamChecker::MarkAllocated(block->data(), bytes);
   return block->MakeStorage(stream);
+}
+
+bool Cache::OrderOrWithhold(Block& block, const std::vector<Event>& waits,
+                            const Stream& stream) {
+  PendingUses uses;
+  for (const Event& event : waits) {
+    if (stream.is_cpu() || for_graphs_) {
+      event.WaitOn(stream);  // Blocks the host, if need be.
+    } else if (!tandem::internal::TryWaitOn(event, stream)) {
+      uses.push_back({/*stream_id=*/0, event, /*awaitable=*/false});
+    }
+  }
+  if (uses.empty()) return true;
+  // The order of `stream` now stands in for the block's other uses.
+  uses.push_back({stream.id(), stream.Record()});
+  const SpinLockHolder holder(lock_);
+  Recycle(block);  // The caller's handle keeps the cache alive.
+  arena_.Free(block.range, stream.id(), std::move(uses));
+  return false;
 }
 
 absl::StatusOr<Storage> Cache::AllocateFromGraphPool(size_t bytes,
@@ -189,6 +212,8 @@ Cache::Block* Cache::TakeAfterWaiting(Request& request) {
 }
 
 absl::StatusOr<Cache::Block*> Cache::TakeByReclaiming(Request& request) {
+  // Growing may trim, which keeps the memory whose events are pending.
+  if (calls_driver_) AwaitLazyEvents();
   if (Block* block = TakeByGrowing(request)) return block;
   // Wait before calling the callback, since waiting costs the program nothing
   // that it had cached.
@@ -246,8 +271,15 @@ void Cache::Block::Destroy() {
 
 PendingUses Cache::Block::RecordPendingUses() {
   PendingUses uses;
+  // A block that only its own stream has used is usually taken by that stream
+  // again, which needs no event. So the recording can wait.
+  const bool is_lazy =
+      !HasRecordedUses() && !cache_.for_graphs_ && !cache_.checker_;
   ConsumeUses([&](const Stream& user) {
     if (range == nullptr) return;
+    if (is_lazy) {
+      return uses.push_back({user.id(), user.impl()->RecordLazily()});
+    }
     // Captured work cannot wait for ordinary work, nor the reverse.
     uses.push_back({user.id(), user.Record(),
                     /*awaitable=*/user.IsCapturing() == cache_.for_graphs_});
@@ -276,9 +308,22 @@ void Cache::Trim() {
   if (HostFunctionScope::active()) {
     return RunUserCode([self = Ref<Cache>::Share(this)] { self->Trim(); });
   }
+  if (calls_driver_) AwaitLazyEvents();
   const MutexLock backing_lock(backing_mutex_);
   const SpinLockHolder holder(lock_);
   arena_.Trim(0);
+}
+
+void Cache::AwaitLazyEvents() {
+  constexpr absl::Duration kMaxWait = absl::Microseconds(200);
+  std::vector<Event> pending;
+  {
+    const SpinLockHolder holder(lock_);
+    pending = arena_.PendingEvents();
+  }
+  std::erase_if(pending, std::mem_fn(&Event::IsReady));
+  const Deadline deadline = Deadline::After(kMaxWait);
+  for (const Event& event : pending) event.WaitFor(deadline.Remaining());
 }
 
 absl::Status Cache::CheckStreams() {

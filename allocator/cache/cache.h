@@ -161,6 +161,17 @@ class Cache final : public tandem::internal::AllocatorImpl {
   // the request still does not fit.
   absl::StatusOr<Block*> TakeByReclaiming(Request& request);
 
+  // Makes `stream` wait for `waits`, the earlier uses of a new `block`, and
+  // returns true. A GPU cannot wait for a host stream, nor for a lazy event of
+  // a stream that is now capturing. In that case this frees the block, which is
+  // withheld until those uses have finished, and returns false.
+  bool OrderOrWithhold(Block& block, const std::vector<Event>& waits,
+                       const Stream& stream) ABSL_LOCKS_EXCLUDED(lock_);
+
+  // Has the lazy events of freed blocks recorded, and waits for a moment. Even
+  // an idle stream takes some microseconds to pass a new event.
+  void AwaitLazyEvents() ABSL_LOCKS_EXCLUDED(lock_);
+
   // Returns a live Block that owns `range`, and counts and traces the
   // allocation.
   Block* NewBlock(Arena::Range* range, size_t bytes, uint64_t stream_id)
@@ -173,6 +184,8 @@ class Cache final : public tandem::internal::AllocatorImpl {
 
   // Whether the memory comes from a GPU's driver.
   const bool calls_driver_;
+  // A device's default stream never captures, so the driver need not be asked.
+  const uint64_t default_stream_id_;
   // The limit. A larger request fails with no attempt to reclaim memory.
   const size_t max_request_bytes_;
   const size_t alignment_;

@@ -85,7 +85,7 @@ void MakeReadyOnOwnStream(const Tensor& value, const Stream& stream) {
   const Stream own_stream = value.storage().stream();
   if (own_stream == stream || stream.is_cpu()) return;
   value.RecordStream(stream);
-  stream.Record().WaitOn(own_stream);
+  tandem::internal::OrderStreams(stream, own_stream);
 }
 
 // The history of the gradients that a Function with no second derivative has

@@ -26,7 +26,7 @@ absl::Status CopyOnDevice(const Tensor& to, const Tensor& from,
 void OpContext::WaitAndRecordUse(const Tensor& tensor) const {
   const Stream source = tensor.storage().stream();
   if (source == stream) return;
-  source.Record().WaitOn(stream);
+  tandem::internal::OrderStreams(source, stream);
   tensor.RecordStream(stream);
 }
 

@@ -3,41 +3,21 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <filesystem>
-#include <shared_mutex>
+#include <optional>
 #include <thread>
 #include <utility>
 
-#include "absl/time/clock.h"
 #include "tandem/core/async/user_code.h"
 #include "tandem/core/status.h"
+#include "tandem/core/threading/exit_delay.h"
 #include "tandem/core/threading/thread.h"
 
 namespace tandem::c10d {
 namespace {
 
-// How long dropping a group's last handle, or the process's exit, waits for
-// groups to close.
+// How long dropping a group's last handle waits for the group to close.
 constexpr absl::Duration kMaxCloseWait = absl::Seconds(5);
-
-// Delays the process's exit while groups are closing. Each closing thread that
-// no caller waits for holds `lock` shared. An exit handler takes it exclusively
-// and never releases it, so that the peers see those groups close and not die.
-struct ExitDelay {
-  ExitDelay() {
-    // A child inherits its parent's handler, so this may run more than once.
-    std::atexit([] {
-      ExitDelay& self = ProcessSingleton<ExitDelay>();
-      if (std::exchange(self.has_waited, true)) return;
-      (void)self.lock.try_lock_until(
-          absl::ToChronoTime(absl::Now() + kMaxCloseWait));
-    });
-  }
-
-  std::shared_timed_mutex lock;
-  bool has_waited = false;
-};
 
 // Returns the path of the trace file for a group's flight records, or "" if
 // `folder` is empty. It creates the folder and checks that it is writable, so
@@ -117,9 +97,9 @@ ProcessGroup::State::Create(std::shared_ptr<Rendezvous> rendezvous,
                         .callbacks = &state->callbacks_,
                         .trace_path = std::move(trace_path),
                         .is_short_of_quota = is_short_of_quota}));
-  // Registers the exit handler, which must be in place before an exit can
-  // begin.
-  ProcessSingleton<ExitDelay>();
+  // The handler must be in place before an exit can begin.
+  [[maybe_unused]] static const bool has_exit_handler =
+      (ExitDelay::RegisterHandler(), true);
   return std::shared_ptr<State>(state.release(), CloseAndDelete);
 }
 
@@ -144,8 +124,15 @@ Future<> ProcessGroup::State::Issue(const Request& request) {
           ? FailedPrecondition("a host function on a GPU may not call it")
           : CatchExceptions([&] { return Prepare(request, staging_, call); });
   if (status.ok()) status = scheduler_->backend().Supports(call.operation);
-  if (status.ok()) return scheduler_->Submit(std::move(work));
-  return Refuse(request.kind, status, std::move(work));
+  if (!status.ok()) return Refuse(request.kind, status, std::move(work));
+  if (call.operation.is_captured()) return Capture(std::move(work));
+  return scheduler_->Submit(std::move(work));
+}
+
+Future<> ProcessGroup::State::Capture(Ref<Work> work) {
+  const Stream stream = work->call().operation.capture_stream;
+  const absl::Status status = scheduler_->Submit(std::move(work)).Wait();
+  return status.ok() ? stream.Record() : Future<>(status);
 }
 
 Future<> ProcessGroup::State::Refuse(OpKind kind, const absl::Status& error,
@@ -181,9 +168,10 @@ void ProcessGroup::State::CloseAndDelete(State* state) {
   const Future<> deleted = promise.future();
   auto closer = StartThread(
       "tandem-close", [state, waits, promise = std::move(promise)]() mutable {
-        std::shared_lock delay_exit(ProcessSingleton<ExitDelay>().lock,
-                                    std::defer_lock);
-        if (!waits) delay_exit.lock();
+        // If no caller waits, the exit does, so that the peers see the group
+        // close and not die.
+        std::optional<ExitDelay> delay_exit;
+        if (!waits) delay_exit.emplace();
         state->Close().IgnoreError();
         delete state;
         promise.Set();

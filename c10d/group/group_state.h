@@ -92,6 +92,12 @@ class ProcessGroup::State {
   // not at all if it is one of the library's own threads.
   static void CloseAndDelete(State* state);
 
+  // Submits `work`, which is to be captured in a graph. It blocks until the
+  // operation is in the graph, so that the caller's next work follows it there,
+  // and until the ranks have agreed on it, since no replay is checked. Returns
+  // the error, or else an event of the capture.
+  Future<> Capture(Ref<Work> work);
+
   // Returns a future that has failed with `error`. If the refused call is a
   // collective, it also submits `work` as an OpKind::kRefused in its place, so
   // that peers which accepted the call see a disagreement.

@@ -17,19 +17,23 @@ tandem_library(
     deps = ["//c10d:backend"],
 )
 
-# The calls into NCCL, the agreement between ranks, and the order of launches on a GPU.
+# The calls into NCCL and their watchdog, the agreement between ranks, and the order of launches on a GPU.
 tandem_library(
     name = "internals",
     srcs = [
         "library/calls.cc",
         "library/communicator.cc",
         "library/integer_average.cc",
+        "library/library.cc",
+        "library/watchdog.cc",
         "ordering/agreement.cc",
     ],
     hdrs = [
         "library/calls.h",
         "library/communicator.h",
         "library/integer_average.h",
+        "library/library.h",
+        "library/watchdog.h",
         "ordering/agreement.h",
         "ordering/launch_order.h",
     ],

@@ -11,6 +11,7 @@
 #include "tandem/c10d/nccl/library/calls.h"
 #include "tandem/c10d/nccl/library/communicator.h"
 #include "tandem/c10d/nccl/library/integer_average.h"
+#include "tandem/c10d/nccl/library/watchdog.h"
 #include "tandem/c10d/nccl/ordering/agreement.h"
 #include "tandem/c10d/nccl/ordering/launch_order.h"
 #include "tandem/c10d/net/failure_detector.h"
@@ -22,8 +23,16 @@
 namespace tandem::c10d {
 namespace {
 
-// The NCCL backend. All operations run on one stream of its own, and each
-// passes through these stages:
+using State = nccl::Communicator::State;
+
+// How long Close waits for the communicator to be freed, after which that goes
+// on in the background. The longer time applies if the group failed during a
+// launch, which may still put work on the stream until the abort has ended.
+constexpr absl::Duration kCloseWait = absl::Seconds(1);
+constexpr absl::Duration kCloseWaitAfterFailedLaunch = absl::Seconds(20);
+
+// The NCCL backend. All operations run on one stream of its own, except those
+// that are captured in a graph. Each passes through these stages:
 //
 //   1. Expect, during the issuing call, announces the operation to the peers
 //      (Agreement) and queues it for the GPU (LaunchOrder).
@@ -34,19 +43,25 @@ namespace {
 //      peers are known to have issued a matching operation.
 //
 // NCCL has no timeouts and may not notice a dead peer, so failures are learnt
-// from the FailureDetector.
+// from the FailureDetector. The Watchdog's thread ends the communicator.
 //
 // The group makes one call at a time: see Backend.
 class Nccl final : public Backend {
  public:
-  Nccl(int rank, Allocator allocator, Storage barrier_buffer,
-       std::unique_ptr<FailureDetector> detector,
-       std::unique_ptr<nccl::Communicator> communicator)
+  Nccl(Allocator allocator, Storage barrier_buffer,
+       std::shared_ptr<FailureDetector> detector,
+       std::shared_ptr<nccl::Agreement> agreement,
+       std::shared_ptr<nccl::Communicator> communicator,
+       std::shared_ptr<nccl::Watchdog> watchdog)
       : allocator_(std::move(allocator)),
         barrier_buffer_(std::move(barrier_buffer)),
         detector_(std::move(detector)),
-        agreement_(*detector_, rank),
-        communicator_(std::move(communicator)) {}
+        agreement_(std::move(agreement)),
+        communicator_(std::move(communicator)),
+        watchdog_(std::move(watchdog)) {}
+
+  // The request counts only if the group was never closed.
+  ~Nccl() override { watchdog_->Abort(Cancelled("the group was dropped")); }
 
   std::string_view name() const override { return "nccl"; }
   absl::Status Supports(const Operation& operation) const override {
@@ -54,11 +69,14 @@ class Nccl final : public Backend {
   }
   Allocator allocator() const override { return allocator_; }
   Stream stream() const override { return barrier_buffer_.stream(); }
+  bool CanCapture() const override { return true; }
   EventCount& doorbell() override { return detector_->event_count(); }
 
   void Expect(Operation& operation) override {
-    agreement_.Announce(operation);
+    agreement_->Announce(operation);
     launch_order_.Enqueue(this);
+    watchdog_->NoteActivity(++pending_operations_);
+    if (operation.is_captured()) watchdog_->NoteCapture();
   }
 
   void Begin(Operation& operation) override {
@@ -67,11 +85,13 @@ class Nccl final : public Backend {
   }
 
   absl::StatusOr<Progress> Advance(Operation& operation) override {
-    if (&operation == launching_) return Launch(operation);
-    TANDEM_RETURN_IF_ERROR(communicator_->Poll().status());
-    TANDEM_RETURN_IF_ERROR(agreement_.Compare());
-    return agreement_.IsPending(operation) ? Progress::kStalled
-                                           : Progress::kDone;
+    absl::StatusOr<Progress> progress =
+        &operation == launching_ ? Launch(operation) : Confirm(operation);
+    if (progress.ok() && *progress == Progress::kDone) --pending_operations_;
+    watchdog_->NoteActivity(pending_operations_);
+    if (progress.ok() || !watchdog_->has_timed_out()) return progress;
+    // The watchdog knows only that time ran out, and not who was late.
+    return Annotate(BlameStragglers(operation), MessageOf(progress.status()));
   }
 
   bool HasLeft(int rank) const override { return detector_->HasLeft(rank); }
@@ -79,38 +99,38 @@ class Nccl final : public Backend {
   absl::Status CheckPeers() override {
     absl::Status peer_failure = detector_->failure();
     if (has_failed_or_closed_) return peer_failure;
-    // Find the stragglers that have closed before comparing. Everything that
-    // such a peer announced has already arrived, so if it is still a straggler
-    // afterwards, it closed without issuing the operation.
-    std::vector<int> closed = agreement_.Stragglers();
-    std::erase_if(closed,
-                  [&](int rank) { return !detector_->HasClosed(rank); });
-    TANDEM_RETURN_IF_ERROR(agreement_.Compare());
+    watchdog_->NoteActivity(pending_operations_);
+    TANDEM_RETURN_IF_ERROR(agreement_->Compare());
     TANDEM_RETURN_IF_ERROR(peer_failure);
-    for (const int rank : agreement_.Stragglers()) {
-      if (std::ranges::count(closed, rank) > 0) {
-        return detector_->members()[rank].ClosedTooSoon();
-      }
-    }
+    TANDEM_RETURN_IF_ERROR(agreement_->CompareAndCheckForClosedPeers());
     return communicator_->Poll().status();
   }
 
   absl::Status BlameStragglers(const Operation& operation) override {
+    // This takes time, which the watchdog must not take for a blocked driver.
+    watchdog_->NoteActivity(/*pending_operations=*/0);
     return detector_->BlameStragglers(operation, std::nullopt);
   }
 
   void Fail(const absl::Status& cause) override {
     has_failed_or_closed_ = true;
-    launch_order_.RemoveGroup(this);
+    agreement_->Abandon();
+    launch_order_.RemoveGroup(this, watchdog_->ended());
     detector_->ReportFailure(cause);
-    communicator_->StartShutdown(/*orderly=*/false);
+    watchdog_->Abort(cause);
+  }
+
+  void Interrupt(const absl::Status& cause) override {
+    watchdog_->Abort(cause);
   }
 
   void Close() override {
     has_failed_or_closed_ = true;
     detector_->ReportClose();
-    communicator_->StartShutdown(/*orderly=*/true);
-    communicator_->AwaitShutdown();
+    watchdog_->Close();
+    const bool failed_in_launch = launching_ != nullptr && has_launched_;
+    watchdog_->ended().WaitFor(failed_in_launch ? kCloseWaitAfterFailedLaunch
+                                                : kCloseWait);
   }
 
  private:
@@ -118,42 +138,58 @@ class Nccl final : public Backend {
   // another group's operation is ahead of it on the GPU or NCCL is still
   // launching it, and then kQueued. An average of integers takes two launches.
   absl::StatusOr<Progress> Launch(const Operation& operation) {
+    // A graph cannot wait for work outside it, and runs when the user says.
+    const bool is_serial =
+        !communicator_->library().orders_launches && !operation.is_captured();
     if (!has_launched_) {
-      has_launched_ = launch_order_.TryToStart(this, stream());
+      has_launched_ = launch_order_.IsTurnOf(this);
       if (!has_launched_) return Progress::kStalled;
+      if (is_serial) launch_order_.WaitForLastEnd(stream());
       if (nccl::IntegerAverage::IsNeededFor(operation)) {
         TANDEM_ASSIGN_OR_RETURN(average_, nccl::IntegerAverage::Create(
                                               operation, allocator_, stream()));
       }
-      TANDEM_RETURN_IF_ERROR(
-          nccl::Launch(average_ ? average_->distribute() : operation,
-                       barrier_buffer_, *communicator_));
+      nccl::Launch(average_ ? average_->distribute() : operation,
+                   barrier_buffer_, *communicator_);
     }
     // Until NCCL is idle the kernel may not be on the stream.
-    TANDEM_ASSIGN_OR_RETURN(const bool idle, communicator_->Poll());
-    if (!idle) return Progress::kStalled;
+    TANDEM_ASSIGN_OR_RETURN(const State state, communicator_->Poll());
+    if (state != State::kIdle) return Progress::kStalled;
     if (average_ && !average_->has_averaged_rows()) {
       TANDEM_RETURN_IF_ERROR(average_->AverageRows());
-      TANDEM_RETURN_IF_ERROR(
-          nccl::Launch(average_->collect(), barrier_buffer_, *communicator_));
+      nccl::Launch(average_->collect(), barrier_buffer_, *communicator_);
       return Progress::kMoved;
     }
     average_.reset();
-    launch_order_.Finish(stream());
+    if (is_serial) launch_order_.RecordEnd(stream());
+    launch_order_.EndTurn();
     launching_ = nullptr;
     return Progress::kQueued;
+  }
+
+  // Returns kDone once `operation`, which the stream has passed, is known to
+  // have succeeded. The stream also passes kernels that an abort has ended.
+  absl::StatusOr<Progress> Confirm(const Operation& operation) {
+    TANDEM_ASSIGN_OR_RETURN(const State state, communicator_->Poll());
+    TANDEM_RETURN_IF_ERROR(agreement_->Compare());
+    return state == State::kFailing || agreement_->IsPending(operation)
+               ? Progress::kStalled
+               : Progress::kDone;
   }
 
   const Allocator allocator_;
   // One byte on the GPU, which a barrier allreduces. The stream on which it was
   // allocated is the backend's stream.
   const Storage barrier_buffer_;
-  const std::unique_ptr<FailureDetector> detector_;
-  nccl::Agreement agreement_;
+  const std::shared_ptr<FailureDetector> detector_;
+  const std::shared_ptr<nccl::Agreement> agreement_;
   // The steps of launching_, if that is an average of integers. After a
   // failure, its buffer must outlive the communicator.
   std::optional<nccl::IntegerAverage> average_;
-  const std::unique_ptr<nccl::Communicator> communicator_;
+  const std::shared_ptr<nccl::Communicator> communicator_;
+  const std::shared_ptr<nccl::Watchdog> watchdog_;
+  // How many operations have been expected, and are not yet done.
+  int64_t pending_operations_ = 0;
   // The operation that has begun but is not yet on the stream, if any.
   const Operation* launching_ = nullptr;
   // Shared with all other groups on this GPU.
@@ -185,16 +221,26 @@ BackendFactory NcclBackend(int device, NetworkOptions network) {
                             allocator.Allocate(1, stream));
     TANDEM_ASSIGN_OR_RETURN(const std::string address,
                             ChooseAddress(context, network));
-    TANDEM_ASSIGN_OR_RETURN(auto detector,
+    TANDEM_ASSIGN_OR_RETURN(const std::shared_ptr<FailureDetector> detector,
                             FailureDetector::Connect(context, address));
-    auto communicator = nccl::Communicator::Create(context, device, *detector);
-    if (!communicator.ok()) {
-      detector->ReportFailure(communicator.status());
-      return communicator.status();
-    }
-    return std::make_unique<Nccl>(context.rank(), allocator, barrier_buffer,
-                                  std::move(detector),
-                                  *std::move(communicator));
+    const auto report = [&](const absl::Status& error) {
+      detector->ReportFailure(error);
+      return error;
+    };
+    const auto communicator = nccl::Communicator::Create(device);
+    if (!communicator.ok()) return report(communicator.status());
+    const auto agreement =
+        std::make_shared<nccl::Agreement>(*detector, context.rank());
+    const auto watchdog =
+        nccl::Watchdog::Start({*communicator, detector, agreement}, context);
+    if (!watchdog.ok()) return report(watchdog.status());
+    // From here on, dropping the backend aborts the communicator.
+    auto backend = std::make_unique<Nccl>(allocator, barrier_buffer, detector,
+                                          agreement, *communicator, *watchdog);
+    const absl::Status connected =
+        (*communicator)->Init(context, [&] { return detector->failure(); });
+    if (!connected.ok()) return report(connected);
+    return backend;
   };
 }
 

@@ -101,7 +101,7 @@ class Rendezvous final : public BackendContext {
   std::optional<std::string> store_host() const override { return store_host_; }
 
   // Returns Options::timeout, the time limit for the group's operations.
-  absl::Duration timeout() const { return timeout_; }
+  absl::Duration timeout() const override { return timeout_; }
 
   // Returns the attempt's id, which is unique and the same on every rank.
   const std::string& id() const { return attempt_id_; }

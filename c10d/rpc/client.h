@@ -109,7 +109,8 @@ class Client {
   Future<R> CallWith(const CallOptions& options, const Worker& to,
                      std::string_view function,
                      const Args&... arguments) const {
-    Promise<R> promise;
+    Promise<R> promise(
+        ::tandem::internal::NewState<R>(/*awaits_library=*/true));
     Future<R> future = promise.future();
     auto complete =
         [promise = std::move(promise)](absl::StatusOr<Reader> reply) mutable {

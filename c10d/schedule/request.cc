@@ -339,12 +339,31 @@ const Storage* FirstOnDevice(const Request& request) {
   return nullptr;
 }
 
-// Makes `call` wait for the work that is queued on `stream` so far.
-absl::Status OrderAfter(const Stream& stream, PreparedCall& call) {
-  if (stream.IsCapturing()) {
+// Makes `call` follow the work that is queued on `stream` so far. If the stream
+// is capturing a graph, the call becomes part of that.
+absl::Status OrderAfter(const Stream& stream, const Staging& staging,
+                        PreparedCall& call) {
+  if (!stream.IsCapturing()) {
+    call.ready = stream.Record();
+    return absl::OkStatus();
+  }
+  if (!staging.backend_can_capture()) {
     return Unimplemented("it cannot be captured in a CUDA graph");
   }
-  call.ready = stream.Record();
+  const Device device = staging.backend_stream().device();
+  if (stream.device() != device || stream == device.default_stream()) {
+    return Unimplemented(
+        "it can be captured in a CUDA graph only on a stream of %s, and not on "
+        "the default one",
+        device.name());
+  }
+  if (!call.buffers.AreAllInPlace()) {
+    return Unimplemented(
+        "it needs a temporary buffer, and so cannot be captured in a CUDA "
+        "graph; pass single contiguous tensors that do not overlap");
+  }
+  call.buffers.RecordStream(stream);
+  call.operation.capture_stream = stream;
   return absl::OkStatus();
 }
 
@@ -406,10 +425,11 @@ bool TryPrepareFast(const Request& request, const Staging& staging,
     TANDEM_RETURN_IF_ERROR(
         PackOverwrittenSends(request.transfers, staging, call));
   }
-  if (request.stream != nullptr) return OrderAfter(*request.stream, call);
+  if (request.stream != nullptr)
+    return OrderAfter(*request.stream, staging, call);
   const Storage* first = FirstOnDevice(request);
   return first == nullptr ? absl::OkStatus()
-                          : OrderAfter(first->stream(), call);
+                          : OrderAfter(first->stream(), staging, call);
 }
 
 }  // namespace

@@ -27,7 +27,8 @@ constexpr absl::Duration kPeerCheckInterval = absl::Milliseconds(50);
 // no notification when it makes progress.
 constexpr absl::Duration kStreamPollInterval = absl::Milliseconds(1);
 
-// How long Future::WaitOn gives a device backend to put the work on its stream.
+// How long Future::WaitOn for a host stream gives a backend on the same device
+// to queue the work. After that, the stream waits for the future itself.
 constexpr absl::Duration kLaunchTimeout = absl::Milliseconds(2);
 
 // Submit checks peers and deadlines this often if the oldest pending work is at
@@ -145,6 +146,7 @@ void Scheduler::Abort(const absl::Status& cause) {
   // Close has begun, so nothing is pending. Do not wait for the lock, which
   // Close holds for as long as the backend takes to close.
   if (helper_stopping_.load()) return;
+  if (HasPending()) backend_->Interrupt(cause);
   const PriorityLock lock(*this);
   if (HasPending() || !closed_) Fail(cause);
 }
@@ -467,18 +469,26 @@ void Scheduler::WakeSleepers() {
 }
 
 bool Scheduler::OrderOnDevice(const Work& work, const Stream& stream) {
-  if (stream_.is_cpu() || stream.device() != stream_.device()) return false;
-  // From kFinishing on, the work's awaited event marks its end on the backend's
-  // stream.
-  std::optional<Event> end;
-  for (const Deadline deadline = Deadline::After(kLaunchTimeout); !end;
-       std::this_thread::yield()) {
-    if (deadline.Expired()) return false;
-    const MutexLock lock(mutex_);
-    if (work.stage() < Work::Stage::kFinishing) AdvanceLocked();
-    if (work.stage() >= Work::Stage::kFinishing) end = work.awaited_event();
+  const bool is_gpu = stream.device().kind() == DeviceKind::kCuda;
+  if (internal::HostFunctionScope::active() ||
+      (!is_gpu && stream.device() != stream_.device())) {
+    return false;
   }
-  end->WaitOn(stream);
+  const auto is_over = [&] { return work.is_queued() || work.IsFinal(); };
+  if (!is_over()) {
+    // Block as FutureState::Await does.
+    internal::RunQueuedUserCode();
+    const internal::WaitObserver::Waiting waiting;
+    DriveAsWaiter(is_gpu ? Deadline::Never() : Deadline::After(kLaunchTimeout),
+                  is_over);
+    if (!is_over()) return false;
+  }
+  Event end;
+  {
+    const PriorityLock lock(*this);
+    end = work.awaited_event();
+  }
+  end.WaitOn(stream);
   return true;
 }
 

@@ -67,7 +67,8 @@ namespace tandem::c10d {
 // Invariants:
 //
 //   - `mutex_` guards the queues and the Work in them, and is held for every
-//     call to a non-const method of the backend other than doorbell().
+//     call to a non-const method of the backend other than doorbell() and
+//     Interrupt.
 //   - User code never runs under `mutex_`. Callbacks and deleters that become
 //     due there are passed to Options::callbacks.
 //   - While work is pending, either there is a waiter or the helper is not
@@ -241,9 +242,10 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // Wakes the threads that sleep in CheckAndSleep, if there are any.
   void WakeSleepers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  // Makes `stream` wait on the device for the end of `work`, without waiting
-  // for it on the host. Returns false if `stream` is not on the backend's
-  // device, or if the backend does not queue the work within kLaunchTimeout.
+  // Blocks until the last command of `work` has been queued on a device, and
+  // makes `stream` wait for it there. For a host backend, that command is the
+  // copy of the result. Returns false if `stream` should wait for the future
+  // instead, which a GPU's stream never does.
   bool OrderOnDevice(const Work& work, const Stream& stream)
       ABSL_LOCKS_EXCLUDED(mutex_);
 

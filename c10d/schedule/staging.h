@@ -32,9 +32,11 @@ class Staging {
   };
 
   explicit Staging(const Backend& backend)
-      : backend_route_{backend.allocator(), backend.stream()} {}
+      : backend_route_{backend.allocator(), backend.stream()},
+        backend_can_capture_(backend.CanCapture()) {}
 
   const Stream& backend_stream() const { return backend_route_.stream; }
+  bool backend_can_capture() const { return backend_can_capture_; }
 
   // Returns whether the backend can use the bytes of `storage` where they are.
   bool BackendCanAccess(const Storage& storage) const {
@@ -53,6 +55,7 @@ class Staging {
 
  private:
   const Route backend_route_;
+  const bool backend_can_capture_;
   Mutex mutex_;
   // The routes through pinned memory, by device index. Created on first use.
   std::map<int, Route> by_gpu_ ABSL_GUARDED_BY(mutex_);
@@ -87,6 +90,11 @@ class Buffers {
 
   // Keeps `storage` alive until Clear.
   void KeepAlive(const Storage& storage) { storages_.push_back(storage); }
+
+  // Records `stream` on the tensors that are used in place.
+  void RecordStream(const Stream& stream) const {
+    for (const Storage& storage : storages_) storage.RecordStream(stream);
+  }
 
   // Returns whether no tensor is packed.
   bool AreAllInPlace() const { return copies_.empty(); }

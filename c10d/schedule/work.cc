@@ -22,13 +22,14 @@ namespace tandem::c10d {
 
 [[gnu::always_inline]] inline bool Work::PollEventOrOrderStream(
     const Stream& stream) {
-  if (stream.is_cpu() || awaited_event().HasFailed()) return PollEvent();
-  awaited_event().WaitOn(stream);
-  return true;
+  return (!stream.is_cpu() && !awaited_event().HasFailed() &&
+          internal::TryWaitOn(awaited_event(), stream)) ||
+         PollEvent();
 }
 
 void Work::Release() {
   call_.buffers.Clear();
+  if (call_.operation.is_captured()) call_.operation.capture_stream = {};
   EnterStage(Stage::kDone, Event());
 }
 
@@ -38,6 +39,7 @@ void Work::Start(uint64_t number, const Stream& stream) {
   issued_ticks_ = 0;
   stage_ = Stage::kWaiting;
   event_has_callback_ = awaits_backend_ = backend_is_done_ = false;
+  is_queued_.store(false, std::memory_order_relaxed);
   is_direct_ = stream.is_cpu() && call_.buffers.AreAllInPlace() &&
                call_.ready.IsReady() && !call_.ready.HasFailed();
 }
@@ -71,6 +73,7 @@ absl::StatusOr<bool> Work::StepThroughStages(Backend& backend,
       // the allocator reuses them only in that stream's order.
       call_.buffers.Clear();
     }
+    is_queued_.store(true);
   }
   if (!PollEvent()) return StopAtEvent(before);
   // The stream has passed an operation that was kQueued. The backend has yet to

@@ -1,6 +1,7 @@
 #ifndef TANDEM_C10D_SCHEDULE_WORK_H_
 #define TANDEM_C10D_SCHEDULE_WORK_H_
 
+#include <atomic>
 #include <memory>
 #include <utility>
 
@@ -32,17 +33,19 @@ class Scheduler;
 //   kDone       nothing: the scheduler calls Finish
 //
 // With a device backend the host does not wait in the first two stages: it
-// makes the backend's stream wait for the event instead.
+// makes the backend's stream wait for the event instead, if that stream can.
 //
 // Until Scheduler::Submit, only the issuing thread uses a Work. From then on
-// the scheduler's lock guards everything but the FutureState. The scheduler
-// reuses a Work once it is final and no future refers to it.
+// the scheduler's lock guards everything but the FutureState and is_queued().
+// The scheduler reuses a Work once it is final and no future refers to it.
 class Work final : public internal::ValueState<void> {
  public:
   enum class Stage { kWaiting, kPacking, kRunning, kFinishing, kDone };
 
   explicit Work(std::shared_ptr<Scheduler> scheduler)
-      : scheduler_(std::move(scheduler)) {}
+      : scheduler_(std::move(scheduler)) {
+    set_awaits_library(true);
+  }
 
   // Returns the call for the issuer to fill in, after which the Work must be
   // either submitted or released. The call is filled in place, because building
@@ -68,9 +71,13 @@ class Work final : public internal::ValueState<void> {
   // and not because of the awaited event.
   bool awaits_backend() const { return awaits_backend_; }
 
-  // Returns the event that the current stage waits for. In kFinishing with a
-  // device backend, it marks the operation's end on the backend's stream.
+  // Returns the event that the current stage waits for. In kFinishing, it
+  // marks the end of the operation's last command on a device.
   const Event& awaited_event() const { return call_.ready; }
+
+  // Returns whether the Work has entered kFinishing, so that nothing remains to
+  // be queued on any device. A direct Work skips that stage.
+  bool is_queued() const { return is_queued_.load(); }
 
   // Goes through as many stages as it can without waiting, and returns whether
   // anything moved. It stops at kRunning if one call to Backend::Advance does
@@ -135,9 +142,9 @@ class Work final : public internal::ValueState<void> {
   // arranges for the scheduler's sleeping threads to be woken when it is ready.
   bool PollEvent();
 
-  // Returns whether the Work may go on to its next stage. For a host backend
-  // this is PollEvent. For a device backend it makes `stream` wait for the
-  // event and returns true, unless the event has already failed.
+  // Returns whether the Work may go on to its next stage. It makes a device
+  // backend's `stream` wait for the event and returns true. If the event has
+  // failed, or `stream` cannot wait for it, this is PollEvent.
   bool PollEventOrOrderStream(const Stream& stream);
 
   // Adds a callback to the awaited event that notifies the backend's event
@@ -160,6 +167,7 @@ class Work final : public internal::ValueState<void> {
   // Whether the Work has a host backend, and no event or copy to wait for, so
   // that kRunning is its only stage. Most small operations are direct.
   bool is_direct_ = false;
+  std::atomic<bool> is_queued_ = false;
   bool backend_is_done_ = false;  // Whether Advance has returned kDone.
 };
 

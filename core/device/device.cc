@@ -67,6 +67,18 @@ void internal::OrderStreamAfter(const Stream& stream,
   }
 }
 
+bool internal::TryWaitOn(const Event& event, const Stream& stream) {
+  const auto& state = event.state();
+  return !state || state->IsFinal() || state->FailIfInherited() ||
+         (!stream.is_cpu() && stream.impl()->TryWait(state));
+}
+
+Event internal::OrderStreams(const Stream& producer, const Stream& consumer) {
+  Event event = producer.Record();
+  if (!TryWaitOn(event, consumer)) event.Wait().IgnoreError();
+  return event;
+}
+
 std::string Device::name() const { return impl_ ? impl_->name() : "cpu"; }
 
 Stream Device::default_stream() const {

@@ -1,6 +1,7 @@
 // Implements Device::HostStreams, from core/device.h: a device on host memory,
 // each of whose streams is a thread with a queue.
 
+#include <atomic>
 #include <cstring>
 #include <memory>
 #include <utility>
@@ -53,7 +54,7 @@ class HostStream final : public internal::StreamImpl {
   }
 
   Future<> Enqueue(HostFunction function) override {
-    Promise<> promise;
+    Promise<> promise(internal::NewState<void>(awaits_library_.load()));
     const MutexLock lock(last_work_->mutex);
     if (HasLostWork()) return last_work_->future;
     // A child made by fork has lost the threads.
@@ -96,6 +97,7 @@ class HostStream final : public internal::StreamImpl {
   }
 
   void Wait(Ref<internal::FutureState> state) override {
+    if (state->awaits_library()) awaits_library_.store(true);
     Enqueue([state = std::move(state)] {
       state->Await(Deadline::Never());
       return absl::OkStatus();
@@ -147,6 +149,9 @@ class HostStream final : public internal::StreamImpl {
   const ForkStamp stamp_;
   const std::shared_ptr<ThreadPool> callbacks_;
   const std::shared_ptr<LastWork> last_work_ = std::make_shared<LastWork>(id());
+  // Whether the stream has ever waited for a state of which awaits_library()
+  // holds. It then holds for the stream's later futures too.
+  std::atomic<bool> awaits_library_ = false;
   bool has_been_used_ ABSL_GUARDED_BY(last_work_->mutex) = false;
   bool was_refused_ ABSL_GUARDED_BY(last_work_->mutex) = false;
   ForkSafeMutex mutex_;

@@ -129,8 +129,7 @@ absl::StatusOr<DLManagedTensor*> ToDlpack(const Tensor& tensor,
   }
   const Stream producer = tensor.storage().stream();
   if (producer != consumer) {
-    const Event written = producer.Record();
-    written.WaitOn(consumer);
+    const Event written = internal::OrderStreams(producer, consumer);
     if (written.IsReady()) {
       TANDEM_RETURN_IF_ERROR(Annotate(written.Wait(), "ToDlpack"));
     }

@@ -110,11 +110,16 @@ tandem_test_library(
 
 tandem_test_library(
     name = "gpu_cases",
-    srcs = ["cases/gpu.cc"],
+    srcs = [
+        "cases/gpu.cc",
+        "cases/gpu_deadlocks.cc",
+        "cases/gpu_graphs.cc",
+    ],
     deps = [
         ":conformance",
         ":data_parallel",
         ":gpu_backends",
+        "//tests/devices:driver_calls",
     ],
 )
 
@@ -133,5 +138,22 @@ tandem_test(
         "//tests/nccl_double:libnccl.so.2",
     ],
     env = {"LD_LIBRARY_PATH": "tests/cuda_double:tests/nccl_double"},
+    deps = [":gpu_cases"],
+)
+
+# The same with one hardware queue, in which a stream that waits holds up all others.
+tandem_test(
+    name = "gpu_one_queue_test",
+    timeout = "long",
+    data = [
+        "//tests/cuda_double:libcuda.so.1",
+        "//tests/nccl_double:libnccl.so.2",
+    ],
+    env = {
+        "CUDA_DEVICE_MAX_CONNECTIONS": "1",
+        "LD_LIBRARY_PATH": "tests/cuda_double:tests/nccl_double",
+    },
+    # The sanitizers see the same code in gpu_test.
+    tags = ["unsanitized"],
     deps = [":gpu_cases"],
 )

@@ -114,6 +114,13 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
 // function, so tests also look this symbol up to tell the double from a GPU.
 size_t TandemDoubleEventsCreated() { return ApiCall().simulator.events.size(); }
 
+// For tests: returns whether a call is waiting for the device, and so holds the
+// driver-wide lock. This function does not wait for that lock.
+bool TandemDoubleDriverIsLocked() {
+  const std::scoped_lock lock(Simulator::Get().mutex);
+  return Simulator::Get().driver_is_locked;
+}
+
 // For tests: returns how many calls this thread has made to the driver, apart
 // from those that need none of the simulator's state.
 size_t TandemDoubleCallsOfThisThread() { return ThisThread().calls; }

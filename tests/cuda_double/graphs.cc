@@ -78,9 +78,13 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* result) {
     member.capture = nullptr;
     member.last_nodes.clear();
   }
+  // Take the nodes away from the events that still refer to the capture, so
+  // that what the nodes hold is released when the user destroys the graph.
+  const auto captured = std::make_shared<Graph>();
+  captured->nodes.swap(graph->nodes);
   if (graph->invalidated) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
   if (!joined) return CUDA_ERROR_STREAM_CAPTURE_UNJOINED;
-  *result = new CUgraph_st{graph};
+  *result = new CUgraph_st{captured};
   return CUDA_SUCCESS;
 }
 

@@ -1,13 +1,14 @@
 // The CUDA double's driver functions for loading and launching kernels. The
-// double cannot run PTX. It knows two kernels: a host version of
-// tandem_combine, and under any other name, one that faults. simulator.h
-// describes the double.
+// double cannot run PTX, so a kernel's name says what it does: tandem_combine
+// runs a host version of Tandem's kernel, `fault` faults, and any other does
+// nothing. simulator.h describes the double.
 
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
 #include "tandem/core/device/combine_kernel.h"
 #include "tandem/core/dtype.h"
@@ -19,10 +20,6 @@ namespace {
 using internal::CombineParams;
 
 constexpr std::string_view kCombineName = "tandem_combine";
-
-// The address of this variable is the CUfunction of tandem_combine. That of the
-// faulting kernel is null.
-char combine_handle;
 
 // Returns the device address that is `offset` elements from the operand's
 // first.
@@ -102,6 +99,14 @@ Work MakeCombineWork(const CombineParams& params) {
   return work;
 }
 
+// Loads `kernel` onto the GPU, unless that has been done.
+CUresult Load(ApiCall& call, CUfunc_st& kernel) {
+  if (kernel.loaded) return CUDA_SUCCESS;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.WaitForDevice());
+  kernel.loaded = true;
+  return CUDA_SUCCESS;
+}
+
 }  // namespace
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
@@ -113,30 +118,35 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   }
   // A module is just a pointer to its PTX text.
   *module = static_cast<CUmodule>(const_cast<void*>(image));
-  return ApiCall().CheckContext();
+  ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
+  return call.WaitForDevice();
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module,
                              const char* name) {
+  const ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
   if (std::strstr(reinterpret_cast<const char*>(module), name) == nullptr) {
     return CUDA_ERROR_NOT_FOUND;
   }
-  *function = name == kCombineName
-                  ? reinterpret_cast<CUfunction>(&combine_handle)
-                  : nullptr;
-  return ApiCall().CheckContext();
-}
-
-CUresult cuFuncLoad(CUfunction function) {
-  const ApiCall call;
-  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
-  call.context()->kernel_loaded |= function != nullptr;
+  *function = &call.context()->kernels.emplace_back(name);
   return CUDA_SUCCESS;
 }
 
-// For tests: returns whether tandem_combine is fully loaded on GPU 0.
+CUresult cuFuncLoad(CUfunction function) {
+  ApiCall call;
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
+  return Load(call, *function);
+}
+
+// For tests: returns whether tandem_combine is loaded on GPU 0.
 bool TandemDoubleKernelIsLoaded() {
-  return ApiCall().simulator.contexts[0].kernel_loaded;
+  const ApiCall call;
+  return std::ranges::any_of(
+      call.simulator.contexts[0].kernels, [](const CUfunc_st& kernel) {
+        return kernel.loaded && kernel.name == kCombineName;
+      });
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x,
@@ -144,17 +154,19 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x,
                         unsigned block_x, unsigned /*block_y*/,
                         unsigned /*block_z*/, unsigned /*shared_bytes*/,
                         CUstream stream, void** parameters, void** /*extra*/) {
-  const ApiCall call;
+  ApiCall call;
   TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
   if (grid_x == 0 || block_x == 0 || block_x > 1024) {
     return CUDA_ERROR_INVALID_VALUE;
   }
-  call.context()->kernel_loaded |= function != nullptr;
-  return call.Enqueue(
-      call.Resolve(stream),
-      function == nullptr
-          ? Work{.run = [] { return CUDA_ERROR_LAUNCH_FAILED; }}
-          : MakeCombineWork(*static_cast<const CombineParams*>(parameters[0])));
+  TANDEM_DOUBLE_RETURN_IF_ERROR(Load(call, *function));
+  Work work;
+  if (function->name == kCombineName) {
+    work = MakeCombineWork(*static_cast<const CombineParams*>(parameters[0]));
+  } else if (function->name == "fault") {
+    work.run = [] { return CUDA_ERROR_LAUNCH_FAILED; };
+  }
+  return call.Enqueue(call.Resolve(stream), std::move(work));
 }
 
 }  // extern "C"

@@ -140,8 +140,7 @@ void AbortIfInUse(const Simulator& simulator, MemoryRange freed) {
   }
 }
 
-// Implements cuMemFree and cuMemFreeHost. As the real driver may, it first
-// waits for all the work that is queued.
+// Implements cuMemFree and cuMemFreeHost.
 CUresult Free(CUdeviceptr address, RangeKind kind) {
   ApiCall call;
   TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckUnsafeInCapture());
@@ -150,14 +149,7 @@ CUresult Free(CUdeviceptr address, RangeKind kind) {
     return CUDA_ERROR_INVALID_VALUE;
   }
   AbortIfInUse(call.simulator, {address, range->second.bytes});
-  std::vector<CUevent_st> stream_ends;
-  stream_ends.reserve(call.simulator.busy_streams.size());
-  for (CUstream stream : call.simulator.busy_streams) {
-    stream_ends.push_back({stream->context, stream, stream->queued});
-  }
-  TANDEM_DOUBLE_RETURN_IF_ERROR(call.WaitUntil([&] {
-    return std::ranges::all_of(stream_ends, &CUevent_st::has_passed);
-  }));
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.WaitForDevice());
   State().mappings.erase(address);
   RemoveRange(address);
   return CUDA_SUCCESS;
@@ -243,9 +235,19 @@ size_t TandemDoubleTakePeakBytes() {
   return std::exchange(call.context()->peak_bytes, call.context()->used_bytes);
 }
 
-CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+// For tests: returns how many ranges of at least kPageSize are allocated,
+// reserved or pinned, as those of an allocator are.
+size_t TandemDoubleCountRanges() {
   const ApiCall call;
+  return std::ranges::count_if(State().ranges, [](const auto& range) {
+    return range.second.bytes >= kPageSize;
+  });
+}
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+  ApiCall call;
   TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckUnsafeInCapture());
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.WaitForDevice());
   if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
   if (bytes > kMemoryBytes - call.context()->used_bytes) {
     return CUDA_ERROR_OUT_OF_MEMORY;
@@ -262,12 +264,22 @@ CUresult cuMemFree(CUdeviceptr address) {
 }
 
 CUresult cuMemHostAlloc(void** data, size_t bytes, unsigned /*flags*/) {
-  const ApiCall call;
+  ApiCall call;
   TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckUnsafeInCapture());
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.WaitForDevice());
   CUdeviceptr address = 0;
   TANDEM_DOUBLE_RETURN_IF_ERROR(AddRange(&address, bytes, RangeKind::kPinned));
   *data = reinterpret_cast<void*>(address);
   return CUDA_SUCCESS;
+}
+
+// For the NCCL double: returns pinned memory without waiting for the device. It
+// stands in for the buffers that the real NCCL allocates when it connects.
+void* TandemDoubleAllocatePinned(size_t bytes) {
+  const ApiCall call;
+  CUdeviceptr address = 0;
+  AddRange(&address, bytes, RangeKind::kPinned);
+  return reinterpret_cast<void*>(address);
 }
 
 CUresult cuMemFreeHost(void* data) {
@@ -358,8 +370,9 @@ CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle,
 CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset,
                   CUmemGenericAllocationHandle handle,
                   unsigned long long /*flags*/) {
-  const ApiCall call;
+  ApiCall call;
   TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckUnsafeInCapture());
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.WaitForDevice());
   std::shared_ptr<PhysicalMemory> memory = MemoryOf(handle);
   if (offset != 0 || bytes != memory->bytes || address % kPageSize != 0 ||
       IsPageable(address) || !IsWithinOneRange({address, bytes}) ||
@@ -372,8 +385,9 @@ CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset,
 
 CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes,
                         const CUmemAccessDesc* access, size_t /*count*/) {
-  const ApiCall call;
+  ApiCall call;
   TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckUnsafeInCapture());
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.WaitForDevice());
   for (const CUdeviceptr end = address + bytes; address < end;) {
     const auto mapping = State().mappings.find(address);
     if (mapping == State().mappings.end()) return CUDA_ERROR_INVALID_VALUE;
@@ -385,13 +399,14 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes,
 }
 
 CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
-  const ApiCall call;
+  ApiCall call;
   TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckUnsafeInCapture());
   const auto mapping = State().mappings.find(address);
   if (mapping == State().mappings.end() || mapping->second.bytes != bytes) {
     AbortOnMisuse("only a whole mapping can be unmapped");
   }
   AbortIfInUse(call.simulator, {address, bytes});
+  TANDEM_DOUBLE_RETURN_IF_ERROR(call.WaitForDevice());
   State().mappings.erase(mapping);
   return CUDA_SUCCESS;
 }

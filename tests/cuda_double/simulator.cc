@@ -8,6 +8,13 @@
 #include <thread>
 #include <utility>
 
+void CUctx_st::AddStream(CUstream_st& stream) {
+  stream.context = this;
+  stream.hardware_queue = &*std::ranges::min_element(
+      hardware_queues, {}, &tandem::cuda_double::HardwareQueue::streams);
+  ++stream.hardware_queue->streams;
+}
+
 namespace tandem::cuda_double {
 namespace {
 
@@ -34,6 +41,7 @@ void RaiseFault(Simulator& simulator, CUcontext context, CUresult error) {
       const Work& work = stream->queue.front();
       if (!stream->in_host_function &&
           work.is_host_function == host_functions &&
+          work.position == stream->hardware_queue->finished &&
           (!work.is_ready || work.is_ready())) {
         ready.push_back(stream);
       }
@@ -65,6 +73,7 @@ void RaiseFault(Simulator& simulator, CUcontext context, CUresult error) {
       RaiseFault(simulator, stream->context, result);
     }
     ++stream->finished;
+    ++stream->hardware_queue->finished;
     simulator.changed.notify_all();
   }
 }
@@ -78,7 +87,11 @@ Simulator& Simulator::Get() {
 
 void Simulator::Start() {
   if (std::exchange(started, true)) return;
-  for (CUctx_st& context : contexts) context.legacy.context = &context;
+  const char* queues = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+  for (CUctx_st& context : contexts) {
+    context.hardware_queues.resize(queues == nullptr ? 8 : std::stoul(queues));
+    context.AddStream(context.legacy);
+  }
   for (const bool host_functions : {false, true}) {
     std::thread(RunWork, std::ref(*this), host_functions).detach();
   }
@@ -99,6 +112,7 @@ ApiCall::ApiCall() : lock_(simulator.mutex) {
   if (ThisThread().in_host_function) {
     AbortOnMisuse("a host function may make no CUDA call");
   }
+  simulator.changed.wait(lock_, [&] { return !simulator.driver_is_locked; });
 }
 
 CUresult ApiCall::CheckContext() const {
@@ -137,13 +151,11 @@ CUresult ApiCall::Enqueue(CUstream stream, Work work) const {
   }
   if (const std::shared_ptr<Graph>& graph = stream->capture) {
     if (graph->invalidated) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
-    if (work.is_host_function || work.is_ready) {
-      AbortOnMisuse("the double captures only copies and fills");
-    }
     graph->nodes.push_back({std::move(work), stream->last_nodes});
     stream->last_nodes = {graph->nodes.size() - 1};
     return CUDA_SUCCESS;
   }
+  work.position = stream->hardware_queue->queued++;
   stream->queue.push_back(std::move(work));
   ++stream->queued;
   if (std::ranges::count(simulator.busy_streams, stream) == 0) {
@@ -157,6 +169,19 @@ CUresult ApiCall::WaitUntil(const std::function<bool()>& done) {
   simulator.changed.wait(
       lock_, [&] { return context()->fault != CUDA_SUCCESS || done(); });
   return context()->fault;
+}
+
+CUresult ApiCall::WaitForDevice() {
+  simulator.driver_is_locked = true;
+  const CUresult result = WaitUntil([&] {
+    return std::ranges::all_of(context()->hardware_queues,
+                               [](const HardwareQueue& queue) {
+                                 return queue.finished == queue.queued;
+                               });
+  });
+  simulator.driver_is_locked = false;
+  simulator.changed.notify_all();
+  return result;
 }
 
 Graph* BlockingCapture(const Simulator& simulator, CUstream stream) {

@@ -4,11 +4,16 @@
 //
 // Wherever CUDA allows several behaviours, the double picks the one most likely
 // to expose a bug:
-// - Streams advance in a random order.
+// - A GPU's streams share CUDA_DEVICE_MAX_CONNECTIONS hardware queues, 8 by
+//   default. Each queue runs its work strictly in order, so a stream that waits
+//   holds up the others of its queue. The queues advance in a random order.
 // - All host functions share one thread, and none runs after a fault.
-// - Freeing memory waits for all queued work, and a copy with pageable memory
-//   waits for its stream.
-// - A kernel is not fully loaded until cuFuncLoad or its first launch.
+// - Allocating, freeing, mapping or pinning memory, and loading a module or a
+//   kernel, wait for all the work that is queued on the GPU. Meanwhile they
+//   hold a driver-wide lock, which blocks every call of every other thread.
+// - A kernel is not loaded until cuFuncLoad or its first launch.
+// - Even on an idle stream, the newest event is pending at its first query.
+// - A copy with pageable memory waits for its stream.
 // - The host cannot touch device memory.
 // - A graph runs its newest ready node first.
 // - GPU 1 has no virtual memory management.
@@ -35,6 +40,7 @@
 #include <memory>
 #include <mutex>
 #include <set>
+#include <string>
 #include <vector>
 
 namespace tandem::cuda_double {
@@ -60,6 +66,17 @@ struct Work {
   bool is_host_function = false;
   // The memory that the work uses, which must not be freed while it is queued.
   std::vector<MemoryRange> accessed_ranges;
+  // How many entries its hardware queue had received before this one.
+  uint64_t position = 0;
+};
+
+// Orders the work of the streams that share it. The entries themselves are kept
+// by their streams.
+struct HardwareQueue {
+  int streams = 0;  // How many use it, apart from destroyed ones.
+  // How many entries have ever been queued, and how many have finished.
+  uint64_t queued = 0;
+  uint64_t finished = 0;
 };
 
 // A CUDA graph, during its capture and afterwards.
@@ -82,10 +99,11 @@ struct Graph {
 
 }  // namespace tandem::cuda_double
 
-// The objects behind the handles CUstream, CUcontext and CUevent.
+// The objects behind the handles CUstream, CUcontext, CUevent and CUfunction.
 // NOLINTBEGIN(readability-identifier-naming): cuda.h chose these names.
 struct CUstream_st {
   CUcontext context = nullptr;
+  tandem::cuda_double::HardwareQueue* hardware_queue = nullptr;
   // Whether the stream was created without CU_STREAM_NON_BLOCKING.
   bool blocking = false;
   bool destroyed = false;
@@ -94,13 +112,25 @@ struct CUstream_st {
   // How many entries have ever been queued, and how many have finished.
   uint64_t queued = 0;
   uint64_t finished = 0;
+  // The last event recorded on the stream, until it is queried or the stream is
+  // synchronised.
+  CUevent fresh_event = nullptr;
   // The graph that the stream is capturing, or null.
   std::shared_ptr<tandem::cuda_double::Graph> capture;
   // The nodes of that graph on which the stream's next node will depend.
   std::set<size_t> last_nodes;
 };
 
+struct CUfunc_st {
+  std::string name;
+  bool loaded = false;
+};
+
 struct CUctx_st {
+  // Adds `stream` to this context, on the hardware queue with the fewest
+  // streams.
+  void AddStream(CUstream_st& stream);
+
   // Whether the primary context has been retained.
   bool active = false;
   // The error of the first work that failed, which every later call returns.
@@ -108,8 +138,8 @@ struct CUctx_st {
   size_t used_bytes = 0;
   // The greatest `used_bytes` since TandemDoubleTakePeakBytes was last called.
   size_t peak_bytes = 0;
-  // Whether tandem_combine is fully loaded, by cuFuncLoad or by a launch.
-  bool kernel_loaded = false;
+  std::vector<tandem::cuda_double::HardwareQueue> hardware_queues;
+  std::deque<CUfunc_st> kernels;
   CUstream_st legacy;
 };
 
@@ -147,6 +177,8 @@ struct Simulator {
   // Notified whenever work is queued or finishes.
   std::condition_variable changed;
   bool started = false;
+  // The driver-wide lock, which ApiCall::WaitForDevice holds.
+  bool driver_is_locked = false;
   std::array<CUctx_st, kGpus> contexts;
   // Destroyed streams stay here, so that a use of one can be detected.
   std::deque<CUstream_st> streams;
@@ -172,7 +204,8 @@ ThreadState& ThisThread();
 [[noreturn]] void AbortOnMisuse(const char* rule);
 
 // Locks the simulator for one call to a driver function, and provides the steps
-// that those functions share. Aborts if it is made inside a host function.
+// that those functions share. The constructor blocks while another call holds
+// the driver-wide lock, and aborts inside a host function.
 class ApiCall {
  public:
   ApiCall();
@@ -201,6 +234,10 @@ class ApiCall {
   // Blocks, with the simulator unlocked, until `done` returns true or the
   // current context has a fault. Returns that fault, or CUDA_SUCCESS.
   CUresult WaitUntil(const std::function<bool()>& done);
+
+  // Does as WaitUntil for all the work that is queued in the current context,
+  // and holds the driver-wide lock meanwhile.
+  CUresult WaitForDevice();
 
   Simulator& simulator = Simulator::Get();
 

@@ -41,7 +41,7 @@ CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
   const ApiCall call;
   TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
   *stream = &call.simulator.streams.emplace_back();
-  (*stream)->context = call.context();
+  call.context()->AddStream(**stream);
   (*stream)->blocking = (flags & CU_STREAM_NON_BLOCKING) == 0;
   return CUDA_SUCCESS;
 }
@@ -49,7 +49,9 @@ CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
 CUresult cuStreamDestroy(CUstream stream) {
   const ApiCall call;
   TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
-  call.Resolve(stream)->destroyed = true;
+  stream = call.Resolve(stream);
+  stream->destroyed = true;
+  --stream->hardware_queue->streams;
   return CUDA_SUCCESS;
 }
 
@@ -68,6 +70,7 @@ CUresult cuStreamSynchronize(CUstream stream) {
     stream->capture->invalidated = true;
     return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   }
+  stream->fresh_event = nullptr;
   return call.WaitUntil(
       [&, end = stream->queued] { return stream->finished >= end; });
 }
@@ -96,15 +99,23 @@ CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address,
                       }});
 }
 
-CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
+// For the NCCL double: does as cuLaunchHostFunc, but keeps a copy of `function`
+// for as long as the stream, or a graph that captures it, may call it.
+CUresult TandemDoubleLaunchHostFunction(CUstream stream,
+                                        const std::function<void()>* function) {
   const ApiCall call;
   TANDEM_DOUBLE_RETURN_IF_ERROR(call.CheckContext());
-  const auto run = [=] {
-    function(argument);
+  const auto run = [function = *function] {
+    function();
     return CUDA_SUCCESS;
   };
   return call.Enqueue(call.Resolve(stream),
                       {.run = run, .is_host_function = true});
+}
+
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
+  const std::function<void()> bound = [=] { function(argument); };
+  return TandemDoubleLaunchHostFunction(stream, &bound);
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
@@ -124,8 +135,14 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     capture->invalidated = true;
     return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
   }
+  // An event passes through the hardware queue like any other work.
+  if (const HardwareQueue& queue = *stream->hardware_queue;
+      stream->capture == nullptr && queue.finished < queue.queued) {
+    TANDEM_DOUBLE_RETURN_IF_ERROR(call.Enqueue(stream, {}));
+  }
   *event = {event->context, stream, stream->queued, stream->capture,
             stream->last_nodes};
+  stream->fresh_event = event;
   return CUDA_SUCCESS;
 }
 
@@ -135,6 +152,10 @@ CUresult cuEventQuery(CUevent event) {
   if (event->capture != nullptr) {
     event->capture->invalidated = true;
     return CUDA_ERROR_CAPTURED_EVENT;
+  }
+  if (event->stream != nullptr && event->stream->fresh_event == event) {
+    event->stream->fresh_event = nullptr;
+    return CUDA_ERROR_NOT_READY;
   }
   return event->has_passed() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }

@@ -29,6 +29,17 @@ tandem_test(
     deps = [":conformance"],
 )
 
+# Direct calls to the CUDA driver, for tests that play the part of a user's own CUDA code.
+tandem_test_library(
+    name = "driver_calls",
+    hdrs = ["cuda/driver_calls.h"],
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        "//core/cuda",
+        "//core/cuda:internals",
+    ],
+)
+
 tandem_test_library(
     name = "cuda_cases",
     srcs = [
@@ -37,19 +48,23 @@ tandem_test_library(
         "cuda/cuda_test.h",
         "cuda/driver_cost_test.cc",
         "cuda/poller_test.cc",
+        "cuda/queued_work_test.cc",
     ],
     visibility = ["//tests/gpu:__pkg__"],
     deps = [
         ":conformance",
+        ":driver_calls",
+        "//autograd/engine",
         "//core/cuda",
         "//core/cuda:internals",
         "//core/kernels",
     ],
 )
 
-# The suite on the CUDA double. //tests/gpu:bundle runs the same cases on a real GPU.
-tandem_test(
-    name = "cuda_test",
+# The suite on the CUDA double, with the default number of hardware queues and with one.
+# //tests/gpu:bundle runs the same cases on a real GPU.
+[tandem_test(
+    name = name,
     data = [
         "//tests/cuda_double:libcuda.so.1",
         "@cuda//:driver_stub",
@@ -57,6 +72,12 @@ tandem_test(
     env = {
         "LD_LIBRARY_PATH": "tests/cuda_double",
         "TANDEM_DRIVER_STUB": "$(rootpath @cuda//:driver_stub)",
-    },
+    } | env,
     deps = [":cuda_cases"],
-)
+) for name, env in [
+    ("cuda_test", {}),
+    (
+        "cuda_one_queue_test",
+        {"CUDA_DEVICE_MAX_CONNECTIONS": "1"},
+    ),
+]]

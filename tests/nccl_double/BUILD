@@ -6,6 +6,8 @@ tandem_double(
     name = "libnccl.so.2",
     srcs = [
         "api.cc",
+        "communicator.cc",
+        "communicator.h",
         "kernel.cc",
         "kernel.h",
         "socket_mesh.cc",

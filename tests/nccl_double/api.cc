@@ -1,66 +1,48 @@
 // The NCCL double: a fake libnccl.so.2 that models NCCL 2.28 on top of the CUDA
 // double, so that the nccl backend can be tested without a GPU. This file holds
 // NCCL's C functions. Each turns its operation into sends, receives and
-// reductions of a Kernel (kernel.h), which a thread of the communicator runs
-// over local sockets (socket_mesh.h).
+// reductions of a Kernel (kernel.h), which a thread of the Communicator
+// (communicator.h) runs over local sockets (socket_mesh.h).
 //
 // Wherever NCCL allows several behaviours, the double picks the one most likely
 // to expose a bug:
 // - A nonblocking call is not on its stream until it has been polled a few
 //   times.
+// - The first use of a peer, and of each collective at a small and at a large
+//   size, connects. Its launch waits for the peers, and then for the whole GPU.
 // - A kernel holds up its stream until the peers have done their part.
-// - Ranks whose calls differ get garbage or hang, and a dead peer raises no
-//   error.
+// - Ranks whose calls differ get garbage or hang.
+// - A dead peer leaves the kernel running. It raises an asynchronous error
+//   between ranks that have an NCCL_HOSTID, and none between others.
 // - An abort lets the stream go on with invalid data.
+// - Finalising, destroying and aborting wait for the graphs that have captured
+//   the communicator. Destroying also waits for every peer to leave.
 // - Two ranks on one GPU need different values of NCCL_HOSTID.
 //
-// A call that breaks one of NCCL's rules aborts the process.
+// A call that breaks one of NCCL's rules aborts the process. So do two kernels
+// that run at once on a GPU without NCCL_LAUNCH_ORDER_IMPLICIT=1.
 
 #include <unistd.h>
 
-#include <algorithm>
-#include <condition_variable>
 #include <cstdlib>
-#include <deque>
 #include <mutex>
 #include <random>
+#include <set>
 #include <string>
 #include <string_view>
-#include <thread>
 #include <utility>
 
-#include "tests/nccl_double/kernel.h"
+#include "tests/nccl_double/communicator.h"
 
 // NOLINTBEGIN(readability-identifier-naming): nccl.h chose the names.
 
-// One rank's communicator. The user's threads call it one at a time, and queue
-// kernels for `thread`, which connects to the peers and then runs them in
-// order. `mutex` guards only `kernels`.
-struct ncclComm {
-  ncclComm(const ncclUniqueId& id, int own_rank, int size)
-      : rank(own_rank), ranks(size), mesh(id.internal, own_rank, size) {}
+// A communicator, and what is needed to check the calls that are made on it.
+struct ncclComm : tandem::nccl_double::Communicator {
+  using Communicator::Communicator;
 
-  const int rank;
-  const int ranks;
-  bool blocking = true;
-  CUcontext context = nullptr;
   // Set during an ApiCall, to detect two threads that call at once.
   std::atomic<bool> in_call = false;
-  // ncclInProgress until `thread` has connected to the peers or failed to.
-  std::atomic<ncclResult_t> init_result = ncclInProgress;
   bool finalized = false;
-
-  // What the last nonblocking call has yet to do, and how many more calls to
-  // ncclCommGetAsyncError come before it is done.
-  std::function<void()> deferred_work;
-  int polls_left = 0;
-
-  tandem::nccl_double::SocketMesh mesh;
-  std::mutex mutex;
-  std::condition_variable changed;
-  // The kernels that `thread` has yet to run. A null entry ends the thread.
-  std::deque<std::shared_ptr<tandem::nccl_double::Kernel>> kernels;
-  std::thread thread;
 };
 
 namespace tandem::nccl_double {
@@ -73,11 +55,21 @@ struct Group {
   ncclComm* comm = nullptr;
   CUstream stream = nullptr;
   std::shared_ptr<Kernel> kernel;
+  std::set<Connection> connections;
 };
 thread_local Group group;
 
-// What ncclGetLastError returns. As in NCCL, there is one for the process.
-std::atomic<const char*> last_error = "";
+// The communicators of this process, for the functions that tests call.
+struct Registry {
+  static Registry& Get() {
+    static Registry& registry = *new Registry;
+    return registry;
+  }
+
+  std::mutex mutex;
+  std::set<ncclComm*> live;
+  int destroyed = 0;  // By ncclCommDestroy.
+};
 
 // Marks a communicator as in use for one call to an NCCL function. Aborts if
 // another thread is already using it.
@@ -92,105 +84,58 @@ class ApiCall {
   ApiCall& operator=(const ApiCall&) = delete;
   ~ApiCall() { comm_->in_call.store(false); }
 
-  // Aborts unless the communicator is initialised, has no nonblocking call in
-  // progress, and has not been finalised.
-  void RequireIdle() const {
-    if (comm_->init_result != ncclSuccess || comm_->deferred_work ||
-        comm_->finalized) {
-      AbortOnMisuse(
-          "a communicator that is busy, failed or finalized takes no call");
+  // Returns the communicator's error, if it has one. Aborts if it has a
+  // nonblocking call in progress, or has been finalised.
+  ncclResult_t CheckIdle() const {
+    if (comm_->is_busy() || comm_->finalized) {
+      AbortOnMisuse("a communicator that is busy or finalized takes no call");
     }
-  }
-
-  // Runs `work` at once on a blocking communicator. On a nonblocking one,
-  // leaves it to the third poll from now, and returns ncclInProgress.
-  ncclResult_t RunOrDefer(std::function<void()> work) const {
-    if (comm_->blocking) {
-      work();
-      return ncclSuccess;
-    }
-    comm_->deferred_work = std::move(work);
-    comm_->polls_left = 3;
-    return ncclInProgress;
+    return comm_->error();
   }
 
  private:
   ncclComm* comm_;
 };
 
-// Queues `kernel` for the communicator's thread.
-void PushKernel(ncclComm& comm, std::shared_ptr<Kernel> kernel) {
-  const std::scoped_lock lock(comm.mutex);
-  comm.kernels.push_back(std::move(kernel));
-  comm.changed.notify_all();
-}
-
-// Connects to every peer and exchanges `gpu_id`, which names this rank's GPU
-// and host. Fails, as NCCL does, if two ranks have the same one.
-ncclResult_t ConnectRanks(ncclComm& comm, std::string gpu_id) {
-  gpu_id.resize(64);
-  std::vector<std::string> gpu_ids(comm.ranks, gpu_id);
-  std::vector<Message> sends;
-  std::vector<Message> receives;
-  for (int peer = 0; peer < comm.ranks; ++peer) {
-    if (peer == comm.rank) continue;
-    sends.push_back({peer, std::as_writable_bytes(std::span(gpu_id))});
-    receives.push_back(
-        {peer, std::as_writable_bytes(std::span(gpu_ids[peer]))});
+void Delete(ncclComm* comm) {
+  {
+    const std::scoped_lock lock(Registry::Get().mutex);
+    Registry::Get().live.erase(comm);
   }
-  if (!comm.mesh.Connect() || !comm.mesh.SendAndReceive(sends, receives)) {
-    return ncclInternalError;
-  }
-  std::ranges::sort(gpu_ids);
-  if (std::ranges::adjacent_find(gpu_ids) == gpu_ids.end()) return ncclSuccess;
-  last_error = "Duplicate GPU detected";
-  return ncclInvalidUsage;
-}
-
-// The body of a communicator's thread: connects, and then runs the queued
-// kernels in order until it meets a null one.
-void RunCommunicator(ncclComm* comm, const std::string& gpu_id) {
-  comm->init_result = ConnectRanks(*comm, gpu_id);
-  comm->init_result.notify_all();
-  while (true) {
-    std::unique_lock lock(comm->mutex);
-    comm->changed.wait(lock, [&] { return !comm->kernels.empty(); });
-    const std::shared_ptr<Kernel> kernel = std::move(comm->kernels.front());
-    comm->kernels.pop_front();
-    lock.unlock();
-    if (kernel == nullptr) return;
-    kernel->Run(comm->mesh);
-  }
-}
-
-// Waits for the communicator's thread to run the kernels that are queued, and
-// deletes the communicator.
-ncclResult_t DestroyCommunicator(ncclComm* comm) {
-  PushKernel(*comm, nullptr);
-  comm->thread.join();
   delete comm;
-  return ncclSuccess;
+}
+
+// Returns the connection that the collective `name` uses for `bytes` bytes.
+Connection AlgorithmFor(const std::string& name, size_t bytes) {
+  return {.algorithm = name + (bytes < 65536 ? "/tree" : "/ring")};
 }
 
 // Calls `add(Kernel&)` to add an operation to the calling thread's group. If no
 // group is open, the operation is launched as a group of its own. As in NCCL,
 // an operation with a `count` of zero is dropped.
 template <typename F>
-ncclResult_t AddToGroup(ncclComm* comm, CUstream stream, size_t count, F add) {
+ncclResult_t AddToGroup(ncclComm* comm, CUstream stream, size_t count,
+                        const Connection& connection, F add) {
   ncclGroupStart();
+  ncclResult_t result = ncclSuccess;
   {
     const ApiCall call(comm);
-    call.RequireIdle();
+    result = call.CheckIdle();
     if (group.comm == nullptr) {
-      group = {group.depth, comm, stream, std::make_shared<Kernel>(comm->rank)};
+      group = {group.depth, comm, stream,
+               std::make_shared<Kernel>(comm->rank())};
     }
     if (group.comm != comm || group.stream != stream) {
       AbortOnMisuse(
           "the double takes one communicator and one stream in a group");
     }
-    if (count > 0) add(*group.kernel);
+    if (count > 0 && result == ncclSuccess) {
+      group.connections.insert(connection);
+      add(*group.kernel);
+    }
   }
-  return ncclGroupEnd();
+  const ncclResult_t ended = ncclGroupEnd();
+  return result == ncclSuccess ? ended : result;
 }
 
 const char* OffsetBy(const void* data, size_t offset) {
@@ -203,7 +148,14 @@ const char* OffsetBy(const void* data, size_t offset) {
 extern "C" {
 
 const char* ncclGetErrorString(ncclResult_t result) {
-  return result == ncclInvalidUsage ? "invalid usage" : "an error";
+  return result == ncclInvalidUsage  ? "invalid usage"
+         : result == ncclRemoteError ? "remote process exited"
+                                     : "an error";
+}
+
+ncclResult_t ncclGetVersion(int* version) {
+  *version = NCCL_VERSION_CODE;
+  return ncclSuccess;
 }
 
 const char* ncclGetLastError(ncclComm_t /*comm*/) { return last_error; }
@@ -217,62 +169,61 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* out, int ranks, ncclUniqueId id,
                                     int rank, ncclConfig_t* config) {
-  auto* comm = new ncclComm(id, rank, ranks);
-  TANDEM_DOUBLE_CU(cuCtxGetCurrent, &comm->context);
-  if (comm->context == nullptr) {
-    AbortOnMisuse("the device must be set before init");
-  }
-  // Find out which of the two GPUs is current, without creating a context on
-  // GPU 0.
-  CUcontext gpu0_context = nullptr;
-  unsigned flags = 0;
-  int active = 0;
-  TANDEM_DOUBLE_CU(cuDevicePrimaryCtxGetState, 0, &flags, &active);
-  if (active != 0) TANDEM_DOUBLE_CU(cuDevicePrimaryCtxRetain, &gpu0_context, 0);
-  const char* host = std::getenv("NCCL_HOSTID");
   const char* blocking = std::getenv("NCCL_COMM_BLOCKING");
-  comm->blocking = blocking != nullptr ? std::string_view(blocking) == "1"
-                                       : config->blocking != 0;
-  comm->thread =
-      std::thread(RunCommunicator, comm,
-                  std::string(comm->context == gpu0_context ? "0" : "1") +
-                      (host != nullptr ? host : ""));
-  *out = comm;
-  if (!comm->blocking) return ncclInProgress;
-  comm->init_result.wait(ncclInProgress);
-  return comm->init_result;
+  ncclComm* const comm = *out =
+      new ncclComm(id, rank, ranks,
+                   blocking != nullptr ? std::string_view(blocking) == "1"
+                                       : config->blocking != 0);
+  {
+    const std::scoped_lock lock(Registry::Get().mutex);
+    Registry::Get().live.insert(comm);
+  }
+  return comm->StartCall([comm] { return comm->Init(); });
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   const ApiCall call(comm);
-  if (comm->deferred_work && --comm->polls_left == 0) {
-    std::exchange(comm->deferred_work, {})();
-  }
-  *state = comm->deferred_work ? ncclInProgress : comm->init_result.load();
+  *state = comm->Poll();
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   const ApiCall call(comm);
-  call.RequireIdle();
-  return call.RunOrDefer([comm] { comm->finalized = true; });
+  if (const ncclResult_t error = call.CheckIdle()) return error;
+  comm->finalized = true;
+  return comm->StartCall([comm] { return comm->Finalize(); });
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  if (!comm->finalized) {
+  if (!comm->finalized || comm->is_busy()) {
     AbortOnMisuse("only a finalized communicator can be destroyed");
   }
-  return DestroyCommunicator(comm);
+  comm->AwaitPeers();
+  Delete(comm);
+  const std::scoped_lock lock(Registry::Get().mutex);
+  ++Registry::Get().destroyed;
+  return ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   {
     const ApiCall call(comm);
-    comm->mesh.Abort();
-    // A launch in progress may still get onto its stream.
-    if (comm->deferred_work) comm->deferred_work();
+    comm->Abort();
   }
-  return DestroyCommunicator(comm);
+  Delete(comm);
+  return ncclSuccess;
+}
+
+// For tests: breaks the connections of this process's communicators.
+void TandemDoubleCutConnections() {
+  const std::scoped_lock lock(Registry::Get().mutex);
+  for (ncclComm* comm : Registry::Get().live) comm->CutConnections();
+}
+
+// For tests: returns how many communicators ncclCommDestroy has freed.
+int TandemDoubleDestroyedCommunicators() {
+  const std::scoped_lock lock(Registry::Get().mutex);
+  return Registry::Get().destroyed;
 }
 
 ncclResult_t ncclGroupStart() {
@@ -285,25 +236,22 @@ ncclResult_t ncclGroupEnd() {
   if (--group.depth > 0) return ncclSuccess;
   const Group ended = std::exchange(group, {});
   if (ended.comm == nullptr || ended.kernel->empty()) return ncclSuccess;
-  return ApiCall(ended.comm).RunOrDefer([ended] {
-    CUcontext popped = nullptr;
-    TANDEM_DOUBLE_CU(cuCtxPushCurrent, ended.comm->context);
-    Kernel::Enqueue(ended.kernel, ended.stream);
-    TANDEM_DOUBLE_CU(cuCtxPopCurrent, &popped);
-    PushKernel(*ended.comm, ended.kernel);
+  const ApiCall call(ended.comm);
+  return ended.comm->StartCall([ended] {
+    return ended.comm->Launch(ended.kernel, ended.stream, ended.connections);
   });
 }
 
 ncclResult_t ncclSend(const void* data, size_t count, ncclDataType_t type,
                       int peer, ncclComm_t comm, cudaStream_t stream) {
-  return AddToGroup(comm, stream, count, [&](Kernel& kernel) {
+  return AddToGroup(comm, stream, count, {peer}, [&](Kernel& kernel) {
     kernel.Send(peer, data, count * SizeOf(type));
   });
 }
 
 ncclResult_t ncclRecv(void* data, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, cudaStream_t stream) {
-  return AddToGroup(comm, stream, count, [&](Kernel& kernel) {
+  return AddToGroup(comm, stream, count, {peer}, [&](Kernel& kernel) {
     kernel.Receive(peer, data, count * SizeOf(type));
   });
 }
@@ -311,9 +259,10 @@ ncclResult_t ncclRecv(void* data, size_t count, ncclDataType_t type, int peer,
 ncclResult_t ncclBroadcast(const void* input, void* output, size_t count,
                            ncclDataType_t type, int root, ncclComm_t comm,
                            cudaStream_t stream) {
-  return AddToGroup(comm, stream, count, [&](Kernel& kernel) {
+  const Connection connection = AlgorithmFor("Broadcast", count * SizeOf(type));
+  return AddToGroup(comm, stream, count, connection, [&](Kernel& kernel) {
     // The root sends to every rank, itself included.
-    for (int peer = 0; peer < comm->ranks && comm->rank == root; ++peer) {
+    for (int peer = 0; peer < comm->ranks() && comm->rank() == root; ++peer) {
       kernel.Send(peer, input, count * SizeOf(type));
     }
     kernel.Receive(root, output, count * SizeOf(type));
@@ -324,8 +273,9 @@ ncclResult_t ncclAllGather(const void* input, void* output, size_t count,
                            ncclDataType_t type, ncclComm_t comm,
                            cudaStream_t stream) {
   const size_t bytes = count * SizeOf(type);
-  return AddToGroup(comm, stream, count, [&](Kernel& kernel) {
-    for (int peer = 0; peer < comm->ranks; ++peer) {
+  const Connection connection = AlgorithmFor("AllGather", bytes);
+  return AddToGroup(comm, stream, count, connection, [&](Kernel& kernel) {
+    for (int peer = 0; peer < comm->ranks(); ++peer) {
       kernel.Send(peer, input, bytes);
       kernel.Receive(peer, static_cast<char*>(output) + peer * bytes, bytes);
     }
@@ -335,20 +285,23 @@ ncclResult_t ncclAllGather(const void* input, void* output, size_t count,
 ncclResult_t ncclReduce(const void* input, void* output, size_t count,
                         ncclDataType_t type, ncclRedOp_t op, int root,
                         ncclComm_t comm, cudaStream_t stream) {
-  return AddToGroup(comm, stream, count, [&](Kernel& kernel) {
+  const Connection connection = AlgorithmFor("Reduce", count * SizeOf(type));
+  return AddToGroup(comm, stream, count, connection, [&](Kernel& kernel) {
     kernel.Send(root, input, count * SizeOf(type));
-    if (comm->rank == root) kernel.Reduce(comm->ranks, output, count, type, op);
+    if (comm->rank() == root)
+      kernel.Reduce(comm->ranks(), output, count, type, op);
   });
 }
 
 ncclResult_t ncclAllReduce(const void* input, void* output, size_t count,
                            ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
                            cudaStream_t stream) {
-  return AddToGroup(comm, stream, count, [&](Kernel& kernel) {
-    for (int peer = 0; peer < comm->ranks; ++peer) {
+  const Connection connection = AlgorithmFor("AllReduce", count * SizeOf(type));
+  return AddToGroup(comm, stream, count, connection, [&](Kernel& kernel) {
+    for (int peer = 0; peer < comm->ranks(); ++peer) {
       kernel.Send(peer, input, count * SizeOf(type));
     }
-    kernel.Reduce(comm->ranks, output, count, type, op);
+    kernel.Reduce(comm->ranks(), output, count, type, op);
   });
 }
 
@@ -356,11 +309,12 @@ ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count,
                                ncclDataType_t type, ncclRedOp_t op,
                                ncclComm_t comm, cudaStream_t stream) {
   const size_t bytes = count * SizeOf(type);
-  return AddToGroup(comm, stream, count, [&](Kernel& kernel) {
-    for (int peer = 0; peer < comm->ranks; ++peer) {
+  const Connection connection = AlgorithmFor("ReduceScatter", bytes);
+  return AddToGroup(comm, stream, count, connection, [&](Kernel& kernel) {
+    for (int peer = 0; peer < comm->ranks(); ++peer) {
       kernel.Send(peer, OffsetBy(input, peer * bytes), bytes);
     }
-    kernel.Reduce(comm->ranks, output, count, type, op);
+    kernel.Reduce(comm->ranks(), output, count, type, op);
   });
 }
 

@@ -2,13 +2,11 @@
 
 #include <algorithm>
 #include <bit>
-#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <map>
 #include <mutex>
-#include <thread>
 #include <type_traits>
 
 namespace tandem::nccl_double {
@@ -107,15 +105,9 @@ void AbortIfFailed(CUresult result) {
 
 // Queues `function` on `stream` as a host function. What it captured stays
 // alive until the stream has run it.
-void EnqueueFunction(CUstream stream, std::function<void()> function) {
-  const CUhostFn run = [](void* argument) {
-    const std::unique_ptr<std::function<void()>> owned(
-        static_cast<std::function<void()>*>(argument));
-    (*owned)();
-  };
+void EnqueueFunction(CUstream stream, const std::function<void()>& function) {
   AbortIfFailed(
-      TANDEM_DOUBLE_CU(cuLaunchHostFunc, stream, run,
-                       new std::function<void()>(std::move(function))));
+      TANDEM_DOUBLE_CU(TandemDoubleLaunchHostFunction, stream, &function));
 }
 
 CUdeviceptr ToDevicePointer(const void* data) {
@@ -168,7 +160,8 @@ void Kernel::Reduce(int ranks, void* data, size_t count, ncclDataType_t type,
   });
 }
 
-void Kernel::Enqueue(const std::shared_ptr<Kernel>& kernel, CUstream stream) {
+void Kernel::Enqueue(const std::shared_ptr<Kernel>& kernel, CUstream stream,
+                     const std::function<void()>& start) {
   kernel->done_flag_ =
       new (kernel->AllocatePinned(sizeof(uint32_t)).data()) uint32_t(0);
   for (const auto& [device, host] : kernel->input_copies_) {
@@ -176,7 +169,10 @@ void Kernel::Enqueue(const std::shared_ptr<Kernel>& kernel, CUstream stream) {
                                    ToDevicePointer(device), host.size(),
                                    stream));
   }
-  EnqueueFunction(stream, [kernel] { kernel->inputs_ready_.store(true); });
+  EnqueueFunction(stream, [kernel, start] {
+    std::atomic_ref(*kernel->done_flag_).store(0);
+    start();
+  });
   AbortIfFailed(TANDEM_DOUBLE_CU(cuStreamWaitValue32, stream,
                                  ToDevicePointer(kernel->done_flag_), 1,
                                  CU_STREAM_WAIT_VALUE_GEQ));
@@ -189,30 +185,28 @@ void Kernel::Enqueue(const std::shared_ptr<Kernel>& kernel, CUstream stream) {
   EnqueueFunction(stream, [kernel] {});
 }
 
-void Kernel::Run(SocketMesh& mesh) {
-  while (!inputs_ready_.load() && !mesh.aborted()) {
-    std::this_thread::sleep_for(std::chrono::microseconds(100));
-  }
+void Kernel::Run(SocketMesh& mesh) const {
+  std::vector<Message> sends = sends_;
+  std::vector<Message> receives = receives_;
   // Copy each send to this rank into the matching receive, and empty both so
   // that the mesh skips them.
   const auto is_with_self = [&](const Message& message) {
     return message.peer == rank_;
   };
-  auto receive = receives_.begin();
-  for (Message& send : sends_) {
+  auto receive = receives.begin();
+  for (Message& send : sends) {
     if (!is_with_self(send) || mesh.aborted()) continue;
-    receive = std::find_if(receive, receives_.end(), is_with_self);
-    if (receive == receives_.end() ||
+    receive = std::find_if(receive, receives.end(), is_with_self);
+    if (receive == receives.end() ||
         receive->bytes.size() != send.bytes.size()) {
       AbortOnMisuse("a send to oneself needs its receive in the same group");
     }
     std::ranges::copy(std::exchange(send.bytes, {}),
                       std::exchange(receive++->bytes, {}).begin());
   }
-  if (mesh.SendAndReceive(sends_, receives_)) {
+  if (mesh.SendAndReceive(sends, receives)) {
     for (const std::function<void()>& reduce : reductions_) reduce();
   }
-  std::atomic_ref(*done_flag_).store(1);
 }
 
 std::span<std::byte> Kernel::AllocatePinned(size_t bytes) {
@@ -225,7 +219,7 @@ std::span<std::byte> Kernel::AllocatePinned(size_t bytes) {
     }
   }
   if (data == nullptr) {
-    AbortIfFailed(TANDEM_DOUBLE_CU(cuMemHostAlloc, &data, size, 0));
+    data = TANDEM_DOUBLE_CU(TandemDoubleAllocatePinned, size);
   }
   return pinned_.emplace_back(static_cast<std::byte*>(data), size).first(bytes);
 }

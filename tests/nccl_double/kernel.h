@@ -21,6 +21,11 @@
       __VA_ARGS__)
 #define TANDEM_DOUBLE_NAME(symbol) #symbol
 
+// The functions that the CUDA double has for this one.
+extern "C" CUresult TandemDoubleLaunchHostFunction(
+    CUstream stream, const std::function<void()>* function);
+extern "C" void* TandemDoubleAllocatePinned(size_t bytes);
+
 namespace tandem::nccl_double {
 
 // Prints `rule`, a rule of NCCL that the caller has broken, and aborts.
@@ -35,9 +40,11 @@ size_t SizeOf(ncclDataType_t type);
 //
 //   the stream (Enqueue)                the communicator's thread (Run)
 //   copies the inputs to the host
-//   sets inputs_ready_            --->  sends, receives and reduces
-//   waits for done_flag_          <---  sets done_flag_
+//   calls `start`                 --->  sends, receives and reduces
+//   waits for done_flag_          <---  sets done_flag_ (Finish)
 //   copies the outputs to the GPU
+//
+// A graph may run one kernel many times.
 class Kernel {
  public:
   explicit Kernel(int rank) : rank_(rank) {}
@@ -57,14 +64,17 @@ class Kernel {
   void Reduce(int ranks, void* data, size_t count, ncclDataType_t type,
               ncclRedOp_t op);
 
-  // Queues the stream's half of the work. The stream keeps `kernel` alive until
-  // it has done it.
-  static void Enqueue(const std::shared_ptr<Kernel>& kernel, CUstream stream);
+  // Queues the stream's half of the work. The stream, or the graph that it is
+  // capturing, keeps `kernel` and `start` alive while it may need them.
+  static void Enqueue(const std::shared_ptr<Kernel>& kernel, CUstream stream,
+                      const std::function<void()>& start);
 
-  // Does the thread's half of the work: waits for the inputs, communicates, and
-  // lets the stream go on. After an abort it lets the stream go on at once,
-  // with invalid outputs.
-  void Run(SocketMesh& mesh);
+  // Does the thread's half of the work. After an abort it returns at once, and
+  // leaves the outputs invalid.
+  void Run(SocketMesh& mesh) const;
+
+  // Lets the stream go on.
+  void Finish() const { std::atomic_ref(*done_flag_).store(1); }
 
  private:
   // A buffer on the device, and its staging copy on the host.
@@ -85,8 +95,7 @@ class Kernel {
   std::vector<Message> receives_;
   // What to run once all the messages have arrived.
   std::vector<std::function<void()>> reductions_;
-  std::atomic<bool> inputs_ready_ = false;
-  // A word of pinned memory, which the stream waits for Run to set to 1.
+  // A word of pinned memory, which the stream waits for Finish to set to 1.
   uint32_t* done_flag_ = nullptr;
 };
 

@@ -79,6 +79,7 @@ bool SocketMesh::SendAndReceive(std::vector<Message> sends,
                              : recv(sockets_[peer], bytes.data(), bytes.size(),
                                     MSG_DONTWAIT);
         const bool is_dead = count == 0 || (count < 0 && errno != EAGAIN);
+        if (is_dead) has_lost_a_peer_.store(true);
         bytes = bytes.subspan(std::max<ssize_t>(count, 0));
         if (bytes.empty()) {
           busy.erase(peer);
@@ -94,6 +95,19 @@ bool SocketMesh::SendAndReceive(std::vector<Message> sends,
     poll(waits.data(), waits.size(), kAbortCheckMillis);
   }
   return false;
+}
+
+void SocketMesh::Disconnect() {
+  for (const int fd : sockets_) shutdown(fd, SHUT_WR);
+  for (const int fd : sockets_) {
+    char byte = 0;
+    while (recv(fd, &byte, 1, 0) > 0) {
+    }
+  }
+}
+
+void SocketMesh::Cut() {
+  for (const int fd : sockets_) shutdown(fd, SHUT_RDWR);
 }
 
 }  // namespace tandem::nccl_double

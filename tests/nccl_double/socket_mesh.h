@@ -16,10 +16,11 @@ struct Message {
 };
 
 // Local sockets between every pair of ranks of one communicator. Like NCCL's
-// connections they carry plain bytes and check nothing, and a dead peer only
-// makes the others wait.
+// connections they carry plain bytes and check nothing, and a dead peer makes
+// the others wait until they abort.
 //
-// Thread-compatible, except that any thread may call Abort and aborted.
+// Thread-compatible, except that any thread may call Abort, aborted and
+// has_lost_a_peer, and, once the mesh is connected, Cut.
 class SocketMesh {
  public:
   // `id` is the same on all ranks, and prefixes the names of their sockets.
@@ -39,6 +40,16 @@ class SocketMesh {
   bool SendAndReceive(std::vector<Message> sends,
                       std::vector<Message> receives);
 
+  // Tells the peers that nothing more will be sent, and blocks until each has
+  // done the same or is gone.
+  void Disconnect();
+
+  // Breaks every connection, as a fault of the network would.
+  void Cut();
+
+  // Returns whether SendAndReceive has needed a peer that is gone.
+  bool has_lost_a_peer() const { return has_lost_a_peer_.load(); }
+
   // Makes the current and all later calls to Connect and SendAndReceive give
   // up.
   void Abort() { aborted_.store(true); }
@@ -50,6 +61,7 @@ class SocketMesh {
   // The socket to each rank; -1 for this rank and those not yet connected.
   std::vector<int> sockets_;
   std::atomic<bool> aborted_ = false;
+  std::atomic<bool> has_lost_a_peer_ = false;
 };
 
 }  // namespace tandem::nccl_double

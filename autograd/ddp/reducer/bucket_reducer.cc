@@ -99,7 +99,7 @@ absl::Status BucketReducer::MarkReady(size_t index, const Stream& stream) {
   const Tensor target = view(index);
   if (const Stream view_stream = target.storage().stream();
       stream != view_stream) {
-    stream.Record().WaitOn(view_stream);
+    tandem::internal::OrderStreams(stream, view_stream);
     target.RecordStream(stream);
   }
   {
@@ -182,7 +182,7 @@ const Tensor& BucketReducer::ViewToWrite(size_t index) {
   const Stream& parameter_stream = specs_[index].op_context.stream;
   if (const Stream view_stream = target.storage().stream();
       parameter_stream != view_stream) {
-    parameter_stream.Record().WaitOn(view_stream);
+    tandem::internal::OrderStreams(parameter_stream, view_stream);
   }
   return target;
 }

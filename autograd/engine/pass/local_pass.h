@@ -185,7 +185,8 @@ class LocalPass final : public Pass,
   // Whether every task has finished and the streams have been joined.
   std::atomic<bool> is_complete_ = false;
 
-  Promise<Gradients> promise_;
+  Promise<Gradients> promise_{
+      ::tandem::internal::NewState<Gradients>(/*awaits_library=*/true)};
 
   // Runs the CPU's tasks: `caller_queue_`, `own_thread_` or the user's
   // executor.

@@ -178,18 +178,19 @@ absl::Status LocalPass::Deliver(uint32_t target, int result,
   if (!gradient || producer == consumer) {
     return Accumulate(target, result, std::move(gradient));
   }
+  const Event produced = producer.Record();
   if (!consumer.is_cpu()) {
-    producer.Record().WaitOn(consumer);
     gradient->RecordStream(consumer);
-    return Accumulate(target, result, std::move(gradient));
+    if (tandem::internal::TryWaitOn(produced, consumer)) {
+      return Accumulate(target, result, std::move(gradient));
+    }
   }
-  // The CPU has no stream that could wait for the producer, and this thread
-  // must not block. Deliver the gradient once the producer has caught up.
-  EnterWhenFinal(
-      producer.Record(), [=, this](const absl::Status& passed) mutable {
-        return passed.ok() ? Accumulate(target, result, std::move(gradient))
-                           : passed;
-      });
+  // The consumer's device cannot wait for the producer, and this thread must
+  // not block. Deliver the gradient once the producer has caught up.
+  EnterWhenFinal(produced, [=, this](const absl::Status& passed) mutable {
+    return passed.ok() ? Accumulate(target, result, std::move(gradient))
+                       : passed;
+  });
   return absl::OkStatus();
 }
 
@@ -261,16 +262,23 @@ void LocalPass::JoinStreams() {
       followers.push_back(stream);
     }
   }
+  // The pass ends only after the events that the host must wait for: all of
+  // them for a caller on the CPU, and any that a follower cannot wait for.
+  std::vector<Event> host_waits;
+  if (options_.stream.is_cpu()) host_waits = ends;
   for (const Stream& follower : followers) {
     for (size_t i = 0; i < ends.size() && !follower.is_cpu(); ++i) {
-      if (plan_.streams()[i] != follower) ends[i].WaitOn(follower);
+      if (plan_.streams()[i] != follower &&
+          !tandem::internal::TryWaitOn(ends[i], follower)) {
+        host_waits.push_back(ends[i]);
+      }
     }
   }
-  if (ends.empty() || !options_.stream.is_cpu()) {
+  if (host_waits.empty()) {
     is_complete_ = true;
     return;
   }
-  EnterWhenFinal(JoinAll(ends), [this](const absl::Status& passed) {
+  EnterWhenFinal(JoinAll(host_waits), [this](const absl::Status& passed) {
     is_complete_ = true;
     return passed;
   });

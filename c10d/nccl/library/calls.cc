@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "tandem/c10d/nccl/library/integer_average.h"
 #include "tandem/core/cuda/cuda.h"
 #include "tandem/core/status.h"
 
@@ -160,6 +161,11 @@ absl::Status Supports(const Operation& operation) {
       return Unimplemented("NCCL cannot receive from any rank");
     }
   }
+  if (operation.is_captured() && IntegerAverage::IsNeededFor(operation)) {
+    return Unimplemented(
+        "an average of integers needs a temporary buffer, and so cannot be "
+        "captured in a CUDA graph");
+  }
   const Signature& signature = operation.signature;
   if (!Reduces(signature.kind) ||
       (TypeFor(signature.dtype()) &&
@@ -170,13 +176,16 @@ absl::Status Supports(const Operation& operation) {
                        NameOf(signature.dtype()));
 }
 
-absl::Status Launch(const Operation& operation, const Storage& barrier_buffer,
-                    const Communicator& communicator) {
+void Launch(const Operation& operation, const Storage& barrier_buffer,
+            Communicator& communicator) {
+  CUstream_st* const stream =
+      cuda::NativeStream(operation.is_captured() ? operation.capture_stream
+                                                 : barrier_buffer.stream());
   const OpKind kind = operation.kind();
   const bool moves_bytes =
       !operation.input.empty() || !operation.output.empty();
-  return communicator.Launch([&](const Library& nccl, ncclComm_t comm) {
-    GroupedCalls calls(nccl, comm, cuda::NativeStream(barrier_buffer.stream()));
+  communicator.Launch([&](const Library& nccl, ncclComm_t comm) {
+    GroupedCalls calls(nccl, comm, stream);
     if (kind == OpKind::kBarrier) calls.Barrier(barrier_buffer.data());
     if (moves_bytes) {
       Reduces(kind) ? calls.Reduce(operation) : calls.MoveData(operation);

@@ -14,11 +14,12 @@ namespace tandem::c10d::nccl {
 // a receive from any rank, or a reduction that NCCL lacks for the element type.
 absl::Status Supports(const Operation& operation);
 
-// Makes the NCCL calls for `operation`, which must be supported, on the stream
-// of `barrier_buffer`. That buffer is one byte that a barrier may overwrite.
-// The calls are on the stream only once Communicator::Poll returns true.
-absl::Status Launch(const Operation& operation, const Storage& barrier_buffer,
-                    const Communicator& communicator);
+// Makes the NCCL calls for `operation`, which must be supported, on its capture
+// stream or else on the stream of `barrier_buffer`. That buffer is one byte
+// that a barrier may overwrite. The calls are on the stream only once
+// Communicator::Poll returns kIdle.
+void Launch(const Operation& operation, const Storage& barrier_buffer,
+            Communicator& communicator);
 
 }  // namespace tandem::c10d::nccl
 

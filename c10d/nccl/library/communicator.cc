@@ -1,108 +1,57 @@
 #include "tandem/c10d/nccl/library/communicator.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
-#include <cstring>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/time/clock.h"
 #include "tandem/core/status.h"
-#include "tandem/core/threading/thread.h"
 
 namespace tandem::c10d::nccl {
 namespace {
 
-// How long an orderly shutdown may take before it becomes an abort.
-// AwaitShutdown allows the same time again for the abort.
-constexpr absl::Duration kShutdownTimeout = absl::Seconds(10);
+// How long Poll holds back an error of NCCL's.
+constexpr absl::Duration kErrorHoldTime = absl::Milliseconds(500);
 
-// Loads libnccl and looks up every function in TANDEM_NCCL_FUNCTIONS.
-absl::StatusOr<const Library*> OpenLibrary() {
-  void* file = dlopen("libnccl.so.2", RTLD_NOW);
-  if (file == nullptr) {
-    return Unavailable("NCCL is not installed, or not on LD_LIBRARY_PATH (%s)",
-                       dlerror());
-  }
-  auto library = std::make_unique<Library>();
-  const char* missing = nullptr;
-  const auto find = [&]<typename F>(F& function, const char* symbol) {
-    function = reinterpret_cast<F>(dlsym(file, symbol));
-    if (function == nullptr) missing = symbol;
-  };
-#define TANDEM_FIND(function) find(library->function, #function);
-  TANDEM_NCCL_FUNCTIONS(TANDEM_FIND)
-#undef TANDEM_FIND
-  if (missing != nullptr) {
-    return Unavailable("NCCL is too old: it lacks %s", missing);
-  }
-  return library.release();
-}
+// How long finalising may take before Destroy aborts instead.
+constexpr absl::Duration kFinalizeTimeout = absl::Seconds(10);
 
 }  // namespace
 
-absl::StatusOr<const Library*> Library::Load() {
-  static const auto& library =
-      *new absl::StatusOr<const Library*>(OpenLibrary());
-  return library;
+Communicator::ScopedContext::ScopedContext(const Communicator& communicator)
+    : driver_(communicator.driver_),
+      pushed_(driver_.cuCtxPushCurrent(communicator.context_) == CUDA_SUCCESS) {
+  driver_.cuThreadExchangeStreamCaptureMode(&mode_);
 }
 
-absl::Status Library::Check(ncclResult_t result) const {
-  if (result == ncclSuccess || result == ncclInProgress) {
-    return absl::OkStatus();
-  }
-  const absl::StatusCode code =
-      result == ncclRemoteError || result == ncclSystemError
-          ? absl::StatusCode::kUnavailable
-      : result == ncclInvalidUsage ? absl::StatusCode::kFailedPrecondition
-                                   : absl::StatusCode::kInternal;
-  return {code,
-          absl::StrFormat(
-              "NCCL failed with %s; its last message in this process was: %s",
-              ncclGetErrorString(result), ncclGetLastError(nullptr))};
+Communicator::ScopedContext::~ScopedContext() {
+  driver_.cuThreadExchangeStreamCaptureMode(&mode_);
+  CUcontext popped = nullptr;
+  if (pushed_) driver_.cuCtxPopCurrent(&popped);
 }
 
-// Makes the communicator's GPU the thread's current one while this object
-// lives. NCCL has no device argument, and uses the current one.
-class Communicator::ScopedContext {
- public:
-  explicit ScopedContext(const Handle& handle)
-      : driver_(*handle.driver),
-        pushed_(driver_.cuCtxPushCurrent(handle.context) == CUDA_SUCCESS) {}
-  ScopedContext(const ScopedContext&) = delete;
-  ScopedContext& operator=(const ScopedContext&) = delete;
-  ~ScopedContext() {
-    CUcontext popped = nullptr;
-    if (pushed_) driver_.cuCtxPopCurrent(&popped);
-  }
-
- private:
-  const cuda::Driver& driver_;
-  const bool pushed_;
-};
-
-absl::StatusOr<std::unique_ptr<Communicator>> Communicator::Create(
-    BackendContext& context, int device, FailureDetector& detector) {
-  Handle handle = {};
-  TANDEM_ASSIGN_OR_RETURN(handle.library, Library::Load());
-  TANDEM_ASSIGN_OR_RETURN(handle.driver, cuda::Driver::Load());
+absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Create(int device) {
+  TANDEM_ASSIGN_OR_RETURN(const Library* nccl, Library::Load());
+  TANDEM_ASSIGN_OR_RETURN(const cuda::Driver* driver, cuda::Driver::Load());
   CUdevice gpu = 0;
-  CUresult result = handle.driver->cuDeviceGet(&gpu, device);
+  CUcontext context = nullptr;
+  CUresult result = driver->cuDeviceGet(&gpu, device);
   if (result == CUDA_SUCCESS) {
-    result = handle.driver->cuDevicePrimaryCtxRetain(&handle.context, gpu);
+    result = driver->cuDevicePrimaryCtxRetain(&context, gpu);
   }
-  if (result != CUDA_SUCCESS) {
-    return handle.driver->Error(result, "opening the GPU");
-  }
+  if (result != CUDA_SUCCESS) return driver->Error(result, "opening the GPU");
+  return std::shared_ptr<Communicator>(
+      new Communicator(*nccl, *driver, context, device));
+}
 
-  const Library& nccl = *handle.library;
-  const ScopedContext scope(handle);
+absl::Status Communicator::Init(BackendContext& context,
+                                absl::FunctionRef<absl::Status()> check) {
+  const ScopedContext scope(*this);
   // Rank 0 creates the communicator's id, and passes it on through the store.
   ncclUniqueId id = {};
   if (context.rank() == 0) {
-    TANDEM_RETURN_IF_ERROR(nccl.Check(nccl.ncclGetUniqueId(&id)));
+    TANDEM_RETURN_IF_ERROR(nccl_.Check(nccl_.ncclGetUniqueId(&id)));
   }
   TANDEM_ASSIGN_OR_RETURN(
       const std::vector<std::string> ids,
@@ -111,70 +60,65 @@ absl::StatusOr<std::unique_ptr<Communicator>> Communicator::Create(
 
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
-  absl::Status status = nccl.Check(nccl.ncclCommInitRankConfig(
-      &handle.comm, context.size(), id, context.rank(), &config));
-  std::unique_ptr<Communicator> communicator(new Communicator(handle));
-  if (status.ok()) {
-    status = handle.AwaitIdle(context.deadline(),
-                              [&] { return detector.failure(); });
+  {
+    const MutexLock lock(mutex_);
+    Note(nccl_.ncclCommInitRankConfig(&comm_, context.size(), id,
+                                      context.rank(), &config));
   }
-  TANDEM_RETURN_IF_ERROR(Annotate(
-      status, absl::StrFormat("cannot start NCCL on cuda:%d", device)));
-  return communicator;
+  return Annotate(AwaitIdle(context.deadline(), check),
+                  absl::StrFormat("cannot start NCCL on cuda:%d", device_));
 }
 
-Communicator::~Communicator() {
-  StartShutdown(/*orderly=*/false);
-  AwaitShutdown();
+void Communicator::Launch(
+    absl::FunctionRef<ncclResult_t(const Library&, ncclComm_t)> calls) {
+  // Before the lock, which Abort needs, since the driver may block this call.
+  const ScopedContext scope(*this);
+  const MutexLock lock(mutex_);
+  if (error_.ok()) Note(nccl_.ncclGroupStart());
+  if (!error_.ok()) return;
+  Note(calls(nccl_, comm_));
+  Note(nccl_.ncclGroupEnd());
 }
 
-absl::Status Communicator::Launch(
-    absl::FunctionRef<ncclResult_t(const Library&, ncclComm_t)> calls) const {
-  const Library& nccl = *handle_.library;
-  const ScopedContext scope(handle_);
-  TANDEM_RETURN_IF_ERROR(nccl.Check(nccl.ncclGroupStart()));
-  absl::Status status = nccl.Check(calls(nccl, handle_.comm));
-  status.Update(nccl.Check(nccl.ncclGroupEnd()));
-  return status;
-}
-
-void Communicator::StartShutdown(bool orderly) {
-  if (shutdown_done_ || handle_.comm == nullptr) return;
-  Promise<> promise;
-  shutdown_done_ = promise.future();
-  auto thread = StartThread(
-      "tandem-nccl-end",
-      [handle = handle_, orderly, promise = std::move(promise)]() mutable {
-        handle.ShutDown(orderly);
-        promise.Set();
-      });
-  if (!thread.ok()) return handle_.ShutDown(orderly);
-  // The process may exit before anything could join the thread.
-  thread->detach();
-}
-
-void Communicator::AwaitShutdown() {
-  // Wait only once, or the destructor would wait again for a stuck shutdown.
-  if (!shutdown_done_) return;
-  std::exchange(*shutdown_done_, Future<>()).WaitFor(2 * kShutdownTimeout);
-}
-
-absl::StatusOr<bool> Communicator::Handle::Poll() const {
+absl::StatusOr<Communicator::State> Communicator::Poll() {
+  const MutexLock lock(mutex_);
   ncclResult_t state = ncclSuccess;
-  TANDEM_RETURN_IF_ERROR(
-      library->Check(library->ncclCommGetAsyncError(comm, &state)));
-  TANDEM_RETURN_IF_ERROR(library->Check(state));
-  return state == ncclSuccess;
+  if (error_.ok()) Note(nccl_.ncclCommGetAsyncError(comm_, &state));
+  Note(state);
+  if (error_.ok()) return state == ncclSuccess ? State::kIdle : State::kBusy;
+  if (error_is_due_.Expired()) return error_;
+  return State::kFailing;
 }
 
-absl::Status Communicator::Handle::AwaitIdle(
-    Deadline deadline, absl::FunctionRef<absl::Status()> check) const {
+void Communicator::Abort(const absl::Status& cause) {
+  if (ncclComm* const comm = TakeHandle(cause)) nccl_.ncclCommAbort(comm);
+}
+
+void Communicator::Destroy() {
+  if (const MutexLock lock(mutex_); error_.ok()) {
+    Note(nccl_.ncclCommFinalize(comm_));
+  }
+  // ncclCommDestroy frees nothing if the communicator has failed or is busy.
+  const absl::Status finalized =
+      AwaitIdle(Deadline::After(kFinalizeTimeout), absl::OkStatus);
+  if (!finalized.ok()) return Abort(finalized);
+  nccl_.ncclCommDestroy(TakeHandle(FailedPrecondition("the group is closed")));
+}
+
+void Communicator::Note(ncclResult_t result) {
+  if (!error_.ok()) return;
+  error_ = nccl_.Check(result);
+  if (!error_.ok()) error_is_due_ = Deadline::After(kErrorHoldTime);
+}
+
+absl::Status Communicator::AwaitIdle(Deadline deadline,
+                                     absl::FunctionRef<absl::Status()> check) {
   const Stopwatch waited;
   while (true) {
-    TANDEM_ASSIGN_OR_RETURN(const bool idle, Poll());
-    if (idle) return absl::OkStatus();
+    TANDEM_ASSIGN_OR_RETURN(const State state, Poll());
+    if (state == State::kIdle) return absl::OkStatus();
     TANDEM_RETURN_IF_ERROR(check());
-    if (deadline.Expired()) {
+    if (state == State::kBusy && deadline.Expired()) {
       return DeadlineExceeded("it did not finish in time");
     }
     absl::SleepFor(std::clamp(waited.Elapsed() / 8, absl::Microseconds(50),
@@ -182,14 +126,11 @@ absl::Status Communicator::Handle::AwaitIdle(
   }
 }
 
-void Communicator::Handle::ShutDown(bool orderly) const {
-  const ScopedContext scope(*this);
-  // ncclCommDestroy frees nothing if the communicator has failed or is busy, so
-  // abort unless finalising succeeds.
-  const bool finalized =
-      orderly && library->Check(library->ncclCommFinalize(comm)).ok() &&
-      AwaitIdle(Deadline::After(kShutdownTimeout), absl::OkStatus).ok();
-  (finalized ? library->ncclCommDestroy : library->ncclCommAbort)(comm);
+ncclComm_t Communicator::TakeHandle(const absl::Status& cause) {
+  const MutexLock lock(mutex_);
+  error_ = cause;
+  error_is_due_ = Deadline::After(absl::ZeroDuration());
+  return std::exchange(comm_, nullptr);
 }
 
 }  // namespace tandem::c10d::nccl

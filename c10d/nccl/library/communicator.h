@@ -1,5 +1,3 @@
-// Loads the NCCL library, and manages the life of a communicator.
-
 #ifndef TANDEM_C10D_NCCL_LIBRARY_COMMUNICATOR_H_
 #define TANDEM_C10D_NCCL_LIBRARY_COMMUNICATOR_H_
 
@@ -7,124 +5,111 @@
 #include <nccl.h>
 
 #include <memory>
-#include <optional>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tandem/c10d/backend.h"
-#include "tandem/c10d/net/failure_detector.h"
+#include "tandem/c10d/nccl/library/library.h"
 #include "tandem/core/cuda/driver/driver.h"
-#include "tandem/core/future.h"
-
-// Applies the macro X to the name of every NCCL function that Tandem calls.
-#define TANDEM_NCCL_FUNCTIONS(X) \
-  X(ncclAllGather)               \
-  X(ncclAllReduce)               \
-  X(ncclBroadcast)               \
-  X(ncclCommAbort)               \
-  X(ncclCommDestroy)             \
-  X(ncclCommFinalize)            \
-  X(ncclCommGetAsyncError)       \
-  X(ncclCommInitRankConfig)      \
-  X(ncclGetErrorString)          \
-  X(ncclGetLastError)            \
-  X(ncclGetUniqueId)             \
-  X(ncclGroupEnd)                \
-  X(ncclGroupStart)              \
-  X(ncclRecv)                    \
-  X(ncclReduce)                  \
-  X(ncclReduceScatter)           \
-  X(ncclSend)
+#include "tandem/core/deadline.h"
+#include "tandem/core/threading/mutex.h"
 
 namespace tandem::c10d::nccl {
 
-// Pointers to NCCL's functions. The library is loaded at run time, so that a
-// program can start on a machine without it.
-struct Library {
-  // Returns the library, which the first call loads and which lasts until exit.
-  // Returns Unavailable if NCCL is missing or too old. Thread-safe.
-  static absl::StatusOr<const Library*> Load();
-
-  // Converts an NCCL result to a Status. ncclInProgress counts as OK.
-  absl::Status Check(ncclResult_t result) const;
-
-// NOLINTNEXTLINE(bugprone-macro-parentheses)
-#define TANDEM_DECLARE(function) decltype(&::function) function = nullptr;
-  TANDEM_NCCL_FUNCTIONS(TANDEM_DECLARE)
-#undef TANDEM_DECLARE
-};
-
 // A nonblocking NCCL communicator on one GPU. Its NCCL calls may return while a
-// thread of NCCL's is still working on them. The communicator is "idle" once
-// that work is over, and no new calls may be launched until then.
+// thread of NCCL's is still working on them. Any launch may have to connect to
+// peers first, and so may last until they make theirs.
+//
+// When a peer fails, NCCL may notice before Tandem's own connections do, and
+// its error names no rank. So an error of NCCL's is held back for half a
+// second, in which the caller can find a better one.
 //
 // No method changes the calling thread's current device.
 //
-// Thread-compatible.
+// Thread-safe. `mutex_` keeps NCCL's rule that one thread at a time uses a
+// communicator. Abort or Destroy must be called before the destructor.
 class Communicator {
  public:
-  // Creates the communicator of the context's ranks on GPU `device`. All ranks
-  // must call this. Blocks until the communicator is ready, the context's
-  // deadline passes, or `detector` learns of a failure.
-  static absl::StatusOr<std::unique_ptr<Communicator>> Create(
-      BackendContext& context, int device, FailureDetector& detector);
-
-  // Aborts the communicator unless a shutdown has started, and calls
-  // AwaitShutdown.
-  ~Communicator();
-
-  // Runs `calls` between ncclGroupStart and ncclGroupEnd. `calls` makes NCCL
-  // calls and returns their first error. Requires that the communicator is
-  // idle.
-  absl::Status Launch(
-      absl::FunctionRef<ncclResult_t(const Library&, ncclComm_t)> calls) const;
-
-  // Returns whether the communicator is idle, so that everything launched is on
-  // its stream. Returns NCCL's asynchronous error, if there is one.
-  absl::StatusOr<bool> Poll() const { return handle_.Poll(); }
-
-  // Starts to free the communicator: after its pending work if `orderly`, and
-  // otherwise by aborting that work. NCCL blocks for this, and may wait for the
-  // whole GPU, so it runs on a new thread if one can be started. Only the first
-  // call has an effect, and only AwaitShutdown may follow it.
-  void StartShutdown(bool orderly);
-
-  // Blocks until the shutdown has finished, for 20 seconds at most. After that
-  // the shutdown thread is left to finish alone.
-  void AwaitShutdown();
-
- private:
-  class ScopedContext;
-
-  // Everything needed to use the communicator. The shutdown thread has its own
-  // copy, since it may outlive the Communicator.
-  struct Handle {
-    // Implements Communicator::Poll.
-    absl::StatusOr<bool> Poll() const;
-
-    // Polls until the communicator is idle. Fails if NCCL reports an error,
-    // `check` returns one, or `deadline` passes.
-    absl::Status AwaitIdle(Deadline deadline,
-                           absl::FunctionRef<absl::Status()> check) const;
-
-    // Frees the communicator, and blocks meanwhile. Finalises and destroys it
-    // if `orderly`; aborts it otherwise, or if finalising fails or takes too
-    // long.
-    void ShutDown(bool orderly) const;
-
-    const Library* library;
-    const cuda::Driver* driver;
-    // The GPU's primary context.
-    CUcontext context;
-    ncclComm_t comm;
+  enum class State {
+    kIdle,     // Everything that was launched is on its stream.
+    kBusy,     // NCCL is still working on the last call.
+    kFailing,  // NCCL has reported an error, which is being held back.
   };
 
-  explicit Communicator(Handle handle) : handle_(handle) {}
+  // While it lives, makes the communicator's GPU the thread's current one,
+  // since NCCL has no device argument. It also relaxes the thread's capture
+  // mode, so that NCCL does not invalidate a capture on another stream.
+  class ScopedContext {
+   public:
+    explicit ScopedContext(const Communicator& communicator);
+    ScopedContext(const ScopedContext&) = delete;
+    ScopedContext& operator=(const ScopedContext&) = delete;
+    ~ScopedContext();
 
-  Handle handle_;
-  // Set by StartShutdown. The shutdown thread completes it.
-  std::optional<Future<>> shutdown_done_;
+   private:
+    const cuda::Driver& driver_;
+    const bool pushed_;
+    CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+  };
+
+  // Loads NCCL, and returns a communicator on GPU `device` that awaits Init.
+  static absl::StatusOr<std::shared_ptr<Communicator>> Create(int device);
+
+  const Library& library() const { return nccl_; }
+
+  // Connects the context's ranks, all of which must call this. Blocks until
+  // that is done, the context's deadline passes, or `check` returns an error.
+  absl::Status Init(BackendContext& context,
+                    absl::FunctionRef<absl::Status()> check);
+
+  // Runs `calls` between ncclGroupStart and ncclGroupEnd. `calls` makes NCCL
+  // calls and returns their first error, which Poll then reports. Requires that
+  // the communicator is idle.
+  void Launch(
+      absl::FunctionRef<ncclResult_t(const Library&, ncclComm_t)> calls);
+
+  // Returns the state, the cause given to Abort, or an error of NCCL's that has
+  // been held back for long enough.
+  absl::StatusOr<State> Poll();
+
+  // Makes NCCL's kernels quit, which leaves their outputs invalid, and frees
+  // the communicator. The first step needs no call to the driver, and so works
+  // while that is blocked. The second waits for the whole GPU, and for the
+  // graphs that hold the communicator. Requires a ScopedContext.
+  void Abort(const absl::Status& cause);
+
+  // Frees an idle communicator in the orderly way, or aborts it if that fails.
+  // It waits as Abort does, and for the peers to free theirs. Requires a
+  // ScopedContext.
+  void Destroy();
+
+ private:
+  Communicator(const Library& nccl, const cuda::Driver& driver,
+               CUcontext context, int device)
+      : nccl_(nccl), driver_(driver), context_(context), device_(device) {}
+
+  // Keeps `result` if it is NCCL's first error.
+  void Note(ncclResult_t result) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Polls until the communicator is idle. Fails if Poll or `check` does, or if
+  // `deadline` passes.
+  absl::Status AwaitIdle(Deadline deadline,
+                         absl::FunctionRef<absl::Status()> check);
+
+  // Makes Poll return `cause` from now on, and hands over NCCL's handle.
+  ncclComm_t TakeHandle(const absl::Status& cause);
+
+  const Library& nccl_;
+  const cuda::Driver& driver_;
+  CUctx_st* const context_;  // The GPU's primary context.
+  const int device_;
+
+  Mutex mutex_;
+  ncclComm_t comm_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  // The first error, and the time from which Poll returns it.
+  absl::Status error_ ABSL_GUARDED_BY(mutex_);
+  Deadline error_is_due_ ABSL_GUARDED_BY(mutex_) = Deadline::Never();
 };
 
 }  // namespace tandem::c10d::nccl

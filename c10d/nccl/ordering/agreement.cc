@@ -1,10 +1,13 @@
 #include "tandem/c10d/nccl/ordering/agreement.h"
 
+#include <algorithm>
+
 #include "tandem/core/status.h"
 
 namespace tandem::c10d::nccl {
 
 void Agreement::Announce(Operation& operation) {
+  const MutexLock lock(mutex_);
   pending_.push_back(&operation);
   if (pending_.size() == 1) QueueOwnTransfers();
   for (const Transfer& transfer : operation.transfers) {
@@ -23,6 +26,32 @@ void Agreement::Announce(Operation& operation) {
 }
 
 absl::Status Agreement::Compare() {
+  const MutexLock lock(mutex_);
+  return CompareLocked();
+}
+
+absl::Status Agreement::CompareAndCheckForClosedPeers() {
+  const MutexLock lock(mutex_);
+  // Find the stragglers that have closed before comparing. Everything that such
+  // a peer announced has already arrived, so if it is still a straggler
+  // afterwards, it closed without issuing the operation.
+  std::vector<int> closed = Stragglers();
+  std::erase_if(closed, [&](int rank) { return !detector_.HasClosed(rank); });
+  TANDEM_RETURN_IF_ERROR(CompareLocked());
+  for (const int rank : Stragglers()) {
+    if (std::ranges::count(closed, rank) > 0) {
+      return detector_.members()[rank].ClosedTooSoon();
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Agreement::Abandon() {
+  const MutexLock lock(mutex_);
+  pending_.clear();
+}
+
+absl::Status Agreement::CompareLocked() {
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     Peer& peer = peers_[rank];
     for (const Signature& note : detector_.TakeNotesFrom(rank)) {
@@ -84,6 +113,7 @@ absl::Status Agreement::CompareTransfers(std::deque<Transfer*>& own,
 }
 
 bool Agreement::IsPending(const Operation& operation) const {
+  const MutexLock lock(mutex_);
   return operation.signature.sequence >=
          agreed_below_[IsCollective(operation.kind()) ? 1 : 0];
 }

@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "tandem/c10d/net/failure_detector.h"
 #include "tandem/c10d/operation.h"
+#include "tandem/core/threading/mutex.h"
 
 namespace tandem::c10d::nccl {
 
@@ -21,7 +22,7 @@ namespace tandem::c10d::nccl {
 // operation is pending from Announce until Compare has matched it with those
 // peers' announcements.
 //
-// Thread-compatible.
+// Thread-safe, and makes no call to the GPU's driver.
 class Agreement {
  public:
   Agreement(FailureDetector& detector, int rank)
@@ -40,9 +41,13 @@ class Agreement {
   // Returns whether `operation`, which has been announced, is still pending.
   bool IsPending(const Operation& operation) const;
 
-  // Returns the ranks that, as of the last Compare, have not announced their
-  // side of the oldest pending operation.
-  std::vector<int> Stragglers() const;
+  // Does as Compare, and also fails if a peer has closed the group without
+  // issuing its side of the oldest pending operation.
+  absl::Status CompareAndCheckForClosedPeers();
+
+  // Forgets the pending operations of a group that has failed. Only the two
+  // comparisons may follow, and they find nothing.
+  void Abandon();
 
  private:
   // What one rank has announced and this rank has not yet compared, oldest
@@ -59,10 +64,17 @@ class Agreement {
     std::deque<Transfer*> own_receives;
   };
 
+  // Implements Compare.
+  absl::Status CompareLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Returns the ranks that, as of the last Compare, have not announced their
+  // side of the oldest pending operation.
+  std::vector<int> Stragglers() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   // Adds the transfers of the oldest pending operation, if there is one, to
   // their peers' `own_sends` and `own_receives`. A batch is thus read once,
   // however many calls to Compare it takes.
-  void QueueOwnTransfers();
+  void QueueOwnTransfers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Compares `own` transfers with a peer's `notes` of those in the opposite
   // direction, until either runs out. It removes each pair that fits, and marks
@@ -72,13 +84,15 @@ class Agreement {
 
   FailureDetector& detector_;
   const int rank_;
+
+  mutable Mutex mutex_;
   // Indexed by rank. This rank's entry holds its own pending collectives.
-  std::vector<Peer> peers_;
+  std::vector<Peer> peers_ ABSL_GUARDED_BY(mutex_);
   // Oldest first.
-  std::deque<Operation*> pending_;
+  std::deque<Operation*> pending_ ABSL_GUARDED_BY(mutex_);
   // The sequence number below which the ranks have agreed on all operations.
   // Sends and receives (index 0) and collectives (1) are numbered separately.
-  std::array<uint64_t, 2> agreed_below_ = {};
+  std::array<uint64_t, 2> agreed_below_ ABSL_GUARDED_BY(mutex_) = {};
 };
 
 }  // namespace tandem::c10d::nccl

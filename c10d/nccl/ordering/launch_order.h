@@ -4,19 +4,25 @@
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <utility>
 
+#include "tandem/core/deadline.h"
 #include "tandem/core/device.h"
 #include "tandem/core/threading/mutex.h"
 
 namespace tandem::c10d::nccl {
 
 // Launches the operations of all groups on one GPU in the order in which they
-// were issued. Kernels of two communicators deadlock if ranks run them in
+// were issued. Kernels of two communicators deadlock if ranks start them in
 // different orders, and NCCL lets only one thread at a time launch on a GPU.
 //
-// For each operation a group calls Enqueue when it is issued, TryToStart until
-// that returns true, and Finish once the operation is on its stream. A group is
-// identified by any address that is unique to it.
+// The order of launches is enough if NCCL carries it over to the GPU (see
+// Library::orders_launches), and the kernels may then overlap. Otherwise each
+// must wait for the end of the one before, by WaitForLastEnd and RecordEnd.
+//
+// For each operation a group calls Enqueue when it is issued, IsTurnOf until
+// that returns true, and EndTurn once the operation is on its stream. A group
+// is identified by any address that is unique to it.
 //
 // Thread-safe.
 class LaunchOrder {
@@ -37,26 +43,39 @@ class LaunchOrder {
   }
 
   // Returns whether the operation at the front of the queue belongs to `group`,
-  // which must have one queued. If so, also makes `stream` wait for the
-  // previous operation on this GPU.
-  bool TryToStart(const void* group, const Stream& stream) {
+  // which must have one queued.
+  bool IsTurnOf(const void* group) {
     const MutexLock lock(mutex_);
-    if (queue_.front() != group) return false;
-    if (last_stream_id_ != stream.id()) last_operation_end_.WaitOn(stream);
-    return true;
+    return queue_.front() == group &&
+           (failed_launch_.IsReady() || failed_launch_deadline_.Expired());
   }
 
-  // Ends the turn that TryToStart granted. The operation must be on `stream`.
-  void Finish(const Stream& stream) {
+  // Ends the turn of the operation at the front of the queue.
+  void EndTurn() {
     const MutexLock lock(mutex_);
     queue_.pop_front();
-    last_stream_id_ = stream.id();
-    last_operation_end_ = stream.Record();
   }
 
-  // Removes all queued operations of a group that has failed.
-  void RemoveGroup(const void* group) {
+  // WaitForLastEnd makes `stream` wait for the operation that RecordEnd was
+  // last called for, with that operation's stream. Call them only in a turn.
+  void WaitForLastEnd(const Stream& stream) {
+    if (last_stream_id_ != stream.id()) last_end_.WaitOn(stream);
+  }
+  void RecordEnd(const Stream& stream) {
+    last_stream_id_ = stream.id();
+    last_end_ = stream.Record();
+  }
+
+  // Removes all queued operations of a group that has failed. If it is the
+  // group's turn, a thread of NCCL's may still be launching. The next turn then
+  // waits for `aborted`, but only for a second, since an abort may also wait
+  // for other streams and for graphs.
+  void RemoveGroup(const void* group, Future<> aborted) {
     const MutexLock lock(mutex_);
+    if (!queue_.empty() && queue_.front() == group) {
+      failed_launch_ = std::move(aborted);
+      failed_launch_deadline_ = Deadline::After(absl::Seconds(1));
+    }
     std::erase(queue_, group);
   }
 
@@ -64,9 +83,14 @@ class LaunchOrder {
   Mutex mutex_;
   // The group of each operation that is not yet on its stream, oldest first.
   std::deque<const void*> queue_ ABSL_GUARDED_BY(mutex_);
-  // The stream of the last operation launched, and an event at its end.
-  uint64_t last_stream_id_ ABSL_GUARDED_BY(mutex_) = 0;
-  Event last_operation_end_ ABSL_GUARDED_BY(mutex_);
+  // What RemoveGroup makes the next turn wait for, and until when.
+  Future<> failed_launch_ ABSL_GUARDED_BY(mutex_);
+  Deadline failed_launch_deadline_ ABSL_GUARDED_BY(mutex_) = Deadline::Never();
+
+  // What RecordEnd recorded. They belong to the group whose turn it is, and not
+  // to `mutex_`, which must not be held during a call to the driver.
+  uint64_t last_stream_id_ = 0;
+  Event last_end_;
 };
 
 }  // namespace tandem::c10d::nccl

@@ -26,9 +26,10 @@ absl::StatusOr<std::unique_ptr<Context>> Context::Open(const Driver& driver,
   // Later on, nobody could be told that a thread was refused.
   TANDEM_RETURN_IF_ERROR(context->callbacks_.StartFirstThread());
   TANDEM_RETURN_IF_ERROR(context->poller().StartThread());
-  // Loading may wait for the whole GPU. Later on that could deadlock, since a
-  // stream may then be waiting for a peer or for this thread.
+  // Loading and pinning may wait for the whole GPU. Later on that could
+  // deadlock, since a stream may then be waiting for a peer or for this thread.
   context->combine_kernel_ = context->LoadCombineKernel();
+  if (const auto flag = context->TakeFlag(); flag.ok()) context->SetFlag(*flag);
   return context;
 }
 

@@ -53,9 +53,9 @@ struct WaitFlag {
 // Thread-safe.
 class Context {
  public:
-  // Retains the primary context of the GPU with the ordinal `index`, and loads
-  // the kernel, which may wait for the GPU. Succeeds even if the kernel cannot
-  // be loaded.
+  // Retains the primary context of the GPU with the ordinal `index`, loads the
+  // kernel and pins the first flags, which may wait for the GPU. Succeeds even
+  // if the kernel cannot be loaded.
   static absl::StatusOr<std::unique_ptr<Context>> Open(const Driver& driver,
                                                        int index);
 

@@ -8,20 +8,38 @@
 
 namespace tandem::cuda {
 
+EventState::EventState(GpuStream& stream, bool is_lazy)
+    : context_(stream.context()),
+      stream_(stream.handle()),
+      is_lazy_(is_lazy),
+      stream_owner_(Ref<GpuStream>::Share(&stream)) {
+  set_awaits_library(true);
+}
+
 Event EventState::Record(GpuStream& stream, bool always_poll) {
   auto state =
-      Ref<EventState>::Adopt(new EventState(stream.context(), stream.handle()));
+      Ref<EventState>::Adopt(new EventState(stream, /*is_lazy=*/false));
   std::optional<absl::Status> failure;
-  {
+  if (!HostFunctionScope::active()) {
     const MutexLock lock(state->mutex_);
-    state->stream_owner_ = Ref<GpuStream>::Share(&stream);
-    if (!HostFunctionScope::active()) failure = state->TryToRecord();
+    failure = state->TryToRecord();
   }
   if (failure) return Event(*std::move(failure));
   // From a host function, have the poller record the event soon: the longer
   // that is put off, the more later work the event covers.
   if (always_poll || HostFunctionScope::active()) state->OnCallbackAdded();
   return Event::FromState(std::move(state));
+}
+
+Ref<EventState> EventState::NewLazy(GpuStream& stream) {
+  return Ref<EventState>::Adopt(new EventState(stream, /*is_lazy=*/true));
+}
+
+void EventState::RecordNow() {
+  if (FailIfInherited()) return;
+  const MutexLock lock(mutex_);
+  // After a failure the event still needs recording, so a poll meets it again.
+  if (!IsFinal() && needs_recording_) TryToRecord();
 }
 
 EventState::~EventState() {
@@ -57,7 +75,12 @@ std::optional<absl::Status> EventState::QueryOutcome() {
 }
 
 std::optional<absl::Status> EventState::TryToRecord() {
-  const uint64_t capture_id = stream_owner_->CaptureId();
+  // Do this before recording: the stream must not hand out an event that has
+  // been recorded before the caller's work.
+  if (is_lazy_) stream_owner_->TakeLazyEvent(this);
+  uint64_t capture_id = stream_owner_->CaptureId();
+  // A lazy event stands for ordinary work, so it must stay out of any graph.
+  if (is_lazy_ && capture_id != 0) capture_id = Context::kBlockedByCapture;
   // During a capture the event is recorded only once, for the streams of that
   // capture to wait for, and not at all if the stream is blocked.
   if (capture_id != 0 &&

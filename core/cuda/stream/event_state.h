@@ -19,8 +19,8 @@ namespace tandem::cuda {
 //
 // A CUDA event cannot be recorded from a host function, and cannot be queried
 // if it was recorded during a graph capture. In both cases a later poll records
-// it, once that is possible. The event then covers more work than was asked
-// for, and never less. The states are:
+// it, once that is possible. A lazy event starts unrecorded by choice. Such
+// events cover more work than was asked for, and never less. The states are:
 //
 //   needs_recording_  capture_id_
 //   true              0                  not recorded, or to be recorded again
@@ -38,6 +38,12 @@ class EventState final : public internal::ValueState<void> {
   // Poller watches it even if nobody asks about it.
   static Event Record(GpuStream& stream, bool always_poll);
 
+  // Returns an event for GpuStream::RecordLazily, with no call to the driver.
+  static Ref<EventState> NewLazy(GpuStream& stream);
+
+  // Records a lazy event, unless that has been done or is not possible now.
+  void RecordNow();
+
   void Poll() override;
 
   // Makes `stream` wait for this event on the GPU. `capture_id` is the
@@ -46,8 +52,7 @@ class EventState final : public internal::ValueState<void> {
   bool MakeStreamWait(GpuStream& stream, uint64_t capture_id);
 
  private:
-  EventState(Context& context, CUstream stream)
-      : context_(context), stream_(stream) {}
+  EventState(GpuStream& stream, bool is_lazy);
   ~EventState() override;
 
   // Polls the event until the future is final or `deadline` passes.
@@ -66,6 +71,7 @@ class EventState final : public internal::ValueState<void> {
 
   Context& context_;
   CUstream_st* const stream_;
+  const bool is_lazy_;
 
   Mutex mutex_;
   CUevent event_ ABSL_GUARDED_BY(mutex_) = nullptr;

@@ -11,6 +11,28 @@
 #include "tandem/core/status.h"
 
 namespace tandem::cuda {
+namespace {
+
+// The state of the future of a host function. The function's return finalises
+// it, but a GPU's stream waits for the event behind the function instead.
+class HostCallState final : public internal::ValueState<void> {
+ public:
+  HostCallState() { set_awaits_library(true); }
+
+  // Call it before the future is handed out.
+  void set_end(Event end) { end_ = std::move(end); }
+
+  bool OrderOnDevice(const Stream& stream) override {
+    if (stream.device().kind() != DeviceKind::kCuda) return false;
+    end_.WaitOn(stream);
+    return true;
+  }
+
+ private:
+  Event end_;
+};
+
+}  // namespace
 
 // A function given to Enqueue, with the promise of its result.
 struct GpuStream::HostCall {
@@ -49,16 +71,25 @@ class GpuStream::HostCallSlot {
   std::atomic<HostCall*> call_;
 };
 
+GpuStream::GpuStream(Context& context, CUstream handle, bool owned,
+                     Task on_release)
+    : context_(context),
+      handle_(handle),
+      owned_(owned),
+      may_capture_(!owned),
+      on_release_(std::move(on_release)) {}
+
+GpuStream::~GpuStream() = default;
+
 Future<> GpuStream::Enqueue(HostFunction function) {
   if (IsCapturing()) {
     return FutureOf(FailedPrecondition(
         "Enqueue: the stream is capturing a graph, which would call the "
         "function more than once"));
   }
-  Promise<> promise;
-  Future<> future = promise.future();
-  auto call = std::make_unique<HostCall>(
-      Ref<GpuStream>::Share(this), std::move(function), std::move(promise));
+  const auto state = MakeRef<HostCallState>();
+  auto call = std::make_unique<HostCall>(Ref<GpuStream>::Share(this),
+                                         std::move(function), Promise<>(state));
   const auto slot = std::make_shared<HostCallSlot>(std::move(call));
   const CUhostFn run = [](void* argument) {
     if (auto taken = static_cast<HostCallSlot*>(argument)->Take()) {
@@ -71,16 +102,18 @@ Future<> GpuStream::Enqueue(HostFunction function) {
     slot->Take();
     return FutureOf(queued);
   }
+  const Event end = Record();
+  state->set_end(end);
   // This callback keeps the slot alive until the stream has passed the
   // function. If the call is still in the slot by then, there has been a fault.
-  Record().OnReady([slot, &context = context_](const absl::Status& status) {
+  end.OnReady([slot, &context = context_](const absl::Status& status) {
     if (const std::unique_ptr<HostCall> abandoned = slot->Take()) {
       // The driver's thread may be just about to use its pointer to the slot.
       context.KeepUntilExit(slot);
       abandoned->promise.Set(status);
     }
   });
-  return future;
+  return Future<>::FromState(state);
 }
 
 Future<> GpuStream::Copy(void* to, const void* from, size_t bytes) {
@@ -129,6 +162,7 @@ absl::Status GpuStream::Combine(const internal::CombineParams& params) {
 }
 
 Event GpuStream::Record() {
+  RecordLazyEvent();
   // An event keeps its stream alive until a poll finds it final. The owner of a
   // wrapped stream may be waiting for `on_release_`, so such events are always
   // polled.
@@ -136,22 +170,49 @@ Event GpuStream::Record() {
                             /*always_poll=*/on_release_ != nullptr);
 }
 
-void GpuStream::Wait(Ref<internal::FutureState> state) {
+Event GpuStream::RecordLazily() {
+  // The owner of a wrapped stream may destroy it, or wait for `on_release_`, as
+  // soon as its work is done. So its event is recorded at once, and is polled
+  // as in Record.
+  if (!owned_ && (handle_ != CU_STREAM_LEGACY || on_release_)) {
+    const Ref<EventState> event = EventState::NewLazy(*this);
+    event->RecordNow();
+    if (on_release_) context_.poller().Watch(event, handle_);
+    return Event::FromState(event);
+  }
+  const MutexLock lock(mutex_);
+  if (!lazy_event_) lazy_event_ = EventState::NewLazy(*this);
+  return Event::FromState(lazy_event_);
+}
+
+Ref<EventState> GpuStream::TakeLazyEvent(const EventState* only) {
+  const MutexLock lock(mutex_);
+  if (only != nullptr && only != lazy_event_.get()) return nullptr;
+  return std::exchange(lazy_event_, nullptr);
+}
+
+void GpuStream::RecordLazyEvent() {
+  if (HostFunctionScope::active()) return;
+  if (const Ref<EventState> event = TakeLazyEvent()) event->RecordNow();
+}
+
+bool GpuStream::TryWait(Ref<internal::FutureState> state) {
   if (HostFunctionScope::active()) {
-    return NoteError(
+    NoteError(
         FailedPrecondition("WaitOn: a host function on a GPU may not call it"));
+    return true;
   }
-  // Prefer a CUDA event, then a flag that the host sets, and last a wait on
-  // this thread.
-  const uint64_t capture_id = CaptureId();
-  internal::FutureState& awaited = *state;
-  if (auto* event = dynamic_cast<EventState*>(&awaited);
-      event != nullptr && event->MakeStreamWait(*this, capture_id)) {
-    return;
-  }
-  if (capture_id == 0 && WaitOnFlag(awaited)) return;
-  // The GPU cannot wait, so the host must.
-  awaited.Await(Deadline::Never());
+  RecordLazyEvent();
+  auto* const event = dynamic_cast<EventState*>(state.get());
+  return event != nullptr && event->MakeStreamWait(*this, CaptureId());
+}
+
+void GpuStream::Wait(Ref<internal::FutureState> state) {
+  if (TryWait(state)) return;
+  // What is left has no CUDA event. If only the program's own code completes
+  // it, that may be this very thread, which therefore must not block.
+  if (!state->awaits_library() && !IsCapturing() && WaitOnFlag(*state)) return;
+  state->Await(Deadline::Never());
 }
 
 // Queueing a host function that blocks would be simpler, but would hold up the
@@ -159,12 +220,13 @@ void GpuStream::Wait(Ref<internal::FutureState> state) {
 bool GpuStream::WaitOnFlag(internal::FutureState& state) {
   const absl::StatusOr<WaitFlag> flag = context_.TakeFlag();
   if (!flag.ok()) return false;
-  const CUresult result =
-      context_.Call(&Driver::cuStreamWaitValue32, handle_, flag->address,
-                    flag->set_value, CU_STREAM_WAIT_VALUE_GEQ);
+  // Add the callback first. Once the wait is queued, another thread may block
+  // the driver, and so this thread, until the flag is set.
   state.AddCallback(
       [&context = context_, flag = *flag] { context.SetFlag(flag); });
-  return result == CUDA_SUCCESS;
+  return context_.Call(&Driver::cuStreamWaitValue32, handle_, flag->address,
+                       flag->set_value,
+                       CU_STREAM_WAIT_VALUE_GEQ) == CUDA_SUCCESS;
 }
 
 absl::Status GpuStream::Synchronize() {

@@ -14,6 +14,8 @@
 
 namespace tandem::cuda {
 
+class EventState;
+
 // The implementation of a Stream on a GPU. Each operation is queued with the
 // driver at once, on the calling thread, and its future is an event recorded
 // just after it (see EventState). Only the future of a host function is set by
@@ -25,12 +27,8 @@ class GpuStream final : public internal::StreamImpl {
   // Wraps `handle`. When the last reference drops, the CUDA stream is destroyed
   // if it is `owned`, and `on_release` is run on a callback thread.
   GpuStream(Context& context, CUstream handle, bool owned,
-            Task on_release = nullptr)
-      : context_(context),
-        handle_(handle),
-        owned_(owned),
-        may_capture_(!owned),
-        on_release_(std::move(on_release)) {}
+            Task on_release = nullptr);
+  ~GpuStream() override;
 
   Context& context() const { return context_; }
 
@@ -46,6 +44,10 @@ class GpuStream final : public internal::StreamImpl {
     return may_capture_.load() ? context_.CaptureIdOf(handle_) : 0;
   }
 
+  // Stops handing out the lazy event, and returns it, or null if there is none.
+  // With `only`, it does so only if that is the event.
+  Ref<EventState> TakeLazyEvent(const EventState* only = nullptr);
+
   Future<> Enqueue(HostFunction function) override;
   Future<> Copy(void* to, const void* from, size_t bytes) override;
   Future<> CopyStrided(void* to, ptrdiff_t to_pitch, const void* from,
@@ -54,7 +56,9 @@ class GpuStream final : public internal::StreamImpl {
   Future<> Fill(void* to, uint8_t value, size_t bytes) override;
   absl::Status Combine(const internal::CombineParams& params) override;
   Event Record() override;
+  Event RecordLazily() override;
   void Wait(Ref<internal::FutureState> state) override;
+  bool TryWait(Ref<internal::FutureState> state) override;
   absl::Status Synchronize() override;
   bool IsCapturing() override { return CaptureId() != 0; }
 
@@ -73,6 +77,10 @@ class GpuStream final : public internal::StreamImpl {
   // one.
   void NoteError(const absl::Status& status);
 
+  // Records the lazy event, if there is one. Record and the waits call this
+  // first, so that the event never covers a wait, which may last for any time.
+  void RecordLazyEvent();
+
   // Makes the stream wait for a WaitFlag that a callback of `state` sets.
   // Returns false if that wait could not be queued.
   bool WaitOnFlag(internal::FutureState& state);
@@ -87,6 +95,9 @@ class GpuStream final : public internal::StreamImpl {
   ForkSafeMutex mutex_;
   // The first error of queued work since the last Synchronize.
   absl::Status first_error_ ABSL_GUARDED_BY(mutex_);
+  // What RecordLazily returns, until its recording begins. The event and the
+  // stream hold each other until then, so its users must poll it in the end.
+  Ref<EventState> lazy_event_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tandem::cuda

@@ -8,6 +8,9 @@
 
 namespace tandem::test {
 
+// The position of NCCL in BackendsUnderTest().
+inline constexpr int kNcclBackendIndex = 2;
+
 // Returns cuda:0. Throws if it cannot be opened.
 Device FirstGpu();
 

@@ -115,6 +115,9 @@ TEST_P(BackendTest, BarrierWaitsForAllOrSaysThatItCannot) {
 // only after both ranks have queued everything, so a call that blocked the host
 // would deadlock. Returns whether the copy finished during the stall, and the
 // values that it copied.
+//
+// A host backend can queue the result of a GPU's tensor only once it has it, so
+// there WaitOn must block. In that case it comes after the stall.
 absl::StatusOr<std::tuple<bool, std::vector<int>>> ChainThroughStreams(
     const Player& player) {
   TANDEM_ASSIGN_OR_RETURN(const Stream producer, player.device.NewStream());
@@ -129,13 +132,21 @@ absl::StatusOr<std::tuple<bool, std::vector<int>>> ChainThroughStreams(
   stall.future().WaitOn(producer);
   tensor.CopyFrom(values, producer);
   player.group.AllReduce(tensor, ReduceOp::kSum, producer);
-  player.group.AllReduce(tensor, ReduceOp::kSum, producer).WaitOn(consumer);
-  const Future<> copied = copy.CopyFrom(tensor, consumer);
+  const Future<> summed =
+      player.group.AllReduce(tensor, ReduceOp::kSum, producer);
+  const auto copy_result = [&] {
+    summed.WaitOn(consumer);
+    return copy.CopyFrom(tensor, consumer);
+  };
+  const bool is_staged = !player.device.has_host_memory() &&
+                         player.group.allocator().device().has_host_memory();
+  Future<> copied = is_staged ? summed : copy_result();
   player.Open("queued " + std::to_string(player.index()));
   TANDEM_RETURN_IF_ERROR(
       player.Await("queued " + std::to_string(1 - player.index())));
   const bool early = copied.WaitFor(kMoment);
   stall.Set();
+  if (is_staged) copied = copy_result();
   TANDEM_RETURN_IF_ERROR(copied.Wait());
   return std::tuple(early, IntsIn(copy));
 }

@@ -107,6 +107,44 @@ TEST(NcclTest, GroupsOnOneGpuRunInTheOrderOfIssue) {
               Each(IsOkAndHolds(false)));
 }
 
+// Rank 0 issues a barrier with rank 1 and then one with rank 2. Rank 1 is late.
+// Returns whether the second ended, within `patience`, before the first.
+absl::StatusOr<bool> OverlapTwoGroups(const Rank& rank, int patience_millis) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup all,
+                          rank.Join({.backend = NcclOnOneGpu(rank)}));
+  std::vector<ProcessGroup> pairs;
+  for (const int peer : {1, 2}) {
+    TANDEM_ASSIGN_OR_RETURN(const auto pair, all.Subgroup({0, peer}));
+    if (!pair) continue;
+    TANDEM_RETURN_IF_ERROR(pair->Barrier().Wait());  // Connects.
+    pairs.push_back(*pair);
+  }
+  if (rank.index() == 1) TANDEM_RETURN_IF_ERROR(rank.Await("looked"));
+  const std::vector futures = {pairs.front().Barrier(), rank.index() == 0
+                                                            ? pairs[1].Barrier()
+                                                            : Future<>()};
+  const bool overlapped =
+      futures[1].WaitFor(absl::Milliseconds(patience_millis));
+  if (rank.index() == 0) rank.Open("looked");
+  TANDEM_RETURN_IF_ERROR(JoinAll(futures).Wait());
+  return overlapped;
+}
+
+TEST(NcclTest, GroupsOnOneGpuOverlap) {
+  const char* queues = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+  if (queues != nullptr && std::string_view(queues) == "1") {
+    GTEST_SKIP() << "with one hardware queue, a kernel may hold up all others";
+  }
+  EXPECT_THAT(RunRanks(NcclRanks(3), OverlapTwoGroups, 10'000),
+              Each(IsOkAndHolds(true)));
+}
+
+TEST(NcclTest, GroupsTakeTurnsUnlessNcclOrdersTheirLaunches) {
+  RanksOptions options = NcclRanks(3);
+  options.environment["NCCL_LAUNCH_ORDER_IMPLICIT"] = "0";
+  EXPECT_THAT(RunRanks(options, OverlapTwoGroups, 100)[0], IsOkAndHolds(false));
+}
+
 // Makes a stream wait for the group's first collective and first transfer. NCCL
 // sets up its connections on first use, which must not deadlock with a stream
 // that is already waiting. Returns the first error, if any.

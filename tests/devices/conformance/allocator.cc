@@ -142,6 +142,7 @@ TEST_P(MemoryKindTest, SmallStepWorksAfterALargeOneRanOut) {
 
 TEST_P(MemoryKindTest, PeakDoesNotDependOnHowFarAheadTheHostRuns) {
   const auto peak_after = [&](int operations) {
+    AwaitDroppedAllocators();
     const CachingAllocator allocator = NewAllocator();
     WarmUp(allocator, {kMiB / 2}, stream_);
     Stall stall(other_);

@@ -37,7 +37,8 @@ void WarmUp(const Allocator& allocator, const std::vector<size_t>& sizes,
 
 bool HasOneHardwareQueue() {
   const char* queues = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");
-  return queues != nullptr && std::string_view(queues) == "1" && IsRealGpu();
+  return queues != nullptr && std::string_view(queues) == "1" &&
+         OpenTestDevice().kind() == DeviceKind::kCuda;
 }
 
 std::vector<int> ValuesIn(const Storage& block, const Stream& stream) {

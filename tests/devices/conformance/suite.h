@@ -28,8 +28,8 @@ inline constexpr size_t kMiB = 1 << 20;
 // free to run would finish within this time.
 inline constexpr absl::Duration kMoment = absl::Milliseconds(20);
 
-// The test that links the suite defines OpenTestDevice, IsRealGpu and
-// MappedBytesAt.
+// The test that links the suite defines OpenTestDevice, IsRealGpu,
+// MappedBytesAt and CountDriverAllocations.
 
 // Returns the device under test. Ranks call it too, in their own processes.
 Device OpenTestDevice();
@@ -41,6 +41,10 @@ bool IsRealGpu();
 // Returns how many bytes of shared memory are mapped from `data` on, without a
 // gap, or 0 if none are.
 size_t MappedBytesAt(const void* data);
+
+// Returns how many ranges of memory allocators hold from the CUDA double, or 0
+// on any other device.
+size_t CountDriverAllocations();
 
 // Blocks all later work on a stream until End is called or the Stall is
 // destroyed. If the test waits for that stream by mistake, a watchdog thread
@@ -67,7 +71,7 @@ class Stall {
 void WarmUp(const Allocator& allocator, const std::vector<size_t>& sizes,
             const Stream& stream);
 
-// Returns whether this is a real GPU whose streams all share one hardware
+// Returns whether this is a GPU whose streams all share one hardware
 // queue, so that a stalled stream holds up every other. A case that needs the
 // opposite skips, with kNeedsSeveralQueues as its reason.
 bool HasOneHardwareQueue();
@@ -92,6 +96,16 @@ bool Eventually(absl::FunctionRef<bool()> condition);
 // Provides the device under test, and two new streams on it.
 class DeviceTest : public ::testing::Test {
  protected:
+  ~DeviceTest() override { AwaitDroppedAllocators(); }
+
+  // Waits until all the case's allocators have freed their memory. A dropped
+  // one does that on another thread, which would block the driver during a
+  // later stall.
+  void AwaitDroppedAllocators() const {
+    EXPECT_TRUE(
+        Eventually([&] { return CountDriverAllocations() <= allocations_; }));
+  }
+
   allocator::CachingAllocator NewAllocator(
       allocator::Options options = {}) const {
     return allocator::CachingAllocator::Create(device_, std::move(options))
@@ -101,6 +115,9 @@ class DeviceTest : public ::testing::Test {
   const Device device_ = OpenTestDevice();
   const Stream stream_ = device_.NewStream().value();
   const Stream other_ = device_.NewStream().value();
+
+ private:
+  const size_t allocations_ = CountDriverAllocations();
 };
 
 // A DeviceTest that runs twice: with allocators that map pages into one address

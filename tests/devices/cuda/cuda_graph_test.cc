@@ -12,38 +12,6 @@ using absl::StatusCode;
 using allocator::CachingAllocator;
 using ::testing::ElementsAre;
 
-// A CUDA graph of the work that `body` queues on `stream`. It is captured in
-// the global mode, the strictest, in which an unsafe call on any thread fails
-// it.
-class Graph {
- public:
-  Graph(const Stream& stream, absl::FunctionRef<void()> body)
-      : stream_(cuda::NativeStream(stream)) {
-    EXPECT_CU(cuStreamBeginCapture, stream_, CU_STREAM_CAPTURE_MODE_GLOBAL);
-    body();
-    CUgraph graph = nullptr;
-    EXPECT_CU(cuStreamEndCapture, stream_, &graph);
-    if (graph == nullptr) return;
-    EXPECT_CU(cuGraphInstantiate, &executable_, graph, 0);
-    EXPECT_CU(cuGraphDestroy, graph);
-  }
-  Graph(const Graph&) = delete;
-  Graph& operator=(const Graph&) = delete;
-  ~Graph() {
-    if (executable_ != nullptr) CU(cuGraphExecDestroy, executable_);
-  }
-
-  // Queues a replay of the graph on the stream that captured it.
-  void Launch() const {
-    ASSERT_NE(executable_, nullptr);
-    ASSERT_CU(cuGraphLaunch, executable_, stream_);
-  }
-
- private:
-  CUstream stream_;
-  CUgraphExec executable_ = nullptr;
-};
-
 // Provides `allocator_`, which takes the blocks that are requested on a
 // capturing stream from the private pool `pool_`.
 class GraphTest : public CudaTest {
@@ -171,6 +139,20 @@ TEST_F(GraphTest, OrdinaryBlockFreedDuringACaptureIsWithheldUntilItEnds) {
   EXPECT_TRUE(Eventually([&] {
     return allocator_.Allocate(2 * kMiB, other_)->data() == address;
   }));
+}
+
+TEST_F(GraphTest, BlockFreedJustBeforeACaptureDrawsNoStreamIntoIt) {
+  const void* const address = Filled(1).data();
+  const Graph graph(stream_, [&] {
+    const Storage block = allocator_.Allocate(2 * kMiB, other_).value();
+    EXPECT_FALSE(other_.IsCapturing());
+    EXPECT_OK(Fill(block, 2, other_).Wait());
+  });
+  ASSERT_OK(other_.Synchronize());
+  const Storage held = allocator_.Allocate(2 * kMiB, other_).value();
+  EXPECT_TRUE(held.data() == address || Eventually([&] {
+                return allocator_.Allocate(2 * kMiB, other_)->data() == address;
+              }));
 }
 
 TEST_F(GraphTest, BlockOfTheLegacyStreamIsFreedDuringABlockingCapture) {

@@ -1,5 +1,5 @@
 // Tests what only CUDA devices have: loading the driver, faults, wrapped
-// streams and the limits on host functions. It also defines the three functions
+// streams and the limits on host functions. It also defines the functions
 // through which the device conformance suite runs on CUDA.
 
 #include "tests/devices/cuda/cuda_test.h"
@@ -9,6 +9,7 @@
 
 #include <array>
 #include <cstdlib>
+#include <functional>
 #include <optional>
 #include <tuple>
 #include <vector>
@@ -17,8 +18,10 @@ namespace tandem::test {
 
 Device OpenTestDevice() { return cuda::OpenDevice(0).value(); }
 
-bool IsRealGpu() {
-  return FindInDriver("TandemDoubleEventsCreated") == nullptr;
+bool IsRealGpu() { return !IsOnTheDouble(); }
+
+size_t CountDriverAllocations() {
+  return IsRealGpu() ? 0 : CallDouble<size_t>("TandemDoubleCountRanges");
 }
 
 // Counts the pages from `data` on, up to the first that the driver does not
@@ -135,6 +138,7 @@ absl::StatusOr<std::vector<absl::Status>> RunIntoAFault(const Rank& /*rank*/) {
   CUfunction kernel = nullptr;
   EXPECT_CU(cuModuleLoadData, &module, kTrap);
   EXPECT_CU(cuModuleGetFunction, &kernel, module, "fault");
+  EXPECT_CU(cuFuncLoad, kernel);
   TANDEM_ASSIGN_OR_RETURN(const Stream stream, device.NewStream());
   TANDEM_ASSIGN_OR_RETURN(const auto allocator,
                           CachingAllocator::Create(device));
@@ -142,8 +146,7 @@ absl::StatusOr<std::vector<absl::Status>> RunIntoAFault(const Rank& /*rank*/) {
 
   // Hold the stream up, so that all this work is queued before the fault.
   Stall stall(stream);
-  EXPECT_CU(cuLaunchKernel, kernel, 1, 1, 1, 1, 1, 1, 0,
-            cuda::NativeStream(stream), nullptr, nullptr);
+  LaunchKernel(kernel, stream);
   const Future<> function = stream.Enqueue([] { ADD_FAILURE(); });
   const Future<> callback = stream.Record().Then([] {});
   const Future<> filled = Fill(block, 1, stream);
@@ -329,6 +332,42 @@ TEST_F(DoubleTest, EventsArePooled) {
     Fill(allocator.Allocate(512, stream_).value(), 1, stream_);
   }
   EXPECT_LE(created() - before, 2);
+}
+
+TEST_F(DoubleTest, CallsThatWaitForTheDeviceBlockAllOthers) {
+  const CachingAllocator mapped = NewAllocator();
+  const CachingAllocator pinned = NewAllocator({.memory = MemoryKind::kPinned});
+  const DriverMemory memory;
+  CUfunc_st* const kernel = NewEmptyKernel();
+  const std::vector<std::function<void()>> calls = {
+      [&] { memory.Free(); },
+      [&] { LaunchKernel(kernel, other_); },
+      [&] { EXPECT_OK(mapped.Allocate(64, other_)); },
+      [&] { mapped.Trim(); },
+      [&] { EXPECT_OK(pinned.Allocate(64)); },
+      [&] { pinned.Trim(); }};
+  ThreadPool threads(2);
+  for (const std::function<void()>& call : calls) {
+    ASSERT_OK(other_.Synchronize());
+    Stall stall(stream_);
+    const Future<> called = Future<>().Then(threads, [&] {
+      const CurrentGpu current;
+      call();
+    });
+    EXPECT_TRUE(Eventually(
+        [] { return CallDouble<bool>("TandemDoubleDriverIsLocked"); }));
+    const Future<> recorded =
+        Future<>().Then(threads, [&] { other_.Record(); });
+    EXPECT_FALSE(recorded.WaitFor(kMoment));
+    stall.End();
+    EXPECT_OK(JoinAll({called, recorded}).Wait());
+  }
+}
+
+TEST_F(DoubleTest, StreamsOfOneHardwareQueueHoldEachOtherUp) {
+  if (!HasOneHardwareQueue()) GTEST_SKIP() << "needs one hardware queue";
+  const Stall stall(stream_);
+  EXPECT_FALSE(other_.Record().WaitFor(kMoment));
 }
 
 TEST_F(DoubleTest, GpuWithNoVirtualMemoryCannotShare) {

@@ -10,13 +10,6 @@ namespace {
 using absl::StatusCode;
 using allocator::CachingAllocator;
 
-// Calls a function that only the CUDA double has.
-template <typename Result, typename... Args>
-Result CallDouble(const char* name, Args... arguments) {
-  return reinterpret_cast<Result (*)(Args...)>(FindInDriver(name))(
-      arguments...);
-}
-
 class DriverCostTest : public CudaTest {
  protected:
   void SetUp() override {
@@ -81,20 +74,34 @@ TEST_F(DriverCostTest, KernelThatCannotBeCompiledFailsOnlyItsUses) {
               FailsWith(StatusCode::kInternal, "cuModuleLoadData .*223"));
 }
 
-TEST_F(DriverCostTest, CachedAllocationAndFreeMakeFewCalls) {
-  const CachingAllocator allocator = NewAllocator();
+TEST_F(DriverCostTest, CachedAllocationAndFreeOnOneStreamMakeNoCall) {
   const auto count_calls = [&](const Stream& stream) {
+    const CachingAllocator allocator = NewAllocator();
     EXPECT_OK(allocator.Allocate(512, stream));  // Warms the cache.
     const auto before = CallDouble<size_t>("TandemDoubleCallsOfThisThread");
     EXPECT_OK(allocator.Allocate(512, stream));
     return CallDouble<size_t>("TandemDoubleCallsOfThisThread") - before;
   };
-  // The free records an event, after one call to check the thread's context.
+  EXPECT_EQ(count_calls(stream_), 0);
+  EXPECT_EQ(count_calls(device_.default_stream()), 0);
+  // Once others can reach the stream, the allocation asks whether it is
+  // capturing. Each question comes after a check of the thread's context.
+  CUstream_st* const native = cuda::NativeStream(stream_);
   EXPECT_EQ(count_calls(stream_), 2);
-  // A stream that others can reach also needs four checks for a capture.
-  cuda::NativeStream(stream_);
-  EXPECT_EQ(count_calls(stream_), 10);
-  EXPECT_EQ(count_calls(device_.default_stream()), 10);
+  // The free on a wrapped stream also records an event, and asks before and
+  // after that.
+  EXPECT_EQ(count_calls(cuda::WrapStream(device_, native).value()), 8);
+}
+
+TEST_F(DriverCostTest, MemoryFreedOnAnIdleStreamIsReturnedAtOnce) {
+  const CachingAllocator allocator =
+      NewAllocator({.limit_bytes = 64 * kMiB, .memory = MemoryKind::kSegments});
+  ASSERT_OK(allocator.Allocate(64 * kMiB, stream_));
+  // A small block must get a segment of its own, and not pin the large one.
+  ASSERT_OK(allocator.Allocate(512, stream_));
+  EXPECT_EQ(allocator.stats().reserved_bytes, 2 * kMiB);
+  allocator.Trim();
+  EXPECT_EQ(allocator.stats().reserved_bytes, 0);
 }
 
 TEST_F(DriverCostTest, StreamThatOnlyTandemHasIsSeenToJoinACapture) {

@@ -19,6 +19,8 @@ Device OpenTestDevice() { return Device::HostStreams(); }
 
 bool IsRealGpu() { return false; }
 
+size_t CountDriverAllocations() { return 0; }
+
 size_t MappedBytesAt(const void* data) {
   const auto address = reinterpret_cast<size_t>(data);
   std::ifstream maps("/proc/self/maps");

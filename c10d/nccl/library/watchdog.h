@@ -1,0 +1,99 @@
+#ifndef TANDEM_C10D_NCCL_LIBRARY_WATCHDOG_H_
+#define TANDEM_C10D_NCCL_LIBRARY_WATCHDOG_H_
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "tandem/c10d/nccl/library/communicator.h"
+#include "tandem/c10d/nccl/ordering/agreement.h"
+#include "tandem/c10d/net/failure_detector.h"
+#include "tandem/core/future.h"
+
+namespace tandem::c10d::nccl {
+
+// The thread that ends a communicator. Ending one blocks, for the GPU and for
+// the peers, so no other thread does it. The thread aborts or destroys the
+// communicator when it is asked to. It also aborts by itself in two cases that
+// the front end cannot handle:
+//
+//   - The front end is blocked. A call such as cudaFree waits for the GPU and
+//     blocks all other calls to the driver meanwhile, the front end's polls
+//     included. If a kernel is waiting for a failed peer, only an abort ends
+//     that. So this thread makes no call to the driver before it aborts.
+//   - A peer or the network fails after an operation has been captured in a
+//     graph. The front end does not see the graph's replays.
+//
+// The thread is detached, and may outlive the group. Thread-safe.
+class Watchdog {
+ public:
+  // The parts of the backend that the thread uses, and so keeps alive.
+  struct Parts {
+    std::shared_ptr<Communicator> communicator;
+    std::shared_ptr<FailureDetector> detector;
+    std::shared_ptr<Agreement> agreement;
+  };
+
+  // Starts the thread for the group that `context` is creating.
+  static absl::StatusOr<std::shared_ptr<Watchdog>> Start(
+      Parts parts, const BackendContext& context);
+
+  // Notes a sign of life from the front end, and how many operations it has
+  // pending. While it has any, it must call this at least every 100 ms.
+  void NoteActivity(int64_t pending_operations) {
+    has_pending_.store(pending_operations > 0, std::memory_order_relaxed);
+    has_been_active_.store(true, std::memory_order_relaxed);
+  }
+
+  // Notes that an operation is being captured in a graph.
+  void NoteCapture() { has_captured_.store(true); }
+
+  // Abort has the communicator aborted with `cause`. Close has it destroyed
+  // once every peer has left the group, since a peer's kernel may use it until
+  // then. Neither blocks, and only the first of their calls counts.
+  void Abort(const absl::Status& cause) { Request(cause); }
+  void Close() { Request(absl::OkStatus()); }
+
+  // Returns whether the thread aborted because the front end was blocked for
+  // the whole timeout.
+  bool has_timed_out() const { return has_timed_out_.load(); }
+
+  // Returns a future that becomes ready when the communicator has been freed.
+  Future<> ended() const { return ended_.future(); }
+
+ private:
+  Watchdog(Parts parts, absl::Duration timeout)
+      : parts_(std::move(parts)), timeout_(timeout) {}
+
+  // Sets `request_`, unless that has been done.
+  void Request(const absl::Status& cause);
+
+  // Blocks until the communicator must end. Returns the cause with which to
+  // abort it, or OK after Close.
+  absl::Status Watch();
+
+  // Blocks until every peer has left the group, and returns OK, or until one
+  // has failed.
+  absl::Status AwaitPeers(int own_rank);
+
+  const Parts parts_;
+  const absl::Duration timeout_;
+
+  std::atomic<bool> has_pending_ = false;
+  std::atomic<bool> has_been_active_ = false;  // Since the thread last looked.
+  std::atomic<bool> has_captured_ = false;
+  std::atomic<bool> has_timed_out_ = false;
+
+  // The thread that sets the flag gives `request_` the result for Watch.
+  std::atomic_flag is_requested_;
+  Promise<> request_;
+  Promise<> ended_;
+};
+
+}  // namespace tandem::c10d::nccl
+
+#endif  // TANDEM_C10D_NCCL_LIBRARY_WATCHDOG_H_
