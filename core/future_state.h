@@ -75,10 +75,12 @@ class FutureState : public RefCounted {
   // call a GPU's driver before it can end, so a GPU's stream must not be left
   // waiting for the host to finalise this state. The driver does not see that
   // wait, and could block those calls until the stream moves.
-  bool awaits_library() const { return awaits_library_; }
-
-  // Call it only before the state is shared with another thread.
-  void set_awaits_library(bool value) { awaits_library_ = value; }
+  bool awaits_library() const {
+    return awaits_library_.load(std::memory_order_relaxed);
+  }
+  void set_awaits_library(bool value) {
+    awaits_library_.store(value, std::memory_order_relaxed);
+  }
 
  protected:
   // Advances the work on the thread that called Await, until the state is final
@@ -126,7 +128,7 @@ class FutureState : public RefCounted {
 
   std::atomic<uint32_t> flags_ = 0;
   const ForkStamp stamp_;
-  bool awaits_library_ = false;
+  std::atomic<bool> awaits_library_ = false;
   std::atomic<Callback*> callbacks_ = nullptr;  // Newest first.
   absl::Status status_;
 };

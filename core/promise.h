@@ -221,11 +221,12 @@ class Future {
     }
   }
 
+  bool awaits_library() const { return state_ && state_->awaits_library(); }
+
   // Returns a promise for a result that depends on this future's.
   template <typename U>
   Promise<U> NewDependent() const {
-    return Promise<U>(
-        internal::NewState<U>(state_ && state_->awaits_library()));
+    return Promise<U>(internal::NewState<U>(awaits_library()));
   }
 
   // Returns a copy of the result. Requires that the future is final.
@@ -332,7 +333,12 @@ class Promise {
         function();
         Set();
       } else if constexpr (std::is_same_v<Returned, Future<T>>) {
-        function().WhenFinal(
+        const Future<T> inner = function();
+        // From now on, the result depends on `inner` alone.
+        if (future_.state_) {
+          future_.state_->set_awaits_library(inner.awaits_library());
+        }
+        inner.WhenFinal(
             [self = std::move(*this)](const Result<T>& result) mutable {
               self.Set(result);
             });

@@ -164,7 +164,8 @@ class Cache final : public tandem::internal::AllocatorImpl {
   // Makes `stream` wait for `waits`, the earlier uses of a new `block`, and
   // returns true. A GPU cannot wait for a host stream, nor for a lazy event of
   // a stream that is now capturing. In that case this frees the block, which is
-  // withheld until those uses have finished, and returns false.
+  // withheld until those uses have finished, and returns false. For the CPU,
+  // and in a graph pool, the host waits instead.
   bool OrderOrWithhold(Block& block, const std::vector<Event>& waits,
                        const Stream& stream) ABSL_LOCKS_EXCLUDED(lock_);
 

@@ -71,6 +71,10 @@ std::map<std::string, std::string> RankEnvironment(const LaunchOptions& options,
     variables["OMP_NUM_THREADS"] =
         std::to_string(std::max(UsableCoreCount() / options.ranks, 1));
   }
+  // Let the nccl groups of one GPU overlap.
+  if (std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT") == nullptr) {
+    variables.emplace("NCCL_LAUNCH_ORDER_IMPLICIT", "1");
+  }
   if (options.prefix_output) variables.merge(TerminalChannelEnvironment());
   return variables;
 }

@@ -25,11 +25,11 @@ namespace {
 
 using State = nccl::Communicator::State;
 
-// How long Close waits for the communicator to be freed, after which that goes
-// on in the background. The longer time applies if the group failed during a
-// launch, which may still put work on the stream until the abort has ended.
-constexpr absl::Duration kCloseWait = absl::Seconds(1);
-constexpr absl::Duration kCloseWaitAfterFailedLaunch = absl::Seconds(20);
+// How long a caller waits for the communicator to be freed, after which that
+// goes on in the background. Close takes the longer time if the group failed
+// during a launch, which may still put work on the stream until the abort ends.
+constexpr absl::Duration kTeardownWait = absl::Seconds(1);
+constexpr absl::Duration kTeardownWaitAfterFailedLaunch = absl::Seconds(20);
 
 // The NCCL backend. All operations run on one stream of its own, except those
 // that are captured in a graph. Each passes through these stages:
@@ -74,8 +74,8 @@ class Nccl final : public Backend {
 
   void Expect(Operation& operation) override {
     agreement_->Announce(operation);
-    launch_order_.Enqueue(this);
-    watchdog_->NoteActivity(++pending_operations_);
+    launch_order_.Enqueue(&doorbell());
+    watchdog_->NoteActivity();
     if (operation.is_captured()) watchdog_->NoteCapture();
   }
 
@@ -85,13 +85,8 @@ class Nccl final : public Backend {
   }
 
   absl::StatusOr<Progress> Advance(Operation& operation) override {
-    absl::StatusOr<Progress> progress =
-        &operation == launching_ ? Launch(operation) : Confirm(operation);
-    if (progress.ok() && *progress == Progress::kDone) --pending_operations_;
-    watchdog_->NoteActivity(pending_operations_);
-    if (progress.ok() || !watchdog_->has_timed_out()) return progress;
-    // The watchdog knows only that time ran out, and not who was late.
-    return Annotate(BlameStragglers(operation), MessageOf(progress.status()));
+    watchdog_->NoteActivity();
+    return &operation == launching_ ? Launch(operation) : Confirm(operation);
   }
 
   bool HasLeft(int rank) const override { return detector_->HasLeft(rank); }
@@ -99,7 +94,8 @@ class Nccl final : public Backend {
   absl::Status CheckPeers() override {
     absl::Status peer_failure = detector_->failure();
     if (has_failed_or_closed_) return peer_failure;
-    watchdog_->NoteActivity(pending_operations_);
+    watchdog_->NoteActivity();
+    TANDEM_RETURN_IF_ERROR(CheckReplays());
     TANDEM_RETURN_IF_ERROR(agreement_->Compare());
     TANDEM_RETURN_IF_ERROR(peer_failure);
     TANDEM_RETURN_IF_ERROR(agreement_->CompareAndCheckForClosedPeers());
@@ -107,17 +103,19 @@ class Nccl final : public Backend {
   }
 
   absl::Status BlameStragglers(const Operation& operation) override {
-    // This takes time, which the watchdog must not take for a blocked driver.
-    watchdog_->NoteActivity(/*pending_operations=*/0);
-    return detector_->BlameStragglers(operation, std::nullopt);
+    return agreement_->BlameStragglers(&operation);
   }
 
   void Fail(const absl::Status& cause) override {
     has_failed_or_closed_ = true;
-    agreement_->Abandon();
-    launch_order_.RemoveGroup(this, watchdog_->ended());
-    detector_->ReportFailure(cause);
+    launch_order_.RemoveGroup(&doorbell(), watchdog_->ended());
+    agreement_->Fail(cause);
     watchdog_->Abort(cause);
+    // The caller is about to end its capture, and may destroy the stream, on
+    // which a thread of NCCL's may be launching until the abort stops it.
+    if (is_in_launch() && launching_->is_captured()) {
+      watchdog_->ended().WaitFor(kTeardownWait);
+    }
   }
 
   void Interrupt(const absl::Status& cause) override {
@@ -128,12 +126,30 @@ class Nccl final : public Backend {
     has_failed_or_closed_ = true;
     detector_->ReportClose();
     watchdog_->Close();
-    const bool failed_in_launch = launching_ != nullptr && has_launched_;
-    watchdog_->ended().WaitFor(failed_in_launch ? kCloseWaitAfterFailedLaunch
-                                                : kCloseWait);
+    watchdog_->ended().WaitFor(is_in_launch() ? kTeardownWaitAfterFailedLaunch
+                                              : kTeardownWait);
   }
 
  private:
+  // Returns whether NCCL has been called for an operation that is not known to
+  // be on its stream.
+  bool is_in_launch() const { return launching_ != nullptr && has_launched_; }
+
+  // Fails if the communicator has failed while only graphs were using it. The
+  // error is Aborted, since the front end takes no notice of an Unavailable
+  // peer while nothing is pending.
+  absl::Status CheckReplays() {
+    if (!watchdog_->has_captured() || agreement_->HasUnconfirmed()) {
+      return absl::OkStatus();
+    }
+    const absl::Status error = communicator_->Poll().status();
+    if (error.ok()) return absl::OkStatus();
+    return Blame(
+        absl::AbortedError(absl::StrFormat(
+            "a graph's replay may have been cut short: %s", error.message())),
+        RanksAtFault(error));
+  }
+
   // Works towards putting `operation` on the stream. Returns kStalled while
   // another group's operation is ahead of it on the GPU or NCCL is still
   // launching it, and then kQueued. An average of integers takes two launches.
@@ -142,7 +158,7 @@ class Nccl final : public Backend {
     const bool is_serial =
         !communicator_->library().orders_launches && !operation.is_captured();
     if (!has_launched_) {
-      has_launched_ = launch_order_.IsTurnOf(this);
+      has_launched_ = launch_order_.IsTurnOf(&doorbell());
       if (!has_launched_) return Progress::kStalled;
       if (is_serial) launch_order_.WaitForLastEnd(stream());
       if (nccl::IntegerAverage::IsNeededFor(operation)) {
@@ -172,9 +188,9 @@ class Nccl final : public Backend {
   absl::StatusOr<Progress> Confirm(const Operation& operation) {
     TANDEM_ASSIGN_OR_RETURN(const State state, communicator_->Poll());
     TANDEM_RETURN_IF_ERROR(agreement_->Compare());
-    return state == State::kFailing || agreement_->IsPending(operation)
-               ? Progress::kStalled
-               : Progress::kDone;
+    return state != State::kFailing && agreement_->TryToConfirm(operation)
+               ? Progress::kDone
+               : Progress::kStalled;
   }
 
   const Allocator allocator_;
@@ -184,12 +200,10 @@ class Nccl final : public Backend {
   const std::shared_ptr<FailureDetector> detector_;
   const std::shared_ptr<nccl::Agreement> agreement_;
   // The steps of launching_, if that is an average of integers. After a
-  // failure, its buffer must outlive the communicator.
+  // failure, its buffer must stay until Close has waited for the abort.
   std::optional<nccl::IntegerAverage> average_;
   const std::shared_ptr<nccl::Communicator> communicator_;
   const std::shared_ptr<nccl::Watchdog> watchdog_;
-  // How many operations have been expected, and are not yet done.
-  int64_t pending_operations_ = 0;
   // The operation that has begun but is not yet on the stream, if any.
   const Operation* launching_ = nullptr;
   // Shared with all other groups on this GPU.
@@ -234,13 +248,15 @@ BackendFactory NcclBackend(int device, NetworkOptions network) {
     const auto watchdog =
         nccl::Watchdog::Start({*communicator, detector, agreement}, context);
     if (!watchdog.ok()) return report(watchdog.status());
-    // From here on, dropping the backend aborts the communicator.
     auto backend = std::make_unique<Nccl>(allocator, barrier_buffer, detector,
                                           agreement, *communicator, *watchdog);
     const absl::Status connected =
         (*communicator)->Init(context, [&] { return detector->failure(); });
-    if (!connected.ok()) return report(connected);
-    return backend;
+    if (connected.ok()) return backend;
+    // NCCL's thread may still be connecting, and the program may exit next.
+    backend->Fail(connected);
+    (*watchdog)->ended().WaitFor(kTeardownWait);
+    return connected;
   };
 }
 

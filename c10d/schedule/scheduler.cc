@@ -137,7 +137,12 @@ Future<> Scheduler::Submit(Ref<Work> work) {
     CheckPeersAndDeadlines();
   }
   WakeSleepers();
-  if (helper_parked_.load(std::memory_order_relaxed)) WakeHelper();
+  // A device's launch may hold up those of other groups, so it must not be left
+  // until the helper's next poll.
+  if (helper_parked_.load(std::memory_order_relaxed) ||
+      (!stream_.is_cpu() && !work->is_queued())) {
+    WakeHelper();
+  }
   return Future<>::FromState(std::move(work));
 }
 

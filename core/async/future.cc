@@ -50,6 +50,9 @@ class JoinAllState final : public internal::ValueState<void> {
     // and visit each once.
     std::vector<Future<>> found = CopyParts();
     std::set<const FutureState*> visited;
+    // These wait last. The stream may then hold up the GPU until the caller
+    // acts, while the wait for another part may block the caller.
+    std::vector<Future<>> programs_own;
     for (size_t next = 0; next < found.size(); ++next) {
       FutureState* const part = found[next].state().get();
       if (part == nullptr || part->IsFinal() || !visited.insert(part).second) {
@@ -57,10 +60,13 @@ class JoinAllState final : public internal::ValueState<void> {
       }
       if (auto* const join = dynamic_cast<JoinAllState*>(part)) {
         std::ranges::move(join->CopyParts(), std::back_inserter(found));
-      } else {
+      } else if (part->awaits_library()) {
         found[next].WaitOn(stream);
+      } else {
+        programs_own.push_back(found[next]);
       }
     }
+    for (const Future<>& part : programs_own) part.WaitOn(stream);
     return true;
   }
 

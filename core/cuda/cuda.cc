@@ -102,6 +102,8 @@ CUstream NativeStream(const Stream& stream) {
   auto* gpu_stream = dynamic_cast<GpuStream*>(stream.impl());
   if (gpu_stream == nullptr) return nullptr;
   gpu_stream->AllowCapture();
+  // The caller may be about to launch a long kernel, or to begin a capture.
+  gpu_stream->RecordLazyEvent();
   return gpu_stream->handle();
 }
 

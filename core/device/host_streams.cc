@@ -54,7 +54,7 @@ class HostStream final : public internal::StreamImpl {
   }
 
   Future<> Enqueue(HostFunction function) override {
-    Promise<> promise(internal::NewState<void>(awaits_library_.load()));
+    Promise<> promise(internal::NewState<void>(library_waits_.load() > 0));
     const MutexLock lock(last_work_->mutex);
     if (HasLostWork()) return last_work_->future;
     // A child made by fork has lost the threads.
@@ -97,9 +97,11 @@ class HostStream final : public internal::StreamImpl {
   }
 
   void Wait(Ref<internal::FutureState> state) override {
-    if (state->awaits_library()) awaits_library_.store(true);
-    Enqueue([state = std::move(state)] {
+    const int count = state->awaits_library() ? 1 : 0;
+    library_waits_ += count;
+    Enqueue([this, count, state = std::move(state)] {
       state->Await(Deadline::Never());
+      library_waits_ -= count;
       return absl::OkStatus();
     });
   }
@@ -149,9 +151,9 @@ class HostStream final : public internal::StreamImpl {
   const ForkStamp stamp_;
   const std::shared_ptr<ThreadPool> callbacks_;
   const std::shared_ptr<LastWork> last_work_ = std::make_shared<LastWork>(id());
-  // Whether the stream has ever waited for a state of which awaits_library()
-  // holds. It then holds for the stream's later futures too.
-  std::atomic<bool> awaits_library_ = false;
+  // How many queued waits are for a state of which awaits_library() holds. It
+  // then holds for the work that is queued behind them too.
+  std::atomic<int> library_waits_ = 0;
   bool has_been_used_ ABSL_GUARDED_BY(last_work_->mutex) = false;
   bool was_refused_ ABSL_GUARDED_BY(last_work_->mutex) = false;
   ForkSafeMutex mutex_;

@@ -443,6 +443,14 @@ TEST(LaunchTest, ReplacesTheVariablesOfAnOuterJob) {
               FieldsAre(0, "[rank 0] 0 0 1 127.0.0.1 0 1\n"));
 }
 
+TEST(LaunchTest, AsksNcclToOrderItsLaunchesUnlessToldOtherwise) {
+  const auto command =
+      LaunchCommand("echo $NCCL_LAUNCH_ORDER_IMPLICIT", {"--ranks=1"});
+  EXPECT_THAT(Command(command).Finish(), FieldsAre(0, "[rank 0] 1\n"));
+  EXPECT_THAT(Command(command, {{"NCCL_LAUNCH_ORDER_IMPLICIT", "0"}}).Finish(),
+              FieldsAre(0, "[rank 0] 0\n"));
+}
+
 // Launches ranks that write to both streams, from a process whose descriptors 0
 // to 2 are closed. Expects them to be closed again afterwards.
 absl::Status LaunchWithClosedDescriptors(const Rank& /*rank*/, bool prefix) {

@@ -12,22 +12,15 @@
 namespace tandem::c10d::nccl {
 namespace {
 
-constexpr char kLibraryName[] = "libnccl.so.2";
-
 // The variable that makes NCCL order its launches, and the first version that
-// has it. NCCL offers no other way to ask for that.
+// has it. NCCL offers no other way to ask for that. The launcher sets it, since
+// setenv would not be safe here, among running threads.
 constexpr char kOrderVariable[] = "NCCL_LAUNCH_ORDER_IMPLICIT";
 constexpr int kFirstVersionWithOrder = NCCL_VERSION(2, 26, 0);
 
 // Loads libnccl and looks up every function in TANDEM_NCCL_FUNCTIONS.
 absl::StatusOr<const Library*> OpenLibrary() {
-  void* file = dlopen(kLibraryName, RTLD_NOW | RTLD_NOLOAD);
-  // NCCL reads the variable once, so it is too late to set it if other code has
-  // already loaded the library.
-  if (file == nullptr) {
-    setenv(kOrderVariable, "1", /*replace=*/0);
-    file = dlopen(kLibraryName, RTLD_NOW);
-  }
+  void* file = dlopen("libnccl.so.2", RTLD_NOW);
   if (file == nullptr) {
     return Unavailable("NCCL is not installed, or not on LD_LIBRARY_PATH (%s)",
                        dlerror());

@@ -1,8 +1,8 @@
 #include "tandem/c10d/nccl/library/watchdog.h"
 
-#include <optional>
 #include <thread>
 
+#include "absl/time/clock.h"
 #include "tandem/core/status.h"
 #include "tandem/core/threading/exit_delay.h"
 #include "tandem/core/threading/thread.h"
@@ -17,25 +17,26 @@ constexpr absl::Duration kWatchInterval = absl::Milliseconds(200);
 // of processor time can then still report the timeout itself.
 constexpr absl::Duration kGracePeriod = absl::Seconds(1);
 
+// How long the news of a failure gets to reach the peers before the abort,
+// which may let their kernels finish with invalid data.
+constexpr absl::Duration kWarningTime = absl::Milliseconds(50);
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Watchdog>> Watchdog::Start(
     Parts parts, const BackendContext& context) {
-  std::shared_ptr<Watchdog> self(
-      new Watchdog(std::move(parts), context.timeout()));
+  std::shared_ptr<Watchdog> self(new Watchdog(std::move(parts), context));
   Promise<> ready;
   const Future<> is_ready = ready.future();
-  auto run = [self, rank = context.rank(), ready = std::move(ready)]() mutable {
+  auto run = [self, ready = std::move(ready)]() mutable {
     // Enter the context now, while no kernel of this group can block the
     // driver.
-    std::optional<Communicator::ScopedContext> scope(
-        std::in_place, *self->parts_.communicator);
+    auto scope = std::make_unique<Communicator::ScopedContext>(
+        *self->parts_.communicator);
     ready.Set();
-    absl::Status cause = self->Watch();
-    if (cause.ok()) cause = self->AwaitPeers(rank);
+    const absl::Status cause = self->Watch();
     const ExitDelay delay_exit;
-    cause.ok() ? self->parts_.communicator->Destroy()
-               : self->parts_.communicator->Abort(cause);
+    self->End(cause);
     scope.reset();
     self->ended_.Set();
   };
@@ -52,45 +53,81 @@ void Watchdog::Request(const absl::Status& cause) {
 
 absl::Status Watchdog::Watch() {
   const Future<> request = request_.future();
-  // Counted in intervals and not by the clock, so that time in which the whole
-  // process was suspended does not count.
+  // These are counted in intervals and not by the clock, so that time in which
+  // the whole process was suspended does not count.
   absl::Duration blocked_for;
+  absl::Duration abandoned_for;
   while (!request.WaitFor(kWatchInterval)) {
+    Agreement& agreement = *parts_.agreement;
     const bool is_blocked =
-        !has_been_active_.exchange(false) && has_pending_.load();
+        !has_been_active_.exchange(false) && agreement.HasUnconfirmed();
     blocked_for = is_blocked ? blocked_for + kWatchInterval : absl::Duration();
-    if (!is_blocked && !has_captured_.load()) continue;
+    if (!is_blocked && !has_captured()) continue;
     TANDEM_RETURN_IF_ERROR(parts_.detector->reported_failure());
     TANDEM_RETURN_IF_ERROR(parts_.detector->OverdueDeath());
     if (is_blocked) {
-      TANDEM_RETURN_IF_ERROR(parts_.agreement->CompareAndCheckForClosedPeers());
-    }
-    // NCCL's own error names no rank, so it must not overtake a recent death.
-    const absl::Status nccl_error = parts_.communicator->Poll().status();
-    if (!nccl_error.ok()) {
-      TANDEM_RETURN_IF_ERROR(parts_.detector->failure());
-      return nccl_error;
+      // The timeout is for each operation, so it starts again whenever the
+      // peers arrive at another.
+      const uint64_t agreed = agreement.CountAgreed();
+      TANDEM_RETURN_IF_ERROR(agreement.CompareAndCheckForClosedPeers());
+      if (agreement.CountAgreed() != agreed) blocked_for = absl::Duration();
     }
     if (blocked_for >= timeout_ + kGracePeriod) {
-      has_timed_out_.store(true);
-      return DeadlineExceeded(
-          "gave up after %s, in which a call to the GPU's driver did not "
-          "return",
-          absl::FormatDuration(timeout_));
+      return Annotate(
+          agreement.BlameStragglers(nullptr),
+          absl::StrFormat(
+              "rank %d gave up after the GPU's driver had blocked it for %s",
+              rank_, absl::FormatDuration(timeout_)));
+    }
+    // A peer that has left explains an error of NCCL's, which names no rank. A
+    // replay that still needs that peer may also wait with no error at all.
+    const absl::Status nccl_error = parts_.communicator->Poll().status();
+    absl::Status leaver = ExplainFirstLeaver();
+    if (leaver.ok()) {
+      TANDEM_RETURN_IF_ERROR(nccl_error);
+    } else if (!nccl_error.ok() ||
+               (has_captured() &&
+                (abandoned_for += kWatchInterval) >= timeout_)) {
+      return leaver;
     }
   }
   return request.Wait();
 }
 
-absl::Status Watchdog::AwaitPeers(int own_rank) {
+absl::Status Watchdog::ExplainFirstLeaver() const {
+  const FailureDetector& detector = *parts_.detector;
+  for (int peer = 0; peer < std::ssize(detector.members()); ++peer) {
+    if (peer != rank_ && detector.HasLeft(peer)) {
+      return detector.ExplainLeaving(peer);
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Watchdog::End(const absl::Status& cause) {
+  Communicator& communicator = *parts_.communicator;
+  if (cause.ok()) {
+    const absl::Status peers_left = AwaitPeers();
+    return peers_left.ok() ? communicator.Destroy()
+                           : communicator.Abort(peers_left);
+  }
+  parts_.agreement->Fail(cause);
+  if (parts_.agreement->HasUnconfirmed()) absl::SleepFor(kWarningTime);
+  communicator.Abort(cause);
+}
+
+absl::Status Watchdog::AwaitPeers() {
+  const Deadline deadline = Deadline::After(timeout_);
   EventCount& news = parts_.detector->event_count();
   for (int peer = 0; peer < std::ssize(parts_.detector->members());) {
     const EventCount::Ticket ticket = news.PrepareWait();
     TANDEM_RETURN_IF_ERROR(parts_.detector->failure());
-    if (peer == own_rank || parts_.detector->HasLeft(peer)) {
+    if (peer == rank_ || parts_.detector->HasLeft(peer)) {
       ++peer;
+    } else if (deadline.Expired()) {
+      return DeadlineExceeded("rank %d has not closed the group", peer);
     } else {
-      news.Wait(ticket, Deadline::Never());
+      news.Wait(ticket, deadline);
     }
   }
   return parts_.detector->failure();

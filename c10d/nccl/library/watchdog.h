@@ -2,7 +2,6 @@
 #define TANDEM_C10D_NCCL_LIBRARY_WATCHDOG_H_
 
 #include <atomic>
-#include <cstdint>
 #include <memory>
 #include <utility>
 
@@ -42,51 +41,56 @@ class Watchdog {
   static absl::StatusOr<std::shared_ptr<Watchdog>> Start(
       Parts parts, const BackendContext& context);
 
-  // Notes a sign of life from the front end, and how many operations it has
-  // pending. While it has any, it must call this at least every 100 ms.
-  void NoteActivity(int64_t pending_operations) {
-    has_pending_.store(pending_operations > 0, std::memory_order_relaxed);
+  // Notes a sign of life from the front end. While it has unconfirmed
+  // operations, it must call this at least every 100 ms.
+  void NoteActivity() {
     has_been_active_.store(true, std::memory_order_relaxed);
   }
 
   // Notes that an operation is being captured in a graph.
   void NoteCapture() { has_captured_.store(true); }
+  bool has_captured() const { return has_captured_.load(); }
 
-  // Abort has the communicator aborted with `cause`. Close has it destroyed
-  // once every peer has left the group, since a peer's kernel may use it until
-  // then. Neither blocks, and only the first of their calls counts.
+  // Abort has `cause` reported to the peers, and the communicator aborted.
+  // Close has it destroyed once every peer has left the group, since a peer's
+  // kernel may use it until then. Neither blocks, and only the first of their
+  // calls counts.
   void Abort(const absl::Status& cause) { Request(cause); }
   void Close() { Request(absl::OkStatus()); }
-
-  // Returns whether the thread aborted because the front end was blocked for
-  // the whole timeout.
-  bool has_timed_out() const { return has_timed_out_.load(); }
 
   // Returns a future that becomes ready when the communicator has been freed.
   Future<> ended() const { return ended_.future(); }
 
  private:
-  Watchdog(Parts parts, absl::Duration timeout)
-      : parts_(std::move(parts)), timeout_(timeout) {}
+  Watchdog(Parts parts, const BackendContext& context)
+      : parts_(std::move(parts)),
+        rank_(context.rank()),
+        timeout_(context.timeout()) {}
 
-  // Sets `request_`, unless that has been done.
+  // Sets `request_` to a cause for an abort, or to OK for a close, unless it
+  // has been set.
   void Request(const absl::Status& cause);
 
   // Blocks until the communicator must end. Returns the cause with which to
   // abort it, or OK after Close.
   absl::Status Watch();
 
-  // Blocks until every peer has left the group, and returns OK, or until one
-  // has failed.
-  absl::Status AwaitPeers(int own_rank);
+  // Returns the error for the first peer that has closed or died, or OK.
+  absl::Status ExplainFirstLeaver() const;
+
+  // Ends the communicator as the result of Watch says.
+  void End(const absl::Status& cause);
+
+  // Blocks until every peer has left the group, and returns OK. Fails if one
+  // does, or after the timeout.
+  absl::Status AwaitPeers();
 
   const Parts parts_;
+  const int rank_;
   const absl::Duration timeout_;
 
-  std::atomic<bool> has_pending_ = false;
   std::atomic<bool> has_been_active_ = false;  // Since the thread last looked.
   std::atomic<bool> has_captured_ = false;
-  std::atomic<bool> has_timed_out_ = false;
 
   // The thread that sets the flag gives `request_` the result for Watch.
   std::atomic_flag is_requested_;

@@ -1,13 +1,29 @@
 #include "tandem/c10d/nccl/ordering/agreement.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "tandem/core/status.h"
 
 namespace tandem::c10d::nccl {
+namespace {
+
+// The kind of a note that withdraws operations. A batch is announced as its
+// transfers, so no other note has it. The note's `sequence` is that of the
+// first collective withdrawn, and its `count` is nonzero if transfers are
+// withdrawn.
+constexpr OpKind kWithdrawal = OpKind::kBatch;
+
+}  // namespace
 
 void Agreement::Announce(Operation& operation) {
   const MutexLock lock(mutex_);
+  if (has_failed_) return;
+  if (IsCollective(operation.kind())) {
+    unconfirmed_collectives_.insert(operation.signature.sequence);
+  } else {
+    ++unconfirmed_transfers_;
+  }
   pending_.push_back(&operation);
   if (pending_.size() == 1) QueueOwnTransfers();
   for (const Transfer& transfer : operation.transfers) {
@@ -46,15 +62,39 @@ absl::Status Agreement::CompareAndCheckForClosedPeers() {
   return absl::OkStatus();
 }
 
-void Agreement::Abandon() {
+absl::Status Agreement::BlameStragglers(const Operation* operation) {
   const MutexLock lock(mutex_);
+  if (operation == nullptr && !pending_.empty()) operation = pending_.front();
+  // With nothing pending no rank is behind, but one may have stopped.
+  return detector_.BlameStragglers(
+      operation != nullptr ? *operation : Operation(), std::nullopt);
+}
+
+void Agreement::Fail(const absl::Status& cause) {
+  const MutexLock lock(mutex_);
+  if (std::exchange(has_failed_, true)) return;
   pending_.clear();
+  const Signature withdrawal = {
+      .sequence = unconfirmed_collectives_.empty()
+                      ? UINT64_MAX
+                      : *unconfirmed_collectives_.begin(),
+      .count = unconfirmed_transfers_,
+      .kind = kWithdrawal};
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    if (rank != rank_) detector_.SendNote(rank, withdrawal);
+  }
+  detector_.ReportFailure(cause);
 }
 
 absl::Status Agreement::CompareLocked() {
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     Peer& peer = peers_[rank];
     for (const Signature& note : detector_.TakeNotesFrom(rank)) {
+      if (note.kind == kWithdrawal) {
+        first_withdrawn_ = std::min(first_withdrawn_, note.sequence);
+        peer.has_withdrawn_transfers = note.count != 0;
+        continue;
+      }
       (IsCollective(note.kind)      ? peer.collectives
        : note.kind == OpKind::kSend ? peer.sends
                                     : peer.receives)
@@ -112,10 +152,30 @@ absl::Status Agreement::CompareTransfers(std::deque<Transfer*>& own,
   return absl::OkStatus();
 }
 
-bool Agreement::IsPending(const Operation& operation) const {
+bool Agreement::TryToConfirm(const Operation& operation) {
   const MutexLock lock(mutex_);
-  return operation.signature.sequence >=
-         agreed_below_[IsCollective(operation.kind()) ? 1 : 0];
+  const uint64_t sequence = operation.signature.sequence;
+  if (IsCollective(operation.kind())) {
+    if (sequence >= std::min(agreed_below_[1], first_withdrawn_)) return false;
+    unconfirmed_collectives_.erase(sequence);
+    return true;
+  }
+  if (sequence >= agreed_below_[0]) return false;
+  for (const Transfer& transfer : operation.transfers) {
+    if (peers_[transfer.peer].has_withdrawn_transfers) return false;
+  }
+  --unconfirmed_transfers_;
+  return true;
+}
+
+uint64_t Agreement::CountAgreed() const {
+  const MutexLock lock(mutex_);
+  return agreed_below_[0] + agreed_below_[1];
+}
+
+bool Agreement::HasUnconfirmed() const {
+  const MutexLock lock(mutex_);
+  return !unconfirmed_collectives_.empty() || unconfirmed_transfers_ > 0;
 }
 
 std::vector<int> Agreement::Stragglers() const {

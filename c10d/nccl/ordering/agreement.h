@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <deque>
+#include <set>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -20,7 +21,11 @@ namespace tandem::c10d::nccl {
 // so the comparison overlaps with NCCL's work and does not delay the launch. A
 // collective is announced to every peer, and a transfer to its one peer. An
 // operation is pending from Announce until Compare has matched it with those
-// peers' announcements.
+// peers' announcements. It is unconfirmed until TryToConfirm accepts it.
+//
+// An aborted kernel may still signal its peers' kernels, which then finish with
+// invalid data. So a rank that fails first withdraws its unconfirmed
+// operations, and its peers no longer confirm their side of those.
 //
 // Thread-safe, and makes no call to the GPU's driver.
 class Agreement {
@@ -38,16 +43,27 @@ class Agreement {
   // FailedPrecondition if the ranks disagree. Never blocks.
   absl::Status Compare();
 
-  // Returns whether `operation`, which has been announced, is still pending.
-  bool IsPending(const Operation& operation) const;
+  // Confirms `operation`, whose kernel has ended, and returns true, unless it
+  // is still pending or a peer has withdrawn it, as of the last Compare.
+  bool TryToConfirm(const Operation& operation);
+
+  bool HasUnconfirmed() const;
+
+  // Returns how many operations the ranks have agreed on.
+  uint64_t CountAgreed() const;
 
   // Does as Compare, and also fails if a peer has closed the group without
   // issuing its side of the oldest pending operation.
   absl::Status CompareAndCheckForClosedPeers();
 
-  // Forgets the pending operations of a group that has failed. Only the two
-  // comparisons may follow, and they find nothing.
-  void Abandon();
+  // Does FailureDetector::BlameStragglers for `operation`, or if that is null,
+  // for the oldest pending one. Other calls block meanwhile.
+  absl::Status BlameStragglers(const Operation* operation);
+
+  // Withdraws the unconfirmed operations, forgets the pending ones, and reports
+  // `cause` to the peers. No later operation is announced. Only the first call
+  // has an effect.
+  void Fail(const absl::Status& cause);
 
  private:
   // What one rank has announced and this rank has not yet compared, oldest
@@ -62,6 +78,8 @@ class Agreement {
     // oldest pending operation and have not been compared, in their order.
     std::deque<Transfer*> own_sends;
     std::deque<Transfer*> own_receives;
+
+    bool has_withdrawn_transfers = false;
   };
 
   // Implements Compare.
@@ -93,6 +111,14 @@ class Agreement {
   // The sequence number below which the ranks have agreed on all operations.
   // Sends and receives (index 0) and collectives (1) are numbered separately.
   std::array<uint64_t, 2> agreed_below_ ABSL_GUARDED_BY(mutex_) = {};
+
+  // The sequence numbers of the unconfirmed collectives, and the number of
+  // other unconfirmed operations.
+  std::set<uint64_t> unconfirmed_collectives_ ABSL_GUARDED_BY(mutex_);
+  uint64_t unconfirmed_transfers_ ABSL_GUARDED_BY(mutex_) = 0;
+  // The lowest sequence number of a collective that a peer has withdrawn.
+  uint64_t first_withdrawn_ ABSL_GUARDED_BY(mutex_) = UINT64_MAX;
+  bool has_failed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace tandem::c10d::nccl

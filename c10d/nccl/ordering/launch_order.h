@@ -6,6 +6,7 @@
 #include <map>
 #include <utility>
 
+#include "tandem/c10d/event_count.h"
 #include "tandem/core/deadline.h"
 #include "tandem/core/device.h"
 #include "tandem/core/threading/mutex.h"
@@ -22,7 +23,7 @@ namespace tandem::c10d::nccl {
 //
 // For each operation a group calls Enqueue when it is issued, IsTurnOf until
 // that returns true, and EndTurn once the operation is on its stream. A group
-// is identified by any address that is unique to it.
+// is identified by its event count, on which the threads that advance it sleep.
 //
 // Thread-safe.
 class LaunchOrder {
@@ -37,23 +38,29 @@ class LaunchOrder {
   }
 
   // Adds one operation of `group` to the end of the queue.
-  void Enqueue(const void* group) {
+  void Enqueue(EventCount* group) {
     const MutexLock lock(mutex_);
     queue_.push_back(group);
   }
 
   // Returns whether the operation at the front of the queue belongs to `group`,
-  // which must have one queued.
-  bool IsTurnOf(const void* group) {
+  // which must have one queued. If not, it wakes the group whose turn it is,
+  // which otherwise polls NCCL only once a millisecond.
+  bool IsTurnOf(EventCount* group) {
     const MutexLock lock(mutex_);
-    return queue_.front() == group &&
-           (failed_launch_.IsReady() || failed_launch_deadline_.Expired());
+    if (queue_.front() != group) {
+      queue_.front()->NotifyAll();
+      return false;
+    }
+    return failed_launch_.IsReady() || failed_launch_deadline_.Expired();
   }
 
-  // Ends the turn of the operation at the front of the queue.
+  // Ends the turn of the operation at the front of the queue, and wakes the
+  // group of the next.
   void EndTurn() {
     const MutexLock lock(mutex_);
     queue_.pop_front();
+    if (!queue_.empty()) queue_.front()->NotifyAll();
   }
 
   // WaitForLastEnd makes `stream` wait for the operation that RecordEnd was
@@ -70,7 +77,7 @@ class LaunchOrder {
   // group's turn, a thread of NCCL's may still be launching. The next turn then
   // waits for `aborted`, but only for a second, since an abort may also wait
   // for other streams and for graphs.
-  void RemoveGroup(const void* group, Future<> aborted) {
+  void RemoveGroup(EventCount* group, Future<> aborted) {
     const MutexLock lock(mutex_);
     if (!queue_.empty() && queue_.front() == group) {
       failed_launch_ = std::move(aborted);
@@ -82,7 +89,7 @@ class LaunchOrder {
  private:
   Mutex mutex_;
   // The group of each operation that is not yet on its stream, oldest first.
-  std::deque<const void*> queue_ ABSL_GUARDED_BY(mutex_);
+  std::deque<EventCount*> queue_ ABSL_GUARDED_BY(mutex_);
   // What RemoveGroup makes the next turn wait for, and until when.
   Future<> failed_launch_ ABSL_GUARDED_BY(mutex_);
   Deadline failed_launch_deadline_ ABSL_GUARDED_BY(mutex_) = Deadline::Never();

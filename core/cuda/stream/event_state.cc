@@ -119,7 +119,9 @@ bool EventState::MakeStreamWait(GpuStream& stream, uint64_t capture_id) {
   if (needs_recording_) {
     // The event cannot be recorded for now. A stream that is capturing must not
     // wait for work outside its graph, and any other waits in another way.
-    if (capture_id_ == Context::kBlockedByCapture) return capture_id != 0;
+    if (capture_id_ == Context::kBlockedByCapture) {
+      return capture_id != 0 && !is_lazy_;
+    }
     // The recording raced with the start of a capture.
     if (capture_id_ == 0) return false;
     // Work of another capture is not running, so there is nothing to wait for.

@@ -44,6 +44,11 @@ class GpuStream final : public internal::StreamImpl {
     return may_capture_.load() ? context_.CaptureIdOf(handle_) : 0;
   }
 
+  // Records the lazy event, if there is one. Record and the waits call this
+  // first, so that the event does not cover one of Tandem's waits, which may
+  // last for any time.
+  void RecordLazyEvent();
+
   // Stops handing out the lazy event, and returns it, or null if there is none.
   // With `only`, it does so only if that is the event.
   Ref<EventState> TakeLazyEvent(const EventState* only = nullptr);
@@ -76,10 +81,6 @@ class GpuStream final : public internal::StreamImpl {
   // Keeps `status` for Synchronize, if it is the first error since the last
   // one.
   void NoteError(const absl::Status& status);
-
-  // Records the lazy event, if there is one. Record and the waits call this
-  // first, so that the event never covers a wait, which may last for any time.
-  void RecordLazyEvent();
 
   // Makes the stream wait for a WaitFlag that a callback of `state` sets.
   // Returns false if that wait could not be queued.

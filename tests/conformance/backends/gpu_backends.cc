@@ -34,7 +34,8 @@ RanksOptions NcclRanks(int ranks) {
   options.environment = {{"NCCL_SOCKET_IFNAME", "lo"},
                          {"NCCL_SOCKET_FAMILY", "AF_INET"},
                          {"NCCL_IB_DISABLE", "1"},
-                         {"NCCL_RAS_ENABLE", "0"}};
+                         {"NCCL_RAS_ENABLE", "0"},
+                         {"NCCL_LAUNCH_ORDER_IMPLICIT", "1"}};
   return options;
 }
 

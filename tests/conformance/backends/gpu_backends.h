@@ -20,7 +20,7 @@ Device FirstGpu();
 c10d::BackendFactory NcclOnOneGpu(const Rank& rank);
 
 // Returns options for `ranks` processes whose environment keeps NCCL on the
-// loopback interface.
+// loopback interface, and has it order its launches, as the launcher's does.
 RanksOptions NcclRanks(int ranks);
 
 }  // namespace tandem::test

@@ -214,6 +214,59 @@ TEST(NcclTest, AnAbortWorksWhileTheDriverIsBlocked) {
               FailsWith(StatusCode::kCancelled, "the user said so"));
 }
 
+// Rank 0 launches barriers and frees memory behind them. Rank 1 issues each
+// well within the timeout, but takes longer than that for them all.
+absl::Status FreeBehindSlowBarriers(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
+                          JoinAndConnect(rank, absl::Seconds(2)));
+  const DriverMemory memory;
+  std::vector<Future<>> barriers;
+  for (int i = 0; i < 12; ++i) {
+    if (rank.index() == 1) absl::SleepFor(absl::Milliseconds(300));
+    barriers.push_back(group.Barrier());
+    barriers.back().WaitOn(FirstGpu().default_stream());
+  }
+  memory.Free();
+  return JoinAll(barriers).Wait();
+}
+
+TEST(NcclTest, TheTimeoutIsForEachOperationWhileTheDriverIsBlocked) {
+  EXPECT_THAT(RunRanks(NcclRanks(2), FreeBehindSlowBarriers), Each(IsOk()));
+}
+
+// Rank 0 aborts with a barrier's kernel running. Rank 1's kernel starts only
+// then, and finishes before its group can look at the peers, since a free
+// blocks that. Returns the barrier's status.
+absl::Status FinishAgainstAnAbortedKernel(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, JoinAndConnect(rank));
+  const Stream stream = FirstGpu().default_stream();
+  const DriverMemory memory;
+  Promise<> stall;
+  if (rank.index() == 1) stall.future().WaitOn(stream);
+  const Future<> barrier = group.Barrier(stream);
+  barrier.WaitOn(stream);
+  if (rank.index() == 0) {
+    TANDEM_RETURN_IF_ERROR(rank.Await("blocked"));
+    group.Abort("the user said so");
+    rank.Open("aborted");
+    return barrier.Wait();
+  }
+  const std::jthread other([&] {
+    absl::SleepFor(2 * kMoment);  // Lets the free block the group's own thread.
+    rank.Open("blocked");
+    EXPECT_OK(rank.Await("aborted"));
+    absl::SleepFor(kMoment);  // Lets the news of the abort arrive.
+    stall.Set();
+  });
+  memory.Free();
+  return barrier.Wait();
+}
+
+TEST(NcclTest, AnOperationThatAPeerHasAbortedNeverSucceeds) {
+  EXPECT_THAT(RunRanks(NcclRanks(2), FinishAgainstAnAbortedKernel),
+              Each(FailsWith(StatusCode::kCancelled, "the user said so")));
+}
+
 // Rank 1 breaks NCCL's connections but not Tandem's, and with `dies` ends a
 // moment later. Rank 0 returns the status of a barrier.
 absl::Status LoseNcclsConnections(const Rank& rank, bool dies) {

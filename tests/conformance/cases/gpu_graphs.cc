@@ -99,25 +99,46 @@ TEST_P(BackendTest, WhatCannotBeCapturedIsRefusedAndSparesTheGroup) {
               Each(IsOkAndHolds(ElementsAre(is_refused, is_refused, IsOk()))));
 }
 
-// Rank 0 replays a barrier that rank 1 does not. Returns the status of an
-// ordinary barrier, once the stream has got past the replay.
-absl::Status ReplayAlone(const Player& player) {
+// Rank 0 replays a barrier that rank 1 does not: it `closes` the group, or else
+// waits to be killed. Once its stream has got past the replay, rank 0 returns
+// the status of an ordinary barrier, or with `checks_by_closing`, of Close.
+absl::Status ReplayAlone(const Player& player, bool closes,
+                         bool checks_by_closing) {
   const CurrentGpu current;
+  const c10d::ProcessGroup group =
+      player.NewGroup("graph", closes ? absl::Seconds(2) : kPatience);
   TANDEM_ASSIGN_OR_RETURN(const Stream stream, player.device.NewStream());
-  const Graph graph(stream, [&] { player.group.Barrier(stream); });
-  if (player.index() == 1) return player.Await("never");
-  graph.Launch();
+  {
+    const Graph graph(stream, [&] { group.Barrier(stream); });
+    if (player.index() == 0) graph.Launch();
+  }
+  if (player.index() == 1) {
+    if (closes) TANDEM_RETURN_IF_ERROR(group.Close());
+    return player.Await("never");
+  }
   player.Open("replaying");
   TANDEM_RETURN_IF_ERROR(stream.Synchronize());
-  return player.group.Barrier().Wait();
+  player.group.Abort("done");
+  return checks_by_closing ? group.Close() : group.Barrier().Wait();
 }
 
 TEST_P(CaptureTest, ADeathEndsAReplayAndIsNamed) {
-  auto ranks = Start<ReplayAlone>(2);
-  ASSERT_OK(ranks.Await("replaying"));
-  ranks.Kill(1);
+  for (const bool by_closing : {false, true}) {
+    auto ranks = Start<ReplayAlone>(2, /*closes=*/false, by_closing);
+    ASSERT_OK(ranks.Await("replaying"));
+    ranks.Kill(1);
+    EXPECT_THAT(
+        ranks.outcome(0),
+        FailsWith(by_closing ? StatusCode::kAborted : StatusCode::kUnavailable,
+                  "rank 1 .*died"));
+  }
+}
+
+TEST_P(CaptureTest, AReplayThatNeedsAClosedPeerEndsAtTheTimeout) {
+  auto ranks =
+      Start<ReplayAlone>(2, /*closes=*/true, /*checks_by_closing=*/false);
   EXPECT_THAT(ranks.outcome(0),
-              FailsWith(StatusCode::kUnavailable, "rank 1 .*died"));
+              FailsWith(StatusCode::kUnavailable, "rank 1 .*closed"));
 }
 
 }  // namespace

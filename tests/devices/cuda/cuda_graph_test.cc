@@ -141,18 +141,46 @@ TEST_F(GraphTest, OrdinaryBlockFreedDuringACaptureIsWithheldUntilItEnds) {
   }));
 }
 
-TEST_F(GraphTest, BlockFreedJustBeforeACaptureDrawsNoStreamIntoIt) {
-  const void* const address = Filled(1).data();
+TEST_F(GraphTest, BlockFreedJustBeforeACaptureServesAnotherStream) {
+  const void* const address = allocator_.Allocate(2 * kMiB, stream_)->data();
   const Graph graph(stream_, [&] {
-    const Storage block = allocator_.Allocate(2 * kMiB, other_).value();
+    EXPECT_EQ(allocator_.Allocate(2 * kMiB, other_)->data(), address);
     EXPECT_FALSE(other_.IsCapturing());
-    EXPECT_OK(Fill(block, 2, other_).Wait());
   });
-  ASSERT_OK(other_.Synchronize());
+}
+
+// The capture begins through a handle from before the free, so Tandem has had
+// no chance to record the free's event.
+TEST_F(GraphTest, BlockWhoseEventIsNotRecordedIsWithheldDuringACapture) {
+  CUstream_st* const origin = cuda::NativeStream(stream_);
+  const void* const address = Filled(1).data();
+  ASSERT_CU(cuStreamBeginCapture, origin, CU_STREAM_CAPTURE_MODE_GLOBAL);
   const Storage held = allocator_.Allocate(2 * kMiB, other_).value();
-  EXPECT_TRUE(held.data() == address || Eventually([&] {
-                return allocator_.Allocate(2 * kMiB, other_)->data() == address;
-              }));
+  EXPECT_NE(held.data(), address);
+  EXPECT_FALSE(other_.IsCapturing());
+  CUgraph graph = nullptr;
+  ASSERT_CU(cuStreamEndCapture, origin, &graph);
+  EXPECT_CU(cuGraphDestroy, graph);
+  EXPECT_TRUE(Eventually([&] {
+    return allocator_.Allocate(2 * kMiB, other_)->data() == address;
+  }));
+}
+
+TEST_F(GraphTest, LegacyStreamGetsNoBlockThatItCannotWaitFor) {
+  CUstream own = nullptr;
+  ASSERT_CU(cuStreamCreate, &own, CU_STREAM_DEFAULT);
+  const Stream blocking = cuda::WrapStream(device_, own).value();
+  CUstream_st* const origin = cuda::NativeStream(stream_);
+  const void* const address = Filled(1).data();
+  // The legacy stream can wait for nothing during a blocking stream's capture,
+  // and the block's own stream can record nothing during its own.
+  const Graph graph(blocking, [&] {
+    ASSERT_CU(cuStreamBeginCapture, origin, CU_STREAM_CAPTURE_MODE_RELAXED);
+    EXPECT_NE(allocator_.Allocate(2 * kMiB)->data(), address);
+    CUgraph inner = nullptr;
+    ASSERT_CU(cuStreamEndCapture, origin, &inner);
+    EXPECT_CU(cuGraphDestroy, inner);
+  });
 }
 
 TEST_F(GraphTest, BlockOfTheLegacyStreamIsFreedDuringABlockingCapture) {

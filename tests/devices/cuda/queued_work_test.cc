@@ -40,6 +40,42 @@ TEST_F(QueuedWorkTest,
   EXPECT_TRUE(freed.IsReady());
 }
 
+TEST_F(QueuedWorkTest, CallbackThatReturnsAFutureIsWaitedForAsThatIs) {
+  // Here it returns the library's work, so the stream must not wait for a flag.
+  ThreadPool thread(1);
+  const Future<> outer = Future<>().Then([&] {
+    return stream_.Record().Then(thread, [] { absl::SleepFor(kMoment); });
+  });
+  outer.WaitOn(other_);
+  EXPECT_TRUE(outer.IsReady());
+
+  // Here it returns the program's own promise, so the host must not block.
+  const Event passed = stream_.Record();
+  ASSERT_OK(passed.Wait());
+  Promise<> promise;
+  passed.Then([&] { return promise.future(); }).WaitOn(other_);
+}
+
+TEST_F(QueuedWorkTest, HostStreamThatOnceWaitedForAGpuDoesNotBlockTheHost) {
+  Stall on_gpu(stream_);
+  stream_.Record().WaitOn(host_);
+  on_gpu.End();
+  ASSERT_OK(host_.Synchronize());
+  const Stall on_host(host_);
+  host_.Record().WaitOn(stream_);
+  EXPECT_FALSE(stream_.Record().WaitFor(kMoment));
+}
+
+TEST_F(QueuedWorkTest, JoinWaitsForTheProgramsOwnPromiseLast) {
+  ThreadPool thread(1);
+  Promise<> promise;
+  const Future<> queued_late = stream_.Record().Then(thread, [&] {
+    absl::SleepFor(kMoment);  // Lets a wrong WaitOn queue its wait first.
+    EXPECT_TRUE(other_.Record().WaitFor(absl::Seconds(2)));
+  });
+  JoinAll({promise.future(), queued_late}).WaitOn(other_);
+}
+
 TEST_F(QueuedWorkTest, JoinsAndHostFunctionsDoNotBlockTheHost) {
   Stall stall(stream_);
   Promise<> promise;
