@@ -79,6 +79,16 @@ const CgroupLimits& OwnCgroup() {
                                                              : *limits;
 }
 
+// Appends a description of each ulimit on memory that is set.
+void AppendMemoryUlimits(std::vector<std::string>& limits) {
+  for (const MemoryUlimit& ulimit : {kAddressSpace, kDataSegment}) {
+    if (const size_t bytes = SoftLimit(ulimit.resource); bytes != SIZE_MAX) {
+      limits.push_back(
+          absl::StrFormat("ulimit -%c is %d", ulimit.flag, bytes >> 10));
+    }
+  }
+}
+
 std::string InParentheses(const std::vector<std::string>& limits) {
   return limits.empty() ? "" : " (" + absl::StrJoin(limits, ", and ") + ")";
 }
@@ -171,12 +181,7 @@ std::string DescribeDescriptorLimit() {
 
 std::string DescribeMemoryLimits() {
   std::vector<std::string> limits;
-  for (const MemoryUlimit& ulimit : {kAddressSpace, kDataSegment}) {
-    if (const size_t bytes = SoftLimit(ulimit.resource); bytes != SIZE_MAX) {
-      limits.push_back(
-          absl::StrFormat("ulimit -%c is %d", ulimit.flag, bytes >> 10));
-    }
-  }
+  AppendMemoryUlimits(limits);
   if (OwnCgroup().memory_bytes == UsableMemoryBytes()) {
     limits.push_back(absl::StrFormat("the cgroup's memory limit is %d bytes",
                                      OwnCgroup().memory_bytes));
@@ -193,6 +198,8 @@ std::string DescribeThreadLimits() {
   if (const size_t stack = SoftLimit(RLIMIT_STACK); stack != SIZE_MAX) {
     limits.push_back(absl::StrFormat("ulimit -s is %d", stack >> 10));
   }
+  // A thread is also refused, with the same error, if its stack does not fit.
+  AppendMemoryUlimits(limits);
   if (OwnCgroup().threads != SIZE_MAX) {
     limits.push_back(
         absl::StrFormat("the cgroup's pids.max is %d", OwnCgroup().threads));

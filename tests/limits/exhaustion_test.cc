@@ -168,6 +168,18 @@ absl::Status RunWorkload(const Rank& rank, const std::string& workload,
                                 : WithGroup(rank, workload, Communicate);
 }
 
+// Memory may run out between the check for a thread's stack and its mapping.
+TEST(LimitsTest, ARefusedThreadNamesTheMemoryLimitToo) {
+  const auto refuse_thread = +[](const Rank& /*rank*/) {
+    LeaveOnly('v', 4096);
+    LeaveOnly('u', 0);
+    return ThreadPool(1).StartFirstThread();
+  };
+  EXPECT_THAT(
+      RunRanks(1, refuse_thread)[0],
+      FailsWith(StatusCode::kResourceExhausted, "ulimit -u.*ulimit -v"));
+}
+
 // Returns the amounts to leave of a resource, from plenty down to too little.
 std::vector<int> AmountsOf(char flag) {
   if (flag == 'n') return {64, 14, 12, 10, 8, 7, 6, 5, 4, 2, 1, 0};
