@@ -295,7 +295,8 @@ class ProcessGroup {
   FlightRecord flight_record() const;
 
   // Fails the group with Cancelled: on this rank at once, and on the peers
-  // promptly. It takes at most half a second, and may be called repeatedly and
+  // promptly. It takes at most half a second, unless a GPU's driver blocks the
+  // group: see docs/guides/process-groups.md. It may be called repeatedly and
   // from any thread.
   void Abort(std::string_view reason) const;
 

@@ -250,7 +250,7 @@ BackendFactory NcclBackend(int device, NetworkOptions network) {
     if (!watchdog.ok()) return report(watchdog.status());
     auto backend = std::make_unique<Nccl>(allocator, barrier_buffer, detector,
                                           agreement, *communicator, *watchdog);
-    const absl::Status connected =
+    absl::Status connected =
         (*communicator)->Init(context, [&] { return detector->failure(); });
     if (connected.ok()) return backend;
     // NCCL's thread may still be connecting, and the program may exit next.

@@ -425,8 +425,9 @@ bool TryPrepareFast(const Request& request, const Staging& staging,
     TANDEM_RETURN_IF_ERROR(
         PackOverwrittenSends(request.transfers, staging, call));
   }
-  if (request.stream != nullptr)
+  if (request.stream != nullptr) {
     return OrderAfter(*request.stream, staging, call);
+  }
   const Storage* first = FirstOnDevice(request);
   return first == nullptr ? absl::OkStatus()
                           : OrderAfter(first->stream(), staging, call);

@@ -58,9 +58,10 @@ class JoinAllState final : public internal::ValueState<void> {
       if (part == nullptr || part->IsFinal() || !visited.insert(part).second) {
         continue;
       }
+      const bool awaits_library = part->awaits_library();
       if (auto* const join = dynamic_cast<JoinAllState*>(part)) {
         std::ranges::move(join->CopyParts(), std::back_inserter(found));
-      } else if (part->awaits_library()) {
+      } else if (awaits_library) {
         found[next].WaitOn(stream);
       } else {
         programs_own.push_back(found[next]);

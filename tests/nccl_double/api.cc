@@ -288,8 +288,9 @@ ncclResult_t ncclReduce(const void* input, void* output, size_t count,
   const Connection connection = AlgorithmFor("Reduce", count * SizeOf(type));
   return AddToGroup(comm, stream, count, connection, [&](Kernel& kernel) {
     kernel.Send(root, input, count * SizeOf(type));
-    if (comm->rank() == root)
+    if (comm->rank() == root) {
       kernel.Reduce(comm->ranks(), output, count, type, op);
+    }
   });
 }
 

@@ -107,7 +107,8 @@ void Communicator::StartCallThread() {
 }
 
 ncclResult_t Communicator::Poll() {
-  if (polls_before_call_ > 0 && --polls_before_call_ == 0) StartCallThread();
+  if (polls_before_call_ == 1) StartCallThread();
+  if (polls_before_call_ > 0) --polls_before_call_;
   if (is_busy() && call_result_ != ncclInProgress) {
     call_thread_.join();
     call_ = nullptr;

@@ -85,11 +85,10 @@ absl::Status Watchdog::Watch() {
     absl::Status leaver = ExplainFirstLeaver();
     if (leaver.ok()) {
       TANDEM_RETURN_IF_ERROR(nccl_error);
-    } else if (!nccl_error.ok() ||
-               (has_captured() &&
-                (abandoned_for += kWatchInterval) >= timeout_)) {
-      return leaver;
+      continue;
     }
+    if (has_captured()) abandoned_for += kWatchInterval;
+    if (!nccl_error.ok() || abandoned_for >= timeout_) return leaver;
   }
   return request.Wait();
 }

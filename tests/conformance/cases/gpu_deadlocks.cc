@@ -136,7 +136,7 @@ TEST_P(BackendTest, FreesFirstLaunchesAndCollectivesMixWithoutAHang) {
 // Joins an NCCL group whose barriers are connected.
 absl::StatusOr<ProcessGroup> JoinAndConnect(
     const Rank& rank, absl::Duration timeout = kPatience) {
-  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
+  TANDEM_ASSIGN_OR_RETURN(ProcessGroup group,
                           rank.Join({.timeout = timeout,
                                      .backend = NcclOnOneGpu(rank),
                                      .creation_timeout = kPatience}));
