@@ -119,7 +119,7 @@ tandem_test_library(
         ":conformance",
         ":data_parallel",
         ":gpu_backends",
-        "//tests/devices:driver_calls",
+        "//tests/devices:cuda_driver_calls",
     ],
 )
 

@@ -31,7 +31,7 @@ tandem_test(
 
 # Direct calls to the CUDA driver, for tests that play the part of a user's own CUDA code.
 tandem_test_library(
-    name = "driver_calls",
+    name = "cuda_driver_calls",
     hdrs = ["cuda/driver_calls.h"],
     visibility = ["//tests:__subpackages__"],
     deps = [
@@ -53,7 +53,7 @@ tandem_test_library(
     visibility = ["//tests/gpu:__pkg__"],
     deps = [
         ":conformance",
-        ":driver_calls",
+        ":cuda_driver_calls",
         "//autograd/engine",
         "//core/cuda",
         "//core/cuda:internals",
