@@ -2,7 +2,7 @@ load("@rules_cc//cc:defs.bzl", "cc_test")
 load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library", "tandem_test")
 
 # The umbrella target: the store, the front end, the launcher and every backend
-# that needs no GPU.
+# that needs no GPU. It builds whether or not Gloo and UCX are installed.
 tandem_library(
     name = "c10d",
     srcs = ["group/default_backend.cc"],
@@ -15,10 +15,12 @@ tandem_library(
     deps = [
         ":launch",
         ":process_group",
-        "//c10d/gloo",
+        "//c10d/gloo:optional",
         "//c10d/hybrid",
         "//c10d/shm",
         "//c10d/store",
+        "//c10d/tcp",
+        "//c10d/ucx:optional",
         "@com_google_absl//absl/status:statusor",
     ],
 )
@@ -129,37 +131,6 @@ tandem_test(
     ],
 )
 
-# Sockets between a group's ranks, and the failure detector that uses them.
-tandem_library(
-    name = "peers",
-    srcs = [
-        "net/failure_detector.cc",
-        "net/failure_detector_protocol.cc",
-        "net/peer_sockets.cc",
-    ],
-    hdrs = [
-        "net/failure_detector.h",
-        "net/failure_detector_protocol.h",
-        "net/peer_sockets.h",
-        "net/send_backlog.h",
-    ],
-    visibility = [
-        "//c10d:__subpackages__",
-        "//tests/fuzz:__pkg__",
-    ],
-    deps = [
-        ":backend",
-        "//core",
-        "//core/os",
-        "//core/os:network",
-        "@com_google_absl//absl/functional:function_ref",
-        "@com_google_absl//absl/status",
-        "@com_google_absl//absl/status:statusor",
-        "@com_google_absl//absl/strings",
-        "@com_google_absl//absl/types:span",
-    ],
-)
-
 # Starts the ranks of a job on one host.
 tandem_library(
     name = "launch",
@@ -240,6 +211,7 @@ tandem_library(
     ],
     implementation_deps = [
         "//c10d/store:name_lookup",
+        "//core/os:back_off",
         "//core/os:network",
         "@com_google_absl//absl/cleanup",
     ],
@@ -298,19 +270,17 @@ tandem_library(
     ],
 )
 
-# Tests rendezvous with launchers' variables, late names, NAT and older store servers, and the
-# failure detector's backlog.
+# Tests rendezvous with launchers' variables, late names, NAT and older store servers.
 tandem_test(
     name = "rendezvous_test",
     srcs = [
-        "net/send_backlog_test.cc",
         "rendezvous/environment_test.cc",
     ],
     deps = [
         ":launcher_environment",
         ":launcher_environment_private",
-        ":peers",
         ":rendezvous",
+        "//c10d/net:connection",
         "//c10d/store",
         "//c10d/store:testing",
         "//core/os",

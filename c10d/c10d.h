@@ -17,6 +17,8 @@
 #include "tandem/c10d/store/prefix_store.h"      // IWYU pragma: export
 #include "tandem/c10d/store/tcp_store.h"         // IWYU pragma: export
 #include "tandem/c10d/store/tcp_store_server.h"  // IWYU pragma: export
+#include "tandem/c10d/tcp/tcp.h"                 // IWYU pragma: export
+#include "tandem/c10d/ucx/ucx.h"                 // IWYU pragma: export
 
 namespace tandem::c10d {
 
@@ -25,11 +27,11 @@ namespace tandem::c10d {
 // Whatever `options` leave out comes from the environment: see
 // docs/guides/process-groups.md. The default backend is the one that
 // TANDEM_BACKEND names. If that is not set, it is shm when all ranks are on one
-// host, gloo when every rank has a host to itself, and otherwise hybrid.
+// host, tcp when every rank has a host to itself, and otherwise hybrid.
 absl::StatusOr<ProcessGroup> InitProcessGroup(const InitOptions& options = {});
 
-// Returns the factory of the backend called `name`: "shm", "gloo" or "hybrid".
-// An empty name gives the default backend of InitProcessGroup.
+// Returns the factory of the backend called `name`: "shm", "tcp", "hybrid",
+// "ucx" or "gloo". An empty name gives the default backend of InitProcessGroup.
 absl::StatusOr<BackendFactory> BackendByName(std::string_view name);
 
 }  // namespace tandem::c10d

@@ -7,9 +7,11 @@ namespace tandem::c10d {
 
 // The address on which a rank listens for its peers. Set at most one field.
 //
-// The default is the loopback address if all ranks are on one host. Otherwise
-// it is the address from which this host reaches MASTER_ADDR or, if the store
-// was not named by that variable, the address of this host's own name.
+// If neither is set, the first interface in TANDEM_SOCKET_IFNAME is used or,
+// except on nccl and for RPC, the first in GLOO_SOCKET_IFNAME. Without those,
+// it is the loopback address if all ranks are on one host. Otherwise it is the
+// address from which this host reaches MASTER_ADDR or, if the store was not
+// named by that variable, the address of this host's own name.
 struct NetworkOptions {
   std::string interface;  // A network interface, such as "eth0".
   std::string address;    // An IPv4 or IPv6 address, or a host name.

@@ -34,7 +34,15 @@ tandem_test(
     ],
 )
 
-# Groups of 64 processes, which would take too much time and memory under a sanitizer.
+# The choice of backend and interface. tests/standalone/run also runs it without Gloo and UCX.
+tandem_test(
+    name = "optional_backends_test",
+    srcs = ["groups/optional_backends_test.cc"],
+    tags = ["unsanitized"],
+    deps = ["//tests/harness"],
+)
+
+# Groups of 64 and 128 processes, which would take too much time and memory under a sanitizer.
 tandem_test(
     name = "large_group_test",
     srcs = ["groups/large_group_test.cc"],
@@ -58,6 +66,7 @@ tandem_test(
             "accept4",
             "bind",
             "connect",
+            "listen",
             "recvmsg",
             "send",
             "sendmsg",

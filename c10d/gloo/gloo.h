@@ -7,11 +7,9 @@
 namespace tandem::c10d {
 
 // Returns a factory for the backend that runs over Gloo's TCP transport, and so
-// works for ranks on any hosts.
+// works for ranks on any hosts. TcpBackend is faster, and needs no library.
 //
-// `options` says where this rank listens. If it names neither an interface nor
-// an address, and GLOO_SOCKET_IFNAME is set, the first interface in that
-// variable is used. Otherwise the default of NetworkOptions applies.
+// `options` says where this rank listens: see NetworkOptions.
 BackendFactory GlooBackend(NetworkOptions options = {});
 
 }  // namespace tandem::c10d

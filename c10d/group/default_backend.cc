@@ -11,7 +11,7 @@
 namespace tandem::c10d {
 namespace {
 
-// The default BackendFactory. It creates shm if all ranks are on one host, gloo
+// The default BackendFactory. It creates shm if all ranks are on one host, tcp
 // if each has a host to itself, and otherwise hybrid. Hosts are told apart as
 // in Member::IsLocalTo.
 absl::StatusOr<std::unique_ptr<Backend>> ChooseByPlacement(
@@ -23,7 +23,7 @@ absl::StatusOr<std::unique_ptr<Backend>> ChooseByPlacement(
     hosts.emplace(member.kernel_id, member.network_id);
   }
   if (hosts.size() == 1) return ShmBackend()(context);
-  return hosts.size() == members.size() ? GlooBackend()(context)
+  return hosts.size() == members.size() ? TcpBackend()(context)
                                         : HybridBackend()(context);
 }
 
@@ -43,10 +43,13 @@ absl::StatusOr<BackendFactory> BackendByName(std::string_view name) {
   if (name.empty()) name = variable;
   if (name.empty()) return ChooseByPlacement;
   if (name == "shm") return ShmBackend();
+  if (name == "tcp") return TcpBackend();
+  if (name == "ucx") return UcxBackend();
   if (name == "gloo") return GlooBackend();
   if (name == "hybrid") return HybridBackend();
   return InvalidArgument(
-      "%sthere is no backend \"%s\"; the choices are shm, gloo and hybrid%s",
+      "%sthere is no backend \"%s\"; the choices are shm, tcp, hybrid, ucx and "
+      "gloo%s",
       variable.empty() ? "" : "TANDEM_BACKEND: ", name,
       name == "nccl"
           ? ". NCCL needs a device: pass NcclBackend(device) in the options"

@@ -1,19 +1,17 @@
 load("//tools/build:defs.bzl", "tandem_library", "tandem_test")
 
-# The backend for several ranks on each of several hosts: shm within a host, and Gloo between hosts.
+# The backend for several ranks on each of several hosts: shared memory within a host, and TCP
+# between hosts.
 tandem_library(
     name = "hybrid",
-    srcs = [
-        "hybrid.cc",
-        "topology/hosts.cc",
-        "topology/hosts.h",
-    ],
+    srcs = ["hybrid.cc"],
     hdrs = ["hybrid.h"],
     implementation_deps = [
-        "//c10d/gloo:network",
+        ":ring_stream",
+        "//allocator",
+        "//c10d/net:backend",
+        "//c10d/net:transport",
         "//core",
-        "//core/kernels:partial_sums",
-        "//core/os:limits",
     ],
     visibility = ["//visibility:public"],
     deps = [
@@ -22,12 +20,28 @@ tandem_library(
     ],
 )
 
-# Tests the division of ranks by host, and runs the backend with threads as ranks.
+# A byte stream through shared memory.
+tandem_library(
+    name = "ring_stream",
+    srcs = [
+        "ring/ring_stream.cc",
+    ],
+    hdrs = [
+        "ring/ring_stream.h",
+    ],
+    visibility = ["//tests/net:__pkg__"],
+    deps = [
+        "//c10d/net:transport",
+        "//core",
+        "//core/os",
+    ],
+)
+
+# Runs the backend on several layouts of hosts, with threads as ranks.
 tandem_test(
     name = "hybrid_test",
     srcs = [
         "hybrid_test.cc",
-        "topology/hosts_test.cc",
     ],
     deps = [
         ":hybrid",

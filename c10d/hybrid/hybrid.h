@@ -8,10 +8,12 @@
 namespace tandem::c10d {
 
 // Returns a factory for the backend that suits several ranks on each of several
-// hosts. An allreduce or broadcast of more than 8 KiB goes through shared
-// memory within each host, and only one rank of each host sends it over the
-// network. All other operations run as on GlooBackend, and so does an average
-// of float16, or of values so large that their sum could overflow.
+// hosts. Ranks on one host exchange all their data through shared memory, and
+// hosts use TCP. A large collective is divided among the ranks of each host, so
+// that each of them uses the network, and no data crosses it twice.
+//
+// `network` says where this rank listens: see NetworkOptions. `shm.pool_bytes`,
+// if set, limits the memory of group.allocator().
 BackendFactory HybridBackend(NetworkOptions network = {}, ShmOptions shm = {});
 
 }  // namespace tandem::c10d

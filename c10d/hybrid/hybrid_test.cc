@@ -1,4 +1,4 @@
-// Tests the phases of the hybrid backend, on layouts of hosts that the
+// Tests the hybrid backend on layouts of hosts that the
 // conformance suite does not have. The ranks are threads of this process.
 
 #include <array>
@@ -19,8 +19,8 @@ namespace {
 
 using ::testing::Each;
 
-// A number of four-byte elements that is large enough to run in phases.
-constexpr int kPhasedCount = 2500;
+// A number of four-byte elements that is too large to travel with a header.
+constexpr int kLargeCount = 2500;
 
 // Runs `body` on one rank for each letter of `layout`, which names its host.
 void RunOnHosts(const std::string& layout,
@@ -64,7 +64,7 @@ TEST(HybridTest, EveryLayoutAndRootGivesTheRightResult) {
       for (const Allocator& allocator : {Allocator(), group.allocator()}) {
         test::Scenario scenario = {.kind = OpKind::kAllReduce,
                                    .ranks = group.size(),
-                                   .count = kPhasedCount,
+                                   .count = kLargeCount,
                                    .dtype = DType::kFloat32};
         for (const ReduceOp op :
              {ReduceOp::kAverage, ReduceOp::kMax, ReduceOp::kSum}) {
@@ -92,30 +92,29 @@ std::vector<float> ReduceToShowTheOrder(const ProcessGroup& group, int count,
   return values;
 }
 
-TEST(HybridTest, OnlyATensorOfMoreThan8KiBIsReducedHostByHost) {
+TEST(HybridTest, ATensorOfAnySizeIsReducedHostByHost) {
   RunOnHosts("aabb", [](const ProcessGroup& group) {
-    EXPECT_EQ(ReduceToShowTheOrder(group, 2048, ReduceOp::kSum)[0], 4);
-    EXPECT_THAT(ReduceToShowTheOrder(group, 2049, ReduceOp::kSum), Each(0));
-  });
-}
-
-TEST(HybridTest, LargeValuesOnOneHostTakeOneAverageOutOfThePhases) {
-  RunOnHosts("aabb", [](const ProcessGroup& group) {
-    const std::vector<float> average =
-        ReduceToShowTheOrder(group, kPhasedCount, ReduceOp::kAverage,
-                             /*last=*/group.rank() >= 2 ? 2e38F : 0);
-    EXPECT_EQ(average.front(), 1);
-    EXPECT_EQ(average.back(), 1e38F);
-    EXPECT_THAT(ReduceToShowTheOrder(group, kPhasedCount, ReduceOp::kAverage),
+    EXPECT_THAT(ReduceToShowTheOrder(group, 2, ReduceOp::kSum), Each(0));
+    EXPECT_THAT(ReduceToShowTheOrder(group, kLargeCount, ReduceOp::kSum),
                 Each(0));
   });
 }
 
-// The delegates are ranks 0 and 1, and rank 3 alone has a large value.
-TEST(HybridTest, AnyRankCanTakeAnAverageOutOfThePhases) {
+TEST(HybridTest, LargeValuesDoNotChangeTheOtherElementsOfAnAverage) {
+  RunOnHosts("aabb", [](const ProcessGroup& group) {
+    const std::vector<float> average =
+        ReduceToShowTheOrder(group, kLargeCount, ReduceOp::kAverage,
+                             /*last=*/group.rank() >= 2 ? 2e38F : 0);
+    EXPECT_EQ(average.front(), 0);
+    EXPECT_EQ(average.back(), 1e38F);
+  });
+}
+
+// Rank 3 is a spare, and it alone has a large value.
+TEST(HybridTest, AnAverageOfIntegersDoesNotOverflow) {
   RunOnHosts("abbb", [](const ProcessGroup& group) {
     std::vector<int32_t> values(
-        kPhasedCount, group.rank() == 3 ? 2'000'000'000 : 400'000'000);
+        kLargeCount, group.rank() == 3 ? 2'000'000'000 : 400'000'000);
     EXPECT_OK(group
                   .AllReduce(Tensor::Borrow(absl::MakeSpan(values)),
                              ReduceOp::kAverage)
@@ -124,10 +123,9 @@ TEST(HybridTest, AnyRankCanTakeAnAverageOutOfThePhases) {
   });
 }
 
-// Rank 3 would use only Gloo, and its neighbour would wait for it on shm.
-TEST(HybridTest, RanksThatWouldUseDifferentBackendsDisagree) {
+TEST(HybridTest, RanksThatWouldUseDifferentAlgorithmsDisagree) {
   RunOnHosts("aabb", [](const ProcessGroup& group) {
-    std::vector<float> values(group.rank() == 3 ? 1 : kPhasedCount);
+    std::vector<float> values(group.rank() == 3 ? 1 : kLargeCount);
     const absl::Status status =
         group.AllReduce(Tensor::Borrow(absl::MakeSpan(values))).Wait();
     EXPECT_THAT(status, test::FailsWith(absl::StatusCode::kFailedPrecondition,

@@ -82,9 +82,12 @@ std::optional<int> MessageMatcher::FindLostPeer() const {
     if (!peer.sends.empty() && links_.HasEnded(rank, /*sends=*/true)) {
       return rank;
     }
+    const bool is_needed = peer.receive || peer.unmatched_receives > 0;
+    // Asking the links costs more than the rest of this loop.
+    if (!is_needed && (unmatched_from_any_ == 0 || !all_have_ended)) continue;
     if (!links_.HasEnded(rank, /*sends=*/false)) {
       all_have_ended = false;
-    } else if (peer.receive || peer.unmatched_receives > 0) {
+    } else if (is_needed) {
       return rank;
     } else {
       ended_peer = rank;
@@ -92,6 +95,23 @@ std::optional<int> MessageMatcher::FindLostPeer() const {
   }
   return all_have_ended && !unmatched_receives_.empty() ? ended_peer
                                                         : std::nullopt;
+}
+
+std::vector<int> MessageMatcher::AwaitedPeers() const {
+  std::vector<int> ranks;
+  bool needs_any = unmatched_from_any_ > 0;
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    if (rank == rank_) continue;
+    const Peer& peer = peers_[rank];
+    const bool stands_for_any =
+        needs_any && !links_.HasEnded(rank, /*sends=*/false);
+    if (stands_for_any) needs_any = false;
+    if (stands_for_any || !peer.sends.empty() || peer.receive ||
+        peer.unmatched_receives > 0) {
+      ranks.push_back(rank);
+    }
+  }
+  return ranks;
 }
 
 bool MessageMatcher::Write(int rank) {
@@ -103,11 +123,12 @@ bool MessageMatcher::Write(int rank) {
     header = {send.bytes.size(), send.tag, static_cast<uint32_t>(send.dtype)};
   }
   if (header_bytes < sizeof(header)) {
-    header_bytes += links_.Write(rank, BytesOf(header).subspan(header_bytes));
+    header_bytes +=
+        links_.Write(rank, BytesOf(header).subspan(header_bytes), send.bytes);
     if (header_bytes < sizeof(header)) return header_bytes != before;
   }
   if (!send.bytes.empty()) {
-    payload_bytes += links_.Write(rank, send.bytes.subspan(payload_bytes));
+    payload_bytes += links_.Write(rank, send.bytes.subspan(payload_bytes), {});
   }
   if (payload_bytes < send.bytes.size()) {
     return header_bytes + payload_bytes != before;

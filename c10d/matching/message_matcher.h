@@ -32,7 +32,10 @@ class Links {
   // Write sends a prefix of `bytes` to `peer`, and Read fills a prefix of
   // `bytes` from `peer`. Each returns the prefix's length, which may be 0. The
   // next call for that peer and direction is given the rest of the same bytes.
-  virtual size_t Write(int peer, Bytes bytes) = 0;
+  //
+  // With a header, `next` is its payload, which the link may start to send too.
+  // It is still passed to the following call. Otherwise `next` is empty.
+  virtual size_t Write(int peer, Bytes bytes, Bytes next) = 0;
   virtual size_t Read(int peer, Bytes bytes) = 0;
 
   // Returns whether the stream to `peer` (if `sends`) or from it has ended.
@@ -89,6 +92,11 @@ class MessageMatcher {
   // or nullopt. A receive from any rank counts only once all peers' links have
   // ended.
   std::optional<int> FindLostPeer() const;
+
+  // Returns the peers whose loss FindLostPeer would report next: those that a
+  // pending transfer names, and for a receive from any rank, the first whose
+  // link has not ended.
+  std::vector<int> AwaitedPeers() const;
 
  private:
   // A `dtype_code` that no DType has. It marks a header that is not filled in

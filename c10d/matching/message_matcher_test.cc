@@ -49,7 +49,7 @@ class MemoryLinks final : public Links {
     bool has_ended = false;
   };
 
-  size_t Write(int peer, Bytes bytes) override {
+  size_t Write(int peer, Bytes bytes, Bytes /*next*/) override {
     const size_t count = std::min(bytes.size(), max_bytes_per_call);
     peers[peer].written.append(reinterpret_cast<char*>(bytes.data()), count);
     return count;

@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "tandem_library")
+load("//tools/build:defs.bzl", "tandem_library", "tandem_test")
 
 # The backend for GPUs. It needs only NCCL's header to build, and loads the library on first use.
 tandem_library(
@@ -8,7 +8,8 @@ tandem_library(
     implementation_deps = [
         ":internals",
         "//allocator",
-        "//c10d:peers",
+        "//c10d/net:connection",
+        "//c10d/net:failure_detector",
         "//core",
         "//core/cuda",
         "//core/os:limits",
@@ -39,8 +40,10 @@ tandem_library(
     ],
     linkopts = ["-ldl"],
     deps = [
+        ":signature_exchange",
         "//c10d:backend",
-        "//c10d:peers",
+        "//c10d/algorithms:topology",
+        "//c10d/net:failure_detector",
         "//core",
         "//core:core_private",
         "//core/cuda",
@@ -51,5 +54,36 @@ tandem_library(
         "@com_google_absl//absl/strings",
         "@com_google_absl//absl/time",
         "@cuda//:nccl_headers",
+    ],
+)
+
+# The notes that ranks exchange, and the comparison of signatures by them. It needs no GPU.
+tandem_library(
+    name = "signature_exchange",
+    srcs = [
+        "ordering/note.cc",
+        "ordering/signature_exchange.cc",
+    ],
+    hdrs = [
+        "ordering/note.h",
+        "ordering/signature_exchange.h",
+    ],
+    deps = [
+        "//c10d:backend",
+        "//c10d/algorithms:topology",
+        "//core",
+        "@com_google_absl//absl/status",
+    ],
+)
+
+# Runs every rank's exchange in one process.
+tandem_test(
+    name = "signature_exchange_test",
+    srcs = ["ordering/signature_exchange_test.cc"],
+    deps = [
+        ":signature_exchange",
+        "//c10d:backend",
+        "//c10d/algorithms:topology",
+        "@com_google_googletest//:gtest_main",
     ],
 )

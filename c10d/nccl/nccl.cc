@@ -14,8 +14,8 @@
 #include "tandem/c10d/nccl/library/watchdog.h"
 #include "tandem/c10d/nccl/ordering/agreement.h"
 #include "tandem/c10d/nccl/ordering/launch_order.h"
-#include "tandem/c10d/net/failure_detector.h"
-#include "tandem/c10d/net/peer_sockets.h"
+#include "tandem/c10d/net/connection/address.h"
+#include "tandem/c10d/net/failure/failure_detector.h"
 #include "tandem/core/cuda/cuda.h"
 #include "tandem/core/os/limits.h"
 #include "tandem/core/status.h"
@@ -49,7 +49,7 @@ constexpr absl::Duration kTeardownWaitAfterFailedLaunch = absl::Seconds(20);
 class Nccl final : public Backend {
  public:
   Nccl(Allocator allocator, Storage barrier_buffer,
-       std::shared_ptr<FailureDetector> detector,
+       std::shared_ptr<net::FailureDetector> detector,
        std::shared_ptr<nccl::Agreement> agreement,
        std::shared_ptr<nccl::Communicator> communicator,
        std::shared_ptr<nccl::Watchdog> watchdog)
@@ -96,9 +96,12 @@ class Nccl final : public Backend {
     if (has_failed_or_closed_) return peer_failure;
     watchdog_->NoteActivity();
     TANDEM_RETURN_IF_ERROR(CheckReplays());
-    TANDEM_RETURN_IF_ERROR(agreement_->Compare());
+    // A disagreement explains a peer's failure, and a failure explains a close,
+    // whose error is Unavailable.
+    const absl::Status compared = agreement_->CompareAndCheckForClosedPeers();
+    if (!absl::IsUnavailable(compared)) TANDEM_RETURN_IF_ERROR(compared);
     TANDEM_RETURN_IF_ERROR(peer_failure);
-    TANDEM_RETURN_IF_ERROR(agreement_->CompareAndCheckForClosedPeers());
+    TANDEM_RETURN_IF_ERROR(compared);
     return communicator_->Poll().status();
   }
 
@@ -124,7 +127,7 @@ class Nccl final : public Backend {
 
   void Close() override {
     has_failed_or_closed_ = true;
-    detector_->ReportClose();
+    agreement_->Close();
     watchdog_->Close();
     watchdog_->ended().WaitFor(is_in_launch() ? kTeardownWaitAfterFailedLaunch
                                               : kTeardownWait);
@@ -197,7 +200,7 @@ class Nccl final : public Backend {
   // One byte on the GPU, which a barrier allreduces. The stream on which it was
   // allocated is the backend's stream.
   const Storage barrier_buffer_;
-  const std::shared_ptr<FailureDetector> detector_;
+  const std::shared_ptr<net::FailureDetector> detector_;
   const std::shared_ptr<nccl::Agreement> agreement_;
   // The steps of launching_, if that is an average of integers. After a
   // failure, its buffer must stay until Close has waited for the abort.
@@ -218,9 +221,10 @@ class Nccl final : public Backend {
 BackendFactory NcclBackend(int device, NetworkOptions network) {
   return [device, network = std::move(network)](BackendContext& context)
              -> absl::StatusOr<std::unique_ptr<Backend>> {
-    // The failure detector has a socket for each peer. NCCL needs more.
+    // The failure detector has a socket for each neighbour. NCCL needs more,
+    // and so does a send or receive with any other rank.
     TANDEM_RETURN_IF_ERROR(CheckDescriptorsAvailable(
-        context.size() + 1,
+        net::FailureDetector::DescriptorsFor(context.size()),
         absl::StrFormat("besides NCCL's own, an nccl group of %d ranks",
                         context.size())));
     // Open the GPU before any call to NCCL, which reports a missing GPU poorly
@@ -234,17 +238,17 @@ BackendFactory NcclBackend(int device, NetworkOptions network) {
     TANDEM_ASSIGN_OR_RETURN(const Storage barrier_buffer,
                             allocator.Allocate(1, stream));
     TANDEM_ASSIGN_OR_RETURN(const std::string address,
-                            ChooseAddress(context, network));
-    TANDEM_ASSIGN_OR_RETURN(const std::shared_ptr<FailureDetector> detector,
-                            FailureDetector::Connect(context, address));
+                            net::ChooseAddress(context, network));
+    TANDEM_ASSIGN_OR_RETURN(
+        const std::shared_ptr<net::FailureDetector> detector,
+        net::FailureDetector::Connect(context, {address}));
     const auto report = [&](const absl::Status& error) {
       detector->ReportFailure(error);
       return error;
     };
     const auto communicator = nccl::Communicator::Create(device);
     if (!communicator.ok()) return report(communicator.status());
-    const auto agreement =
-        std::make_shared<nccl::Agreement>(*detector, context.rank());
+    const auto agreement = nccl::Agreement::Create(*detector, context.rank());
     const auto watchdog =
         nccl::Watchdog::Start({*communicator, detector, agreement}, context);
     if (!watchdog.ok()) return report(watchdog.status());

@@ -11,7 +11,7 @@
 
 #include "tandem/c10d/launch/placement.h"
 #include "tandem/c10d/launcher_environment.h"
-#include "tandem/c10d/net/peer_sockets.h"
+#include "tandem/c10d/net/connection/address.h"
 #include "tandem/c10d/rendezvous/rendezvous.h"
 #include "tandem/c10d/store/tcp_store.h"
 #include "tandem/c10d/store/testing/fake_network.h"
@@ -143,9 +143,9 @@ TEST_F(HostingTest, TwoNamesOfOneAddressShareAServer) {
 TEST_F(HostingTest, AddressForPeersIsNormalised) {
   ASSERT_OK_AND_ASSIGN(const auto group,
                        JoinWith({{"MASTER_ADDR", "127.0.0.1"}}));
-  EXPECT_THAT(ChooseAddress(*group, {.address = " localhost\r"}),
+  EXPECT_THAT(net::ChooseAddress(*group, {.address = " localhost\r"}),
               IsOkAndHolds("127.0.0.1"));
-  EXPECT_THAT(ChooseAddress(*group, {.address = "127.0.0.1:80"}),
+  EXPECT_THAT(net::ChooseAddress(*group, {.address = "127.0.0.1:80"}),
               FailsWith(StatusCode::kInvalidArgument, "has a port"));
 }
 

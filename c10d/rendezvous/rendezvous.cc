@@ -7,10 +7,10 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "absl/time/clock.h"
 #include "tandem/c10d/launch/placement.h"
 #include "tandem/c10d/store/prefix_store.h"
 #include "tandem/c10d/store/tcp_store.h"
+#include "tandem/core/os/back_off.h"
 #include "tandem/core/os/limits.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/os/unique_id.h"
@@ -96,11 +96,10 @@ class BackendStore final : public PrefixStore {
 // Returns whether it held. It is for conditions that no wait for a key can
 // express.
 bool PollUntil(Deadline deadline, absl::FunctionRef<bool()> condition) {
-  const Stopwatch waited;
+  const BackOff back_off(absl::Microseconds(50), absl::Milliseconds(50));
   while (!condition()) {
     if (deadline.Expired()) return false;
-    absl::SleepFor(std::clamp(waited.Elapsed() / 4, absl::Microseconds(50),
-                              absl::Milliseconds(50)));
+    back_off.Sleep(deadline);
   }
   return true;
 }

@@ -148,8 +148,8 @@ Handler MakeHandler(std::function<R(Args...)> function) {
 // handlers and callbacks and for their threads.
 class Agent : public Client {
  public:
-  // Creates this process's agent. Blocks until it is connected to every other
-  // worker.
+  // Creates this process's agent. Blocks until every other worker has created
+  // its own. It connects to a few of them, and to the others on first use.
   static absl::StatusOr<std::unique_ptr<Agent>> Create(
       const AgentOptions& options = {});
 

@@ -67,24 +67,35 @@ absl::Status CheckCounts(absl::Span<const int64_t> counts, int ranks) {
   return absl::OkStatus();
 }
 
-// Divides `whole` into parts of `counts` elements, and returns the offset in
-// bytes at which each ends. Fails unless the parts cover it exactly. `role` is
-// "input" or "output", for the error message.
-absl::StatusOr<std::vector<size_t>> PartEnds(const char* role,
-                                             const Tensor& whole,
+// Returns the offset in bytes at which each of the parts of `counts` elements
+// of `dtype` ends.
+absl::StatusOr<std::vector<size_t>> PartEnds(DType dtype,
                                              absl::Span<const int64_t> counts) {
   std::vector<size_t> ends;
   ends.reserve(counts.size());
   int64_t total = 0;
   for (const int64_t count : counts) {
-    if (__builtin_add_overflow(total, count, &total)) {
+    int64_t bytes = 0;
+    if (__builtin_mul_overflow(count, SizeOf(dtype), &bytes) ||
+        __builtin_add_overflow(total, bytes, &total)) {
       return InvalidArgument("the sum of the counts overflows");
     }
-    ends.push_back(total * SizeOf(whole.dtype()));
+    ends.push_back(total);
   }
-  if (total == whole.numel()) return ends;
-  return InvalidArgument("the counts add up to %d, and the %s is %s", total,
-                         role, whole.Describe());
+  return ends;
+}
+
+// Returns PartEnds for the parts of `whole`, and fails unless they cover it
+// exactly. `role` is "input" or "output", for the error message.
+absl::StatusOr<std::vector<size_t>> PartEnds(const char* role,
+                                             const Tensor& whole,
+                                             absl::Span<const int64_t> counts) {
+  TANDEM_ASSIGN_OR_RETURN(std::vector<size_t> ends,
+                          PartEnds(whole.dtype(), counts));
+  if (ends.back() == whole.nbytes()) return ends;
+  return InvalidArgument("the counts add up to %d, and the %s is %s",
+                         ends.back() / SizeOf(whole.dtype()), role,
+                         whole.Describe());
 }
 
 // CheckSizes for an all-to-all.
@@ -152,11 +163,12 @@ absl::Status CheckGatherOrScatterSizes(const Request& request, bool gathers,
                            counts[operation.rank], gathers ? "input" : "output",
                            part.Describe());
   }
-  if (!whole.empty()) {
-    std::vector<size_t>& ends =
-        gathers ? operation.output_ends : operation.input_ends;
-    TANDEM_ASSIGN_OR_RETURN(ends, PartEnds(role, whole[0], counts));
-  }
+  // A rank without the whole needs the ends too, if it forwards others' parts.
+  std::vector<size_t>& ends =
+      gathers ? operation.output_ends : operation.input_ends;
+  TANDEM_ASSIGN_OR_RETURN(ends, whole.empty()
+                                    ? PartEnds(part.dtype(), counts)
+                                    : PartEnds(role, whole[0], counts));
   // Counts that are all equal give the same signature as no counts.
   if (std::ranges::adjacent_find(counts, std::not_equal_to()) != counts.end()) {
     signature.uneven = 1;

@@ -40,7 +40,7 @@ tandem_library(
     deps = [
         "//c10d:backend",
         "//c10d:message_matcher",
-        "//c10d:peers",
+        "//c10d/net:connection",
         "//core",
         "//core/kernels",
         "//core/os",

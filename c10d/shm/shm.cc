@@ -213,9 +213,10 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateShm(const ShmOptions& options,
           member.Describe(), members[0].Describe());
     }
   }
-  // A socket for each peer, the pool, and a few while connecting.
+  // A socket for each peer, the pool, and while connecting, the common memory
+  // and a connector with no TCP listener.
   TANDEM_RETURN_IF_ERROR(CheckDescriptorsAvailable(
-      members.size() + 3,
+      members.size() + 5,
       absl::StrFormat("a shm group of %d ranks", members.size())));
   const size_t max_pool_bytes = std::min(
       {UsableMemoryBytes(), MaxFileBytes(), allocator::HostAddressBudget()});

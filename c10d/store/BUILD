@@ -26,6 +26,7 @@ tandem_library(
         ":wire",
         "//core",
         "//core/os",
+        "//core/os:back_off",
         "//core/os:host",
         "@asio//:asio_no_openssl",
         "@com_google_absl//absl/strings",
@@ -68,6 +69,7 @@ tandem_library(
         ":grace_period",
         "//core",
         "//core/os",
+        "//core/os:back_off",
         "@com_google_absl//absl/cleanup",
         "@com_google_absl//absl/container:flat_hash_set",
         "@com_google_absl//absl/container:node_hash_map",
@@ -99,6 +101,7 @@ tandem_library(
     implementation_deps = [
         ":grace_period",
         "//core/os",
+        "//core/os:back_off",
         "//core/os:host",
         "@com_google_absl//absl/time",
     ],

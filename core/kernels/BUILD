@@ -59,13 +59,14 @@ tandem_library(
     ],
 )
 
-# The range check and the division of an average that the hybrid backend computes in stages.
+# Reductions that the network backends compute in stages.
 tandem_library(
-    name = "partial_sums",
-    srcs = ["cpu/partial_sums.cc"],
-    hdrs = ["cpu/partial_sums.h"],
+    name = "partial_reduction",
+    srcs = ["cpu/partial_reduction.cc"],
+    hdrs = ["cpu/partial_reduction.h"],
     copts = VECTORISE,
-    visibility = ["//c10d/hybrid:__pkg__"],
+    implementation_deps = [":kernels"],
+    visibility = ["//c10d:__subpackages__"],
     deps = [
         "//core",
         "@com_google_absl//absl/types:span",

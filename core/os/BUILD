@@ -77,3 +77,14 @@ tandem_library(
         "@com_google_absl//absl/strings",
     ],
 )
+
+# The pauses between attempts at something that may soon succeed.
+tandem_library(
+    name = "back_off",
+    hdrs = ["back_off.h"],
+    visibility = ["//:internal"],
+    deps = [
+        "//core",
+        "@com_google_absl//absl/time",
+    ],
+)

@@ -95,6 +95,16 @@ absl::StatusOr<Fd> AcceptTcp(const Fd& listener, Deadline deadline) {
   }
 }
 
+absl::StatusOr<Fd> StartConnectingTcp(const std::string& address, int port) {
+  const auto start = [](int fd, const sockaddr* target, socklen_t length) {
+    const int on = 1;
+    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+    return connect(fd, target, length) == 0 || errno == EINPROGRESS ? 0 : -1;
+  };
+  return OpenSocket(address, std::to_string(port).c_str(), SOCK_STREAM, start,
+                    "connect to");
+}
+
 absl::StatusOr<std::string> AddressOfInterface(std::string_view name) {
   std::string wanted(name);
   absl::StripAsciiWhitespace(&wanted);

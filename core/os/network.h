@@ -26,6 +26,10 @@ absl::StatusOr<TcpListener> ListenTcp(const std::string& address);
 // and has TCP_NODELAY set.
 absl::StatusOr<Fd> AcceptTcp(const Fd& listener, Deadline deadline);
 
+// Starts to connect to the numeric `address`, and returns a nonblocking socket
+// with TCP_NODELAY set. A failure that comes later shows in the first send.
+absl::StatusOr<Fd> StartConnectingTcp(const std::string& address, int port);
+
 // Returns the numeric address of the network interface `name`: IPv4 if it has
 // one, and otherwise an IPv6 address that is not link-local.
 absl::StatusOr<std::string> AddressOfInterface(std::string_view name);

@@ -40,9 +40,10 @@ ABSL_FLAG(int, kill_rank, 1, "The rank that is killed, or -1 for none.");
 ABSL_FLAG(int64_t, kill_step, 200, "The step in which it is killed.");
 ABSL_FLAG(std::string, data, "/usr/share/datasets/fashion-mnist",
           "The folder of the four IDX files.");
-ABSL_FLAG(std::string, backend, "",
-          "shm, gloo or hybrid. By default TANDEM_BACKEND, or by where the "
-          "ranks are.");
+ABSL_FLAG(
+    std::string, backend, "",
+    "shm, tcp, hybrid, ucx or gloo. By default TANDEM_BACKEND, or by where the "
+    "ranks are.");
 ABSL_FLAG(std::string, report, "", "A file to write the results to, as JSON.");
 
 namespace example {

@@ -41,9 +41,10 @@ ABSL_FLAG(uint64_t, seed, 0,
           "Seeds the weights and the order of the examples.");
 ABSL_FLAG(std::string, data, "/usr/share/datasets/fashion-mnist",
           "The folder of the four IDX files.");
-ABSL_FLAG(std::string, backend, "",
-          "shm, gloo or hybrid. By default TANDEM_BACKEND, or by where the "
-          "ranks are.");
+ABSL_FLAG(
+    std::string, backend, "",
+    "shm, tcp, hybrid, ucx or gloo. By default TANDEM_BACKEND, or by where the "
+    "ranks are.");
 ABSL_FLAG(absl::Duration, timeout, absl::Minutes(1),
           "How long a rank waits for another, as in 30s.");
 ABSL_FLAG(std::string, report, "", "A file to write the results to, as JSON.");

@@ -1,6 +1,6 @@
 // Chaos tests of the backends. Each seed yields a job of random operations on 2
-// to 5 ranks, and a fault that hits one rank, the victim, at a random moment.
-// Every future must end in the right result or the right error, and no
+// to --max_ranks ranks, and a fault that hits one rank, the victim, at a random
+// moment. Every future must end in the right result or the right error, and no
 // descriptor, thread or mapping may leak.
 //
 // The parent process and the ranks coordinate through these latches:
@@ -26,6 +26,9 @@
 #include "tandem/tests/conformance/suite.h"
 
 ABSL_FLAG(int, seeds, 6, "How many runs to make on each backend.");
+ABSL_FLAG(
+    int, max_ranks, 5,
+    "The most ranks in a run. Beyond 8, tcp and ucx have several levels.");
 ABSL_FLAG(int, first_seed, 0, "The seed of the first run.");
 
 namespace tandem::test {
@@ -49,14 +52,14 @@ enum class Fault {
 // The operations and the fault of one run. The parent and every rank derive the
 // same plan from the seed.
 struct Plan {
-  Plan(int seed, const BackendUnderTest& backend)
+  Plan(int seed, int max_ranks, const BackendUnderTest& backend)
       : fault(static_cast<Fault>(seed % static_cast<int>(Fault::kCount))) {
     std::seed_seq mixed = {seed, static_cast<int>(backend.name.size())};
     std::mt19937 random(mixed);
     const auto below = [&](size_t limit) {
       return static_cast<int>(random() % limit);
     };
-    ranks = 2 + below(4);
+    ranks = 2 + below(max_ranks - 1);
     victim = below(ranks);
     window = 1 + below(4);
     const std::vector<Scenario> forms = Scenario::AllForms(ranks);
@@ -68,7 +71,10 @@ struct Plan {
       step.dtype = static_cast<DType>(below(13));
       step.op =
           Reduces(step.kind) ? static_cast<ReduceOp>(below(8)) : ReduceOp::kSum;
-      if (IsDefinedFor(step.op, step.dtype) &&
+      // The reference's floating-point results are exact for up to five ranks.
+      const bool is_exact =
+          ranks <= 5 || !Reduces(step.kind) || step.dtype >= DType::kInt8;
+      if (is_exact && IsDefinedFor(step.op, step.dtype) &&
           !backend.lacks({step.kind, step.dtype, step.op})) {
         steps.push_back(step);
       }
@@ -312,7 +318,8 @@ class RankRun {
 
 // The rank function: runs the plan of `seed`, and then checks that the process
 // holds no more resources than before. Returns the first thing that went wrong.
-absl::Status RunAndCheckForLeaks(const Player& player, int seed) {
+absl::Status RunAndCheckForLeaks(const Player& player, int seed,
+                                 int max_ranks) {
   // Use and close the default group first, so that whatever is set up once for
   // the life of the process does not count as a leak.
   TANDEM_RETURN_IF_ERROR(player.group.AllReduce(player.Ints({1})).Wait());
@@ -322,7 +329,7 @@ absl::Status RunAndCheckForLeaks(const Player& player, int seed) {
   // A device keeps the threads that its callbacks once needed.
   const bool count_pools = player.device.is_cpu();
   const ResourceCounts before = CountResources(count_pools);
-  const Plan plan(seed, player.backend);
+  const Plan plan(seed, max_ranks, player.backend);
   TANDEM_RETURN_IF_ERROR(RankRun(player, plan, seed).Execute());
   // A thread that has been joined may stay in /proc for a moment.
   for (const Deadline deadline = Deadline::After(kPatience / 2); true;
@@ -377,13 +384,15 @@ TEST_P(BackendTest, SurvivesChaos) {
     GTEST_SKIP() << "it repeats another backend on a different device";
   }
   absl::Duration slowest_after_a_kill;
+  const int max_ranks = absl::GetFlag(FLAGS_max_ranks);
+  ASSERT_GE(max_ranks, 2) << "--max_ranks is too low";
   const int first = absl::GetFlag(FLAGS_first_seed);
   for (int seed = first; seed < first + absl::GetFlag(FLAGS_seeds); ++seed) {
-    const Plan plan(seed, backend_);
+    const Plan plan(seed, max_ranks, backend_);
     SCOPED_TRACE(absl::StrFormat("seed %d: fault %d on rank %d of %d", seed,
                                  static_cast<int>(plan.fault), plan.victim,
                                  plan.ranks));
-    auto ranks = Start<RunAndCheckForLeaks>(plan.ranks, seed);
+    auto ranks = Start<RunAndCheckForLeaks>(plan.ranks, seed, max_ranks);
     const absl::Duration time = InjectFault(ranks, plan, seed);
     if (plan.fault == Fault::kKill) {
       slowest_after_a_kill = std::max(slowest_after_a_kill, time);

@@ -79,14 +79,14 @@ tandem_test_library(
 # The suite on the backends that need no GPU.
 #
 # An ordinary build runs every pair of a backend and a device. The sanitizers share the pairs, here
-# and in gpu_test, so that each case runs on each backend and each device under both sanitizers, and
-# on each pair under at least one.
+# and in gpu_test, so that each case runs on each pair under at least one. //tests/net:net_test runs
+# every transport under both.
 tandem_test(
     name = "host_test",
     timeout = "long",
     args = select({
-        "//tools/build:asan": ["--gtest_filter=-*/ShmOnHostStreams:*/Gloo"],
-        "//tools/build:tsan": ["--gtest_filter=-*/Shm:*/GlooOnHostStreams"],
+        "//tools/build:asan": ["--gtest_filter=-*/ShmOnHostStreams:*/Tcp:*/Gloo"],
+        "//tools/build:tsan": ["--gtest_filter=-*/Shm:*/TcpOnHostStreams:*/Ucx"],
         "//conditions:default": [],
     }),
     deps = [
@@ -114,6 +114,7 @@ tandem_test_library(
         "cases/gpu.cc",
         "cases/gpu_deadlocks.cc",
         "cases/gpu_graphs.cc",
+        "cases/gpu_large_groups.cc",
     ],
     deps = [
         ":conformance",

@@ -55,7 +55,7 @@ class ForkInGroupTest : public ::testing::TestWithParam<const char*> {
   }
 };
 INSTANTIATE_TEST_SUITE_P(, ForkInGroupTest,
-                         ::testing::Values("shm", "gloo", "hybrid"),
+                         ::testing::Values("shm", "tcp", "hybrid", "gloo"),
                          [](const auto& test) { return test.param; });
 
 TEST_P(ForkInGroupTest, ChildDoesNotHideItsParentsDeath) {

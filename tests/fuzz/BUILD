@@ -20,7 +20,10 @@ tandem_fuzzer(
     deps = [
         "//c10d:backend",
         "//c10d:message_matcher",
-        "//c10d:peers",
+        "//c10d/net:backend",
+        "//c10d/net:connection",
+        "//c10d/net:failure_detector",
+        "//c10d/net:transport",
     ],
 )
 

@@ -1,8 +1,9 @@
-// Fuzzes the code that parses an RPC peer's bytes: FrameParser, and the Reader
-// that decodes the values in a frame.
+// Fuzzes the code that parses an RPC peer's bytes: FrameParser, the Reader
+// that decodes the values in a frame, and Tally.
 
 #include "tandem/c10d/rpc/codec.h"
 #include "tandem/c10d/rpc/wire/frame.h"
+#include "tandem/c10d/rpc/wire/tally.h"
 #include "tests/fuzz/input.h"
 
 namespace tandem::fuzz {
@@ -27,6 +28,14 @@ void ReadValues(rpc::internal::Message message) {
   }
 }
 
+// Merges `bytes` into a tally, and checks that doing so again adds nothing.
+void MergeTally(std::string_view bytes) {
+  rpc::internal::Tally tally(/*size=*/21);
+  tally.Add(20);
+  tally.Merge(bytes);
+  Require(tally.Contains(20) && !tally.Merge(bytes));
+}
+
 }  // namespace
 
 // The first byte chooses what the rest is: the body of a message that has one
@@ -47,6 +56,7 @@ void Fuzz(Input input) {
     if (!*frame) continue;
     Require((*frame)->blobs.size() == (*frame)->entries.size());
     Require((*frame)->credit.window <= rpc::internal::kReplyWindow);
+    MergeTally((*frame)->body);
     ReadValues({std::move((*frame)->body), std::move((*frame)->blobs)});
   }
 }

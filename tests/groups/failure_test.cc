@@ -1,4 +1,4 @@
-// Tests how a group fails, on shm and on Gloo: when ranks disagree, or one is
+// Tests how a group fails, on each transport: when ranks disagree, or one is
 // killed, closes early, or is stopped and resumed; and above all when that rank
 // also hosts the store.
 //
@@ -48,7 +48,8 @@ class FailureTest : public ::testing::TestWithParam<const char*> {
     return options;
   }
 };
-INSTANTIATE_TEST_SUITE_P(, FailureTest, ::testing::Values("shm", "gloo"),
+INSTANTIATE_TEST_SUITE_P(, FailureTest,
+                         ::testing::Values("shm", "tcp", "ucx", "gloo"),
                          [](const auto& test) { return test.param; });
 
 // Issues a collective in which rank 1 differs from the others in what `field`

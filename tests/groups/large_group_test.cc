@@ -1,6 +1,7 @@
-// Tests groups of 64 processes: they run every collective, and then one rank is
-// killed.
+// Tests groups of 64 and 128 processes: they run every collective, and then one
+// rank is killed.
 
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -14,7 +15,6 @@ namespace {
 
 using c10d::ProcessGroup;
 
-constexpr int kRanks = 64;
 constexpr int kVictim = 41;
 
 // A number of int32 elements that takes the algorithms for large tensors, and
@@ -40,24 +40,45 @@ absl::Status RunScenario(const ProcessGroup& group, const Scenario& scenario) {
              : absl::DataLossError(scenario.Describe() + ": " + error);
 }
 
-// Runs every collective, and passes a message round the ring of ranks.
-absl::Status RunEveryOperation(const ProcessGroup& group, bool is_hybrid) {
-  for (Scenario scenario : Scenario::AllForms(kRanks)) {
-    // On hybrid each collective takes 4,032 TCP messages, so it runs fewer.
-    if (is_hybrid && scenario.uneven) continue;
+int CountSockets() {
+  int sockets = 0;
+  for (const auto& entry :
+       std::filesystem::directory_iterator("/proc/self/fd")) {
+    std::error_code ignored;  // A descriptor may be closed meanwhile.
+    sockets += entry.is_socket(ignored) ? 1 : 0;
+  }
+  return sockets;
+}
+
+// Runs every form of all-to-all, or of every other collective.
+absl::Status RunCollectives(const ProcessGroup& group, bool all_to_all) {
+  for (Scenario scenario : Scenario::AllForms(group.size())) {
+    if ((scenario.kind == c10d::OpKind::kAllToAll) != all_to_all) continue;
     TANDEM_RETURN_IF_ERROR(RunScenario(group, scenario));
     if (scenario.has_one_tensor() ||
-        (!is_hybrid && scenario.kind == c10d::OpKind::kAllToAll)) {
+        (all_to_all && group.backend_name() == "shm")) {
       scenario.count = kLargeCount;
       TANDEM_RETURN_IF_ERROR(RunScenario(group, scenario));
     }
   }
+  return group.Barrier().Wait();
+}
+
+// Runs every collective, and passes a message round the ring of ranks.
+absl::Status RunEveryOperation(const Rank& rank, const ProcessGroup& group) {
+  TANDEM_RETURN_IF_ERROR(RunCollectives(group, /*all_to_all=*/false));
+  if (group.backend_name() != "shm") {
+    EXPECT_LE(CountSockets(), 48);
+  }
+  TANDEM_RETURN_IF_ERROR(
+      rank.store()->Barrier("counted", rank.size(), kPatience));
+  TANDEM_RETURN_IF_ERROR(RunCollectives(group, /*all_to_all=*/true));
   int32_t token = group.rank();
   const Tensor tensor = Tensor::Borrow(absl::MakeSpan(&token, 1));
-  const int previous = (group.rank() + kRanks - 1) % kRanks;
+  const int previous = (group.rank() + group.size() - 1) % group.size();
   TANDEM_RETURN_IF_ERROR(
       group
-          .Batch({c10d::PeerOp::Send(tensor, (group.rank() + 1) % kRanks),
+          .Batch({c10d::PeerOp::Send(tensor, (group.rank() + 1) % group.size()),
                   c10d::PeerOp::Recv(tensor, previous)})
           .Wait());
   EXPECT_EQ(token, previous);
@@ -66,13 +87,15 @@ absl::Status RunEveryOperation(const ProcessGroup& group, bool is_hybrid) {
 
 // Runs every operation, and then an allreduce that the victim never issues. On
 // hybrid, there are six hosts of ten ranks and one of four.
-absl::Status RunUntilTheVictimDies(const Rank& rank, bool is_hybrid) {
+absl::Status RunUntilTheVictimDies(const Rank& rank,
+                                   const std::string& backend) {
   TANDEM_ASSIGN_OR_RETURN(
       const ProcessGroup group,
-      rank.Join({.backend = is_hybrid ? HybridOnSimulatedHosts(
-                                            [](int each) { return each / 10; })
-                                      : c10d::ShmBackend()}));
-  const absl::Status status = RunEveryOperation(group, is_hybrid);
+      rank.Join({.backend = backend == "hybrid"
+                                ? HybridOnSimulatedHosts(
+                                      [](int each) { return each / 10; })
+                                : c10d::BackendByName(backend).value()}));
+  const absl::Status status = RunEveryOperation(rank, group);
   rank.Open("finished " + std::to_string(rank.index()));
   TANDEM_RETURN_IF_ERROR(status);
   if (rank.index() == kVictim) return rank.Await("never");
@@ -80,22 +103,22 @@ absl::Status RunUntilTheVictimDies(const Rank& rank, bool is_hybrid) {
   return group.AllReduce(Tensor::Borrow(absl::MakeSpan(values))).Wait();
 }
 
-// The parameter is whether the backend is hybrid, and not shm.
-class LargeGroupTest : public ::testing::TestWithParam<bool> {};
+// The parameter is the backend's name.
+class LargeGroupTest : public ::testing::TestWithParam<std::string> {};
 
-INSTANTIATE_TEST_SUITE_P(, LargeGroupTest, ::testing::Bool(),
-                         [](const auto& test) {
-                           return test.param ? "Hybrid" : "Shm";
-                         });
+INSTANTIATE_TEST_SUITE_P(, LargeGroupTest,
+                         ::testing::Values("shm", "hybrid", "tcp"),
+                         [](const auto& test) { return test.param; });
 
 TEST_P(LargeGroupTest, RunsEveryCollectiveAndNamesAKilledRank) {
-  Ranks ranks(kRanks, RunUntilTheVictimDies, GetParam());
-  for (int rank = 0; rank < kRanks; ++rank) {
+  const int size = GetParam() == "tcp" ? 128 : 64;
+  Ranks ranks(size, RunUntilTheVictimDies, GetParam());
+  for (int rank = 0; rank < size; ++rank) {
     ASSERT_OK(ranks.Await("finished " + std::to_string(rank)))
         << ranks.outcome(rank);
   }
   ranks.Kill(kVictim);
-  for (int rank = 0; rank < kRanks; ++rank) {
+  for (int rank = 0; rank < size; ++rank) {
     if (rank == kVictim) continue;
     const absl::Status status = ranks.outcome(rank);
     EXPECT_THAT(status,

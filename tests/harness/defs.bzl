@@ -2,7 +2,7 @@
 
 load("@rules_cc//cc:defs.bzl", "cc_test")
 
-_BACKENDS = ["gloo", "hybrid", "shm"]
+_BACKENDS = ["gloo", "hybrid", "shm", "tcp", "ucx"]
 
 def tandem_distributed_test(name, world_size = 2, backends = ["shm"], deps = [], env = {}, tags = [], **kwargs):
     """A cc_test that runs each TEST_P(DistributedTest, ...) at each size, on each backend.
@@ -12,7 +12,7 @@ def tandem_distributed_test(name, world_size = 2, backends = ["shm"], deps = [],
     Args:
       name: the test's.
       world_size: a number of ranks, or a list of them.
-      backends: some of "shm", "gloo" and "hybrid".
+      backends: some of "shm", "tcp", "hybrid", "ucx" and "gloo".
       deps: as for cc_test. The harness and GoogleTest are added.
       env: as for cc_test.
       tags: as for cc_test.

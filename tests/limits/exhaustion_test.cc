@@ -218,15 +218,14 @@ TEST_P(SweepTest, EveryRankSucceedsOrNamesTheLimit) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(All, SweepTest,
-                         ::testing::Combine(::testing::Values("shm", "gloo",
-                                                              "hybrid", "rpc",
-                                                              "training"),
-                                            ::testing::Values('n', 'u', 'v')),
-                         [](const auto& test) {
-                           return std::get<0>(test.param) + "_" +
-                                  std::get<1>(test.param);
-                         });
+INSTANTIATE_TEST_SUITE_P(
+    All, SweepTest,
+    ::testing::Combine(::testing::Values("shm", "tcp", "gloo", "hybrid", "rpc",
+                                         "training"),
+                       ::testing::Values('n', 'u', 'v')),
+    [](const auto& test) {
+      return std::get<0>(test.param) + "_" + std::get<1>(test.param);
+    });
 
 // Leaves every rank 3 descriptors, and returns the error from `backend`. With
 // the number that the error asks for, the group must then work.
@@ -248,7 +247,7 @@ absl::Status RaiseLimitAsTold(const Rank& rank, const std::string& backend) {
 }
 
 TEST(DescriptorsTest, TheErrorNamesTheLimitThatIsNeeded) {
-  for (const std::string backend : {"shm", "gloo", "hybrid"}) {
+  for (const std::string backend : {"shm", "tcp", "gloo", "hybrid"}) {
     EXPECT_THAT(RunRanks(5, RaiseLimitAsTold, backend),
                 Each(FailsWith(StatusCode::kResourceExhausted,
                                backend + " group of 5 ranks needs [0-9]+ file "

@@ -24,6 +24,7 @@
 
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <mutex>
 #include <random>
@@ -69,6 +70,8 @@ struct Registry {
   std::mutex mutex;
   std::set<ncclComm*> live;
   int destroyed = 0;  // By ncclCommDestroy.
+  // Whether ncclCommGetAsyncError has given an error.
+  std::atomic<bool> has_reported_error = false;
 };
 
 // Marks a communicator as in use for one call to an NCCL function. Aborts if
@@ -184,6 +187,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* out, int ranks, ncclUniqueId id,
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   const ApiCall call(comm);
   *state = comm->Poll();
+  if (*state != ncclSuccess && *state != ncclInProgress) {
+    Registry::Get().has_reported_error = true;
+  }
   return ncclSuccess;
 }
 
@@ -218,6 +224,11 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 void TandemDoubleCutConnections() {
   const std::scoped_lock lock(Registry::Get().mutex);
   for (ncclComm* comm : Registry::Get().live) comm->CutConnections();
+}
+
+// For tests: returns whether ncclCommGetAsyncError has ever given an error.
+bool TandemDoubleHasReportedError() {
+  return Registry::Get().has_reported_error;
 }
 
 // For tests: returns how many communicators ncclCommDestroy has freed.

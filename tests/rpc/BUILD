@@ -17,6 +17,7 @@ tandem_test(
         "//autograd/ddp",
         "//autograd/distributed",
         "//autograd/distributed:distributed_private",
+        "//c10d/algorithms:topology",
         "//c10d/rpc",
         "//c10d/store",
         "//core/os",

@@ -47,14 +47,109 @@ absl::Status MeetWithFewDescriptors(const Rank& /*rank*/, int descriptors) {
 }
 
 TEST(ExhaustionTest, WorkersMayPassMoreDescriptorsInAllThanTheLimit) {
-  // The workers pass each other 24 * 23 descriptors.
-  EXPECT_THAT(RunRanks(24, MeetWithFewDescriptors, 200), Each(IsOk()));
+  // The workers pass each other 24 * 7 descriptors.
+  EXPECT_THAT(RunRanks(24, MeetWithFewDescriptors, 64), Each(IsOk()));
 }
 
 TEST(ExhaustionTest, TooFewDescriptorsIsAnErrorThatSaysHowManyAreNeeded) {
-  EXPECT_THAT(RunRanks(12, MeetWithFewDescriptors, 26),
+  EXPECT_THAT(RunRanks(12, MeetWithFewDescriptors, 22),
               Each(FailsWith(StatusCode::kResourceExhausted,
-                             "12 workers needs 37 file descriptors.* is 26")));
+                             "12 workers needs 23 file descriptors.* is 22")));
+}
+
+// In a job of this size, rank 0 has ranks 1 to 5 as neighbours, and rank 2 is
+// a neighbour of rank 7.
+constexpr int kTwoBlocks = 10;
+
+// Lets this process open no more descriptors, or many again.
+void ForbidDescriptors() { SetSoftLimit(RLIMIT_NOFILE, 3); }
+void AllowDescriptors() { SetSoftLimit(RLIMIT_NOFILE, 256); }
+
+// Has rank 0 call rank 7 without a descriptor for the link, and then with one.
+absl::Status ConnectWithNoDescriptor(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const auto agent, Agent::Create());
+  TANDEM_RETURN_IF_ERROR(agent->Register("nothing", [] {}));
+  if (rank.index() == 0) {
+    ForbidDescriptors();
+    EXPECT_THAT(agent->Call(7, "nothing").Wait(),
+                FailsWith(StatusCode::kResourceExhausted, "ulimit -n"));
+    AllowDescriptors();
+    EXPECT_OK(agent->Call(7, "nothing").Wait());
+  }
+  return agent->Shutdown(kPatience);
+}
+
+TEST(ExhaustionTest, ALinkThatLacksADescriptorIsMadeLater) {
+  EXPECT_THAT(RunRanks(kTwoBlocks, ConnectWithNoDescriptor), Each(IsOk()));
+}
+
+// Has rank 0 shut down while its notification to rank 7 cannot be sent. Its
+// idle reports need no new link, and so overtake the notification.
+absl::Status ShutDownWithUnsentRequest(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const auto agent, Agent::Create());
+  TANDEM_RETURN_IF_ERROR(
+      rank.store()->Barrier("created", rank.size(), kPatience));
+  if (rank.index() != 0) return agent->Shutdown(kPatience);
+  ForbidDescriptors();
+  TANDEM_RETURN_IF_ERROR(agent->Notify(7, "nothing"));
+  absl::Status status = agent->Shutdown(kPatience);
+  AllowDescriptors();
+  return status;
+}
+
+TEST(ExhaustionTest, ShutdownFailsForARequestThatCannotBeSent) {
+  EXPECT_THAT(RunRanks(kTwoBlocks, ShutDownWithUnsentRequest)[0],
+              FailsWith(StatusCode::kResourceExhausted,
+                        "Shutdown: cannot connect to rank 7"));
+}
+
+// Has rank 2 pass rank 0 a reference to a value on rank 7, and then wait to be
+// killed. Rank 0 cannot tell the owner until after that death. Returns the
+// outcome of fetching the value on rank 0.
+absl::Status InheritReference(const Rank& rank) {
+  using Number = c10d::rpc::Remote<int>;
+  const auto inherited = std::make_shared<Promise<Number>>();
+  const Future<Number> number = inherited->future();
+  TANDEM_ASSIGN_OR_RETURN(const auto agent, Agent::Create());
+  TANDEM_RETURN_IF_ERROR(
+      agent->Register("make", [&] { return agent->Keep(5); }));
+  TANDEM_RETURN_IF_ERROR(agent->Register(
+      "keep", [inherited](const Number& value) { inherited->Set(value); }));
+  TANDEM_RETURN_IF_ERROR(agent->Register("nothing", [] {}));
+  agent->Start();
+  if (rank.index() == 0) ForbidDescriptors();
+  TANDEM_RETURN_IF_ERROR(
+      rank.store()->Barrier("started", rank.size(), kPatience));
+  if (rank.index() == 2) {
+    TANDEM_ASSIGN_OR_RETURN(const Number value,
+                            agent->Call<Number>(7, "make").Wait());
+    TANDEM_RETURN_IF_ERROR(agent->Call(0, "keep", value).Wait());
+    rank.Open("passed");
+    return rank.Await("never");
+  }
+  absl::Status status;
+  if (rank.index() == 0) {
+    TANDEM_RETURN_IF_ERROR(rank.Await("killed"));
+    EXPECT_FALSE(agent->Call(2, "nothing").Wait().ok());
+    // These calls give a premature report of the loss time to reach the owner.
+    for (int i = 0; i < 100; ++i) EXPECT_OK(agent->Call(5, "nothing").Wait());
+    AllowDescriptors();
+    // A last attempt to connect may have failed just before.
+    do {
+      status = number.Wait()->Fetch().Wait().status();
+    } while (absl::IsResourceExhausted(status));
+  }
+  EXPECT_THAT(agent->Shutdown(kPatience),
+              FailsWith(StatusCode::kUnavailable, "worker2.* died"));
+  return status;
+}
+
+TEST(ExhaustionTest, AnOwnerKeepsAValueWhoseNewBorrowerCannotReachItYet) {
+  Ranks ranks(kTwoBlocks, InheritReference);
+  ASSERT_OK(ranks.Await("passed"));
+  ranks.Kill(2);
+  ranks.Open("killed");
+  for (const int rank : {0, 7}) EXPECT_OK(ranks.outcome(rank));
 }
 
 // Has rank 0 call rank 1, in whose process no thread can start. Returns the

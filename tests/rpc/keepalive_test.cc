@@ -21,11 +21,12 @@ int SocketOption(int fd, int level, int option) {
   return getsockopt(fd, level, option, &value, &length) == 0 ? value : -1;
 }
 
-// Returns the descriptors of this process's TCP sockets.
+// Returns the descriptors of this process's TCP sockets, except listeners.
 std::vector<int> TcpSockets() {
   std::vector<int> sockets;
   for (int fd = 0; fd < 1024; ++fd) {
-    if (SocketOption(fd, SOL_SOCKET, SO_PROTOCOL) == IPPROTO_TCP) {
+    if (SocketOption(fd, SOL_SOCKET, SO_PROTOCOL) == IPPROTO_TCP &&
+        SocketOption(fd, SOL_SOCKET, SO_ACCEPTCONN) == 0) {
       sockets.push_back(fd);
     }
   }
@@ -70,15 +71,15 @@ TEST(KeepaliveTest, AnIdleLinkToAVanishedHostBreaks) {
   for (const int fd : earlier) std::erase(ends, fd);
   ASSERT_EQ(ends.size(), 2);
   for (const int fd : ends) {
-    // The guide promises a minute.
+    // The guide promises ten seconds.
     EXPECT_EQ(SocketOption(fd, IPPROTO_TCP, TCP_KEEPIDLE) +
                   SocketOption(fd, IPPROTO_TCP, TCP_KEEPCNT) *
                       SocketOption(fd, IPPROTO_TCP, TCP_KEEPINTVL),
-              60);
+              10);
     DropIncomingPackets(fd);
   }
-  EXPECT_THAT(pending.Wait(),
-              FailsWith(absl::StatusCode::kUnavailable, "worker1, rank 1"));
+  EXPECT_THAT(pending.Wait(), FailsWith(absl::StatusCode::kUnavailable,
+                                        "worker1, rank 1.* has not answered"));
 }
 
 }  // namespace

@@ -149,6 +149,16 @@ TEST(ReferencesTest, AHoldersDeathReleasesItsReferences) {
               IsOkAndHolds("shared"));
 }
 
+TEST(ReferencesTest, AnOwnerHearsReportsOfADeathFromWorkersItHasNoLinkTo) {
+  Job job = StartJob<RegisterReferenceHandlers>({.size = 10});
+  ASSERT_OK(
+      job->Call(2, "store",
+                job->Call<RemoteWitness>(8, "make", "value").Wait().value())
+          .Wait());
+  job.Kill(2);
+  EXPECT_OK(job.Await("value"));
+}
+
 TEST(ReferencesTest, FetchingNamesAnOwnerThatDied) {
   Job job = StartJob<RegisterReferenceHandlers>();
   ASSERT_OK_AND_ASSIGN(

@@ -4,7 +4,7 @@ load("@rules_cc//cc:defs.bzl", "CcInfo")
 
 _ReachedInfo = provider("What a library depends on.", fields = {"places": "Packages and @repositories."})
 
-_WATCHED = {"cuda": "@cuda", "dlpack": "@dlpack", "gloo": "@gloo", "highway": "@hwy", "onednn": "@onednn"}
+_WATCHED = {"cuda": "@cuda", "dlpack": "@dlpack", "gloo": "@gloo", "highway": "@hwy", "onednn": "@onednn", "ucx": "@ucx"}
 _UNWATCHED = ["abseil", "absl", "asio"]
 
 def _places_of(label):
@@ -29,7 +29,7 @@ _reached = aspect(implementation = _reached_impl, attr_aspects = ["deps", "imple
 _CHECK_HEADER = """
 included=$1 && shift
 g++ -std=c++20 -xc++ -fsyntax-only -Wall -Wextra -Werror -MD -MF "$included" "$@" || exit
-! grep -E '/include/(asio|gloo/|hwy/|oneapi/|cuda|nccl)' "$included"
+! grep -E '/include/(asio|gloo/|hwy/|oneapi/|cuda|nccl|ucp/)' "$included"
 """
 
 def _check_header(ctx, header, context):

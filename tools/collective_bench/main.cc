@@ -8,8 +8,8 @@
 #include "tandem/tools/collective_bench/bench.h"
 
 ABSL_FLAG(std::string, backend, "",
-          "shm, gloo or hybrid. By default TANDEM_BACKEND, or by where the "
-          "ranks are. For NCCL, run :nccl_bench.");
+          "shm, tcp, hybrid, ucx or gloo. By default TANDEM_BACKEND, or by "
+          "where the ranks are. For NCCL, run :nccl_bench.");
 
 int main(int argc, char** argv) {
   return tandem::bench::RunCollectiveBench(argc, argv, [] {

@@ -14,6 +14,32 @@ tandem_binary(
     ],
 )
 
+# One rank that reports its load while its group has nothing to do.
+tandem_binary(
+    name = "idle_group",
+    srcs = ["probes/idle_group.cc"],
+    deps = [
+        "//c10d",
+        "//core",
+        "//core:program",
+        "@com_google_absl//absl/flags:flag",
+        "@com_google_absl//absl/strings:str_format",
+        "@com_google_absl//absl/time",
+    ],
+)
+
+# One rank that reports how many sockets it holds.
+tandem_binary(
+    name = "count_sockets",
+    srcs = ["probes/count_sockets.cc"],
+    deps = [
+        "//c10d",
+        "//core",
+        "//core:program",
+        "@com_google_absl//absl/strings:str_format",
+    ],
+)
+
 # The time that two cores need to exchange data: the limit for a collective in shared memory.
 tandem_binary(
     name = "core_to_core",
@@ -33,7 +59,7 @@ tandem_binary(
     ],
 )
 
-# The time to exchange data over loopback TCP: the limit for the store and the gloo backend.
+# The time to exchange data over loopback TCP: the limit for the store and the network backends.
 tandem_binary(
     name = "loopback",
     srcs = ["probes/loopback.cc"],

@@ -8,7 +8,8 @@ docs/reference/performance.md has the results and the method. The folders beside
     pytorch/      the Python programs that measure PyTorch
     libtorch/     the C++ programs that measure libtorch
     mpi/          the C++ program that measures an MPI, and the settings to try
-    probes/       programs that measure the hardware's limits, and Tandem's group creation
+    links/        simulated hosts with slow links, and a bare TCP stream between them
+    probes/       programs that measure the hardware's limits, and the costs of a Tandem group
 """
 
 import argparse
@@ -17,7 +18,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from comparisons import allocator, collectives, creation, engine, idle, rpc, store, train
+from comparisons import (
+    allocator,
+    collectives,
+    creation,
+    engine,
+    idle,
+    links,
+    network,
+    rpc,
+    scale,
+    store,
+    train,
+)
 from measuring.context import RunContext
 from measuring.programs import CompareError
 from measuring.results import GoalResult, print_table
@@ -32,6 +45,10 @@ GROUPS = {
     "crowded": collectives.compare_oversubscribed,
     "bfloat16": collectives.compare_bfloat16,
     "gloo": collectives.compare_gloo,
+    "tcp": network.compare_tcp,
+    "ucx": network.compare_ucx,
+    "links": links.compare,
+    "scale": scale.compare,
     "train": train.compare,
     "store": store.compare,
     "creation": creation.compare,
@@ -49,7 +66,13 @@ def print_summary(goal_results: list[GoalResult]) -> None:
         # Round down, so that a missed goal never looks as if it were met.
         shown = math.floor(100 * speed) / 100
         rows.append(
-            [case, against, f"{shown:.2f}x", f"{goal:.2g}x", "yes" if speed >= goal else "no"]
+            [
+                case,
+                against,
+                f"{shown:.2f}x",
+                f"{round(goal, 2):g}x",
+                "yes" if speed >= goal else "no",
+            ]
         )
     if goal_results:
         print_table("Summary", rows)
@@ -63,6 +86,7 @@ def main() -> int:
     )
     parser.add_argument("--rounds", type=int, default=3, help="rounds of each case (default 3)")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw allreduce's latency in")
+    parser.add_argument("--scale_chart", type=Path, help="an SVG file to draw cost by ranks in")
     flags = parser.parse_args()
     groups = flags.groups or list(GROUPS)
     for group in groups:
@@ -70,17 +94,22 @@ def main() -> int:
             parser.error(f"there is no group {group!r}; the choices are: {', '.join(GROUPS)}")
     if flags.rounds < 1:
         parser.error(f"--rounds must be at least 1, not {flags.rounds}")
-    if flags.chart and "allreduce" not in groups:
-        parser.error("--chart needs the group allreduce")
-    if flags.chart and (flags.chart.is_dir() or not flags.chart.parent.is_dir()):
-        parser.error(f"--chart: {flags.chart} is not a file in a folder that exists")
+    for flag, path, group in (
+        ("--chart", flags.chart, "allreduce"),
+        ("--scale_chart", flags.scale_chart, "scale"),
+    ):
+        if path and group not in groups:
+            parser.error(f"{flag} needs the group {group}")
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            parser.error(f"{flag}: {path} is not a file in a folder that exists")
 
     goal_results: list[GoalResult] = []
     status = 0
     with tempfile.TemporaryDirectory(prefix="tandem-compare-") as scratch:
+        context = RunContext(flags.rounds, Path(scratch), flags.chart, flags.scale_chart)
         for group in groups:
             try:
-                goal_results += GROUPS[group](RunContext(flags.rounds, Path(scratch), flags.chart))
+                goal_results += GROUPS[group](context)
             except (CompareError, OSError) as error:
                 print(f"compare: {group}: {error}", file=sys.stderr)
                 status = 1

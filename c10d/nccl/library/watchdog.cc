@@ -18,8 +18,10 @@ constexpr absl::Duration kWatchInterval = absl::Milliseconds(200);
 constexpr absl::Duration kGracePeriod = absl::Seconds(1);
 
 // How long the news of a failure gets to reach the peers before the abort,
-// which may let their kernels finish with invalid data.
+// which may let their kernels finish with invalid data. It gets longer in a
+// group so large that ranks must pass it on.
 constexpr absl::Duration kWarningTime = absl::Milliseconds(50);
+constexpr absl::Duration kFloodedWarningTime = absl::Milliseconds(150);
 
 }  // namespace
 
@@ -94,13 +96,8 @@ absl::Status Watchdog::Watch() {
 }
 
 absl::Status Watchdog::ExplainFirstLeaver() const {
-  const FailureDetector& detector = *parts_.detector;
-  for (int peer = 0; peer < std::ssize(detector.members()); ++peer) {
-    if (peer != rank_ && detector.HasLeft(peer)) {
-      return detector.ExplainLeaving(peer);
-    }
-  }
-  return absl::OkStatus();
+  TANDEM_RETURN_IF_ERROR(parts_.detector->failure());
+  return parts_.agreement->ExplainFirstClose();
 }
 
 void Watchdog::End(const absl::Status& cause) {
@@ -111,25 +108,26 @@ void Watchdog::End(const absl::Status& cause) {
                            : communicator.Abort(peers_left);
   }
   parts_.agreement->Fail(cause);
-  if (parts_.agreement->HasUnconfirmed()) absl::SleepFor(kWarningTime);
+  if (parts_.agreement->HasUnconfirmed()) {
+    absl::SleepFor(parts_.agreement->is_all_pairs() ? kWarningTime
+                                                    : kFloodedWarningTime);
+  }
   communicator.Abort(cause);
 }
 
 absl::Status Watchdog::AwaitPeers() {
   const Deadline deadline = Deadline::After(timeout_);
   EventCount& news = parts_.detector->event_count();
-  for (int peer = 0; peer < std::ssize(parts_.detector->members());) {
+  while (true) {
     const EventCount::Ticket ticket = news.PrepareWait();
+    const bool have_all_closed = parts_.agreement->HaveAllClosed();
     TANDEM_RETURN_IF_ERROR(parts_.detector->failure());
-    if (peer == rank_ || parts_.detector->HasLeft(peer)) {
-      ++peer;
-    } else if (deadline.Expired()) {
-      return DeadlineExceeded("rank %d has not closed the group", peer);
-    } else {
-      news.Wait(ticket, deadline);
+    if (have_all_closed) return absl::OkStatus();
+    if (deadline.Expired()) {
+      return DeadlineExceeded("not every rank is known to have closed");
     }
+    news.Wait(ticket, deadline);
   }
-  return parts_.detector->failure();
 }
 
 }  // namespace tandem::c10d::nccl

@@ -10,7 +10,7 @@
 #include "absl/time/time.h"
 #include "tandem/c10d/nccl/library/communicator.h"
 #include "tandem/c10d/nccl/ordering/agreement.h"
-#include "tandem/c10d/net/failure_detector.h"
+#include "tandem/c10d/net/failure/failure_detector.h"
 #include "tandem/core/future.h"
 
 namespace tandem::c10d::nccl {
@@ -33,7 +33,7 @@ class Watchdog {
   // The parts of the backend that the thread uses, and so keeps alive.
   struct Parts {
     std::shared_ptr<Communicator> communicator;
-    std::shared_ptr<FailureDetector> detector;
+    std::shared_ptr<net::FailureDetector> detector;
     std::shared_ptr<Agreement> agreement;
   };
 
@@ -52,7 +52,7 @@ class Watchdog {
   bool has_captured() const { return has_captured_.load(); }
 
   // Abort has `cause` reported to the peers, and the communicator aborted.
-  // Close has it destroyed once every peer has left the group, since a peer's
+  // Close has it destroyed once every peer has closed the group, since a peer's
   // kernel may use it until then. Neither blocks, and only the first of their
   // calls counts.
   void Abort(const absl::Status& cause) { Request(cause); }
@@ -75,14 +75,17 @@ class Watchdog {
   // abort it, or OK after Close.
   absl::Status Watch();
 
-  // Returns the error for the first peer that has closed or died, or OK.
+  // Returns the error for the first peer that is known to have died or, failing
+  // that, to have closed. Returns OK if there is none.
   absl::Status ExplainFirstLeaver() const;
 
   // Ends the communicator as the result of Watch says.
   void End(const absl::Status& cause);
 
-  // Blocks until every peer has left the group, and returns OK. Fails if one
-  // does, or after the timeout.
+  // Blocks until every peer has closed the group, and returns OK. Fails if one
+  // fails or dies, or after the timeout. In a large group the news can be lost
+  // with ranks that exit before others have closed. The wait then lasts until
+  // the timeout, since to end it early could harm a running kernel.
   absl::Status AwaitPeers();
 
   const Parts parts_;

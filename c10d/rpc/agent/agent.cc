@@ -3,14 +3,14 @@
 #include "tandem/c10d/rpc/agent.h"
 
 #include "tandem/c10d/rpc/agent/agent_impl.h"
-#include "tandem/c10d/rpc/transport/mesh.h"
+#include "tandem/c10d/rpc/transport/roster.h"
 
 namespace tandem::c10d::rpc {
 namespace {
 
 using internal::BacklogLimit;
 
-// Validates `options`, connects to the other workers and starts the I/O thread.
+// Validates `options`, meets the other workers and connects to the neighbours.
 absl::StatusOr<std::unique_ptr<Agent>> TryCreate(const AgentOptions& options) {
   constexpr size_t kMinMessageBytes = 4096;
   if (options.threads < 1 || options.max_message_bytes < kMinMessageBytes ||
@@ -31,13 +31,13 @@ absl::StatusOr<std::unique_ptr<Agent>> TryCreate(const AgentOptions& options) {
   }
   std::shared_ptr<internal::AgentImpl> impl;
   std::unique_ptr<Agent> agent;
-  const auto start = [&](internal::Mesh mesh) -> absl::Status {
-    TANDEM_ASSIGN_OR_RETURN(
-        impl, internal::AgentImpl::Create(std::move(mesh), options));
+  const auto start = [&](internal::Roster roster,
+                         Deadline deadline) -> absl::Status {
+    TANDEM_ASSIGN_OR_RETURN(impl, internal::AgentImpl::Create(roster, options));
     agent = std::make_unique<Agent>(impl);
-    return absl::OkStatus();
+    return impl->Connect(roster.neighbours, deadline);
   };
-  TANDEM_RETURN_IF_ERROR(internal::ConnectMesh(
+  TANDEM_RETURN_IF_ERROR(internal::MeetWorkers(
       options, start, [&] { return impl->HasLostAPeer(); }));
   return agent;
 }

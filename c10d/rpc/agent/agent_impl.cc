@@ -17,35 +17,41 @@ thread_local std::optional<ForkStamp> task_start;
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<AgentImpl>> AgentImpl::Create(
-    Mesh mesh, const AgentOptions& options) {
+    Roster& roster, const AgentOptions& options) {
   TANDEM_ASSIGN_OR_RETURN(const Allocator heap,
                           allocator::CachingAllocator::Create(Device::Cpu()));
-  std::shared_ptr<AgentImpl> agent(new AgentImpl(mesh, options, heap),
+  std::shared_ptr<AgentImpl> agent(new AgentImpl(roster, options, heap),
                                    DeleteUnlessInherited());
   TANDEM_RETURN_IF_ERROR(
       agent->Register(kFetch, ServeFetch, {.is_urgent = true}));
   // Later on, nobody could be told that a thread was refused.
   TANDEM_RETURN_IF_ERROR(agent->callbacks_.StartFirstThread());
-  TANDEM_RETURN_IF_ERROR(
-      agent->network_.Start(mesh, heap, *agent, agent->callbacks_));
   return agent;
 }
 
-AgentImpl::AgentImpl(const Mesh& mesh, const AgentOptions& options,
+AgentImpl::AgentImpl(Roster& roster, const AgentOptions& options,
                      Allocator heap)
-    : rank_(mesh.rank),
-      names_(mesh.names),
-      members_(mesh.members),
-      max_message_bytes_(mesh.max_message_bytes),
+    : rank_(roster.rank),
+      names_(roster.names),
+      members_(roster.members),
+      max_message_bytes_(roster.max_message_bytes),
       call_timeout_(options.timeout),
       heap_(std::move(heap)),
+      network_(roster, heap_, *this, callbacks_),
+      membership_(rank_, members_, roster.neighbours, network_),
       reference_counter_(rank_, static_cast<int>(names_.size()), network_),
-      flow_control_(static_cast<int>(names_.size()), mesh.max_backlog_bytes),
+      flow_control_(static_cast<int>(names_.size()), roster.max_backlog_bytes),
       peers_(names_.size()),
       handler_pool_(std::make_shared<HandlerPool>(options.threads,
                                                   options.max_handler_threads)),
       urgent_pool_(std::make_shared<HandlerPool>(
           options.max_handler_threads, options.max_handler_threads)) {}
+
+absl::Status AgentImpl::Connect(absl::Span<const int> neighbours,
+                                Deadline deadline) {
+  network_.Start();
+  return network_.ConnectAll(neighbours, deadline);
+}
 
 void AgentImpl::CallbackExecutor::Execute(Task task) {
   {
@@ -119,14 +125,16 @@ void AgentImpl::SendMessage(int to, Kind kind, uint64_t id, uint64_t detail,
 }
 
 absl::Status AgentImpl::OnFrame(int from, Frame frame) {
-  if (frame.kind >= Kind::kAcquire && frame.kind <= Kind::kPeerLost) {
+  if (CountsReferences(frame.kind)) {
     return reference_counter_.OnFrame(from, frame);
   }
+  if (IsNews(frame.kind)) {
+    TANDEM_RETURN_IF_ERROR(membership_.OnFrame(from, frame));
+    OnNews();
+    return absl::OkStatus();
+  }
   if (frame.kind == Kind::kShutdown) {
-    {
-      const MutexLock lock(mutex_);
-      peers_[from].had_orderly_shutdown = frame.detail != 0;
-    }
+    if (frame.detail != 0) membership_.OnQuiescent();
     // The error closes the link, and OnClosed takes Cancelled to mean a
     // shutdown.
     return absl::CancelledError("the peer has shut down");
@@ -188,25 +196,22 @@ void AgentImpl::Deliver(int from, Kind kind, uint64_t id, uint64_t detail,
     return;
   }
   if (kind == Kind::kCancel) return StopRequests(from, id);
-  if (kind == Kind::kError) {
-    const absl::Status error = DecodeStatus(message.body);
-    return Complete(
-        id, error.ok() ? DataLoss("the error in the reply is damaged") : error);
-  }
-  // The only kind left is kIdleReport.
-  const MutexLock lock(mutex_);
-  peers_[from].idle_reports.push_back(detail != 0);
-  changed_.NotifyAll();
+  // The only kind left is kError.
+  const absl::Status error = DecodeStatus(message.body);
+  Complete(id,
+           error.ok() ? DataLoss("the error in the reply is damaged") : error);
 }
 
-void AgentImpl::OnClosed(int peer, const absl::Status& why) {
+void AgentImpl::OnClosed(int peer, const absl::Status& cause) {
+  const bool is_orderly = membership_.is_quiescent();
   // `why` is Cancelled after a kShutdown frame, Unavailable after a hang-up,
-  // and anything else if this worker closed the link, as for a damaged frame.
+  // and anything else if a worker closed the link, as for a damaged frame.
+  const absl::Status why = membership_.OnLinkEnded(peer, cause);
   const std::string what =
       absl::IsCancelled(why) ? "has shut down"
       : absl::IsUnavailable(why)
           ? "died, or exited without shutting down"
-          : absl::StrFormat("was cut off, since %s", why.message());
+          : absl::StrFormat("was cut off: %s", why.message());
   absl::Status loss = Blame(
       Unavailable("%s, %s, %s", names_[peer], members_[peer].Describe(), what),
       {peer});
@@ -222,6 +227,7 @@ void AgentImpl::OnClosed(int peer, const absl::Status& why) {
     // blame.
     if (has_ended_) loss = Cancelled("this agent has shut down");
     peers_[peer].loss = loss;
+    peers_[peer].had_orderly_shutdown = is_orderly;
     extension = extension_;
   }
   reference_counter_.OnLost(peer);
@@ -232,6 +238,34 @@ void AgentImpl::OnClosed(int peer, const absl::Status& why) {
   if (extension != nullptr) {
     callbacks_.Execute([=] { extension->on_worker_lost(peer, loss); });
   }
+  membership_.OnLossHandled(peer);
+  changed_.NotifyAll();
+}
+
+void AgentImpl::OnRefused(int peer) {
+  membership_.OnRefused(peer);
+  changed_.NotifyAll();
+}
+
+void AgentImpl::OnCannotConnect(int peer, const absl::Status& error) {
+  // The requests stay queued, since they hold credit and references.
+  FailCalls([peer](int to) { return to == peer; }, error,
+            /*tells_callee=*/true);
+  {
+    const MutexLock lock(mutex_);
+    connect_error_ = error;
+  }
+  changed_.NotifyAll();
+}
+
+void AgentImpl::OnConfirmed() {
+  membership_.OnConfirmed();
+  OnNews();
+}
+
+void AgentImpl::OnNews() {
+  const std::vector<int> lost = membership_.TakeReportedLosses();
+  if (!lost.empty()) reference_counter_.DropBorrowers(lost);
   changed_.NotifyAll();
 }
 

@@ -16,6 +16,7 @@
 #include "tandem/c10d/event_count.h"
 #include "tandem/c10d/rpc/agent/flow_control.h"
 #include "tandem/c10d/rpc/agent/handler_pool.h"
+#include "tandem/c10d/rpc/agent/membership.h"
 #include "tandem/c10d/rpc/agent/reference_counter.h"
 #include "tandem/c10d/rpc/router.h"
 #include "tandem/c10d/rpc/transport/network.h"
@@ -62,13 +63,17 @@ class AgentImpl final : public AgentInterface,
                         private Network::Listener,
                         private BlobAllocator {
  public:
-  // Creates an agent over the connections of `mesh`, and starts its I/O thread.
+  // Creates an agent with the connector of `roster`. It has no connection yet.
   static absl::StatusOr<std::shared_ptr<AgentImpl>> Create(
-      Mesh mesh, const AgentOptions& options);
+      Roster& roster, const AgentOptions& options);
 
-  AgentImpl(const Mesh& mesh, const AgentOptions& options, Allocator heap);
+  AgentImpl(Roster& roster, const AgentOptions& options, Allocator heap);
 
-  // Returns whether the link to some other worker has closed.
+  // Begins to accept connections, and blocks until connected to `neighbours`.
+  // Even if it fails, ShutdownNow must be called before the agent is destroyed.
+  absl::Status Connect(absl::Span<const int> neighbours, Deadline deadline);
+
+  // Returns whether some other worker is lost.
   bool HasLostAPeer();
 
   int rank() const override { return rank_; }
@@ -119,14 +124,11 @@ class AgentImpl final : public AgentInterface,
 
   // What this worker knows of one worker, which may be itself.
   struct Peer {
-    // OK while the link is open. Afterwards, the error for calls to this peer.
+    // OK until the peer is lost. Afterwards, the error for calls to it.
     absl::Status loss;
-    // Whether the peer closed the link at the end of a successful wait in
-    // Shutdown, so that its loss is no error.
+    // Whether the peer left after the job was found quiescent, so that its loss
+    // is no error.
     bool had_orderly_shutdown = false;
-    // For each round of termination detection that the peer has reported in,
-    // whether it had been busy. See shutdown.cc.
-    std::vector<bool> idle_reports;
     // The peer's requests that are not started until it has read the replies to
     // earlier ones.
     std::vector<std::shared_ptr<IncomingCallImpl>> held_requests;
@@ -134,8 +136,14 @@ class AgentImpl final : public AgentInterface,
 
   // Network::Listener.
   absl::Status OnFrame(int from, Frame frame) override;
-  void OnClosed(int peer, const absl::Status& why) override;
+  void OnClosed(int peer, const absl::Status& cause) override;
+  void OnRefused(int peer) override;
+  void OnCannotConnect(int peer, const absl::Status& error) override;
+  void OnConfirmed() override;
   Deadline OnTimer() override;
+
+  // Acts on whatever `membership_` has just learnt.
+  void OnNews();
 
   // Allocates a blob, which holds the bytes of a large tensor, for a message
   // from this worker to itself.
@@ -155,8 +163,8 @@ class AgentImpl final : public AgentInterface,
   void SendMessage(int to, Kind kind, uint64_t id, uint64_t detail = 0,
                    Message message = {}, Credit credit = {});
 
-  // Acts on a request, reply, error, cancellation, return of credit or idle
-  // report from rank `from`.
+  // Acts on a request, reply, error, cancellation or return of credit
+  // from rank `from`.
   void Deliver(int from, Kind kind, uint64_t id, uint64_t detail,
                Message message, Credit credit);
 
@@ -187,8 +195,9 @@ class AgentImpl final : public AgentInterface,
                                 const absl::Status& error) const;
 
   // Completes with `error` every pending call whose callee `is_affected`.
+  // `tells_callee` is as for Complete.
   void FailCalls(absl::FunctionRef<bool(int to)> is_affected,
-                 const absl::Status& error);
+                 const absl::Status& error, bool tells_callee = false);
 
   // Counts a request that has just arrived as being served, and dispatches it.
   void AcceptRequest(int from, uint64_t id, uint64_t baggage_id,
@@ -220,6 +229,11 @@ class AgentImpl final : public AgentInterface,
   // flight anywhere.
   absl::Status AwaitQuiescence(absl::Duration timeout);
 
+  // Returns the error for a Shutdown that `ranks` have held up for `timeout`.
+  // If there are none, this worker itself has.
+  absl::Status BlameForTimeout(const std::vector<int>& ranks,
+                               absl::Duration timeout) const;
+
   // Tells the peers that this agent has shut down, stops the network, and
   // cancels all calls and requests. Only the first call does so. `is_orderly`
   // means that AwaitQuiescence succeeded.
@@ -237,6 +251,7 @@ class AgentImpl final : public AgentInterface,
   // Allocates the blobs that are not in a pool shared with a peer.
   const Allocator heap_;
   Network network_;
+  Membership membership_;  // May be called under `mutex_`.
   ReferenceCounter reference_counter_;
   FlowControl flow_control_;  // May be called under `mutex_`, except to wait.
 
@@ -247,11 +262,13 @@ class AgentImpl final : public AgentInterface,
   Mutex mutex_;
   bool is_started_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_shutting_down_ ABSL_GUARDED_BY(mutex_) = false;  // In Shutdown.
-  bool has_ended_ ABSL_GUARDED_BY(mutex_) = false;         // End has begun.
+  // The latest error of OnCannotConnect, since Shutdown last cleared it.
+  absl::Status connect_error_ ABSL_GUARDED_BY(mutex_);
+  bool has_ended_ ABSL_GUARDED_BY(mutex_) = false;  // End has begun.
 
   // Whether this worker has made a call or received a request since its last
-  // idle report. It starts true, so the first round never ends a shutdown.
-  bool has_been_busy_ ABSL_GUARDED_BY(mutex_) = true;
+  // idle report.
+  bool has_been_busy_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<Peer> peers_ ABSL_GUARDED_BY(mutex_);  // By rank.
   std::shared_ptr<const Extension> extension_ ABSL_GUARDED_BY(mutex_);
 

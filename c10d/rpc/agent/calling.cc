@@ -169,7 +169,7 @@ Deadline AgentImpl::OnTimer() {
 }
 
 void AgentImpl::FailCalls(absl::FunctionRef<bool(int)> is_affected,
-                          const absl::Status& error) {
+                          const absl::Status& error, bool tells_callee) {
   std::vector<uint64_t> ids;
   {
     const MutexLock lock(mutex_);
@@ -177,7 +177,7 @@ void AgentImpl::FailCalls(absl::FunctionRef<bool(int)> is_affected,
       if (is_affected(call.to)) ids.push_back(id);
     }
   }
-  for (const uint64_t id : ids) Complete(id, error);
+  for (const uint64_t id : ids) Complete(id, error, tells_callee);
 }
 
 }  // namespace tandem::c10d::rpc::internal

@@ -1,6 +1,5 @@
 #include "tandem/c10d/rpc/agent/reference_counter.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "tandem/core/async/user_code.h"
@@ -59,7 +58,7 @@ absl::StatusOr<std::shared_ptr<RemoteReference>> ReferenceCounter::Import(
     const ReferenceEntry& entry, int from,
     std::weak_ptr<AgentInterface> agent) {
   const MutexLock lock(mutex_);
-  if (entry.owner >= reported_lost_.size()) {
+  if (std::cmp_greater_equal(entry.owner, size_)) {
     return DataLoss("a reference has no owner");
   }
   const auto owner = static_cast<int>(entry.owner);
@@ -80,7 +79,8 @@ absl::Status ReferenceCounter::OnFrame(int from, const Frame& frame) {
   Dropped dropped;
   const MutexLock lock(mutex_);
   if (frame.kind == Kind::kAcquire) {
-    if (frame.references.size() != 1 || frame.detail >= reported_lost_.size()) {
+    if (frame.references.size() != 1 ||
+        std::cmp_greater_equal(frame.detail, size_)) {
       return DataLoss("a reference is damaged");
     }
     const auto borrowers = borrowers_.find(frame.references[0].id);
@@ -90,9 +90,6 @@ absl::Status ReferenceCounter::OnFrame(int from, const Frame& frame) {
     if (auto pin = pins_.extract(frame.id)) {
       dropped.push_back(std::move(pin.mapped().reference));
     }
-  } else if (frame.kind == Kind::kPeerLost) {
-    reported_lost_[from].insert(frame.id);
-    DropLostBorrowers(dropped);
   } else if (const auto borrowers = borrowers_.find(frame.id);
              borrowers != borrowers_.end()) {
     // The frame is a kRelease.
@@ -110,9 +107,6 @@ void ReferenceCounter::OnLost(int peer) {
   Dropped dropped;
   const MutexLock lock(mutex_);
   lost_.insert(peer);
-  for (size_t other = 0; other < reported_lost_.size(); ++other) {
-    Send(other, {Kind::kPeerLost, static_cast<uint64_t>(peer)});
-  }
   absl::erase_if(pins_, [&](const auto& entry) {
     const Pin& pin = entry.second;
     const bool is_obsolete =
@@ -120,19 +114,14 @@ void ReferenceCounter::OnLost(int peer) {
     if (is_obsolete) dropped.push_back(pin.reference);
     return is_obsolete;
   });
-  DropLostBorrowers(dropped);
 }
 
-void ReferenceCounter::DropLostBorrowers(Dropped& dropped) {
-  for (int peer = 0; peer < std::ssize(reported_lost_); ++peer) {
-    if (peer != rank_ && !lost_.contains(peer) &&
-        !std::ranges::includes(reported_lost_[peer], lost_)) {
-      return;
-    }
-  }
+void ReferenceCounter::DropBorrowers(absl::Span<const int> lost) {
+  Dropped dropped;
+  const MutexLock lock(mutex_);
   for (auto borrowers = borrowers_.begin(); borrowers != borrowers_.end();) {
     auto& [reference, counts] = borrowers->second;
-    for (const uint64_t rank : lost_) counts.erase(static_cast<int>(rank));
+    for (const int rank : lost) counts.erase(rank);
     if (counts.empty()) {
       dropped.push_back(std::move(reference));
       borrowers_.erase(borrowers++);
@@ -146,9 +135,7 @@ void ReferenceCounter::Clear() {
   decltype(borrowers_) borrowers;
   decltype(pins_) pins;
   const MutexLock lock(mutex_);
-  for (size_t peer = 0; peer < reported_lost_.size(); ++peer) {
-    lost_.insert(peer);
-  }
+  for (int peer = 0; peer < size_; ++peer) lost_.insert(peer);
   borrowers.swap(borrowers_);
   pins.swap(pins_);
 }

@@ -38,10 +38,13 @@ namespace tandem::c10d::rpc::internal {
 // A worker that is lost, by dying or shutting down, sends no more kRelease. The
 // owner cannot drop that worker's counts at once: the worker may have been
 // pinning a reference that it had passed on, whose kAcquire has yet to arrive.
-// So each worker sends kPeerLost to all the others once it has read the lost
-// worker's last frame, and hence after any kAcquire that those frames caused.
-// The owner drops the counts of lost workers when every remaining peer has
-// reported every one of them.
+// So the owner waits for a kLossReport from every remaining worker, which
+// Membership gathers. A report floods, and so may overtake a kAcquire on the
+// direct link. A worker therefore reports only after two steps. First it reads
+// the last frame of each lost worker, which sends every kAcquire that those
+// frames cause. Then it has the owners confirm that they have handled all its
+// frames so far. The owner reports too, so no frame from a lost worker can add
+// to a count once the reports are complete.
 //
 // A pin is dropped as soon as its receiver or the value's owner is lost. That
 // leaves one gap: if B passes the reference on to C and dies before the owner
@@ -53,7 +56,7 @@ namespace tandem::c10d::rpc::internal {
 class ReferenceCounter {
  public:
   ReferenceCounter(int rank, int size, const Network& network)
-      : rank_(rank), network_(network), reported_lost_(size) {}
+      : rank_(rank), size_(size), network_(network) {}
 
   // Gives `owned` an id, and returns the owner's reference to it.
   std::shared_ptr<RemoteReference> Keep(OwnedValue owned,
@@ -74,12 +77,16 @@ class ReferenceCounter {
       const ReferenceEntry& entry, int from,
       std::weak_ptr<AgentInterface> agent);
 
-  // Handles a kAcquire, kUnpin, kRelease or kPeerLost frame.
+  // Handles a kAcquire, kUnpin or kRelease frame.
   absl::Status OnFrame(int from, const Frame& frame);
 
-  // Handles the loss of `peer`, after its last frame: reports it to the other
-  // workers, and drops the pins and counts that are no longer needed.
+  // Handles the loss of `peer`, after its last frame: drops the pins that are
+  // no longer needed.
   void OnLost(int peer);
+
+  // Removes the counts of the `lost` workers, which every remaining worker has
+  // reported, and frees the values that have no borrower left.
+  void DropBorrowers(absl::Span<const int> lost);
 
   // Drops all counts and pins, and keeps any more from being added. For
   // shutdown.
@@ -106,12 +113,8 @@ class ReferenceCounter {
   // Sends `frame` to rank `to`, unless that is this worker.
   void Send(uint64_t to, Frame frame) const;
 
-  // Removes the counts of lost workers, if every remaining peer has reported
-  // all of them. Moves the values that have no borrower left to `dropped`.
-  void DropLostBorrowers(Dropped& dropped)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-
   const int rank_;
+  const int size_;
   const Network& network_;
   Mutex mutex_;
 
@@ -126,10 +129,6 @@ class ReferenceCounter {
 
   // The ranks whose links to this worker have closed.
   std::set<uint64_t> lost_ ABSL_GUARDED_BY(mutex_);
-
-  // For each rank, the ranks that it has sent kPeerLost for. Its size is the
-  // number of workers.
-  std::vector<std::set<uint64_t>> reported_lost_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tandem::c10d::rpc::internal

@@ -5,28 +5,41 @@
 // A worker is idle when it has no pending call, no unfinished request, and no
 // callback queued or running. Each worker in Shutdown repeats this round:
 //
-//   1. Wait until idle.
-//   2. Send kIdleReport to every worker, itself included. The report says
-//      whether it has been busy, that is, has made a call or received a
-//      request, since its previous report. A first report always says so.
-//   3. Wait for this round's report from every worker that is not lost.
-//   4. Stop if no report says busy. Otherwise begin the next round.
+//   1. Wait until idle. This moment is the worker's snapshot for the round.
+//   2. Wait until the peers have confirmed that they have received all the
+//      requests that it has sent them.
+//   3. Report to Membership, which floods the reports. The report says whether
+//      the worker has been busy, that is, has made a call or received a
+//      request, between its previous snapshot and this one.
+//   4. Wait for this round's report from every worker that is not lost.
+//   5. Stop if no report says busy. Otherwise begin the next round.
+//
+// Step 2 is needed because a report travels through other workers, and so may
+// overtake a request. Round 0 skips it, so that a worker which has not called
+// Shutdown keeps nobody else from reporting, and is alone named at a timeout.
+// In return, rounds 0 and 1 always count as busy.
 //
 // Nothing is in flight after a round r in which no one was busy. Take any
-// request, and its sender's report of round r - 1:
+// request, and its sender's snapshot of round r - 1:
 //
-//   - If the request was sent before that report, it also arrived before it,
-//     since links keep order, and so before the receiver reported in round r.
-//     The receiver was not busy, so it had the request before its own report
-//     of round r - 1, and was idle then: the request was finished.
-//   - If it was sent between the two reports, the sender was busy in round r.
+//   - If the request was sent before that snapshot, it was confirmed before
+//     round r - 1 ended, and so arrived before the receiver's snapshot of round
+//     r. The receiver was not busy, so it had the request before its own
+//     snapshot of round r - 1, and was idle then: the request was finished.
+//   - If it was sent between the two snapshots, the sender was busy in round r.
 //   - After round r, no handler or callback is left to send one.
 //
-// All workers see the same reports, so they stop in the same round. Each then
-// sends kShutdown and closes its links. A lost worker is not waited for, but
-// makes Shutdown return its error.
+// A loss starts the rounds again from 0, among the remaining workers. Each
+// takes its first snapshot after it has read the lost worker's last frame, so
+// the first case covers that worker's requests too. A lost worker makes
+// Shutdown return its error.
+//
+// A worker that sees the last round end sends kShutdown on its links and closes
+// them. A peer that receives it knows that the job is quiescent, and does the
+// same.
 
-#include <algorithm>
+#include <optional>
+#include <vector>
 
 #include "tandem/c10d/rpc/agent/agent_impl.h"
 
@@ -76,53 +89,72 @@ absl::Status AgentImpl::Shutdown(absl::Duration timeout) {
 absl::Status AgentImpl::AwaitQuiescence(absl::Duration timeout)
     ABSL_NO_THREAD_SAFETY_ANALYSIS {
   const Deadline deadline = Deadline::After(timeout);
-  for (size_t round = 0; true; ++round) {
+  std::optional<absl::Status> outcome;
+  // Waits for `condition`, or until `outcome` is known. Returns false if the
+  // deadline passes first.
+  const auto await = [&](absl::FunctionRef<bool()> condition) {
+    return WaitUntil(deadline, [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+      if (has_ended_) {
+        outcome = Cancelled("ShutdownNow was called meanwhile");
+      } else if (membership_.is_quiescent()) {
+        outcome = absl::OkStatus();
+      }
+      return outcome.has_value() || condition();
+    });
+  };
+  while (true) {
+    std::optional<Membership::Round> round;
+    const auto has_round_begun = [&] {
+      round = membership_.RoundToReportIn();
+      return round.has_value();
+    };
+    if (!await(has_round_begun)) {
+      return BlameForTimeout(membership_.AwaitedWorkers(), timeout);
+    }
+    if (outcome) return *outcome;
+
     bool was_busy = false;
     // Clears the busy flag under the same lock as the check, so no call is
     // missed.
     const auto is_idle = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-      if (!has_ended_ &&
-          (!pending_.empty() || num_serving_ + num_completing_ > 0)) {
-        return false;
-      }
+      if (!pending_.empty() || num_serving_ + num_completing_ > 0) return false;
       was_busy = std::exchange(has_been_busy_, false);
       return true;
     };
-    if (!WaitUntil(deadline, is_idle)) {
-      return DeadlineExceeded("after %s this worker still has calls in flight",
-                              absl::FormatDuration(timeout));
-    }
-    for (int peer = 0; peer < std::ssize(names_); ++peer) {
-      SendMessage(peer, Kind::kIdleReport, 0, was_busy ? 1 : 0);
-    }
+    if (!await(is_idle)) return BlameForTimeout({}, timeout);
 
-    std::vector<int> missing;
-    bool was_stopped = false;
-    // This check gathers the reports into `was_busy`, and the ranks still
-    // awaited into `missing`.
-    const auto has_all_reports = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-      missing.clear();
-      for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-        const Peer& peer = peers_[rank];
-        if (peer.idle_reports.size() > round) {
-          was_busy |= peer.idle_reports[round];
-        } else if (peer.loss.ok()) {
-          missing.push_back(rank);
-        }
+    if (round->number > 0) {
+      const uint64_t ticket = network_.RequestConfirmation();
+      // A request that waits for a descriptor may never be confirmed. The
+      // network tries again soon, and then sets the error anew.
+      {
+        const MutexLock lock(mutex_);
+        connect_error_ = absl::OkStatus();
       }
-      was_stopped = has_ended_;
-      return was_stopped || missing.empty();
-    };
-    if (!WaitUntil(deadline, has_all_reports)) {
-      return Blame(DeadlineExceeded("after %s, %s (%s) had not called it, or "
-                                    "still had calls in flight",
-                                    absl::FormatDuration(timeout),
-                                    names_[missing[0]], DescribeRanks(missing)),
-                   missing);
+      const auto is_confirmed = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+        if (!connect_error_.ok()) outcome = connect_error_;
+        return outcome.has_value() || network_.Unconfirmed(ticket).empty();
+      };
+      if (!await(is_confirmed)) {
+        return BlameForTimeout(network_.Unconfirmed(ticket), timeout);
+      }
     }
-    if (was_stopped) return Cancelled("ShutdownNow was called meanwhile");
-    if (!was_busy) return absl::OkStatus();
+    if (outcome) return *outcome;
+    membership_.ReportIdle(*round, was_busy || round->number < 2);
   }
+}
+
+absl::Status AgentImpl::BlameForTimeout(const std::vector<int>& ranks,
+                                        absl::Duration timeout) const {
+  if (ranks.empty()) {
+    return DeadlineExceeded("after %s this worker still has calls in flight",
+                            absl::FormatDuration(timeout));
+  }
+  return Blame(DeadlineExceeded("after %s, %s (%s) had not called it, or "
+                                "still had calls in flight",
+                                absl::FormatDuration(timeout), names_[ranks[0]],
+                                DescribeRanks(ranks)),
+               ranks);
 }
 
 void AgentImpl::End(bool is_orderly) {
@@ -142,22 +174,20 @@ void AgentImpl::End(bool is_orderly) {
       extension.swap(extension_);
       early.swap(early_requests_);
     }
+    membership_.Stop();
+    // The workers that have no link to this one hear from those that do.
     for (int peer = 0; peer < std::ssize(names_); ++peer) {
       if (peer != rank_) {
-        SendMessage(peer, Kind::kShutdown, 0, is_orderly ? 1 : 0);
+        network_.link(peer)->Send({Kind::kShutdown, 0, is_orderly ? 1U : 0U},
+                                  /*connects=*/false);
       }
     }
     changed_.NotifyAll();
-    // Peers answer kShutdown by hanging up. Wait briefly until only this worker
-    // is left, since closing first could discard frames that they have yet to
-    // read.
+    // Peers answer kShutdown by hanging up. Wait briefly for that, since
+    // closing first could discard frames that they have yet to read.
     if (is_orderly) {
       WaitUntil(Deadline::After(absl::Seconds(1)),
-                [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-                  return std::ranges::count_if(peers_, [](const Peer& peer) {
-                           return peer.loss.ok();
-                         }) == 1;
-                });
+                [&] { return !network_.HasLinksInUse(); });
     }
     network_.Stop();
     const absl::Status ended = Cancelled("this agent has shut down");

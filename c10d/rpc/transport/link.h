@@ -1,22 +1,30 @@
 #ifndef TANDEM_C10D_RPC_TRANSPORT_LINK_H_
 #define TANDEM_C10D_RPC_TRANSPORT_LINK_H_
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
-#include "tandem/c10d/rpc/transport/mesh.h"
+#include "tandem/allocator/backing/host_backing.h"
+#include "tandem/c10d/net/connection/connector.h"
 #include "tandem/c10d/rpc/wire/frame.h"
+#include "tandem/core/os/fd.h"
+#include "tandem/core/os/memory.h"
 #include "tandem/core/threading/mutex.h"
 
 namespace tandem::c10d::rpc::internal {
 
 // The connection to one other worker. Frames arrive in the order of sending.
+//
+// A link starts with no socket, and asks the connector for one when it is first
+// given a frame. Frames are queued until either worker's call gets through.
 //
 // A sending thread writes to the non-blocking socket itself. Whatever does not
 // fit stays in a queue, which the I/O thread flushes when the socket is
@@ -27,35 +35,60 @@ namespace tandem::c10d::rpc::internal {
 // pool, and its frame carries just the offset. The sender keeps the blob
 // allocated until the receiver has dropped it and sent kFreeBlob.
 //
-// Thread-safe, except that Receive, Flush and Close are for the I/O thread, or
-// for use after it has ended. `mutex_` guards the sending side.
+// Each side offers its pool as soon as the link is connected, and uses it once
+// the peer has answered that it is mapped. Until then, or if either worker
+// lacks the means, blobs go through the socket. So nothing waits for a pool.
+//
+// Thread-safe, except that Attach, Receive, Flush, CheckAcknowledged and Close
+// are for the I/O thread, or for use after it has ended. `mutex_` guards the
+// sending side.
 class Link final : public BlobAllocator,
                    public std::enable_shared_from_this<Link> {
  public:
-  // Creates a link over `connection`, and adds its socket to `epoll` under
-  // `tag`. `epoll` must stay open until Close. `limit` bounds the bytes of a
-  // received frame, and `heap` allocates the blobs that are not in a pool.
-  static absl::StatusOr<std::shared_ptr<Link>> Create(Connection connection,
-                                                      size_t limit,
-                                                      const Allocator& heap,
-                                                      int epoll, uint64_t tag);
+  enum class State { kUnused, kConnecting, kConnected, kClosed };
+
+  struct Options {
+    size_t max_frame_bytes;  // Bounds a received frame.
+    size_t pool_bytes;
+    Allocator heap;  // Allocates the blobs that are not in a pool.
+  };
+
+  // Creates an unused link to `peer`. Once it is connected, the loop of
+  // `connector` runs `on_ready` whenever Flush or Receive has work to do.
+  // `connector` must exist until Close.
+  Link(net::Connector& connector, int peer, const Options& options,
+       std::function<void()> on_ready);
+
+  State state() const { return state_; }
+
+  // Takes the link's connection, and starts to send the queued frames.
+  absl::Status Attach(Fd socket);
 
   // Allocates a blob in the pool if there is one with space, or else on the
   // heap.
   absl::StatusOr<Storage> NewBlob(size_t bytes) override;
 
   // Sends or queues `frame`, and never blocks. If the peer has gone the frame
-  // is dropped, and Receive reports the loss.
-  void Send(Frame frame);
+  // is dropped, and Receive reports the loss. If `connects` is false, an unused
+  // link stays so, and keeps the frame in case the peer connects.
+  void Send(Frame frame, bool connects = true);
+
+  // Returns whether a request or a frame of reference counting has been sent
+  // since the last call, and the link has not closed.
+  bool TakeNeedsConfirmation();
 
   // Reads from the socket once, using `scratch` as a buffer, and passes each
-  // completed frame to `on_frame`. Returns Unavailable if the peer has hung up.
-  // After any error, the link must be closed.
+  // completed frame to `on_frame`. Returns Unavailable if the peer has hung up,
+  // and DeadlineExceeded if its host is silent. After any error, the link must
+  // be closed.
   absl::Status Receive(absl::Span<char> scratch,
                        absl::FunctionRef<absl::Status(Frame)> on_frame);
 
   // Writes as much of the queue as the socket accepts.
   void Flush();
+
+  // Returns DeadlineExceeded if the peer's host has stopped acknowledging data.
+  absl::Status CheckAcknowledged() const;
 
   // Closes the socket and discards the queue. Later frames are dropped.
   void Close();
@@ -67,14 +100,19 @@ class Link final : public BlobAllocator,
   // blob.
   struct Chunk {
     std::string text;
-    Storage blob;  // Used if `text` is empty.
+    Storage blob;               // Used if `text` is empty.
+    bool carries_pool = false;  // Whether the pool's descriptor goes with it.
   };
 
-  Link(Connection connection, size_t limit, const Allocator& heap, int epoll,
-       uint64_t tag);
+  // Creates this worker's pool and queues kOfferPool. Does nothing if it
+  // cannot.
+  void OfferPool() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  // Handles kFreeBlob itself. For any other frame, points its pooled blobs into
-  // the peer's pool and passes it to `on_frame`.
+  // Handles kOfferPool: maps the peer's pool if it can, and answers.
+  void MapPeersPool();
+
+  // Handles the frames about pools itself. For any other frame, points its
+  // pooled blobs into the peer's pool and passes it to `on_frame`.
   absl::Status DeliverFrame(Frame frame,
                             absl::FunctionRef<absl::Status(Frame)> on_frame);
 
@@ -82,17 +120,29 @@ class Link final : public BlobAllocator,
   // is writable only while some remain.
   void WriteSome() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  net::Connector& connector_;
+  const int peer_;
+  const bool is_local_;
+  const size_t pool_bytes_;
   const Allocator heap_;
-  const int epoll_;
-  const uint64_t tag_;
+  const std::function<void()> on_ready_;
 
-  // The pool in which the peer allocates blobs, this worker's own pool, and the
-  // allocator over the latter. All three are absent on a TCP link.
-  const std::shared_ptr<Mapping> peers_pool_;
+  // Only the I/O thread uses these. The last two are the descriptor that came
+  // with kOfferPool, and then the pool in which the peer allocates blobs.
+  FrameParser parser_;
+  Fd peers_pool_file_;
+  std::shared_ptr<Mapping> peers_pool_;
+
+  // These change only under `mutex_`, and `socket_` only on the I/O thread.
+  Fd socket_;
+  std::atomic<State> state_ = State::kUnused;
+  // Whether the socket is registered for EPOLLOUT.
+  std::atomic<bool> awaits_writable_ = false;
+  // Whether the peer has mapped this worker's pool. From then on, that pool and
+  // the allocator over it are constant, and need no lock.
+  std::atomic<bool> is_pool_mapped_ = false;
   std::shared_ptr<Pool> pool_;
   std::optional<Allocator> pool_allocator_;
-  FrameParser parser_;  // Used only by the I/O thread.
-  Fd socket_;           // Only Close changes it, under `mutex_`.
 
   Mutex mutex_;
   std::deque<Chunk> send_queue_ ABSL_GUARDED_BY(mutex_);
@@ -100,8 +150,15 @@ class Link final : public BlobAllocator,
   // How many bytes of the first chunk have been written.
   size_t written_ ABSL_GUARDED_BY(mutex_) = 0;
 
-  // Whether the socket is registered for EPOLLOUT.
-  bool awaits_writable_ ABSL_GUARDED_BY(mutex_) = false;
+  bool needs_confirmation_ ABSL_GUARDED_BY(mutex_) = false;
+
+  // Whether the kernel refused to pass the pool's descriptor, because the user
+  // had too many in flight. The next blob repeats the offer.
+  bool must_offer_again_ ABSL_GUARDED_BY(mutex_) = false;
+
+  // The errno of the first send that failed. A socket reports its error only
+  // once, so a receive then sees just the end of the stream.
+  int send_error_ ABSL_GUARDED_BY(mutex_) = 0;
 
   // The pooled blobs that have been sent and not yet freed, by offset.
   absl::flat_hash_map<uint64_t, Storage> blobs_held_by_peer_

@@ -1,108 +1,216 @@
 #include "tandem/c10d/rpc/transport/network.h"
 
-#include <sys/epoll.h>
-#include <sys/eventfd.h>
+#include <algorithm>
 
-#include <array>
-#include <utility>
-
+#include "absl/cleanup/cleanup.h"
+#include "tandem/c10d/net/connection/keepalive.h"
 #include "tandem/core/async/user_code.h"
-#include "tandem/core/os/busy_poller.h"
-#include "tandem/core/threading/thread.h"
+#include "tandem/core/os/limits.h"
 
 namespace tandem::c10d::rpc::internal {
 namespace {
 
-// The epoll tag of the eventfd. A link's tag is its peer's rank.
-constexpr uint64_t kWakeTag = UINT64_MAX;
+using tandem::internal::DeferUserCode;
 
-// How long the I/O thread keeps polling after an event before it sleeps. One
-// frame is usually soon followed by another, and waking an idle core takes
-// longer than a call on one host.
-constexpr absl::Duration kBusyPollTime = absl::Microseconds(100);
+// How long the connected link to a lost peer gets to end by itself.
+constexpr absl::Duration kDrainTime = absl::Seconds(5);
+
+// How long news gets to explain why a peer no longer listens.
+constexpr absl::Duration kNewsTime = absl::Seconds(1);
+
+// The pause before something that lacked a resource is tried again.
+constexpr absl::Duration kRetryPause = absl::Milliseconds(100);
+
+// Returns the size of a pool in a job of `workers`. A pool takes memory only as
+// it is used, but address space at once. So it is as large as the limits allow,
+// if two pools come to be mapped for each worker.
+size_t PoolBytes(size_t workers) {
+  const size_t affordable = std::min(
+      {UsableMemoryBytes(), MaxFileBytes(), AddressBudget() / (2 * workers)});
+  return std::max<size_t>(RoundDown(affordable, allocator::kHostPageSize), 1);
+}
 
 }  // namespace
 
-absl::Status Network::Start(Mesh& mesh, const Allocator& heap,
-                            Listener& listener, Executor& callbacks) {
-  TANDEM_ASSIGN_OR_RETURN(
-      epoll_, Fd::FromCall(epoll_create1(EPOLL_CLOEXEC), "epoll_create1"));
-  TANDEM_ASSIGN_OR_RETURN(
-      wake_, Fd::FromCall(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd"));
-  epoll_event event = {EPOLLIN, {.u64 = kWakeTag}};
-  if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, wake_.get(), &event) != 0) {
-    return SystemError("epoll_ctl");
-  }
-  busy_polls_ = QuotaShare(mesh.members, mesh.rank) >= 1;
-  links_.resize(mesh.connections.size());
+Network::Network(Roster& roster, const Allocator& heap, Listener& listener,
+                 Executor& callbacks)
+    : connector_(std::move(roster.connector)),
+      listener_(listener),
+      callbacks_(callbacks),
+      links_(roster.members.size()),
+      has_ended_(links_.size()) {
+  const Link::Options options = {roster.max_message_bytes,
+                                 PoolBytes(links_.size()), heap};
   for (int peer = 0; peer < std::ssize(links_); ++peer) {
-    if (peer == mesh.rank) continue;
-    TANDEM_ASSIGN_OR_RETURN(
-        links_[peer],
-        Link::Create(std::move(mesh.connections[peer]), mesh.max_message_bytes,
-                     heap, epoll_.get(), peer));
+    if (peer == roster.rank) continue;
+    links_[peer] = std::make_shared<Link>(*connector_, peer, options,
+                                          [this, peer] { ServeLink(peer); });
   }
-  TANDEM_ASSIGN_OR_RETURN(
-      thread_, StartThread(
-                   "tandem-rpc",
-                   [this, &listener, &callbacks] {
-                     const tandem::internal::DeferUserCode defer(callbacks);
-                     // Even reporting an error takes memory. If there is none,
-                     // start the loop again rather than abort.
-                     while (!is_stopping_) {
-                       tandem::internal::RunIgnoringExceptions(
-                           [this, &listener] { Run(listener); });
-                     }
-                   }));
-  return absl::OkStatus();
 }
 
-void Network::Wake() { eventfd_write(wake_.get(), 1); }
+void Network::Start() {
+  connector_->Serve(net::Channel::kRpc,
+                    [this](int peer, absl::StatusOr<Fd> socket) {
+                      const DeferUserCode defer(callbacks_);
+                      OnConnected(peer, std::move(socket));
+                    });
+  Wake();
+}
+
+bool Network::HasLinksInUse() const {
+  return std::ranges::any_of(links_, [](const std::shared_ptr<Link>& each) {
+    return each != nullptr && (each->state() == Link::State::kConnecting ||
+                               each->state() == Link::State::kConnected);
+  });
+}
+
+uint64_t Network::RequestConfirmation() {
+  const MutexLock lock(mutex_);
+  const uint64_t ticket = ++last_ticket_;
+  for (int peer = 0; peer < std::ssize(links_); ++peer) {
+    if (links_[peer] != nullptr && links_[peer]->TakeNeedsConfirmation()) {
+      unconfirmed_.emplace(ticket, peer);
+      links_[peer]->Send({Kind::kConfirm, ticket});
+    }
+  }
+  return ticket;
+}
+
+std::vector<int> Network::Unconfirmed(uint64_t ticket) const {
+  std::set<int> peers;
+  const MutexLock lock(mutex_);
+  for (const auto& [asked, peer] : unconfirmed_) {
+    if (asked <= ticket) peers.insert(peer);
+  }
+  return {peers.begin(), peers.end()};
+}
+
+void Network::Disconnect(int peer, const absl::Status& why) {
+  Post([=, this] {
+    if (links_[peer]->state() != Link::State::kConnected) {
+      return EndLink(peer, why);
+    }
+    Post([=, this] { EndLink(peer, why); }, kDrainTime);
+  });
+}
+
+void Network::Post(Task task, absl::Duration delay) {
+  auto run = [this, task = std::move(task)]() mutable {
+    const DeferUserCode defer(callbacks_);
+    tandem::internal::RunIgnoringExceptions(std::move(task));
+  };
+  connector_->loop().Post(std::move(run), delay);
+}
+
+void Network::Wake() {
+  Post([this] { RunTimer(); });
+}
 
 void Network::Stop() {
-  is_stopping_ = true;
-  Wake();
-  thread_.join();
+  connector_->Stop();
   for (const std::shared_ptr<Link>& each : links_) {
     if (each != nullptr) each->Close();
   }
 }
 
-void Network::Run(Listener& listener) {
-  std::array<epoll_event, 64> events;
-  Deadline timer_deadline = listener.OnTimer();
-  BusyPoller busy_poller(kBusyPollTime);
-  while (!is_stopping_) {
-    const bool is_busy_polling = busy_poller.YieldAndKeepPolling();
-    if (timer_deadline.Expired()) timer_deadline = listener.OnTimer();
-    const int count =
-        epoll_wait(epoll_.get(), events.data(), events.size(),
-                   is_busy_polling ? 0 : timer_deadline.RemainingPollMillis());
-    for (const epoll_event& event :
-         absl::MakeSpan(events).first(std::max(count, 0))) {
-      if (event.data.u64 == kWakeTag) {
-        eventfd_t ignored = 0;
-        eventfd_read(wake_.get(), &ignored);
-        timer_deadline = listener.OnTimer();
-      } else {
-        ServeLink(static_cast<int>(event.data.u64), event.events, listener);
-      }
+void Network::OnConnected(int peer, absl::StatusOr<Fd> socket) {
+  if (has_ended_[peer]) return;
+  const bool is_local = connector_->IsLocal(peer);
+  const absl::Status& error = socket.status();
+  if (socket.ok()) {
+    const absl::Status status = CatchExceptions(
+        [&] { return links_[peer]->Attach(*std::move(socket)); });
+    if (!status.ok()) return EndLink(peer, status);
+    if (is_local) return;
+    if (tcp_peers_.empty()) {
+      Post([this] { CheckAcknowledgements(); }, net::kAcknowledgementInterval);
     }
-    if (count > 0 && busy_polls_) busy_poller.StartPolling();
+    tcp_peers_.insert(peer);
+  } else if (absl::IsUnavailable(error)) {
+    links_[peer]->Close();
+    Post([this, peer, error] { EndLink(peer, error); }, kNewsTime);
+    listener_.OnRefused(peer);
+  } else if (absl::IsResourceExhausted(error) ||
+             (is_local && absl::IsDeadlineExceeded(error))) {
+    // The peer is not lost. A local one that listens and does not accept is
+    // stopped, with a full backlog.
+    connector_->AllowRetry(peer, net::Channel::kRpc);
+    Post([this, peer] { connector_->Connect(peer, net::Channel::kRpc); },
+         kRetryPause);
+    if (absl::IsResourceExhausted(error)) {
+      listener_.OnCannotConnect(peer, error);
+    }
+  } else {
+    EndLink(peer, error);
   }
 }
 
-void Network::ServeLink(int peer, uint32_t events, Listener& listener) {
+void Network::ServeLink(int peer) {
+  const DeferUserCode defer(callbacks_);
   Link& link = *links_[peer];
-  if ((events & EPOLLOUT) != 0) link.Flush();
   const absl::Status status = CatchExceptions([&] {
+    link.Flush();
     return link.Receive(absl::MakeSpan(scratch_), [&](Frame frame) {
-      return listener.OnFrame(peer, std::move(frame));
+      return OnFrame(peer, std::move(frame));
     });
   });
-  if (status.ok()) return;
-  link.Close();
-  listener.OnClosed(peer, status);
+  if (!status.ok()) EndLink(peer, status);
+}
+
+absl::Status Network::OnFrame(int from, Frame frame) {
+  if (frame.kind == Kind::kConfirm) {
+    links_[from]->Send({Kind::kConfirmed, frame.id});
+  } else if (frame.kind == Kind::kConfirmed) {
+    {
+      const MutexLock lock(mutex_);
+      unconfirmed_.erase({frame.id, from});
+    }
+    listener_.OnConfirmed();
+  } else {
+    return listener_.OnFrame(from, std::move(frame));
+  }
+  return absl::OkStatus();
+}
+
+void Network::EndLink(int peer, const absl::Status& why) {
+  if (has_ended_[peer]) return;
+  has_ended_[peer] = true;
+  {
+    // The link closes last, so that the listener can tell a peer why it is cut
+    // off. It must close even if the listener runs out of memory.
+    const absl::Cleanup close = [&] {
+      links_[peer]->Close();
+      const MutexLock lock(mutex_);
+      std::erase_if(unconfirmed_,
+                    [&](const auto& entry) { return entry.second == peer; });
+    };
+    listener_.OnClosed(peer, why);
+  }
+  listener_.OnConfirmed();
+}
+
+void Network::RunTimer() {
+  // If the listener runs out of memory, it is called again after a pause.
+  Deadline next = Deadline::After(kRetryPause);
+  tandem::internal::RunIgnoringExceptions([&] { next = listener_.OnTimer(); });
+  if (next >= (timers_.empty() ? Deadline::Never() : *timers_.begin())) return;
+  const auto run = [this, next] {
+    timers_.erase(next);
+    RunTimer();
+  };
+  Post(run, next.Remaining());
+  timers_.insert(next);
+}
+
+void Network::CheckAcknowledgements() {
+  for (const int peer : tcp_peers_) {
+    if (absl::Status status = links_[peer]->CheckAcknowledged(); !status.ok()) {
+      EndLink(peer, status);
+    }
+  }
+  std::erase_if(tcp_peers_, [&](int peer) -> bool { return has_ended_[peer]; });
+  if (tcp_peers_.empty()) return;
+  Post([this] { CheckAcknowledgements(); }, net::kAcknowledgementInterval);
 }
 
 }  // namespace tandem::c10d::rpc::internal

@@ -28,8 +28,8 @@
 namespace tandem::c10d::rpc::internal {
 
 // The type of a frame, which gives its `id` and `detail` their meanings. The
-// order matters: AgentImpl::OnFrame tests for the range kAcquire to kPeerLost,
-// and FrameParser takes kCredit as the last.
+// order matters: the functions below test for ranges, and FrameParser takes
+// kCredit as the last.
 enum class Kind : uint16_t {
   // Starts call `id`, where 0 asks for no reply. `detail` is the baggage's id,
   // or 0. The body has the function's name, its signature and the arguments.
@@ -43,6 +43,14 @@ enum class Kind : uint16_t {
   // Says that the sender has finished with the blob at offset `id` of the
   // receiver's pool.
   kFreeBlob,
+  // Offers the sender's pool, whose descriptor travels with this frame.
+  kOfferPool,
+  // Answers kOfferPool. `detail` is 1 if the sender has mapped the pool.
+  kAnswerPool,
+  // Asks for a kConfirmed with the same `id`.
+  kConfirm,
+  // Says that the sender has handled every frame before kConfirm `id`.
+  kConfirmed,
 
   // Reference counting: see agent/reference_counter.h.
   //
@@ -53,14 +61,20 @@ enum class Kind : uint16_t {
   kUnpin,
   // Borrower to owner: the sender has dropped one reference to value `id`.
   kRelease,
-  // To all: the sender has lost rank `id`, and has read its last frame.
+
+  // News that floods the job: see agent/membership.h.
+  //
+  // Says that rank `id` is lost, for the reason encoded in the body.
   kPeerLost,
+  // The body is the Tally of those that have dealt with the losses of epoch
+  // `id`.
+  kLossReport,
+  // The body is the Tally of those that are idle in a round of epoch `id`.
+  // `detail` is twice the round's number, plus 1 if any of them had been busy.
+  kIdleReport,
 
   // Shutdown: see agent/shutdown.cc.
   //
-  // Says that the sender is idle. `detail` is 1 if it has been busy since its
-  // previous report.
-  kIdleReport,
   // Says that the sender has shut down. `detail` is 1 if it was in the orderly
   // way, after all calls had ended.
   kShutdown,
@@ -70,6 +84,15 @@ enum class Kind : uint16_t {
   // Gives `detail` bytes back to the receiver's window `credit.window`.
   kCredit,
 };
+
+// These return whether frames of `kind` are for ReferenceCounter, and whether
+// they are for Membership.
+inline bool CountsReferences(Kind kind) {
+  return kind >= Kind::kAcquire && kind <= Kind::kRelease;
+}
+inline bool IsNews(Kind kind) {
+  return kind >= Kind::kPeerLost && kind <= Kind::kIdleReport;
+}
 
 // The windows of flow control are numbered. Requests use the one for their
 // nesting depth, from 0 to kMaxDepth, and replies the last.

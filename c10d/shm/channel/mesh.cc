@@ -1,13 +1,37 @@
 #include "tandem/c10d/shm/channel/mesh.h"
 
+#include <memory>
 #include <utility>
 
-#include "tandem/c10d/net/peer_sockets.h"
+#include "tandem/c10d/net/connection/connector.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d::shm {
 namespace {
+
+// Returns a local socket to every other rank, indexed by rank. The connector
+// exists only meanwhile. Its thread accepts callers while this rank makes its
+// own calls, so the listener's backlog may be smaller than the group.
+absl::StatusOr<std::vector<Fd>> ConnectPeersLocally(BackendContext& context) {
+  std::vector<Fd> sockets(context.size());
+  TANDEM_ASSIGN_OR_RETURN(
+      const std::unique_ptr<net::Connector> connector,
+      net::Connector::Create(context, {.uses_local_sockets = true}));
+  connector->Serve(net::Channel::kControl,
+                   [&](int peer, absl::StatusOr<Fd> socket) {
+                     if (socket.ok()) sockets[peer] = *std::move(socket);
+                   });
+  std::vector<int> peers;
+  for (int peer = 0; peer < context.size(); ++peer) {
+    if (peer != context.rank()) peers.push_back(peer);
+  }
+  TANDEM_RETURN_IF_ERROR(
+      connector->ConnectAll(peers, net::Channel::kControl, context.deadline()));
+  // The handler must not run while `sockets` is being returned.
+  connector->Stop();
+  return sockets;
+}
 
 // Moves the value of `mapping` into `target`, or adds its error to `status`.
 template <typename T>

@@ -22,7 +22,7 @@ Rings::Rings(std::byte* memory, const Channel& channel)
       rings_(memory + RingsOffset(channel.ranks())),
       cached_read_cursors_(channel.ranks()) {}
 
-size_t Rings::Write(int peer, Bytes bytes) {
+size_t Rings::Write(int peer, Bytes bytes, Bytes /*next*/) {
   // A send that no one will read must not succeed. Stalling it lets the
   // backend's CheckPeers report the cause.
   if (channel_.HasFailed() || channel_.HasClosed(peer)) return 0;

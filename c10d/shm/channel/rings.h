@@ -51,7 +51,7 @@ class Rings final : public Links {
   // Copies a prefix of `bytes` to the ring buffer for `peer`, and returns its
   // length. Returns 0 if the buffer is full, the peer has closed or the group
   // has failed.
-  size_t Write(int peer, Bytes bytes) override;
+  size_t Write(int peer, Bytes bytes, Bytes next) override;
 
   // Fills a prefix of `bytes` from the ring buffer that `peer` writes, and
   // returns its length. Returns 0 if the buffer is empty.

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "absl/time/clock.h"
 #include "tandem/c10d/store/client/grace_period.h"
+#include "tandem/core/os/back_off.h"
 #include "tandem/core/os/host.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/status.h"
@@ -13,7 +13,8 @@ namespace tandem::c10d {
 absl::StatusOr<std::vector<std::string>> ResolveWithRetries(
     std::string_view host, Deadline deadline) {
   TANDEM_ASSIGN_OR_RETURN(const std::string name, NormalizeHost(host));
-  const Stopwatch waited;
+  // The pause grows, since all ranks of a job ask the same name server.
+  const BackOff back_off(absl::Milliseconds(20), absl::Seconds(1));
   absl::Status reason;
   do {
     auto addresses = Resolve(name, WithGracePeriod(deadline));
@@ -24,10 +25,7 @@ absl::StatusOr<std::vector<std::string>> ResolveWithRetries(
     if (reason.ok() || !absl::IsDeadlineExceeded(addresses.status())) {
       reason = addresses.status();
     }
-    // The pause grows, since all ranks of a job ask the same name server.
-    const absl::Duration pause = std::clamp(
-        waited.Elapsed() / 4, absl::Milliseconds(20), absl::Seconds(1));
-    absl::SleepFor(std::min(pause, deadline.Remaining()));
+    back_off.Sleep(deadline);
   } while (!deadline.Expired());
   return absl::DeadlineExceededError(reason.message());
 }

@@ -11,10 +11,10 @@
 #include <utility>
 #include <vector>
 
-#include "absl/time/clock.h"
 #include "tandem/c10d/store/client/connection_pool.h"
 #include "tandem/c10d/store/client/name_lookup.h"
 #include "tandem/c10d/store/wire/protocol.h"
+#include "tandem/core/os/back_off.h"
 #include "tandem/core/os/busy_poller.h"
 #include "tandem/core/os/host.h"
 #include "tandem/core/os/socket.h"
@@ -56,14 +56,6 @@ class SocketConnection final : public StoreConnection {
   BusyPoller busy_poller_{protocol::kBusyPollTime};
 };
 
-// Returns the pause before the next attempt to connect, given the time `waited`
-// so far. It is short at first, so that a server which starts late is found
-// within milliseconds, and grows so that a long wait costs little.
-absl::Duration RetryPause(absl::Duration waited) {
-  return std::clamp(waited / 100, absl::Microseconds(500),
-                    absl::Milliseconds(100));
-}
-
 // Returns a function that makes one attempt to connect to a numeric address.
 ConnectionPool::Connect Connector(const std::string& address, int port) {
   return [address, port](Deadline deadline)
@@ -86,7 +78,10 @@ struct FoundServer {
 // descriptors is reached.
 absl::StatusOr<FoundServer> FindServer(std::string_view host, int port,
                                        const TcpStoreOptions& options) {
-  const Stopwatch waited;
+  // The pauses grow slowly, so that a server which starts late is found within
+  // milliseconds.
+  const BackOff back_off(absl::Microseconds(500), absl::Milliseconds(100),
+                         /*divisor=*/100);
   const absl::Duration timeout =
       options.connect_timeout.value_or(options.timeout);
   const Deadline deadline = Deadline::After(timeout);
@@ -126,8 +121,7 @@ absl::StatusOr<FoundServer> FindServer(std::string_view host, int port,
       }
     }
     if (!accepted) handshake_deadline = Deadline::Never();
-    absl::SleepFor(
-        std::min(RetryPause(waited.Elapsed()), deadline.Remaining()));
+    back_off.Sleep(deadline);
     // The name may move to another address, as when its host is replaced.
     if (!deadline.Expired()) {
       if (auto latest = Resolve(host, deadline); latest.ok()) {

@@ -8,7 +8,7 @@
 #include <cerrno>
 #include <filesystem>
 
-#include "absl/time/clock.h"
+#include "tandem/core/os/back_off.h"
 #include "tandem/core/os/limits.h"
 #include "tandem/core/os/memory.h"
 #include "tandem/core/status.h"
@@ -100,15 +100,15 @@ absl::StatusOr<std::unique_ptr<Journal>> Journal::Open(const std::string& path,
 
 absl::Status Journal::RetryUntilLocked(
     Deadline deadline, absl::FunctionRef<absl::StatusOr<bool>()> attempt) {
-  const Stopwatch waited;
+  const BackOff back_off(absl::Microseconds(20), absl::Milliseconds(20),
+                         /*divisor=*/8);
   while (true) {
     TANDEM_ASSIGN_OR_RETURN(const bool locked, attempt());
     if (locked) return absl::OkStatus();
     if (deadline.Expired()) {
       return DeadlineExceeded("another process keeps the file locked");
     }
-    absl::SleepFor(std::clamp(waited.Elapsed() / 8, absl::Microseconds(20),
-                              absl::Milliseconds(20)));
+    back_off.Sleep(deadline);
   }
 }
 

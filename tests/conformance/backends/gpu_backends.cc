@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "absl/time/clock.h"
 #include "tandem/c10d/c10d.h"
 #include "tandem/c10d/nccl/nccl.h"
 #include "tandem/core/cuda/cuda.h"
@@ -46,6 +47,25 @@ std::vector<BackendUnderTest> BackendsUnderTest() {
       {"Nccl", NcclOnOneGpu, FirstGpu, NcclLacks, /*has_one_order=*/true,
        /*may_drop_nan=*/true, NcclRanks(1).environment,
        /*needs_the_store=*/false, /*divides_before_summing=*/true}};
+}
+
+absl::StatusOr<c10d::ProcessGroup> JoinAndConnect(const Rank& rank,
+                                                  absl::Duration timeout) {
+  TANDEM_ASSIGN_OR_RETURN(c10d::ProcessGroup group,
+                          rank.Join({.timeout = timeout,
+                                     .backend = NcclOnOneGpu(rank),
+                                     .creation_timeout = kPatience}));
+  TANDEM_RETURN_IF_ERROR(group.Barrier().Wait());
+  return group;
+}
+
+bool PollUntil(absl::FunctionRef<bool()> condition) {
+  const Deadline deadline = Deadline::After(kPatience);
+  while (!condition()) {
+    if (deadline.Expired()) return false;
+    absl::SleepFor(absl::Milliseconds(1));
+  }
+  return true;
 }
 
 }  // namespace tandem::test

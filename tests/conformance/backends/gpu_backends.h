@@ -4,6 +4,9 @@
 #ifndef TANDEM_TESTS_CONFORMANCE_BACKENDS_GPU_BACKENDS_H_
 #define TANDEM_TESTS_CONFORMANCE_BACKENDS_GPU_BACKENDS_H_
 
+#include <dlfcn.h>
+
+#include "absl/functional/function_ref.h"
 #include "tandem/tests/conformance/conformance.h"
 
 namespace tandem::test {
@@ -22,6 +25,21 @@ c10d::BackendFactory NcclOnOneGpu(const Rank& rank);
 // Returns options for `ranks` processes whose environment keeps NCCL on the
 // loopback interface, and has it order its launches, as the launcher's does.
 RanksOptions NcclRanks(int ranks);
+
+// Joins an NCCL group whose barriers are connected.
+absl::StatusOr<c10d::ProcessGroup> JoinAndConnect(
+    const Rank& rank, absl::Duration timeout = kPatience);
+
+// Polls `condition` until it holds, and returns true. Returns false after
+// kPatience.
+bool PollUntil(absl::FunctionRef<bool()> condition);
+
+// Calls a function that only the NCCL double has.
+template <typename Result>
+Result CallNcclDouble(const char* name) {
+  return reinterpret_cast<Result (*)()>(
+      dlsym(dlopen("libnccl.so.2", RTLD_NOW), name))();
+}
 
 }  // namespace tandem::test
 

@@ -1,5 +1,5 @@
 // Defines BackendsUnderTest (see conformance.h) as the backends that need no
-// GPU: shm, Gloo and hybrid on CPU tensors, and shm and Gloo on host streams.
+// GPU: each of them on CPU tensors, and shm and tcp on host streams.
 
 #include "tandem/c10d/c10d.h"
 #include "tandem/tests/conformance/conformance.h"
@@ -18,12 +18,16 @@ c10d::BackendFactory HybridOnPairs(const Rank& /*rank*/) {
 
 std::vector<BackendUnderTest> BackendsUnderTest() {
   const auto shm = [](const Rank&) { return c10d::ShmBackend(); };
-  const auto gloo = [](const Rank&) { return c10d::GlooBackend(); };
+  const auto tcp = [](const Rank&) { return c10d::TcpBackend(); };
   return {{"Shm", shm},
-          {"Gloo", gloo},
+          {"Tcp", tcp},
           {"Hybrid", HybridOnPairs},
+          {.name = "Ucx",
+           .factory = [](const Rank&) { return c10d::UcxBackend(); },
+           .environment = {{"UCX_TLS", "tcp"}}},
+          {"Gloo", [](const Rank&) { return c10d::GlooBackend(); }},
           {"ShmOnHostStreams", shm, Device::HostStreams},
-          {"GlooOnHostStreams", gloo, Device::HostStreams}};
+          {"TcpOnHostStreams", tcp, Device::HostStreams}};
 }
 
 }  // namespace tandem::test

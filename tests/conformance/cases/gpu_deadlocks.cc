@@ -3,11 +3,14 @@
 // and NCCL waits for its peers when it connects and when it is torn down. None
 // of that may hang a group, or hide the cause of its failure.
 
+#include <algorithm>
 #include <atomic>
 #include <random>
+#include <ranges>
 #include <semaphore>
 #include <thread>
 
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "tandem/c10d/c10d.h"
 #include "tandem/tests/conformance/backends/gpu_backends.h"
@@ -133,24 +136,6 @@ TEST_P(BackendTest, FreesFirstLaunchesAndCollectivesMixWithoutAHang) {
       << "with the seed " << seed;
 }
 
-// Joins an NCCL group whose barriers are connected.
-absl::StatusOr<ProcessGroup> JoinAndConnect(
-    const Rank& rank, absl::Duration timeout = kPatience) {
-  TANDEM_ASSIGN_OR_RETURN(ProcessGroup group,
-                          rank.Join({.timeout = timeout,
-                                     .backend = NcclOnOneGpu(rank),
-                                     .creation_timeout = kPatience}));
-  TANDEM_RETURN_IF_ERROR(group.Barrier().Wait());
-  return group;
-}
-
-// Calls a function that only the NCCL double has.
-template <typename Result>
-Result CallNcclDouble(const char* name) {
-  return reinterpret_cast<Result (*)()>(
-      dlsym(dlopen("libnccl.so.2", RTLD_NOW), name))();
-}
-
 enum class Ending { kPeerDies, kPeerCloses, kNetworkFails, kTimeout, kAbort };
 
 // Rank 0 launches a barrier that rank 1 never issues, and then frees memory,
@@ -234,47 +219,78 @@ TEST(NcclTest, TheTimeoutIsForEachOperationWhileTheDriverIsBlocked) {
   EXPECT_THAT(RunRanks(NcclRanks(2), FreeBehindSlowBarriers), Each(IsOk()));
 }
 
-// Rank 0 aborts with a barrier's kernel running. Rank 1's kernel starts only
-// then, and finishes before its group can look at the peers, since a free
-// blocks that. Returns the barrier's status.
+// Rank 0 aborts with a barrier's kernel running. The last rank's kernel starts
+// only once the news has reached it, and finishes before its group can look at
+// the peers, since a free blocks that. Returns the barrier's status.
 absl::Status FinishAgainstAnAbortedKernel(const Rank& rank) {
-  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, JoinAndConnect(rank));
+  const c10d::Backend* backend = nullptr;
+  const auto factory = [&](c10d::BackendContext& context) {
+    auto created = NcclOnOneGpu(rank)(context);
+    if (created.ok()) backend = created->get();
+    return created;
+  };
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group,
+                          rank.Join({.backend = factory}));
+  TANDEM_RETURN_IF_ERROR(group.Barrier().Wait());
+  const bool is_last = rank.index() == rank.size() - 1;
   const Stream stream = FirstGpu().default_stream();
   const DriverMemory memory;
   Promise<> stall;
-  if (rank.index() == 1) stall.future().WaitOn(stream);
+  if (is_last) stall.future().WaitOn(stream);
   const Future<> barrier = group.Barrier(stream);
   barrier.WaitOn(stream);
+  rank.Open(absl::StrCat("launched ", rank.index()));
   if (rank.index() == 0) {
+    for (int peer = 1; peer < rank.size(); ++peer) {
+      TANDEM_RETURN_IF_ERROR(rank.Await(absl::StrCat("launched ", peer)));
+    }
     TANDEM_RETURN_IF_ERROR(rank.Await("blocked"));
     group.Abort("the user said so");
-    rank.Open("aborted");
-    return barrier.Wait();
+  }
+  if (!is_last) {
+    absl::Status status = barrier.Wait();
+    group.Close().IgnoreError();
+    return status;
   }
   const std::jthread other([&] {
-    absl::SleepFor(2 * kMoment);  // Lets the free block the group's own thread.
+    EXPECT_TRUE(PollUntil([] {
+      return !IsOnTheDouble() || CallDouble<bool>("TandemDoubleDriverIsLocked");
+    }));
+    // Lets the group's own thread run into the free. If it is late, it sees the
+    // failure in the ordinary way, and the outcome is the same.
+    absl::SleepFor(2 * kMoment);
     rank.Open("blocked");
-    EXPECT_OK(rank.Await("aborted"));
-    absl::SleepFor(kMoment);  // Lets the news of the abort arrive.
+    // A neighbour's close follows the failure on the same link.
+    EXPECT_TRUE(PollUntil([&] {
+      return std::ranges::any_of(
+          std::views::iota(0, rank.index()),
+          [&](int peer) { return backend->HasLeft(peer); });
+    }));
     stall.Set();
   });
   memory.Free();
   return barrier.Wait();
 }
 
+// Of nine ranks, the last is no neighbour of rank 0.
 TEST(NcclTest, AnOperationThatAPeerHasAbortedNeverSucceeds) {
-  EXPECT_THAT(RunRanks(NcclRanks(2), FinishAgainstAnAbortedKernel),
-              Each(FailsWith(StatusCode::kCancelled, "the user said so")));
+  for (const int ranks : {2, 9}) {
+    EXPECT_THAT(RunRanks(NcclRanks(ranks), FinishAgainstAnAbortedKernel),
+                Each(FailsWith(StatusCode::kCancelled, "the user said so")));
+  }
 }
 
-// Rank 1 breaks NCCL's connections but not Tandem's, and with `dies` ends a
-// moment later. Rank 0 returns the status of a barrier.
+// Rank 1 breaks NCCL's connections but not Tandem's, and with `dies` ends once
+// rank 0 has had NCCL's error. Rank 0 returns the status of a barrier.
 absl::Status LoseNcclsConnections(const Rank& rank, bool dies) {
   TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, JoinAndConnect(rank));
   if (rank.index() == 0) {
     const Future<> barrier = group.Barrier();
     barrier.WaitOn(FirstGpu().default_stream());
     rank.Open("launched");
+    EXPECT_TRUE(PollUntil(
+        [] { return CallNcclDouble<bool>("TandemDoubleHasReportedError"); }));
+    rank.Open("noticed");
     absl::Status status = barrier.Wait();
     rank.Open("failed");
     return status;
@@ -282,7 +298,7 @@ absl::Status LoseNcclsConnections(const Rank& rank, bool dies) {
   TANDEM_RETURN_IF_ERROR(rank.Await("launched"));
   CallNcclDouble<void>("TandemDoubleCutConnections");
   if (!dies) return rank.Await("failed");
-  absl::SleepFor(absl::Milliseconds(100));  // Two of rank 0's polls.
+  TANDEM_RETURN_IF_ERROR(rank.Await("noticed"));
   _exit(0);
 }
 

@@ -46,7 +46,7 @@ absl::StatusOr<int> ExitBeforeThePeersFinish(const Rank& rank,
 }
 
 TEST(EndingTest, ARankThatIsDoneMayExitWithoutClosing) {
-  for (const char* backend : {"shm", "gloo", "hybrid"}) {
+  for (const char* backend : {"shm", "tcp", "hybrid", "ucx", "gloo"}) {
     RanksOptions options(3);
     options.environment["TANDEM_BACKEND"] = backend;
     Ranks ranks(options, ExitBeforeThePeersFinish, false);

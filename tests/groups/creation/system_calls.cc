@@ -7,6 +7,7 @@
 #include <sys/syscall.h>
 #include <sys/un.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -22,6 +23,7 @@ using StepHook = std::function<void(std::string_view)>;
 // Never freed, since the library's threads may outlive main.
 std::atomic<const StepHook*> step_hook = nullptr;
 std::atomic<int> cloned_machine = 0;
+std::atomic<int> local_backlog = SOMAXCONN;
 
 void BeforeStep(std::string_view sent = {}) {
   thread_local bool is_in_hook = false;
@@ -56,6 +58,8 @@ void SetStepHook(StepHook hook) {
 
 void MoveToClonedMachine(int number) { cloned_machine.store(number); }
 
+void LimitLocalBacklog(int callers) { local_backlog.store(callers); }
+
 bool ForbidPidfdOpen(int error_number) {
   std::array<sock_filter, 4> filter = {{
       BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
@@ -75,6 +79,7 @@ extern "C" {
 decltype(accept4) __real_accept4;
 decltype(bind) __real_bind;
 decltype(connect) __real_connect;
+decltype(listen) __real_listen;
 decltype(recvmsg) __real_recvmsg;
 decltype(send) __real_send;
 decltype(sendmsg) __real_sendmsg;
@@ -91,6 +96,15 @@ int __wrap_bind(int fd, const sockaddr* address, socklen_t length) {
 int __wrap_connect(int fd, const sockaddr* address, socklen_t length) {
   BeforeStep();
   return OnThisMachine(__real_connect, fd, address, length);
+}
+
+int __wrap_listen(int fd, int backlog) {
+  int family = 0;
+  socklen_t length = sizeof(family);
+  getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &family, &length);
+  return __real_listen(fd, family == AF_UNIX
+                               ? std::min(backlog, local_backlog.load())
+                               : backlog);
 }
 
 ssize_t __wrap_recvmsg(int fd, msghdr* message, int flags) {

@@ -21,6 +21,10 @@ void SetStepHook(std::function<void(std::string_view sent)> hook);
 // a local socket is reachable only within its machine.
 void MoveToClonedMachine(int number);
 
+// Caps the backlog of each local socket that this process listens on from now
+// on, as net.core.somaxconn would.
+void LimitLocalBacklog(int callers);
+
 // Makes pidfd_open fail with `error_number` in the calling thread, and in the
 // threads and processes that it starts. Returns false if seccomp is missing.
 bool ForbidPidfdOpen(int error_number);

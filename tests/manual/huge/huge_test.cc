@@ -73,7 +73,7 @@ absl::StatusOr<std::vector<int>> MoveHugeTensors(const Rank& rank) {
 }
 
 TEST(HugeTest, MoreThanTwoToThe31Elements) {
-  for (const char* backend : {"shm", "gloo"}) {
+  for (const char* backend : {"shm", "tcp", "gloo"}) {
     RanksOptions options(2);
     options.environment["TANDEM_BACKEND"] = backend;
     EXPECT_THAT(RunRanks(options, MoveHugeTensors),

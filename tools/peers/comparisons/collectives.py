@@ -16,7 +16,7 @@ from measuring.collective_timing import (
     time_candidates,
 )
 from measuring.context import RunContext
-from measuring.results import GoalResult, format_number, print_table
+from measuring.results import GoalResult, format_bytes, format_number, print_table
 from mpi.libraries import MPICH, OPEN_MPI
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -37,6 +37,7 @@ def tandem_candidate(operation: Operation, product: str = "Tandem", *flags: str)
         *(f"--collective={operation.name}", f"--sizes={operation.size}"),
         *(f"--ranks={operation.ranks}", f"--report={operation.report}"),
         *(f"--probe={operation.probe}", *flags),
+        *([f"--samples={operation.samples}"] if operation.samples else []),
     ]
     return Candidate(product, "", command)
 
@@ -82,7 +83,8 @@ def draw_chart(by_size: dict[int, list[PlacementResult]]) -> str:
         }
         for name in ("Tandem", GROUP_MEMORY, *(mpi.name for mpi in MPIS), LIMIT)
     }
-    return chart.draw(f"Allreduce of float32 on 2 ranks ({placement})", lines)
+    title = f"Allreduce of float32 on 2 ranks ({placement}): microseconds by size; lower is better"
+    return chart.draw(title, lines, format_bytes)
 
 
 def print_mpi_table(

@@ -81,6 +81,7 @@ def compare(context: RunContext) -> list[GoalResult]:
         ("PyTorch", programs.pytorch_command("create_group_rank.py"), {}),
         (PYTORCH_NO_WAIT, [*programs.pytorch_command("create_group_rank.py"), "--no-wait"], {}),
         ("Tandem", ours, {}),
+        ("Tandem on tcp", ours, {"TANDEM_BACKEND": "tcp"}),
         ("Tandem on gloo", ours, {"TANDEM_BACKEND": "gloo"}),
     ]
     times: dict[tuple[str, int], list[float]] = defaultdict(list)
@@ -105,5 +106,5 @@ def compare(context: RunContext) -> list[GoalResult]:
             theirs / max(medians[name, 0], medians[name, 1]),
             1,
         )
-        for name in ("Tandem", "Tandem on gloo")
+        for name in ("Tandem", "Tandem on tcp", "Tandem on gloo")
     ]

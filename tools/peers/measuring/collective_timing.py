@@ -44,6 +44,7 @@ class Operation:
     scratch: Path
     ranks: int = 2
     probes: bool = True  # Whether the cores' placement is measured.
+    samples: int = 0  # How many samples a run takes. With 0 the timing loop chooses.
 
     @property
     def report(self) -> Path:

@@ -20,6 +20,7 @@ class RunContext:
     rounds: int  # How many times each candidate is measured.
     scratch: Path  # A temporary folder for reports and compiled peers.
     chart: Path | None  # Where to write the chart of allreduce's latency, if anywhere.
+    scale_chart: Path | None  # Where to write the chart of cost by ranks, if anywhere.
 
     def benchmark(
         self, program: Path, case: str, environment: Mapping[str, str] | None = None, *flags: str

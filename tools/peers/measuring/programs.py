@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,9 @@ RUN_TIMEOUT_SECONDS = 600
 # libtorch asks a name server about each address that it connects to. This environment turns that
 # off, so that the name server's delay does not count against libtorch.
 NO_NAME_SERVER = {"RES_OPTIONS": "attempts:0"}
+
+# The flags with which Bazel prints only warnings and errors.
+QUIET_BUILD = ["--show_result=0", "--noshow_progress", "--ui_event_filters=-info"]
 
 Command = Sequence[str | Path]
 
@@ -81,8 +85,7 @@ def on_two_cores(command: Command) -> Command:
 def build(label: str) -> Path:
     """Builds the Bazel target `label`, and returns the path of its program."""
     bazel = ROOT / "tools/bazel"
-    flags = ["--show_result=0", "--noshow_progress", "--ui_event_filters=-info"]
-    run([bazel, "build", *flags, label], quiet=False)
+    run([bazel, "build", *QUIET_BUILD, label], quiet=False)
     return (ROOT / run([bazel, "cquery", "--output=files", label]).strip()).resolve()
 
 
@@ -117,6 +120,16 @@ def compile_with_libtorch(source: str, scratch: Path) -> Path:
         *(f"-Wl,-rpath,{prefix}/lib", "-Wl,--allow-shlib-undefined"),
     ]
     return compile_peer(f"libtorch/{source}", scratch / f"libtorch_{Path(source).stem}", flags)
+
+
+def figures_of_ranks(command: Command, ranks: int, backend: str, label: str) -> list[float]:
+    """Runs a job under //tools/launch, and returns what each rank prints after `label`."""
+    launch: Command = [build("//tools/launch"), f"--ranks={ranks}", "--"]
+    output = run([*launch, *command], {"TANDEM_BACKEND": backend})
+    figures = [float(figure) for figure in re.findall(rf"{label}: ([\d.]+)", output)]
+    if len(figures) != ranks:
+        raise CompareError(f"{command[0]}: not every rank printed its {label}:\n{output}")
+    return figures
 
 
 def loopback_microseconds(size: int) -> float:

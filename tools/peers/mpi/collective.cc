@@ -144,9 +144,9 @@ class MpiCollective final : public tandem::bench::CollectiveUnderTest {
 }  // namespace
 
 int main(int argc, char** argv) {
-  if (argc != 6) {
-    std::cerr
-        << "Usage: mpi_collective NAME in-place|separate BYTES REPORT PROBE\n";
+  if (argc != 6 && argc != 7) {
+    std::cerr << "Usage: mpi_collective NAME in-place|separate BYTES REPORT "
+                 "PROBE [SAMPLES]\n";
     return 1;
   }
   MPI_Init(&argc, &argv);
@@ -156,7 +156,8 @@ int main(int argc, char** argv) {
                            static_cast<int>(bytes / sizeof(float)),
                            std::string_view(argv[2]) == "in-place");
   tandem::bench::RoundTripProbe probe(argv[5], rank);
-  const auto samples = Measure(collective, rank, probe);
+  const auto samples =
+      Measure(collective, rank, probe, argc == 7 ? std::stoul(argv[6]) : 0);
   const bool ok =
       !samples.empty() &&
       (rank != 0 || tandem::bench::WriteReport(argv[4], {{bytes, samples}}));

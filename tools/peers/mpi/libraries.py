@@ -56,7 +56,7 @@ class Mpi:
                     *self.binding_flags[binding],
                     *("-n", str(operation.ranks), program),
                     *(operation.name, layout, str(operation.size)),
-                    *(operation.report, operation.probe),
+                    *(operation.report, operation.probe, str(operation.samples)),
                 ],
                 {**self.environment, **setting.variables},
             )

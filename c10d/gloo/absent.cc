@@ -1,0 +1,17 @@
+// Implements gloo.h in a build that has no Gloo.
+
+#include "tandem/c10d/gloo/gloo.h"
+
+namespace tandem::c10d {
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the header fixes it.
+BackendFactory GlooBackend(NetworkOptions /*options*/) {
+  return [](BackendContext& /*context*/) {
+    return absl::UnimplementedError(
+        "this program was built without Gloo: install libgloo-dev and build it "
+        "again, "
+        "or use the tcp backend");
+  };
+}
+
+}  // namespace tandem::c10d
