@@ -35,6 +35,7 @@ tandem_library(
         "group/subgroup.cc",
     ],
     hdrs = [
+        "collective.h",
         "peer_op.h",
         "process_group.h",
     ],

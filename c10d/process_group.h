@@ -18,6 +18,7 @@
 #include "absl/types/span.h"
 #include "tandem/allocator/stats.h"
 #include "tandem/c10d/backend.h"        // IWYU pragma: export
+#include "tandem/c10d/collective.h"     // IWYU pragma: export
 #include "tandem/c10d/flight_record.h"  // IWYU pragma: export
 #include "tandem/c10d/peer_op.h"        // IWYU pragma: export
 #include "tandem/core/future.h"
@@ -64,6 +65,11 @@ struct InitOptions {
   // one trace file in this folder, which is created if it is missing. The
   // default is TANDEM_FLIGHT_RECORD_DIR. With neither, nothing is written.
   std::string flight_record_folder;
+
+  // The host of the server behind `store`, if it has one. In a group that spans
+  // hosts, each rank then listens on the address from which it reaches that
+  // host, as it does with MASTER_ADDR: see NetworkOptions.
+  std::optional<std::string> store_host;
 };
 
 // Options for ProcessGroup::Subgroup and Split. A subgroup inherits the
@@ -236,6 +242,10 @@ class ProcessGroup {
   // finished its earlier collectives.
   Future<> Barrier(const MaybeStream& stream = {}) const;
 
+  // Issues any of the collectives above, in its general form.
+  Future<> Issue(const Collective& collective,
+                 const MaybeStream& stream = {}) const;
+
   // Send and Recv move one tensor between two ranks. A receive takes the oldest
   // message from its peer that has its tag, and both must have the same element
   // type and count. A tag must not be negative. A send might not finish until
@@ -287,6 +297,10 @@ class ProcessGroup {
   // Subgroup, Split or Regroup. It is empty for any other group.
   absl::Span<const int> parent_ranks() const;
 
+  // Replaces InitOptions::timeout on this rank, for the operations whose turn
+  // has not come yet. Subgroups do not inherit the change.
+  absl::Status SetTimeout(absl::Duration timeout) const;
+
   // Returns how many collectives this rank has issued, which is also the next
   // one's sequence number.
   uint64_t num_collectives() const;
@@ -304,6 +318,10 @@ class ProcessGroup {
   // if it had one. In the process that hosts the store, closing the last group
   // also waits for the other ranks to close theirs.
   absl::Status Close() const;
+
+  // Works like Close, but aborts the group if work is still pending after
+  // `grace_period`. It suits a process that must exit whatever its peers do.
+  absl::Status CloseOrAbort(absl::Duration grace_period) const;
 
  private:
   class State;

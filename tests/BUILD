@@ -7,6 +7,7 @@ tandem_test(
         "groups/backend_test.cc",
         "groups/collectives_test.cc",
         "groups/failure_test.cc",
+        "groups/general_form_test.cc",
         "groups/groups_test.cc",
         "groups/harness_test.cc",
         "groups/regroup_test.cc",

@@ -41,13 +41,9 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::Form(
     Rendezvous::Options rendezvous_options, const Settings& settings,
     const std::function<void(ProcessGroup)>& publish) {
   if (!settings.backend) return InvalidArgument("the options name no backend");
-  const absl::Duration shortest = std::min(
-      rendezvous_options.timeout,
-      rendezvous_options.creation_timeout.value_or(rendezvous_options.timeout));
-  if (shortest <= absl::ZeroDuration()) {
-    return InvalidArgument("the timeout must be positive, not %s",
-                           absl::FormatDuration(shortest));
-  }
+  TANDEM_RETURN_IF_ERROR(CheckTimeout(std::min(
+      rendezvous_options.timeout, rendezvous_options.creation_timeout.value_or(
+                                      rendezvous_options.timeout))));
   TANDEM_ASSIGN_OR_RETURN(const std::shared_ptr<Rendezvous> rendezvous,
                           Rendezvous::Join(std::move(rendezvous_options)));
   const auto state = Create(rendezvous, settings);

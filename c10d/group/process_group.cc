@@ -37,7 +37,8 @@ absl::StatusOr<ProcessGroup> ProcessGroup::Create(const InitOptions& options) {
                            : options.flight_record_folder};
   absl::StatusOr<ProcessGroup> group =
       placement.ok() ? State::Form({*placement, options.timeout, options.store,
-                                    options.name, options.creation_timeout},
+                                    options.name, options.creation_timeout,
+                                    options.store_host},
                                    settings, options.publish)
                      : placement.status();
   TANDEM_RETURN_IF_ERROR(
@@ -213,6 +214,49 @@ Future<> ProcessGroup::Barrier(const MaybeStream& stream) const {
       {.kind = OpKind::kBarrier, .stream = StreamOrNull(stream)});
 }
 
+Future<> ProcessGroup::Issue(const Collective& collective,
+                             const MaybeStream& stream) const {
+  const OpKind kind = collective.kind;
+  if (!IsCollective(kind)) {
+    return Future<>(InvalidArgument("Issue: the kind %d is not a collective",
+                                    static_cast<int>(kind)));
+  }
+  const bool is_rooted = kind == OpKind::kBroadcast ||
+                         kind == OpKind::kReduce || kind == OpKind::kGather ||
+                         kind == OpKind::kScatter;
+  Request request = {.kind = kind,
+                     .root = is_rooted ? collective.root : 0,
+                     .op = Reduces(kind) ? collective.op : ReduceOp::kSum,
+                     .stream = StreamOrNull(stream),
+                     .timeout = collective.timeout};
+  if (kind == OpKind::kBarrier || kind == OpKind::kRefused) {
+    return state_->Issue(request);
+  }
+
+  // Leave out the list that this rank does not use, as the named methods do.
+  const bool is_root = rank() == collective.root;
+  const bool only_root_reads =
+      kind == OpKind::kBroadcast || kind == OpKind::kScatter;
+  const bool only_root_writes =
+      kind == OpKind::kReduce || kind == OpKind::kGather;
+  if (is_root || !only_root_reads) {
+    request.input =
+        kind <= OpKind::kReduce ? collective.output : collective.input;
+  }
+  if (is_root ? kind != OpKind::kBroadcast : !only_root_writes) {
+    request.output = collective.output;
+  }
+
+  const bool gathers = kind == OpKind::kAllGather || kind == OpKind::kGather;
+  const Counts& counts =
+      gathers ? collective.output_counts : collective.input_counts;
+  if (!counts.empty() || !collective.output_counts.empty()) {
+    request.counts = &counts;
+    request.output_counts = &collective.output_counts;
+  }
+  return state_->Issue(request);
+}
+
 Future<> ProcessGroup::Send(const Tensor& tensor, int to, int tag,
                             const MaybeStream& stream) const {
   const TransferRequest send = {&tensor, /*sends=*/true, to, tag};
@@ -263,6 +307,13 @@ absl::Span<const int> ProcessGroup::parent_ranks() const {
   return state_->settings().parent_ranks;
 }
 
+absl::Status ProcessGroup::SetTimeout(absl::Duration timeout) const {
+  TANDEM_RETURN_IF_ERROR(state_->CheckNotInherited());
+  TANDEM_RETURN_IF_ERROR(CheckTimeout(timeout));
+  state_->scheduler().SetTimeout(timeout);
+  return absl::OkStatus();
+}
+
 uint64_t ProcessGroup::num_collectives() const {
   return state_->scheduler().num_collectives();
 }
@@ -283,5 +334,13 @@ void ProcessGroup::Abort(std::string_view reason) const {
 }
 
 absl::Status ProcessGroup::Close() const { return state_->Close(); }
+
+absl::Status ProcessGroup::CloseOrAbort(absl::Duration grace_period) const {
+  TANDEM_RETURN_IF_ERROR(state_->CheckNotInherited());
+  if (!state_->scheduler().Drain(Deadline::After(grace_period))) {
+    Abort("it closed the group with work still pending");
+  }
+  return Close();
+}
 
 }  // namespace tandem::c10d

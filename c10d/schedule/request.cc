@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
@@ -23,6 +24,29 @@ uint64_t Digest(uint64_t from, uint64_t to, uint64_t count) {
   }
   return digest;
 }
+
+// The input or the output of a collective: a list of tensors of one type, taken
+// end to end.
+class Elements {
+ public:
+  explicit Elements(absl::Span<const Tensor> tensors) : tensors_(tensors) {
+    for (const Tensor& tensor : tensors) count_ += tensor.numel();
+  }
+
+  int64_t count() const { return count_; }
+
+  // Returns text such as "float32[2, 3]" or "4 tensors of 24 elements in all".
+  std::string Describe() const {
+    return tensors_.size() == 1
+               ? tensors_[0].Describe()
+               : absl::StrFormat("%d tensors of %d elements in all",
+                                 tensors_.size(), count_);
+  }
+
+ private:
+  absl::Span<const Tensor> tensors_;
+  int64_t count_ = 0;
+};
 
 // Checks that a collective's tensors have one element type, for which the
 // reduction is defined, and that its outputs are writable. Marks the outputs as
@@ -88,25 +112,24 @@ absl::StatusOr<std::vector<size_t>> PartEnds(DType dtype,
 // Returns PartEnds for the parts of `whole`, and fails unless they cover it
 // exactly. `role` is "input" or "output", for the error message.
 absl::StatusOr<std::vector<size_t>> PartEnds(const char* role,
-                                             const Tensor& whole,
+                                             const Elements& whole, DType dtype,
                                              absl::Span<const int64_t> counts) {
-  TANDEM_ASSIGN_OR_RETURN(std::vector<size_t> ends,
-                          PartEnds(whole.dtype(), counts));
-  if (ends.back() == whole.nbytes()) return ends;
-  return InvalidArgument("the counts add up to %d, and the %s is %s",
-                         ends.back() / SizeOf(whole.dtype()), role,
-                         whole.Describe());
+  TANDEM_ASSIGN_OR_RETURN(std::vector<size_t> ends, PartEnds(dtype, counts));
+  const auto total = static_cast<int64_t>(ends.back() / SizeOf(dtype));
+  if (total == whole.count()) return ends;
+  return InvalidArgument("the counts add up to %d, and the %s is %s", total,
+                         role, whole.Describe());
 }
 
 // CheckSizes for an all-to-all.
 absl::Status CheckAllToAllSizes(const Request& request, Operation& operation) {
-  const Tensor& input = request.input[0];
-  const Tensor& output = request.output[0];
+  const Elements input(request.input);
+  const Elements output(request.output);
   Signature& signature = operation.signature;
   if (request.counts == nullptr) {
-    signature.count = input.numel() / operation.ranks;
-    if (input.numel() == output.numel() &&
-        input.numel() % operation.ranks == 0) {
+    signature.count = input.count() / operation.ranks;
+    if (input.count() == output.count() &&
+        input.count() % operation.ranks == 0) {
       return absl::OkStatus();
     }
     return InvalidArgument(
@@ -115,10 +138,12 @@ absl::Status CheckAllToAllSizes(const Request& request, Operation& operation) {
   }
   TANDEM_RETURN_IF_ERROR(CheckCounts(*request.counts, operation.ranks));
   TANDEM_RETURN_IF_ERROR(CheckCounts(*request.output_counts, operation.ranks));
-  TANDEM_ASSIGN_OR_RETURN(operation.input_ends,
-                          PartEnds("input", input, *request.counts));
-  TANDEM_ASSIGN_OR_RETURN(operation.output_ends,
-                          PartEnds("output", output, *request.output_counts));
+  TANDEM_ASSIGN_OR_RETURN(
+      operation.input_ends,
+      PartEnds("input", input, signature.dtype(), *request.counts));
+  TANDEM_ASSIGN_OR_RETURN(
+      operation.output_ends,
+      PartEnds("output", output, signature.dtype(), *request.output_counts));
   signature.uneven = 1;
   // Each pair's digest is added by its sender and subtracted by its receiver,
   // so the ranks' totals add up to zero if they agree on all counts.
@@ -140,25 +165,27 @@ absl::Status CheckAllToAllSizes(const Request& request, Operation& operation) {
 // output; otherwise they are the other way round.
 absl::Status CheckGatherOrScatterSizes(const Request& request, bool gathers,
                                        Operation& operation) {
-  const Tensor& part = gathers ? request.input[0] : request.output[0];
-  const absl::Span<const Tensor> whole =
-      gathers ? request.output : request.input;
+  const Elements part(gathers ? request.input : request.output);
+  const Elements whole(gathers ? request.output : request.input);
+  const bool has_whole = request.root == operation.rank ||
+                         request.kind == OpKind::kAllGather ||
+                         request.kind == OpKind::kReduceScatter;
   const char* role = gathers ? "output" : "input";
   Signature& signature = operation.signature;
-  signature.count = part.numel();
+  signature.count = part.count();
   if (request.counts == nullptr) {
-    if (whole.empty() || (whole[0].numel() % operation.ranks == 0 &&
-                          whole[0].numel() / operation.ranks == part.numel())) {
+    if (!has_whole || (whole.count() % operation.ranks == 0 &&
+                       whole.count() / operation.ranks == part.count())) {
       return absl::OkStatus();
     }
     return InvalidArgument(
         "the %s is %s, and must have %d times the elements of %s", role,
-        whole[0].Describe(), operation.ranks, part.Describe());
+        whole.Describe(), operation.ranks, part.Describe());
   }
 
   const absl::Span<const int64_t> counts = *request.counts;
   TANDEM_RETURN_IF_ERROR(CheckCounts(counts, operation.ranks));
-  if (counts[operation.rank] != part.numel()) {
+  if (counts[operation.rank] != part.count()) {
     return InvalidArgument("the count for this rank is %d, and its %s is %s",
                            counts[operation.rank], gathers ? "input" : "output",
                            part.Describe());
@@ -166,9 +193,9 @@ absl::Status CheckGatherOrScatterSizes(const Request& request, bool gathers,
   // A rank without the whole needs the ends too, if it forwards others' parts.
   std::vector<size_t>& ends =
       gathers ? operation.output_ends : operation.input_ends;
-  TANDEM_ASSIGN_OR_RETURN(ends, whole.empty()
-                                    ? PartEnds(part.dtype(), counts)
-                                    : PartEnds(role, whole[0], counts));
+  TANDEM_ASSIGN_OR_RETURN(
+      ends, has_whole ? PartEnds(role, whole, signature.dtype(), counts)
+                      : PartEnds(signature.dtype(), counts));
   // Counts that are all equal give the same signature as no counts.
   if (std::ranges::adjacent_find(counts, std::not_equal_to()) != counts.end()) {
     signature.uneven = 1;
@@ -193,10 +220,9 @@ absl::Status CheckSizes(const Request& request, Operation& operation) {
     case OpKind::kAllToAll:
       return CheckAllToAllSizes(request, operation);
     default:
-      for (const Tensor& tensor :
-           request.input.empty() ? request.output : request.input) {
-        operation.signature.count += tensor.numel();
-      }
+      operation.signature.count =
+          Elements(request.input.empty() ? request.output : request.input)
+              .count();
       return absl::OkStatus();
   }
 }
@@ -447,6 +473,12 @@ bool TryPrepareFast(const Request& request, const Staging& staging,
 
 }  // namespace
 
+absl::Status CheckTimeout(absl::Duration timeout) {
+  if (timeout > absl::ZeroDuration()) return absl::OkStatus();
+  return InvalidArgument("the timeout must be positive, not %s",
+                         absl::FormatDuration(timeout));
+}
+
 absl::Status Prepare(const Request& request, Staging& staging,
                      PreparedCall& call) {
   Operation& operation = call.operation;
@@ -454,6 +486,8 @@ absl::Status Prepare(const Request& request, Staging& staging,
   operation.output_ends.clear();
   operation.transfers.clear();
   call.sender = request.sender;
+  call.timeout = request.timeout;
+  if (request.timeout) TANDEM_RETURN_IF_ERROR(CheckTimeout(*request.timeout));
   return TryPrepareFast(request, staging, call)
              ? absl::OkStatus()
              : PrepareFully(request, staging, call);

@@ -5,8 +5,10 @@
 #define TANDEM_C10D_SCHEDULE_REQUEST_H_
 
 #include <cstdint>
+#include <optional>
 
 #include "absl/status/status.h"
+#include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "tandem/c10d/operation.h"
 #include "tandem/c10d/schedule/staging.h"
@@ -45,6 +47,7 @@ struct Request {
   absl::Span<const TransferRequest> transfers;
   int* sender = nullptr;           // Where RecvFromAny reports the sender.
   const Stream* stream = nullptr;  // Null if the caller gave none.
+  std::optional<absl::Duration> timeout;  // See Collective::timeout.
 };
 
 // A call that has been validated, with all that it needs to run when its turn
@@ -57,8 +60,12 @@ struct PreparedCall {
   // for the event that each later stage waits for.
   Event ready;
 
-  int* sender = nullptr;  // Request::sender, which may be null.
+  int* sender = nullptr;                  // Request::sender, which may be null.
+  std::optional<absl::Duration> timeout;  // Request::timeout.
 };
+
+// Returns InvalidArgument unless `timeout` is positive.
+absl::Status CheckTimeout(absl::Duration timeout);
 
 // Validates `request` and overwrites `call` with it. `call` must hold no
 // buffers, and the `rank` and `ranks` of its operation must be set. After an

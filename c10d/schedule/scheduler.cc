@@ -194,7 +194,12 @@ FlightRecord Scheduler::ReadFlightRecord() const {
   return record;
 }
 
-void Scheduler::Drain() {
+void Scheduler::SetTimeout(absl::Duration timeout) {
+  const PriorityLock lock(*this);
+  timeout_ = timeout;
+}
+
+bool Scheduler::Drain(Deadline deadline) {
   {
     const MutexLock lock(mutex_);
     AdoptPeerFailure();
@@ -203,7 +208,8 @@ void Scheduler::Drain() {
   // If the caller is a callback, pending work may depend on one queued behind
   // it.
   internal::RunQueuedUserCode();
-  DriveAsWaiter(Deadline::Never(), [this] { return !HasPending(); });
+  DriveAsWaiter(deadline, [this] { return !HasPending(); });
+  return !HasPending();
 }
 
 absl::Status Scheduler::Close() {
@@ -387,14 +393,16 @@ bool Scheduler::CheckPeersAndDeadlines() {
   for (Queue& queue : queues_) {
     if (!queue.oldest) continue;
     if (!queue.deadline || was_suspended) {
-      queue.deadline = Deadline::After(options_.timeout);
+      queue.timeout = queue.oldest->timeout().value_or(timeout_);
+      queue.deadline = Deadline::After(queue.timeout);
     }
-    if (queue.deadline->Expired()) Fail(ExplainTimeout(*queue.oldest));
+    if (queue.deadline->Expired()) Fail(ExplainTimeout(queue));
   }
   return moved || !failure_.ok();
 }
 
-absl::Status Scheduler::ExplainTimeout(const Work& late) {
+absl::Status Scheduler::ExplainTimeout(const Queue& queue) {
+  const Work& late = *queue.oldest;
   // On a host backend, work that is not running waits for this rank's own
   // stream or copies, so no peer is to blame.
   const bool has_begun =
@@ -409,7 +417,7 @@ absl::Status Scheduler::ExplainTimeout(const Work& late) {
   return Annotate(
       stragglers,
       absl::StrFormat("rank %d gave up after %s", options_.self.rank,
-                      absl::FormatDuration(options_.timeout)));
+                      absl::FormatDuration(queue.timeout)));
 }
 
 void Scheduler::Drive(absl::Duration yield_time, Deadline deadline,

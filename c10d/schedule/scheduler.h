@@ -82,7 +82,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   struct Options {
     // This rank, for the flight record and for error messages.
     Member self;
-    // How long an operation may be pending once it is the oldest in its queue.
+    // How long an operation may be pending once it is the oldest in its queue,
+    // unless it has a timeout of its own.
     absl::Duration timeout;
     // Whether the ranks outnumber their cores, which makes spinning useless.
     bool oversubscribed;
@@ -132,11 +133,15 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // failure, the group fails first, so that the record shows it.
   FlightRecord flight_record();
 
-  // Refuses new work, and blocks until nothing is pending.
-  void Drain();
+  // Replaces Options::timeout, for the operations that have no deadline yet.
+  void SetTimeout(absl::Duration timeout);
+
+  // Refuses new work, and blocks until nothing is pending or `deadline` passes.
+  // Returns whether nothing is pending.
+  bool Drain(Deadline deadline = Deadline::Never());
 
   // Stops the helper thread and closes the backend. Returns the group's
-  // failure, if it had one. Must be called once, after Drain.
+  // failure, if it had one. Must be called once, after Drain has returned true.
   absl::Status Close();
 
   // Returns Cancelled if Abort has been called, and otherwise the result of
@@ -164,6 +169,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     // The deadline of the oldest Work. CheckPeersAndDeadlines sets it when it
     // first sees that Work, which keeps the clock off the fast path.
     std::optional<Deadline> deadline;
+    absl::Duration timeout;  // From which `deadline` was computed.
   };
 
   // Takes the lock, after any PriorityLock that is waiting for it, and calls
@@ -268,10 +274,10 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // Returns the records of the finished operations and of all pending work.
   FlightRecord ReadFlightRecord() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  // Returns the error with which to fail the group now that `late` has passed
-  // its deadline. It names the ranks that hold the operation up, unless a peer
-  // has reported a cause meanwhile.
-  absl::Status ExplainTimeout(const Work& late)
+  // Returns the error with which to fail the group now that the oldest Work of
+  // `queue` has passed its deadline. It names the ranks that hold the operation
+  // up, unless a peer has reported a cause meanwhile.
+  absl::Status ExplainTimeout(const Queue& queue)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Returns whether any work is pending. It does not need the lock.
@@ -321,6 +327,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // kSuspensionGap after the last CheckPeersAndDeadlines. If the next check
   // finds it expired, the process is taken to have been suspended.
   Deadline suspension_deadline_ ABSL_GUARDED_BY(mutex_) = Deadline::Never();
+
+  // Options::timeout, or what SetTimeout has replaced it with.
+  absl::Duration timeout_ ABSL_GUARDED_BY(mutex_) = options_.timeout;
 
   // The group's first error, or OK.
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);

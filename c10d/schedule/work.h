@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "absl/status/statusor.h"
@@ -63,6 +64,9 @@ class Work final : public internal::ValueState<void> {
   // Returns how many operations of any kind this rank submitted to the group
   // before this one.
   uint64_t number() const { return number_; }
+
+  // Returns the call's own timeout, if it has one.
+  std::optional<absl::Duration> timeout() const { return call_.timeout; }
 
   Stage stage() const { return stage_; }
   const Operation& operation() const { return call_.operation; }
