@@ -1,6 +1,17 @@
 load("@rules_cc//cc:defs.bzl", "cc_test")
 load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library", "tandem_test")
 
+_UMBRELLA_DEPS = [
+    ":launch",
+    ":process_group",
+    "//c10d/hybrid",
+    "//c10d/shm",
+    "//c10d/store",
+    "//c10d/tcp",
+    "//c10d/ucx:optional",
+    "@com_google_absl//absl/status:statusor",
+]
+
 # The umbrella target: the store, the front end, the launcher and every backend
 # that needs no GPU. It builds whether or not Gloo and UCX are installed.
 tandem_library(
@@ -12,17 +23,20 @@ tandem_library(
         "//core",
     ],
     visibility = ["//visibility:public"],
-    deps = [
-        ":launch",
-        ":process_group",
-        "//c10d/gloo:optional",
-        "//c10d/hybrid",
-        "//c10d/shm",
-        "//c10d/store",
-        "//c10d/tcp",
-        "//c10d/ucx:optional",
-        "@com_google_absl//absl/status:statusor",
+    deps = _UMBRELLA_DEPS + ["//c10d/gloo:optional"],
+)
+
+# The same, but never with Gloo. It is for libtandem.so, which must load beside libtorch's own Gloo.
+tandem_library(
+    name = "without_gloo",
+    srcs = ["group/default_backend.cc"],
+    hdrs = ["c10d.h"],
+    implementation_deps = [
+        ":launcher_environment_private",
+        "//core",
     ],
+    visibility = ["//capi:__pkg__"],
+    deps = _UMBRELLA_DEPS + ["//c10d/gloo:absent"],
 )
 
 # The front end: ProcessGroup, with no backend.

@@ -28,6 +28,7 @@ tandem_library(
     name = "absent",
     srcs = ["absent.cc"],
     hdrs = ["gloo.h"],
+    visibility = ["//c10d:__pkg__"],
     deps = ["//c10d:backend"],
 )
 

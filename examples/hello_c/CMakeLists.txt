@@ -1,0 +1,7 @@
+cmake_minimum_required(VERSION 3.16)
+project(hello C CXX)
+find_package(Tandem REQUIRED)
+add_executable(hello_c hello.c)
+target_link_libraries(hello_c Tandem::c)
+add_executable(hello ../hello/hello.cc)
+target_link_libraries(hello Tandem::c10d)
