@@ -84,6 +84,7 @@ tandem_library(
         "//core",
         "//core/os",
         "//core/os:back_off",
+        "//core/os:network",
         "@com_google_absl//absl/container:node_hash_map",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",

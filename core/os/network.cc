@@ -139,4 +139,9 @@ absl::StatusOr<std::string> AddressTowards(const std::string& address) {
   return LocalEndpoint(socket).address;
 }
 
+bool IsOnLoopback(const Fd& socket) {
+  const auto [address, port] = LocalEndpoint(socket);
+  return IsLoopback(address);
+}
+
 }  // namespace tandem

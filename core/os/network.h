@@ -38,6 +38,9 @@ absl::StatusOr<std::string> AddressOfInterface(std::string_view name);
 // `address`. Nothing is sent.
 absl::StatusOr<std::string> AddressTowards(const std::string& address);
 
+// Returns whether the TCP `socket` is bound to a loopback address.
+bool IsOnLoopback(const Fd& socket);
+
 // IsIpv6 and IsLoopback take a numeric address.
 inline bool IsIpv6(std::string_view address) {
   return address.find(':') != std::string_view::npos;

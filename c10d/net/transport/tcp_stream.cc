@@ -9,9 +9,11 @@
 
 #include <cerrno>
 #include <cstring>
+#include <string_view>
 #include <utility>
 
 #include "tandem/c10d/net/transport/byte_stream.h"
+#include "tandem/core/os/network.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/status.h"
 
@@ -28,6 +30,14 @@ class TcpStream final : public ByteStream {
   explicit TcpStream(Fd socket) : socket_(std::move(socket)) {
     setsockopt(socket_.get(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &kMaxUnsentBytes,
                sizeof(kMaxUnsentBytes));
+    // Loopback has no congestion to control, and a system default that paces
+    // its packets, as BBR does, slows it by a fifth. Every kernel offers Reno.
+    // On any other interface, the administrator's choice stands.
+    if (IsOnLoopback(socket_)) {
+      constexpr std::string_view kUnpaced = "reno";
+      setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, kUnpaced.data(),
+                 kUnpaced.size());
+    }
   }
 
   // Closing a socket that has unread bytes resets the connection, which loses

@@ -47,9 +47,9 @@ class Transport {
   virtual ~Transport() = default;
 
   // Returns the size of message into which large tensors are best cut. By
-  // default a few fit in a core's own cache. A transport that pays more for
+  // default two fit in a core's own cache. A transport that pays more for
   // each message should ask for larger ones.
-  virtual size_t preferred_message_bytes() const { return size_t{256} << 10; }
+  virtual size_t preferred_message_bytes() const { return size_t{512} << 10; }
 
   // Starts `message`, and connects to its peer if need be. Any error comes from
   // Poll or CheckLink.
