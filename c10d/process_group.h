@@ -320,7 +320,9 @@ class ProcessGroup {
   absl::Status Close() const;
 
   // Works like Close, but aborts the group if work is still pending after
-  // `grace_period`. It suits a process that must exit whatever its peers do.
+  // `grace_period`. If this process hosts the store, it waits for the other
+  // ranks at most a second longer. It suits a process that must exit whatever
+  // its peers do.
   absl::Status CloseOrAbort(absl::Duration grace_period) const;
 
  private:

@@ -265,8 +265,10 @@ int tandem_future_wait_for(tandem_future* future, tandem_milliseconds timeout);
 
 // Calls `callback` once the future is final, with its error or NULL. The error
 // is valid only during that call. If the future is final already, the call
-// happens before this function returns. Otherwise it happens on a thread of the
-// library, where the callback may block and may wait for other futures.
+// happens before this function returns, as it may if the future becomes final
+// meanwhile. Otherwise it happens on a thread of the library. There it may
+// block and wait for other futures, as up to 64 callbacks of a group can at
+// once.
 tandem_error* tandem_future_on_ready(
     tandem_future* future,
     void (*callback)(void* context, const tandem_error* error), void* context);
@@ -346,7 +348,8 @@ tandem_error* tandem_group_abort(tandem_group* group, const char* reason);
 
 // Refuses new operations, waits for those that are pending, and returns the
 // group's failure if it had one. If some are still pending after
-// `grace_period`, it aborts the group.
+// `grace_period`, it aborts the group. A process that hosts the store waits for
+// the other ranks to close too, but at most a second longer than that.
 tandem_error* tandem_group_close(tandem_group* group,
                                  tandem_milliseconds grace_period);
 
@@ -514,13 +517,20 @@ typedef struct tandem_transfer {
   int32_t sends;  // 1 for a send, 0 for a receive.
   int32_t peer;   // TANDEM_ANY_RANK only in a batch of one receive.
   int32_t tag;
+  int32_t reserved;  // Must be 0.
 } tandem_transfer;
 
-// Issues sends and receives as one operation. They progress together, so their
-// order cannot cause a deadlock. `stream` is as in tandem_collective.
-tandem_error* tandem_batch(tandem_group* group,
-                           const tandem_transfer* transfers, size_t count,
-                           const tandem_stream* stream, tandem_future** future);
+// Sends and receives that are issued as one operation. They progress together,
+// so their order cannot cause a deadlock.
+typedef struct tandem_batch {
+  size_t struct_size;
+  const tandem_transfer* transfers;
+  size_t num_transfers;
+  const tandem_stream* stream;  // As in tandem_collective.
+} tandem_batch;
+
+tandem_error* tandem_issue_batch(tandem_group* group, const tandem_batch* batch,
+                                 tandem_future** future);
 
 // NOLINTEND(modernize-use-using, readability-identifier-naming)
 

@@ -146,13 +146,15 @@ Future<> ProcessGroup::State::Refuse(OpKind kind, const absl::Status& error,
   return Future<>(Annotate(error, context));
 }
 
-absl::Status ProcessGroup::State::Close() {
+absl::Status ProcessGroup::State::Close(Deadline deadline) {
   TANDEM_RETURN_IF_ERROR(CheckNotInherited());
   scheduler_->Drain();
   std::call_once(close_once_, [&] {
     close_status_ = scheduler_->Close();
-    close_status_.Update(rendezvous_->Leave(
-        close_status_, [&] { return scheduler_->CheckPeers(); }));
+    close_status_.Update(rendezvous_->Leave(close_status_, [&] {
+      return deadline.Expired() ? DeadlineExceeded("the grace period is over")
+                                : scheduler_->CheckPeers();
+    }));
   });
   return close_status_;
 }

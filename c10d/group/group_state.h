@@ -74,8 +74,9 @@ class ProcessGroup::State {
   Future<> Issue(const Request& request);
 
   // Waits for pending work, closes the backend, and leaves the rendezvous.
-  // Every call returns the same status.
-  absl::Status Close();
+  // Every call returns the same status. The process that hosts the store stops
+  // waiting for the other ranks a second after `deadline`.
+  absl::Status Close(Deadline deadline = Deadline::Never());
 
  private:
   State(std::shared_ptr<Rendezvous> rendezvous, Settings settings,

@@ -337,10 +337,11 @@ absl::Status ProcessGroup::Close() const { return state_->Close(); }
 
 absl::Status ProcessGroup::CloseOrAbort(absl::Duration grace_period) const {
   TANDEM_RETURN_IF_ERROR(state_->CheckNotInherited());
-  if (!state_->scheduler().Drain(Deadline::After(grace_period))) {
+  const Deadline deadline = Deadline::After(grace_period);
+  if (!state_->scheduler().Drain(deadline)) {
     Abort("it closed the group with work still pending");
   }
-  return Close();
+  return state_->Close(deadline);
 }
 
 }  // namespace tandem::c10d

@@ -33,13 +33,19 @@ tandem_error* tandem_future_on_ready(
   return Guard([&]() -> absl::Status {
     TANDEM_RETURN_IF_ERROR(CheckNotNull({{future, "future"}}));
     if (callback == nullptr) return NullArgument("callback");
-    future->future.OnReady([callback, context](const absl::Status& status) {
+    const auto call = [callback, context](const absl::Status& status) {
       const std::unique_ptr<tandem_error, void (*)(tandem_error*)> error(
           ToError(status), tandem_error_free);
       callback(context, error.get());
-    });
-    // Inside another callback, that of a final future has only been queued. The
-    // caller may now wait for it by means that the library cannot see.
+    };
+    if (future->future.IsReady()) {
+      call(future->future.Wait());
+      return absl::OkStatus();
+    }
+    future->future.OnReady(call);
+    // If the future has just become final and this thread is inside another
+    // callback, the new one is queued behind that. The caller may now wait for
+    // it by means that the library cannot see.
     internal::RunQueuedUserCode();
     return absl::OkStatus();
   });

@@ -1,5 +1,5 @@
 // The functions of the C ABI that issue operations on a group. Those on arrays
-// only fill in the general form, which is tandem_issue or tandem_batch.
+// only fill in the general form, which is tandem_issue or tandem_issue_batch.
 
 #include <array>
 #include <cstdint>
@@ -126,9 +126,19 @@ absl::StatusOr<tandem_future> IssueTransfer(const c10d::ProcessGroup& group,
 }
 
 // Issues any number of sends and receives, as one operation.
-absl::StatusOr<tandem_future> IssueBatch(
-    const c10d::ProcessGroup& group,
-    absl::Span<const tandem_transfer> transfers, const tandem_stream* stream) {
+absl::StatusOr<tandem_future> IssueBatch(const c10d::ProcessGroup& group,
+                                         const tandem_batch* given) {
+  TANDEM_RETURN_IF_ERROR(CheckNotNull({{given, "batch"}}));
+  TANDEM_ASSIGN_OR_RETURN(const tandem_batch batch,
+                          ReadStruct(given, "tandem_batch"));
+  TANDEM_RETURN_IF_ERROR(
+      CheckNotNull({{batch.transfers, "transfers", batch.num_transfers > 0}}));
+  const absl::Span<const tandem_transfer> transfers(batch.transfers,
+                                                    batch.num_transfers);
+  const tandem_stream* const stream = batch.stream;
+  for (const tandem_transfer& transfer : transfers) {
+    if (transfer.reserved != 0) return InvalidArgument("`reserved` is not 0");
+  }
   if (transfers.size() == 1) return IssueTransfer(group, transfers[0], stream);
   std::vector<c10d::PeerOp> operations;
   operations.reserve(transfers.size());
@@ -226,17 +236,11 @@ tandem_error* tandem_issue(tandem_group* group,
       });
 }
 
-tandem_error* tandem_batch(tandem_group* group,
-                           const tandem_transfer* transfers, size_t count,
-                           const tandem_stream* stream,
-                           tandem_future** future) {
-  return RunOperation(
-      group, future,
-      [&](const c10d::ProcessGroup& ranks) -> absl::StatusOr<tandem_future> {
-        TANDEM_RETURN_IF_ERROR(
-            CheckNotNull({{transfers, "transfers", count > 0}}));
-        return IssueBatch(ranks, {transfers, count}, stream);
-      });
+tandem_error* tandem_issue_batch(tandem_group* group, const tandem_batch* batch,
+                                 tandem_future** future) {
+  return RunOperation(group, future, [&](const c10d::ProcessGroup& ranks) {
+    return IssueBatch(ranks, batch);
+  });
 }
 
 tandem_error* tandem_barrier(tandem_group* group, tandem_future** future) {
@@ -308,7 +312,8 @@ tandem_error* tandem_send(tandem_group* group, const void* data, int64_t count,
                           tandem_future** future) {
   const tandem_transfer send = {
       {const_cast<void*>(data), dtype, 1, &count}, /*sends=*/1, to, tag};
-  return tandem_batch(group, &send, 1, nullptr, future);
+  const tandem_batch batch = {sizeof batch, &send, 1};
+  return tandem_issue_batch(group, &batch, future);
 }
 
 tandem_error* tandem_recv(tandem_group* group, void* data, int64_t count,
@@ -316,7 +321,8 @@ tandem_error* tandem_recv(tandem_group* group, void* data, int64_t count,
                           tandem_future** future) {
   const tandem_transfer receive = {
       {data, dtype, 1, &count}, /*sends=*/0, from, tag};
-  return tandem_batch(group, &receive, 1, nullptr, future);
+  const tandem_batch batch = {sizeof batch, &receive, 1};
+  return tandem_issue_batch(group, &batch, future);
 }
 
 }  // extern "C"

@@ -15,8 +15,9 @@ fail() {
 }
 
 mkdir "$scratch/tandem" && cp capi/tandem.h "$scratch/tandem"
+header=$(gcc -fpreprocessed -dD -E -P capi/tandem.h | tr -s '\n ' ' ')
 # A field's name is its last word, or for a function pointer the one in (*name).
-gcc -fpreprocessed -dD -E -P capi/tandem.h | tr '\n' ' ' | grep -oE 'typedef struct \w+ \{[^}]*\}' |
+grep -oE 'typedef struct \w+ \{[^}]*\}' <<<"$header" |
   while read -r _ _ type fields; do
     echo "STRUCT($type)"
     tr ';' '\n' <<<"$fields" | sed -nE "s/.*\(\*(\w+)\).*/\1/; s/(.*\W)?(\w+)$/FIELD($type, \2)/p"
@@ -27,6 +28,8 @@ gcc -std=c99 -pedantic -Wall -Wextra -Werror -I"$scratch" -aux-info "$scratch/pr
 {
   sed -nE 's|^/\* .*/tandem\.h:.* \*/ extern (.*);$|function \1|p' "$scratch/prototypes"
   "$scratch/describe"
+  # Sizes and offsets do not show the types of the fields, or those behind the typedefs.
+  grep -oE 'typedef (struct \w+ \{[^}]*|\w+ \w+;)' <<<"$header" | sed 's/ *[{;] */\n  /g' | grep '\w'
 } >"$scratch/abi.txt"
 diff <(grep -v '^#' capi/abi/abi.txt) "$scratch/abi.txt" || fail "the header (>) differs from the record (<)"
 

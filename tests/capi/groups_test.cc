@@ -92,8 +92,9 @@ absl::StatusOr<Ints> UseTheGeneralForm(const Rank& rank) {
   const tandem_tensor scalar = {&output[1], TANDEM_INT32};
   const std::array<tandem_transfer, 2> swap = {
       {{scalar, 0, 1 - rank.index()}, {scalar, 1, 1 - rank.index()}}};
+  const tandem_batch batch = {sizeof batch, swap.data(), swap.size()};
   TANDEM_RETURN_IF_ERROR(
-      StatusOf(tandem_batch(group.get(), swap.data(), 2, nullptr, nullptr)));
+      StatusOf(tandem_issue_batch(group.get(), &batch, nullptr)));
   return output;
 }
 
@@ -241,7 +242,8 @@ absl::Status PassBadArguments(const Rank& /*rank*/) {
          "2\\^63");
   expect(tandem_send(group, data, 1, kType, TANDEM_ANY_RANK, 0, &future),
          "not a rank");
-  expect(tandem_batch(group, nullptr, 1, nullptr, &future), "`transfers`");
+  const tandem_batch batch = {sizeof batch, nullptr, 1};
+  expect(tandem_issue_batch(group, &batch, &future), "`transfers`");
   tandem_collective collective = {sizeof collective, 77};
   expect(tandem_issue(group, &collective, &future), "no kind of collective 77");
   collective = {};

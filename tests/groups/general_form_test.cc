@@ -173,5 +173,41 @@ TEST(GeneralFormTest, CloseOrAbortLetsWorkFinishInTheGracePeriod) {
   EXPECT_THAT(RunRanks(2, CloseWithABarrierThatEnds), ::testing::Each(IsOk()));
 }
 
+// The group's timeout is too long for the test to wait for.
+absl::Status CloseTheStoreOnAStuckRank(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const c10d::ProcessGroup group,
+                          c10d::InitProcessGroup({.timeout = 10 * kPatience}));
+  TANDEM_RETURN_IF_ERROR(group.Barrier().Wait());
+  if (rank.index() == 0) return group.CloseOrAbort(absl::ZeroDuration());
+  return rank.Await("rank 0 has ended");
+}
+
+TEST(GeneralFormTest, CloseOrAbortDoesNotKeepTheStoreForAStuckRank) {
+  RanksOptions options(2);
+  options.rank_zero_hosts = true;
+  Ranks ranks(options, CloseTheStoreOnAStuckRank);
+  EXPECT_OK(ranks.outcome(0));
+  ranks.Open("rank 0 has ended");
+  EXPECT_OK(ranks.outcome(1));
+}
+
+absl::StatusOr<std::string> ReadTheStoreHost(const Rank& rank) {
+  std::string host;
+  const auto factory = [&](c10d::BackendContext& context) {
+    host = context.store_host().value_or("none");
+    return c10d::ShmBackend()(context);
+  };
+  TANDEM_RETURN_IF_ERROR(
+      rank.Join(
+              {.store = rank.store(), .backend = factory, .store_host = "head"})
+          .status());
+  return host;
+}
+
+TEST(GeneralFormTest, TheHostOfAGivenStoreReachesTheBackend) {
+  EXPECT_THAT(RunRanks(2, ReadTheStoreHost),
+              ::testing::Each(IsOkAndHolds("head")));
+}
+
 }  // namespace
 }  // namespace tandem::test
