@@ -4,6 +4,10 @@
 
 TANDEM_CACHE=${TANDEM_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/tandem}
 
+# The conda-forge package of the PyTorch that is tested, linted against and measured.
+# shellcheck disable=SC2034  # The scripts that source this file use it.
+PYTORCH_PACKAGE=pytorch-cpu=2.14.1
+
 say() {
   echo "tandem: $*" >&2
 }

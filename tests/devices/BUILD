@@ -47,6 +47,7 @@ tandem_test_library(
         "cuda/cuda_test.cc",
         "cuda/cuda_test.h",
         "cuda/driver_cost_test.cc",
+        "cuda/pluggable_allocator_test.cc",
         "cuda/poller_test.cc",
         "cuda/queued_work_test.cc",
     ],
@@ -58,6 +59,8 @@ tandem_test_library(
         "//core/cuda",
         "//core/cuda:internals",
         "//core/kernels",
+        "//integrations/pytorch:block_table",
+        "//tests/capi:c_handles",
     ],
 )
 

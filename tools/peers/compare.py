@@ -5,7 +5,7 @@ docs/reference/performance.md has the results and the method. The folders beside
 
     comparisons/  what each comparison group measures, and its goals
     measuring/    the code that they share: building, running, timing and printing
-    pytorch/      the Python programs that measure PyTorch
+    pytorch/      the Python programs that measure PyTorch, on Gloo or on Tandem
     libtorch/     the C++ programs that measure libtorch
     mpi/          the C++ program that measures an MPI, and the settings to try
     links/        simulated hosts with slow links, and a bare TCP stream between them
@@ -26,6 +26,7 @@ from comparisons import (
     idle,
     links,
     network,
+    pytorch,
     rpc,
     scale,
     store,
@@ -50,6 +51,7 @@ GROUPS = {
     "links": links.compare,
     "scale": scale.compare,
     "train": train.compare,
+    "pytorch": pytorch.compare,
     "store": store.compare,
     "creation": creation.compare,
     "allocator": allocator.compare,

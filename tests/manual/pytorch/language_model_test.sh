@@ -5,5 +5,5 @@ set -euo pipefail
 
 # shellcheck source=tools/setup.sh
 source tools/setup.sh
-torch=$(conda_prefix pytorch-cpu=2.14.1)
+torch=$(conda_prefix "$PYTORCH_PACKAGE")
 tests/manual/language_model | "$torch/bin/python" tests/manual/pytorch/language_model.py

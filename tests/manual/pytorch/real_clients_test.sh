@@ -6,7 +6,7 @@ set -euo pipefail
 
 # shellcheck source=tools/setup.sh
 source tools/setup.sh
-torch=$(conda_prefix pytorch-cpu=2.14.1)
+torch=$(conda_prefix "$PYTORCH_PACKAGE")
 open_mpi=$(conda_prefix openmpi=5.0.11)
 mpich=$(conda_prefix mpich=5.0.2)
 report=$TEST_TMPDIR/report.json

@@ -226,7 +226,7 @@ def compare_gloo(context: RunContext) -> list[GoalResult]:
             Candidate(
                 "PyTorch",
                 " ".join(flags) or "default",
-                [*pytorch, str(size), operation.report, *flags],
+                [*pytorch, str(size), f"--report={operation.report}", *flags],
                 {"GLOO_SOCKET_IFNAME": "lo"},
             )
             for flags in ([], ["--batch-scheduling"], ["--batch-scheduling", "--pin"])

@@ -3,15 +3,15 @@
 Rank 0 writes the epochs' times, the test accuracy and its peak memory to --report, as JSON.
 """
 
-import argparse
 import gzip
+import importlib
 import json
-import os
 import resource
 import time
 from itertools import pairwise
 from pathlib import Path
 
+import rank_setup
 import torch
 import torch.distributed as dist
 
@@ -48,17 +48,22 @@ def make_model() -> torch.nn.Module:
     return torch.nn.Sequential(*layers[:-1])
 
 
-def train(model: torch.nn.Module, alone: bool) -> list[float]:
+def train(model: torch.nn.Module, alone: bool, group: dist.ProcessGroup | None) -> list[float]:
     """Trains `model`, and returns the seconds that each epoch took.
 
-    With `alone`, the ranks do not average their gradients.
+    The ranks average their gradients over `group`, which by default has them all. With `alone`,
+    they do not use DDP.
     """
     images, labels = load("train")
     parallel = (
         model
         if alone
         else torch.nn.parallel.DistributedDataParallel(
-            model, gradient_as_bucket_view=True, static_graph=True, broadcast_buffers=False
+            model,
+            process_group=group,
+            gradient_as_bucket_view=True,
+            static_graph=True,
+            broadcast_buffers=False,
         )
     )
     optimizer = torch.optim.SGD(parallel.parameters(), lr=0.1, fused=True)
@@ -79,25 +84,19 @@ def train(model: torch.nn.Module, alone: bool) -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--report", type=Path, required=True)
-    parser.add_argument("--pin", action="store_true", help="keep each rank on one core")
-    parser.add_argument(
-        "--batch-scheduling",
-        action="store_true",
-        help="keep Gloo's threads from preempting the rank",
-    )
+    parser = rank_setup.new_parser(__doc__)
+    parser.add_argument("--group-memory", action="store_true", help="for the buckets, on Tandem")
     parser.add_argument("--alone", action="store_true", help="do not average the gradients")
+    parser.add_argument("--groups-of-one", action="store_true", help="use DDP, but with no peer")
     flags = parser.parse_args()
-    if flags.pin:
-        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[int(os.environ["RANK"])]])
-    if flags.batch_scheduling:
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-    dist.init_process_group("gloo")
+    rank_setup.join_group(flags)
+    if flags.group_memory:
+        importlib.import_module("tandem.torch").use_group_memory_for_ddp()
     torch.manual_seed(0)
     model = make_model()
-    epoch_seconds = train(model, flags.alone)
+    epoch_seconds = train(
+        model, flags.alone, dist.new_subgroups(1)[0] if flags.groups_of_one else None
+    )
     peak_rss_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
     with torch.no_grad():
@@ -110,6 +109,7 @@ def main() -> None:
         report = {
             "epoch_seconds": epoch_seconds,
             "test_accuracy": accuracy,
+            "averages_gradients": not (flags.alone or flags.groups_of_one),
             "replicas_identical": torch.equal(own, of_last_rank),
             "peak_rss_bytes": peak_rss_bytes,
         }

@@ -1,0 +1,103 @@
+#include "tandem/integrations/pytorch/native/backend/group.h"
+
+#include <utility>
+#include <vector>
+
+#include "tandem/integrations/pytorch/native/backend/errors.h"
+#include "tandem/integrations/pytorch/native/backend/interpreter.h"
+#include "tandem/integrations/pytorch/native/backend/work.h"
+
+namespace tandem::pytorch {
+namespace {
+
+// How long Close waits for operations that the program has not waited for. Some
+// never end, such as a receive that nothing was sent to.
+constexpr tandem_milliseconds kGracePeriod = 2000;
+
+// The groups that CloseAll closes.
+struct Registry {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<Group>> groups;
+};
+
+Registry& TheRegistry() {
+  static Registry& registry = *new Registry;
+  return registry;
+}
+
+}  // namespace
+
+std::shared_ptr<Group> Group::Join(const c10::intrusive_ptr<c10d::Store>& store,
+                                   int rank, int size,
+                                   std::chrono::milliseconds timeout) {
+  if (timeout.count() <= 0) Fail("the timeout must be at least a millisecond");
+  std::shared_ptr<Group> group(new Group(store));
+  const Owned<tandem_store> adapted = StoreAdapter::Wrap(group->store_);
+  const tandem_group_options options = {.struct_size = sizeof options,
+                                        .timeout = timeout.count(),
+                                        .rank = rank,
+                                        .size = size,
+                                        .store = adapted.get(),
+                                        .store_host = HostOf(*store)};
+  Owned<tandem_group> handle;
+  Owned<tandem_error> error(tandem_group_create(&options, Out(handle)));
+  group->handle_ = std::move(handle);
+  group->store_->RethrowInterrupt();
+  Check(error.release());
+
+  // The rank that hosts the store may exit as soon as it returns, so it must
+  // not return while another still polls the store for the end of the creation.
+  Owned<tandem_future> barrier;
+  Check(tandem_barrier(group->handle_.get(), Out(barrier)));
+  AwaitFinal(barrier.get());
+  Check(tandem_future_wait(barrier.get()));
+
+  Registry& registry = TheRegistry();
+  const std::lock_guard lock(registry.mutex);
+  std::erase_if(registry.groups, [](const auto& it) { return it.expired(); });
+  registry.groups.push_back(group);
+  return group;
+}
+
+void Group::CloseAll() {
+  Registry& registry = TheRegistry();
+  std::unique_lock lock(registry.mutex);
+  const auto groups = std::exchange(registry.groups, {});
+  lock.unlock();
+  for (const std::weak_ptr<Group>& each : groups) {
+    if (const std::shared_ptr<Group> group = each.lock()) group->Close();
+  }
+}
+
+std::shared_ptr<tandem_group> Group::handle() const {
+  const std::lock_guard lock(mutex_);
+  if (!handle_) Fail("the process group was destroyed");
+  return handle_;
+}
+
+void Group::Abort() {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<tandem_group> handle = handle_;
+  lock.unlock();
+  if (handle) {
+    Check(tandem_group_abort(handle.get(), "the program called abort"));
+  }
+}
+
+void Group::Close() {
+  // A child made by fork leaves the group and its store to the parent.
+  if (getpid() != creator_) return;
+  // Callbacks may need the GIL, and releasing the handle waits for them.
+  WithoutGil([this] {
+    std::unique_lock lock(mutex_);
+    const std::shared_ptr<tandem_group> handle = std::move(handle_);
+    lock.unlock();
+    store_->Detach();
+    // The operations themselves report the group's failure, if it had one.
+    if (handle) {
+      tandem_error_free(tandem_group_close(handle.get(), kGracePeriod));
+    }
+  });
+}
+
+}  // namespace tandem::pytorch

@@ -1,0 +1,1 @@
+"""Tandem, a runtime for distributed machine learning. `tandem.torch` brings it to PyTorch."""
