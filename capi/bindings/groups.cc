@@ -17,7 +17,18 @@ absl::StatusOr<c10d::BackendFactory> ChooseBackend(
     const tandem_group_options& options) {
   const std::string_view name =
       options.backend != nullptr ? options.backend : "";
-  if (name != "nccl") return c10d::BackendByName(name);
+  if (name != "nccl") {
+    absl::StatusOr<c10d::BackendFactory> factory = c10d::BackendByName(name);
+    if (factory.ok()) return factory;
+    // The error of the C++ API lists other choices.
+    if (name.empty()) {
+      return InvalidArgument("TANDEM_BACKEND must be shm, tcp, hybrid or ucx");
+    }
+    return InvalidArgument(
+        "there is no backend \"%s\"; the choices are shm, tcp, hybrid, ucx and "
+        "nccl",
+        name);
+  }
   if (!std::in_range<int>(options.cuda_device)) {
     return InvalidArgument("there is no GPU %d", options.cuda_device);
   }

@@ -259,7 +259,8 @@ TEST(CGroupTest, RefusesBadArgumentsAndStaysUsable) {
 
 TEST(CGroupTest, RefusesBadOptions) {
   EXPECT_THAT(JoinInC({.backend = "mpi"}).status(),
-              FailsWith(StatusCode::kInvalidArgument, "no backend \"mpi\""));
+              FailsWith(StatusCode::kInvalidArgument,
+                        "no backend \"mpi\".* ucx and nccl"));
   EXPECT_THAT(JoinInC({.rank = 1}).status(),
               FailsWith(StatusCode::kInvalidArgument, "size"));
   EXPECT_THAT(StatusOf(tandem_group_create(nullptr, nullptr)),

@@ -113,6 +113,7 @@ def refuse(rank):
         error_of(dist.all_gather, [one.clone()], one),
         error_of(dist.all_gather_into_tensor, torch.ones(3), one),
         error_of(dist.all_to_all_single, torch.ones(2), torch.ones(2), [1, 1], [3, -1]),
+        error_of(dist.all_to_all_single, torch.ones(3, 2), torch.ones(3, 2)),
         error_of(dist.group.WORLD.allreduce, [one, one]),
         error_of(dist.group.WORLD.send, [one], 7, 0),
     ], sum_of_ones()
@@ -128,6 +129,7 @@ def test_bad_arguments_on_all_ranks_leave_the_group_usable():
         "takes 2 tensors, one for each rank, and has 1",
         "must have 2 times the elements",
         "split sizes [3, -1] do not divide a tensor of 2 rows",
+        "split sizes [1, 1] do not divide a tensor of 3 rows",
         "takes 1 tensor, and has 2",
         "7 is not a rank",
     ]

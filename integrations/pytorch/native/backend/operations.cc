@@ -345,11 +345,15 @@ AnyWork Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
   return Run({OpType::ALLTOALL_BASE, "tandem:all_to_all", input, output,
               options.timeout},
              [&](Call& call) {
-               std::vector<int64_t> input_counts;
-               std::vector<int64_t> output_counts;
-               if (!input_splits.empty() || !output_splits.empty()) {
-                 input_counts = CountsOfRows(input, input_splits, size_);
-                 output_counts = CountsOfRows(output, output_splits, size_);
+               std::vector<int64_t> input_counts =
+                   CountsOfRows(input, input_splits, size_);
+               std::vector<int64_t> output_counts =
+                   CountsOfRows(output, output_splits, size_);
+               // Without counts, ranks that disagree get an error that has each
+               // one's size.
+               if (input_splits.empty() && output_splits.empty()) {
+                 input_counts.clear();
+                 output_counts.clear();
                }
                call.Issue({.kind = TANDEM_ALL_TO_ALL,
                            .inputs = input,
