@@ -162,7 +162,7 @@ def barrier_after_set_timeout():
 
 
 def monitored_barrier(wait_all_ranks=False):
-    dist.monitored_barrier(timeout=SHORT, wait_all_ranks=wait_all_ranks)
+    dist.group.WORLD.monitored_barrier(timeout=SHORT, wait_all_ranks=wait_all_ranks)
 
 
 def monitored_barrier_for_all():

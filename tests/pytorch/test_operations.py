@@ -233,7 +233,8 @@ def subgroups(rank):
         dist.all_reduce(tensors[0], group=pair)
     dist.all_reduce(tensors[1], group=alone)
     split.allreduce(tensors[2]).wait()
-    dist.monitored_barrier(wait_all_ranks=True)
+    if torch.__version__ >= "2.14":  # Before that, it refuses every backend but Gloo.
+        dist.monitored_barrier(wait_all_ranks=True)
     a, b, c = everyones(2)
     return tensors, [b if rank == 1 else a + c, values(rank, 2), b + c if rank else a]
 

@@ -39,7 +39,6 @@ class Case(NamedTuple):
     script: list[str]  # A script of tools/peers/pytorch, and its arguments.
     read_times: Callable[[dict[str, Any]], list[float]]  # Checks a report, and returns its times.
     goals: dict[str, float | None]  # The columns to measure, each with its goal if it has one.
-    repeats: int = 1  # How many times the run's rounds to take, for a case that varies much.
 
 
 def read_epochs(report: dict[str, Any]) -> list[float]:
@@ -79,7 +78,6 @@ def all_cases() -> list[Case]:
             ["train_rank.py"],
             read_epochs,
             {SHM: 1.3, TCP: None, GROUP_MEMORY: None, NO_PEER: None},
-            repeats=3,
         ),
         Case(
             "a tensor-parallel decoding step", ["decode_rank.py"], read_steps, {SHM: 1.5, TCP: None}
@@ -112,7 +110,7 @@ def measure(context: RunContext, python: Path, case: Case) -> dict[str, float]:
     command = [programs.build("//tools/launch"), "--", *rank_command(python, case.script, report)]
     times: dict[str, list[float]] = defaultdict(list)
     print(f"measuring {case.name}", file=sys.stderr)
-    for round_index in range(context.rounds * case.repeats):
+    for round_index in range(context.rounds):
         for name, (transport, flags) in alternate_order(list(settings.items()), round_index):
             environment = train.PYTORCH_ENVIRONMENT | {"TANDEM_BACKEND": transport}
             result = programs.run_for_report([*command, *flags], report, environment)
