@@ -41,6 +41,9 @@ absl::StatusOr<std::shared_ptr<Watchdog>> Watchdog::Start(
     self->End(cause);
     scope.reset();
     self->ended_.Set();
+    // This may be the last owner of the failure detector, whose thread must be
+    // joined before the process exits.
+    self.reset();
   };
   TANDEM_ASSIGN_OR_RETURN(std::thread thread,
                           StartThread("tandem-nccl", std::move(run)));
