@@ -8,9 +8,9 @@ namespace tandem::c10d {
 BackendFactory GlooBackend(NetworkOptions /*options*/) {
   return [](BackendContext& /*context*/) {
     return absl::UnimplementedError(
-        "this program was built without Gloo: use the tcp backend. The C++ API "
-        "has Gloo if libgloo-dev is installed when it is built; the C ABI and "
-        "the PyTorch package never do");
+        "this program was built without Gloo: use the tcp backend or, for the "
+        "C++ API, install libgloo-dev and build again. The C ABI and the "
+        "PyTorch package never have Gloo");
   };
 }
 
