@@ -254,6 +254,7 @@ tandem_library(
     name = "scheduler",
     srcs = [
         "flight_record/tick_clock.cc",
+        "schedule/plain_request.cc",
         "schedule/request.cc",
         "schedule/scheduler.cc",
         "schedule/staging.cc",
@@ -262,6 +263,7 @@ tandem_library(
     hdrs = [
         "flight_record/flight_recorder.h",
         "flight_record/tick_clock.h",
+        "schedule/plain_request.h",
         "schedule/request.h",
         "schedule/scheduler.h",
         "schedule/spinner.h",

@@ -138,6 +138,12 @@ class Backend {
   // host backend must make those checks before it uses any data from a peer.
   virtual absl::StatusOr<Progress> Advance(Operation& operation) = 0;
 
+  // An optional optimisation for a host backend. Return true if a stalled
+  // Advance only reads memory, and a small collective takes about a microsecond
+  // when the peers are there. The front end then polls for that long in the
+  // call that issues one, and polls several times each time it takes its lock.
+  virtual bool IsCheapToPoll() const { return false; }
+
   // An optional optimisation: returning true lets the front end skip advancing
   // the other pending sends and receives, so that a poll costs one call however
   // many there are. Return true only if the last Advance of one of them made

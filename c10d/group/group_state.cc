@@ -92,7 +92,7 @@ ProcessGroup::State::Create(std::shared_ptr<Rendezvous> rendezvous,
                         .oversubscribed = oversubscribed,
                         .callbacks = &state->callbacks_,
                         .trace_path = std::move(trace_path),
-                        .is_short_of_quota = is_short_of_quota}));
+                        .is_short_of_quota = is_short_of_quota, .ranks = state->size_}));
   // The handler must be in place before an exit can begin.
   [[maybe_unused]] static const bool has_exit_handler =
       (ExitDelay::RegisterHandler(), true);
@@ -111,10 +111,13 @@ Future<> ProcessGroup::State::Issue(const Request& request) {
   if (stamp_.inherited()) {
     return Future<>(Annotate(CheckNotInherited(), NameOf(request.kind)));
   }
+  std::optional<Future<>> future = scheduler_->TryIssueInline(request);
+  return future ? *std::move(future) : PrepareAndSubmit(request);
+}
+
+Future<> ProcessGroup::State::PrepareAndSubmit(const Request& request) {
   Ref<Work> work = scheduler_->NewWork();
   PreparedCall& call = work->call();
-  call.operation.rank = rank_;
-  call.operation.ranks = size_;
   absl::Status status =
       internal::HostFunctionScope::active()
           ? FailedPrecondition("a host function on a GPU may not call it")

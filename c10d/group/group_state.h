@@ -93,6 +93,9 @@ class ProcessGroup::State {
   // not at all if it is one of the library's own threads.
   static void CloseAndDelete(State* state);
 
+  // Implements Issue for a request that the scheduler does not run inline.
+  [[gnu::noinline]] Future<> PrepareAndSubmit(const Request& request);
+
   // Submits `work`, which is to be captured in a graph. It blocks until the
   // operation is in the graph, so that the caller's next work follows it there,
   // and until the ranks have agreed on it, since no replay is checked. Returns

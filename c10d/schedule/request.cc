@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
+#include "tandem/c10d/schedule/plain_request.h"
 #include "tandem/core/status.h"
 #include "tandem/core/tensor/overlap.h"
 
@@ -405,53 +406,11 @@ absl::Status OrderAfter(const Stream& stream, const Staging& staging,
   return absl::OkStatus();
 }
 
-// The fast path of Prepare, for a barrier, or a valid broadcast, allreduce or
-// reduce of one CPU tensor that needs no packing, and no stream. It avoids the
-// loops and Statuses of the full checks, which would take a third of a small
-// allreduce's time. Returns false, having changed nothing, for any other
-// request.
-bool TryPrepareFast(const Request& request, const Staging& staging,
-                    PreparedCall& call) {
-  const absl::Span<const Tensor> tensors =
-      request.input.empty() ? request.output : request.input;
-  if (request.kind > OpKind::kReduce || request.stream != nullptr ||
-      !staging.backend_stream().is_cpu()) {
-    return false;
-  }
-  Operation& operation = call.operation;
-  if (request.kind == OpKind::kBarrier) {
-    operation.signature = {.kind = OpKind::kBarrier};
-    operation.input = operation.output = {};
-    return true;
-  }
-  if (tensors.size() != 1) return false;
-  const Tensor& tensor = tensors[0];
-  const Storage& storage = tensor.storage();
-  if (!tensor.is_contiguous() || !storage.is_cpu() || storage.is_read_only() ||
-      !IsDefinedFor(request.op, tensor.dtype()) || request.root < 0 ||
-      request.root >= operation.ranks) {
-    return false;
-  }
-  if (!request.output.empty()) tensor.MarkChanged();
-  operation.signature = {.count = static_cast<uint64_t>(tensor.numel()),
-                         .root = request.root,
-                         .kind = request.kind,
-                         .dtype_code = static_cast<uint8_t>(tensor.dtype()),
-                         .op_code = static_cast<uint8_t>(request.op)};
-  auto* const data = tensor.data<std::byte>();
-  operation.input = {data, request.input.size() * tensor.nbytes()};
-  operation.output = {data, request.output.size() * tensor.nbytes()};
-  call.buffers.KeepAlive(storage);
-  return true;
-}
-
-// The general path of Prepare, for any request. It is kept out of line so that
-// it does not weigh on the fast path.
-[[gnu::noinline]] absl::Status PrepareFully(const Request& request,
-                                            Staging& staging,
-                                            PreparedCall& call) {
-  call.operation.signature = {.kind = request.kind};
-  call.operation.input = call.operation.output = {};
+// The general path of Prepare, for a request that is not plain.
+absl::Status PrepareFully(const Request& request, Staging& staging,
+                          PreparedCall& call) {
+  call.Reset(request);
+  if (request.timeout) TANDEM_RETURN_IF_ERROR(CheckTimeout(*request.timeout));
   if (IsCollective(request.kind)) {
     TANDEM_RETURN_IF_ERROR(PrepareCollective(request, staging, call));
   }
@@ -481,16 +440,11 @@ absl::Status CheckTimeout(absl::Duration timeout) {
 
 absl::Status Prepare(const Request& request, Staging& staging,
                      PreparedCall& call) {
-  Operation& operation = call.operation;
-  operation.input_ends.clear();
-  operation.output_ends.clear();
-  operation.transfers.clear();
-  call.sender = request.sender;
-  call.timeout = request.timeout;
-  if (request.timeout) TANDEM_RETURN_IF_ERROR(CheckTimeout(*request.timeout));
-  return TryPrepareFast(request, staging, call)
-             ? absl::OkStatus()
-             : PrepareFully(request, staging, call);
+  if (!staging.backend_stream().is_cpu() || !TryPreparePlain(request, call)) {
+    return PrepareFully(request, staging, call);
+  }
+  KeepPlainTensorsAlive(request, call);
+  return absl::OkStatus();
 }
 
 }  // namespace tandem::c10d

@@ -53,7 +53,20 @@ struct Request {
 // A call that has been validated, with all that it needs to run when its turn
 // comes.
 struct PreparedCall {
-  Operation operation;  // Scheduler::Submit adds the sequence number.
+  // Makes this a call of the kind of `request`, with its sender and timeout but
+  // no bytes yet.
+  void Reset(const Request& request) {
+    operation.signature = {.kind = request.kind};
+    operation.input = {};
+    operation.output = {};
+    operation.input_ends.clear();
+    operation.output_ends.clear();
+    operation.transfers.clear();
+    sender = request.sender;
+    timeout = request.timeout;
+  }
+
+  Operation operation;  // The scheduler adds the sequence number.
   Buffers buffers;      // Keeps the operation's bytes alive.
 
   // Becomes ready when the caller's stream has reached the call. Work reuses it

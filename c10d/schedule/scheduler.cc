@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "tandem/c10d/schedule/plain_request.h"
 #include "tandem/c10d/schedule/spinner.h"
 #include "tandem/core/async/user_code.h"
 #include "tandem/core/fork/fork.h"
@@ -48,6 +49,15 @@ constexpr int kIdlePollsBeforeParking = 4;
 // The most operations that one poll asks a device backend to confirm in vain.
 constexpr int kMaxUnconfirmedPerPoll = 8;
 
+// Scheduler::retries_under_lock_ for a backend that is cheap to poll. That many
+// polls take a microsecond or two, in which a small collective crosses even
+// between distant cores.
+constexpr int kRetriesUnderLock = 128;
+
+// The largest input or output of a collective that is polled inline. A larger
+// one takes longer than its caller should wait for the issuing call.
+constexpr size_t kMaxInlineBytes = size_t{16} << 10;
+
 }  // namespace
 
 // Locks the scheduler's mutex ahead of the threads in Advance. A thread that
@@ -85,6 +95,9 @@ Scheduler::Scheduler(std::unique_ptr<Backend> backend, Options options)
     : backend_(std::move(backend)),
       stream_(backend_->stream()),
       options_(std::move(options)),
+      retries_under_lock_(backend_->IsCheapToPoll() && !options_.oversubscribed
+                              ? kRetriesUnderLock
+                              : 0),
       queues_{
           {{stream_.is_cpu() ? Work::Stage::kDone : Work::Stage::kFinishing},
            {Work::Stage::kRunning}}} {
@@ -94,31 +107,108 @@ Scheduler::Scheduler(std::unique_ptr<Backend> backend, Options options)
 
 Scheduler::~Scheduler() = default;
 
+inline uint64_t Scheduler::CountIssued(Operation& operation) {
+  const bool is_collective = IsCollective(operation.kind());
+  const uint64_t issued = issued_.load(std::memory_order_relaxed);
+  const uint64_t collectives = num_collectives();
+  operation.signature.sequence =
+      is_collective ? collectives : issued - collectives;
+  collectives_.store(collectives + (is_collective ? 1 : 0),
+                     std::memory_order_relaxed);
+  issued_.store(issued + 1, std::memory_order_relaxed);
+  return issued;
+}
+
+inline Scheduler::Queue& Scheduler::Enqueue(const Ref<Work>& work,
+                                            uint64_t number) {
+  work->Start(number, stream_);
+  Queue& queue =
+      IsCollective(work->operation().kind()) ? queues_[0] : transfer_queue();
+  work->previous = std::exchange(queue.newest, work.get());
+  (work->previous != nullptr ? work->previous->next : queue.oldest) = work;
+  if (queue.first_unstarted == nullptr) queue.first_unstarted = work.get();
+  return queue;
+}
+
+inline absl::StatusOr<bool> Scheduler::RunInline() {
+  Operation& operation = inline_work_->call().operation;
+  backend_->Begin(operation);
+  TANDEM_ASSIGN_OR_RETURN(Progress progress, backend_->Advance(operation));
+  // Read the clock only now, while the first message is already on its way.
+  inline_work_->set_issued_ticks(TickClock::Now());
+  // A receive is not polled, since its caller often has yet to issue the send
+  // that the peer is waiting for.
+  const bool is_small_collective =
+      IsCollective(operation.kind()) &&
+      std::max(operation.input.size(), operation.output.size()) <=
+          kMaxInlineBytes;
+  for (int retries = is_small_collective ? retries_under_lock_ : 0;
+       retries > 0 && progress != Progress::kDone; --retries) {
+    TANDEM_ASSIGN_OR_RETURN(progress, backend_->Advance(operation));
+  }
+  return progress == Progress::kDone;
+}
+
+std::optional<Future<>> Scheduler::TryIssueInline(const Request& request) {
+  if (!stream_.is_cpu() || HasPending() ||
+      internal::HostFunctionScope::active()) {
+    return std::nullopt;
+  }
+  const PriorityLock lock(*this);
+  if (HasPending() || closed_ || !failure_.ok()) return std::nullopt;
+  if (!inline_work_) inline_work_ = NewWork();
+  PreparedCall& call = inline_work_->call();
+  if (!TryPreparePlain(request, call) ||
+      !backend_->Supports(call.operation).ok()) {
+    return std::nullopt;
+  }
+  const uint64_t number = CountIssued(call.operation);
+  const internal::DeferUserCode defer(*options_.callbacks);
+  const absl::StatusOr<bool> is_done =
+      CatchExceptions([&] { return RunInline(); });
+  if (!is_done.ok() || !*is_done) {
+    return QueueInlineWork(request, number, is_done.status());
+  }
+  reported_.clear();
+  first_pending_.store(number + 1, std::memory_order_relaxed);
+  // The record shows no duration, which saves reading the clock again.
+  inline_work_->Describe(OperationRecord::State::kSucceeded,
+                         inline_work_->issued_ticks(), recorder_.Next());
+  return Future<>();
+}
+
+Future<> Scheduler::QueueInlineWork(const Request& request, uint64_t number,
+                                    const absl::Status& status) {
+  Ref<Work> work = std::move(inline_work_);
+  KeepPlainTensorsAlive(request, work->call());
+  Queue& queue = Enqueue(work, number);
+  work->MarkBegun();
+  work->set_issued_ticks(TickClock::Now());
+  if (work->stage() >= queue.next_starts_at) {
+    queue.first_unstarted = nullptr;
+    AddToStage(*work);
+  }
+  if (!status.ok()) Fail(status);
+  bool moved = false;
+  if (!reported_.empty()) StepReported(moved);
+  if (helper_parked_.load(std::memory_order_relaxed)) WakeHelper();
+  return Future<>::FromState(std::move(work));
+}
+
 Future<> Scheduler::Submit(Ref<Work> work) {
   const PriorityLock lock(*this);
-  Signature& signature = work->call().operation.signature;
+  Operation& operation = work->call().operation;
   if (closed_ || !failure_.ok()) {
     const internal::DeferUserCode defer(*options_.callbacks);
     work->Release();
     return Future<>(failure_.ok()
                         ? FailedPrecondition("%s: the group is closed",
-                                             NameOf(signature.kind))
+                                             NameOf(operation.kind()))
                         : failure_);
   }
-  const bool is_collective = IsCollective(signature.kind);
-  const uint64_t issued = issued_.load(std::memory_order_relaxed);
-  const uint64_t collectives = num_collectives();
-  signature.sequence = is_collective ? collectives : issued - collectives;
-  collectives_.store(collectives + (is_collective ? 1 : 0),
-                     std::memory_order_relaxed);
-  issued_.store(issued + 1, std::memory_order_relaxed);
-
-  work->Start(issued, stream_);
-  if (!stream_.is_cpu()) backend_->Expect(work->call().operation);
-  Queue& queue = is_collective ? queues_[0] : transfer_queue();
-  work->previous = std::exchange(queue.newest, work.get());
-  (work->previous != nullptr ? work->previous->next : queue.oldest) = work;
-  if (queue.first_unstarted == nullptr) queue.first_unstarted = work.get();
+  const uint64_t issued = CountIssued(operation);
+  if (!stream_.is_cpu()) backend_->Expect(operation);
+  Queue& queue = Enqueue(work, issued);
   // A GPU's host function may not call the driver, which a step might do.
   if (!internal::HostFunctionScope::active()) {
     const internal::DeferUserCode defer(*options_.callbacks);
@@ -220,6 +310,7 @@ absl::Status Scheduler::Close() {
   // Each pooled Work owns a reference to this scheduler, so break that cycle.
   work_pool_ = {};
   const MutexLock lock(mutex_);
+  inline_work_ = nullptr;
   backend_->Close();
   const internal::DeferUserCode defer(*options_.callbacks);
   buffers_held_until_close_.clear();
@@ -233,8 +324,11 @@ absl::Status Scheduler::CheckPeers() {
 }
 
 Ref<Work> Scheduler::NewWork() {
+  const auto allocate = [this] {
+    return MakeRef<Work>(shared_from_this(), options_.self.rank, options_.ranks);
+  };
   if (work_pool_in_use_.test_and_set(std::memory_order_acquire)) {
-    return MakeRef<Work>(shared_from_this());
+    return allocate();
   }
   auto spare = std::ranges::find_if(work_pool_, [](const Ref<Work>& work) {
     return !work || work->IsUnique();
@@ -244,18 +338,21 @@ Ref<Work> Scheduler::NewWork() {
   if (spare == work_pool_.end()) {
     *(spare = &work_pool_[issued_.load() % work_pool_.size()]) = nullptr;
   }
-  if (!*spare) *spare = MakeRef<Work>(shared_from_this());
+  if (!*spare) *spare = allocate();
   Ref<Work> work = *spare;
   work_pool_in_use_.clear(std::memory_order_release);
   return work;
 }
 
-bool Scheduler::Advance() {
+bool Scheduler::Advance(int retries) {
   while (priority_callers_.load(std::memory_order_relaxed) > 0) {
     std::this_thread::yield();
   }
   const MutexLock lock(mutex_);
-  return AdvanceLocked();
+  while (!AdvanceLocked()) {
+    if (retries-- == 0) return false;
+  }
+  return true;
 }
 
 bool Scheduler::AdvanceLocked() {
@@ -422,9 +519,9 @@ absl::Status Scheduler::ExplainTimeout(const Queue& queue) {
 
 void Scheduler::Drive(absl::Duration yield_time, Deadline deadline,
                       absl::FunctionRef<bool()> is_over) {
-  Spinner spinner(options_.oversubscribed, yield_time);
+  Spinner spinner(options_.oversubscribed, yield_time, retries_under_lock_ > 0);
   do {
-    if (Advance() || (!spinner.Pause() && CheckAndSleep(deadline, is_over))) {
+    if (Advance(spinner.is_spinning() ? retries_under_lock_ : 0) || (!spinner.Pause() && CheckAndSleep(deadline, is_over))) {
       spinner.Reset();
     }
   } while (!is_over() &&

@@ -48,7 +48,8 @@ namespace tandem::c10d {
 //
 // Threads. Work is advanced by whichever of these threads is available:
 //
-//   - the issuer: Submit advances the new work once before it returns;
+//   - the issuer: Submit advances the new work once before it returns, and
+//     TryIssueInline may run a small operation to its end;
 //   - a waiter: a thread that waits for a future advances all pending work,
 //     first spinning, then yielding, then sleeping on the backend's event
 //     count;
@@ -95,6 +96,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     // Whether a CPU quota gives this rank less than a core. Yielding on an idle
     // core then uses up time that the peers need.
     bool is_short_of_quota = false;
+    // The size of the group.
+    int ranks = 1;
   };
 
   // Creates a scheduler and starts its helper thread.
@@ -110,6 +113,15 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // Returns a Work for the caller to fill in and Submit. It reuses one from the
   // pool that nothing else refers to any more, if it can.
   Ref<Work> NewWork();
+
+  // The fast path of a call. If nothing is pending and `request` is plain (see
+  // plain_request.h), begins it and returns its future. Otherwise it returns
+  // nullopt, and the caller must use NewWork, Prepare and Submit.
+  //
+  // An operation that finishes during this call is never queued, takes no
+  // reference to its tensors, and has a future with no shared state. To give it
+  // that chance, a small collective is polled for a microsecond or two.
+  std::optional<Future<>> TryIssueInline(const Request& request);
 
   // Gives `work` its sequence number, queues it, advances it once, and returns
   // its future. Returns a failed future if the group is closed or has failed.
@@ -172,9 +184,30 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     absl::Duration timeout;  // From which `deadline` was computed.
   };
 
+  // Gives `operation` its sequence number, and counts it as issued. Returns its
+  // Work::number.
+  uint64_t CountIssued(Operation& operation)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Starts `work` as number `number`, and appends it to its queue, which it
+  // returns.
+  Queue& Enqueue(const Ref<Work>& work, uint64_t number)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Begins and advances the operation of `inline_work_`, and notes when it was
+  // issued. Returns whether it is done.
+  absl::StatusOr<bool> RunInline() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Queues `inline_work_`, which RunInline has left unfinished with `status`,
+  // and returns its future. `number` is its Work::number.
+  [[gnu::noinline]] Future<> QueueInlineWork(const Request& request,
+                                             uint64_t number,
+                                             const absl::Status& status)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   // Takes the lock, after any PriorityLock that is waiting for it, and calls
-  // AdvanceLocked.
-  bool Advance() ABSL_LOCKS_EXCLUDED(mutex_);
+  // AdvanceLocked. While nothing moves, it repeats that up to `retries` times.
+  bool Advance(int retries = 0) ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Advances both queues once, and returns whether anything changed.
   bool AdvanceLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -298,6 +331,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   const Stream stream_;  // The backend's; the CPU's for a host backend.
   const Options options_;
   const TickClock clock_;
+  // How often a thread that holds the lock repeats a poll that moved nothing.
+  // It is zero unless polling is cheap and this rank has a core to itself.
+  const int retries_under_lock_;
 
   Mutex mutex_;
 
@@ -346,6 +382,10 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // for the flag, and allocates instead. Close leaves it set.
   std::atomic_flag work_pool_in_use_;
   std::array<Ref<Work>, 16> work_pool_;
+
+  // The Work that TryIssueInline fills in, or null. It stays here for the next
+  // call unless it has to be queued.
+  Ref<Work> inline_work_ ABSL_GUARDED_BY(mutex_);
 
   // How many operations of any kind have been submitted, and the number of the
   // oldest that is pending (`issued_`, if none is). Both are written under the

@@ -23,14 +23,18 @@ class Spinner {
  public:
   // `yield_time` is how long to yield before sleeping. An `oversubscribed` rank
   // has no core of its own, so it does not spin: that could only delay the peer
-  // that it waits for.
-  Spinner(bool oversubscribed, absl::Duration yield_time)
-      : max_spins_(oversubscribed ? 0 : kSpins), yield_time_(yield_time) {}
+  // that it waits for. A caller that `polls_in_bursts` polls for a
+  // microsecond or so between calls to Pause, for as long as is_spinning().
+  Spinner(bool oversubscribed, absl::Duration yield_time, bool polls_in_bursts = false)
+      : max_spins_(oversubscribed ? 0 : polls_in_bursts ? kBursts : kSpins), yield_time_(yield_time) {}
+
+  // Returns whether the next Pause only spins.
+  bool is_spinning() const { return spins_ < max_spins_; }
 
   // Spins or yields once and returns true, or returns false if the caller
   // should sleep instead.
   bool Pause() {
-    if (spins_ < max_spins_) {
+    if (is_spinning()) {
       ++spins_;
       hwy::Pause();
       return true;
@@ -48,7 +52,9 @@ class Spinner {
   }
 
  private:
-  static constexpr int kSpins = 200;  // Several microseconds.
+  // Either takes several microseconds.
+  static constexpr int kSpins = 200;
+  static constexpr int kBursts = 4;
 
   const int max_spins_;
   const absl::Duration yield_time_;

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "tandem/c10d/backend.h"
@@ -130,7 +131,9 @@ class Buffers {
   // Starts the copies of CopyIn or CopyOut, and returns a future for them all.
   Future<> Copy(bool copies_in) const;
 
-  std::vector<Storage> storages_;  // Of the tensors that are used in place.
+  // Of the tensors that are used in place. Room for an input and an output
+  // means that KeepAlive cannot fail for a plain call.
+  absl::InlinedVector<Storage, 2> storages_;
   std::vector<PackedCopy> copies_;
 };
 

@@ -43,8 +43,11 @@ class Work final : public internal::ValueState<void> {
  public:
   enum class Stage { kWaiting, kPacking, kRunning, kFinishing, kDone };
 
-  explicit Work(std::shared_ptr<Scheduler> scheduler)
+  // `rank` and `ranks` are for Operation.
+  Work(std::shared_ptr<Scheduler> scheduler, int rank, int ranks)
       : scheduler_(std::move(scheduler)) {
+    call_.operation.rank = rank;
+    call_.operation.ranks = ranks;
     set_awaits_library(true);
   }
 
@@ -56,6 +59,10 @@ class Work final : public internal::ValueState<void> {
   // Makes the future pending and enters kWaiting. See number() for `number`.
   // `stream` is the backend's stream.
   void Start(uint64_t number, const Stream& stream);
+
+  // Enters kRunning, after Start, if the operation has already been begun on a
+  // host backend.
+  void MarkBegun() { stage_ = Stage::kRunning; }
 
   // Releases the call's buffers and its awaited event, and enters kDone. It
   // does not make the future final.
@@ -102,6 +109,7 @@ class Work final : public internal::ValueState<void> {
 
   // Notes when the issuing call returned, as a reading of TickClock::Now.
   void set_issued_ticks(int64_t ticks) { issued_ticks_ = ticks; }
+  int64_t issued_ticks() const { return issued_ticks_; }
 
   // Fills in `record` for the flight record. Its times are left as ticks, for
   // TickClock::Convert.

@@ -10,12 +10,14 @@
 #include "tandem/allocator/backing/host_backing.h"
 #include "tandem/allocator/backing/on_demand_backing.h"
 #include "tandem/allocator/caching_allocator.h"
-#include "tandem/c10d/shm/algorithms/collectives.h"
-#include "tandem/c10d/shm/algorithms/staged_collective.h"
+#include "tandem/c10d/shm/algorithms/chunked_allreduce.h"
+#include "tandem/c10d/shm/algorithms/direct_collective.h"
 #include "tandem/c10d/shm/channel/channel.h"
 #include "tandem/c10d/shm/channel/mesh.h"
+#include "tandem/c10d/shm/channel/pools.h"
 #include "tandem/c10d/shm/channel/rings.h"
 #include "tandem/core/os/limits.h"
+#include "tandem/core/os/memory.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/status.h"
 
@@ -40,9 +42,9 @@ std::vector<absl::Span<std::byte>> PoolsOf(const shm::Mesh& mesh, int rank,
 // The shm backend. It has no thread or lock, and passes each operation to one
 // of three state machines over the memory that all ranks share:
 //
-//   barrier, broadcast, allreduce   Collectives, on the Channel
-//   the other collectives           StagedCollective, on the same Channel
-//   sends and receives              MessageMatcher, on the Rings
+//   a large allreduce        ChunkedAllReduce, on the Channel
+//   the other collectives    DirectCollective, on the same Channel
+//   sends and receives       MessageMatcher, on the Rings
 //
 // A peer reports a failure or a close through the Channel. A peer's death shows
 // as a hang-up on its socket in the Mesh.
@@ -57,14 +59,18 @@ class Shm final : public Backend {
         pool_(std::move(pool)),
         allocator_(std::move(allocator)),
         channel_(mesh_.common.data(), rank, static_cast<int>(members.size())),
-        collectives_(
-            channel_, PoolsOf(mesh_, rank, *pool_),
+        pools_(
+            rank, PoolsOf(mesh_, rank, *pool_),
             [this](int peer, size_t bytes) { return MapPool(peer, bytes); }),
-        staged_collective_(channel_),
+        chunked_allreduce_(channel_, pools_),
+        direct_collective_(channel_, pools_),
         rings_(
             mesh_.common.data() + shm::Channel::MemoryBytes(channel_.ranks()),
-            channel_),
-        matcher_(rings_, rank, channel_.ranks()) {}
+            channel_, pools_),
+        matcher_(rings_, rank, channel_.ranks()) {
+    PreferLocalNumaNode(channel_.own_slots());
+    PreferLocalNumaNode(rings_.incoming_buffers());
+  }
 
   std::string_view name() const override { return "shm"; }
   Allocator allocator() const override { return allocator_; }
@@ -73,20 +79,25 @@ class Shm final : public Backend {
   void Begin(Operation& operation) override {
     if (!IsCollective(operation.kind())) return matcher_.Begin(operation);
     in_collective_ = true;
-    if (HasDedicatedAlgorithm(operation.kind())) {
-      return collectives_.Begin(operation);
+    if (shm::ChunkedAllReduce::Suits(operation)) {
+      return chunked_allreduce_.Begin(operation);
     }
-    staged_collective_.Begin(operation);
+    direct_collective_.Begin(operation);
   }
 
   absl::StatusOr<Progress> Advance(Operation& operation) override {
-    if (!IsCollective(operation.kind())) return matcher_.Advance(operation);
-    absl::StatusOr<Progress> progress = HasDedicatedAlgorithm(operation.kind())
-                                            ? collectives_.Advance()
-                                            : staged_collective_.Advance();
+    if (!IsCollective(operation.kind())) {
+      TANDEM_RETURN_IF_ERROR(rings_.status());
+      return matcher_.Advance(operation);
+    }
+    absl::StatusOr<Progress> progress = shm::ChunkedAllReduce::Suits(operation)
+                                            ? chunked_allreduce_.Advance()
+                                            : direct_collective_.Advance();
     if (progress.ok() && *progress == Progress::kDone) in_collective_ = false;
     return progress;
   }
+
+  bool IsCheapToPoll() const override { return true; }
 
   bool AreTransfersQuiet() override { return matcher_.AreTransfersQuiet(); }
 
@@ -135,7 +146,7 @@ class Shm final : public Backend {
     // A peer may still be reducing into this rank's tensor. Replace those pages
     // with private memory, so that its writes cannot reach the tensor once the
     // operation has failed.
-    const shm::Extent open = collectives_.pages_open_to_peers();
+    const shm::Extent open = chunked_allreduce_.pages_open_to_peers();
     // Detach fails only at the kernel's limit on mappings, and there is no
     // fallback.
     pool_->Detach(open.begin, open.size()).IgnoreError();
@@ -144,12 +155,6 @@ class Shm final : public Backend {
   void Close() override { channel_.MarkClosed(); }
 
  private:
-  // Returns whether Collectives, rather than StagedCollective, runs `kind`: a
-  // barrier, a broadcast, an allreduce or a refused collective.
-  static bool HasDedicatedAlgorithm(OpKind kind) {
-    return kind <= OpKind::kAllReduce || kind == OpKind::kRefused;
-  }
-
   // Maps at least the first `bytes` of the pool of `peer`, and returns the
   // mapping. An error names this rank, since all ranks will report it.
   absl::StatusOr<absl::Span<std::byte>> MapPool(int peer, size_t bytes) {
@@ -191,8 +196,9 @@ class Shm final : public Backend {
   const std::shared_ptr<SharedBacking> pool_;
   const Allocator allocator_;
   shm::Channel channel_;
-  shm::Collectives collectives_;
-  shm::StagedCollective staged_collective_;
+  shm::Pools pools_;
+  shm::ChunkedAllReduce chunked_allreduce_;
+  shm::DirectCollective direct_collective_;
   shm::Rings rings_;
   MessageMatcher matcher_;
   // Whether a collective has begun and is not yet done.
@@ -225,7 +231,7 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateShm(const ShmOptions& options,
   TANDEM_ASSIGN_OR_RETURN(std::shared_ptr<SharedBacking> pool,
                           SharedBacking::Create(pool_bytes));
   // Align blocks to a page, so that an allreduce has no leading edge to stage:
-  // see Collectives::WholePages. Results that are computed from a pooled tensor
+  // see ChunkedAllReduce::WholePages. Results that are computed from a pooled tensor
   // go to the heap, where they do not stay cached as shared memory.
   TANDEM_ASSIGN_OR_RETURN(
       const Allocator allocator,

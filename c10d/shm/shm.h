@@ -21,8 +21,8 @@ struct ShmOptions {
 // exchange data through shared memory. The ranks must run as the same user and
 // in the same network namespace.
 //
-// A large allreduce or broadcast is fastest on tensors from group.allocator(),
-// which peers access in place. Other tensors are copied through shared buffers.
+// A large operation is fastest if its input is from group.allocator(), which
+// peers access in place. Other tensors are copied through shared buffers.
 BackendFactory ShmBackend(ShmOptions options = {});
 
 }  // namespace tandem::c10d

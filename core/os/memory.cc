@@ -1,11 +1,15 @@
 #include "tandem/core/os/memory.h"
 
 #include <fcntl.h>
+#include <linux/mempolicy.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <bitset>
 #include <cstdint>
 
 #include "tandem/core/fork/shared_resources.h"
@@ -15,6 +19,22 @@
 namespace tandem {
 
 size_t PageSize() { return static_cast<size_t>(getpagesize()); }
+
+void PreferLocalNumaNode(absl::Span<std::byte> memory) {
+  std::bitset<1024> nodes;  // The most that Linux supports.
+  unsigned node = 0;
+  const size_t begin =
+      RoundUp(reinterpret_cast<uintptr_t>(memory.begin()), PageSize());
+  const size_t end =
+      RoundDown(reinterpret_cast<uintptr_t>(memory.end()), PageSize());
+  if (begin >= end || getcpu(nullptr, &node) != 0 || node >= nodes.size()) {
+    return;
+  }
+  nodes.set(node);
+  // The kernel reads one bit fewer than it is told.
+  syscall(SYS_mbind, begin, end - begin, MPOL_PREFERRED, &nodes,
+          nodes.size() + 1, 0);
+}
 
 absl::StatusOr<Fd> CreateMemoryFile(const char* label, size_t bytes) {
   // Beyond this limit, ftruncate would raise SIGXFSZ and kill the process.

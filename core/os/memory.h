@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "tandem/core/os/fd.h"
 
 namespace tandem {
@@ -27,6 +28,12 @@ constexpr size_t RoundUp(size_t value, size_t unit) {
 // written. Its size is sealed, so that no process can make another fault by
 // shrinking it. `label` shows in /proc.
 absl::StatusOr<Fd> CreateMemoryFile(const char* label, size_t bytes);
+
+// Asks the kernel to place the whole pages of `memory`, a shared mapping of a
+// memory file, on the calling thread's NUMA node. That is where they would go
+// if this thread touched them first, but it holds whichever process does, and
+// allocates nothing yet. Does nothing where the kernel does not allow it.
+void PreferLocalNumaNode(absl::Span<std::byte> memory);
 
 // Owns a range of mapped addresses. Move-only.
 class Mapping {

@@ -126,19 +126,20 @@ float ProcessGroupCollective::Expected(size_t index) {
 }
 
 void ProcessGroupCollective::Run() {
+  if (++root_ == ranks_) root_ = 0;
   switch (kind_) {
     case OpKind::kAllReduce:
       return Await(group_.AllReduce(allreduce_input_));
     case OpKind::kBroadcast:
-      return Await(group_.Broadcast(input_, 0));
+      return Await(group_.Broadcast(input_, root_));
     case OpKind::kReduce:
-      return Await(group_.Reduce(input_, 0));
+      return Await(group_.Reduce(input_, root_));
     case OpKind::kAllGather:
       return Await(group_.AllGather(input_, output_));
     case OpKind::kGather:
-      return Await(group_.Gather(input_, output_, 0));
+      return Await(group_.Gather(input_, output_, root_));
     case OpKind::kScatter:
-      return Await(group_.Scatter(input_, output_, 0));
+      return Await(group_.Scatter(input_, output_, root_));
     case OpKind::kReduceScatter:
       return Await(group_.ReduceScatter(input_, output_));
     case OpKind::kAllToAll:
@@ -163,7 +164,7 @@ double ProcessGroupCollective::MaxOverRanks(double value) {
 
 bool ProcessGroupCollective::HasResult() const {
   if (kind_ == OpKind::kSend) return group_.rank() <= 1;
-  return group_.rank() == 0 ||
+  return group_.rank() == root_ ||
          (kind_ != OpKind::kReduce && kind_ != OpKind::kGather);
 }
 

@@ -14,8 +14,7 @@
 namespace tandem::bench {
 
 // Adapts one kind of operation of a ProcessGroup to the timing loop. It works
-// on float32, with rank 0 as the root. A send goes from rank 0 to rank 1 and
-// back.
+// on float32. A send goes from rank 0 to rank 1 and back.
 //
 // A failed group fails every later call at once, so the loop need not stop at
 // an error. The first one is kept in status(), to be checked afterwards.
@@ -47,7 +46,7 @@ class ProcessGroupCollective final : public CollectiveUnderTest {
  private:
   ProcessGroupCollective(c10d::ProcessGroup group, c10d::OpKind kind,
                          int64_t count)
-      : group_(std::move(group)), kind_(kind), count_(count) {}
+      : group_(std::move(group)), kind_(kind), count_(count), ranks_(group_.size()), root_(ranks_ - 1) {}
 
   // Returns whether the operation leaves a result on this rank.
   bool HasResult() const;
@@ -63,6 +62,8 @@ class ProcessGroupCollective final : public CollectiveUnderTest {
   const c10d::ProcessGroup group_;
   const c10d::OpKind kind_;
   const size_t count_;
+  const int ranks_;
+  int root_;  // Of the latest Run.
   Tensor input_;
   Tensor output_;  // Equal to `input_` if the operation works in place.
   Tensor allreduce_input_;  // `input_`, or a bfloat16 view of it.

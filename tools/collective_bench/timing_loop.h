@@ -28,8 +28,9 @@ class CollectiveUnderTest {
   // Returns this rank's input, in host memory.
   virtual std::span<float> input() = 0;
 
-  // Returns this rank's result, which may be the same memory as the input. It
-  // is empty if the rank has no result, or the host cannot read it.
+  // Returns this rank's result of the latest Run, which may be the same memory
+  // as the input. It is empty if the rank has no result, or the host cannot
+  // read it.
   virtual std::span<const float> output() = 0;
 
   // For a library whose buffers the host cannot reach: PublishInput copies
@@ -38,11 +39,15 @@ class CollectiveUnderTest {
   virtual void PublishInput() {}
   virtual std::span<const float> FetchOutput() { return output(); }
 
-  // Returns what Run should leave in element `index` of the result, if every
-  // rank's input was filled with InputValue.
+  // Returns what the first Run should leave in element `index` of the result,
+  // if every rank's input was filled with InputValue.
   virtual float Expected(size_t index) = 0;
 
   // Runs the collective once, and blocks until it has finished on this rank.
+  //
+  // If it has a root, that is rank 0 in the first call and the next rank in
+  // each later one. With a fixed root, a library whose root does not wait would
+  // overlap successive calls, and the loop would time only their throughput.
   virtual void Run() = 0;
 
   // Blocks until every rank has called it.

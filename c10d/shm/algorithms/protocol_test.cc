@@ -2,74 +2,24 @@
 // ThreadSanitizer cannot see across processes, so this is where it checks the
 // protocol's memory ordering.
 
+#include <linux/mempolicy.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <algorithm>
-#include <memory>
 #include <random>
 #include <thread>
 #include <vector>
 
-#include "tandem/c10d/shm/algorithms/collectives.h"
-#include "tandem/c10d/shm/algorithms/staged_collective.h"
-#include "tandem/c10d/shm/channel/channel.h"
-#include "tandem/c10d/shm/channel/rings.h"
-#include "tandem/core/os/memory.h"
+#include "tandem/c10d/shm/testing/test_group.h"
 #include "tandem/tests/harness/matchers.h"
 
 namespace tandem::c10d::shm {
 namespace {
 
-constexpr size_t kPoolBytes = 10 << 20;
+using ::tandem::test::FailsWith;
 
-// Returns a shared mapping of `bytes` zeros.
-Mapping NewMemory(size_t bytes) {
-  return Mapping::OfFile(CreateMemoryFile("test", bytes)->get()).value();
-}
-
-// The shared memory of a group, with each rank's Channel, Collectives and pool.
-class TestGroup {
- public:
-  explicit TestGroup(int ranks)
-      : memory_(NewMemory(Channel::MemoryBytes(ranks))) {
-    std::vector<absl::Span<std::byte>> pools;
-    pools.reserve(ranks);
-    for (int rank = 0; rank < ranks; ++rank) {
-      pools.emplace_back(pools_.emplace_back(NewMemory(kPoolBytes)).data(),
-                         kPoolBytes);
-    }
-    for (int rank = 0; rank < ranks; ++rank) {
-      channels_.push_back(
-          std::make_unique<Channel>(memory_.data(), rank, ranks));
-      collectives_.push_back(
-          std::make_unique<Collectives>(*channels_.back(), pools));
-    }
-  }
-
-  Channel& channel(int rank) { return *channels_[rank]; }
-  Collectives& collectives(int rank) { return *collectives_[rank]; }
-  uint32_t* pool(int rank) {
-    return reinterpret_cast<uint32_t*>(pools_[rank].data());
-  }
-
- private:
-  Mapping memory_;
-  std::vector<Mapping> pools_;
-  std::vector<std::unique_ptr<Channel>> channels_;
-  std::vector<std::unique_ptr<Collectives>> collectives_;
-};
-
-// Returns a collective whose input and output are both the `count` elements at
-// `data`. It leaves `rank` and `ranks` unset, since Collectives uses only the
-// signature and the tensor.
-Operation OperationOn(OpKind kind, uint32_t* data, size_t count, int root = 0) {
-  const Bytes bytes(reinterpret_cast<std::byte*>(data),
-                    count * sizeof(uint32_t));
-  return {.signature = {.count = count,
-                        .root = root,
-                        .kind = kind,
-                        .dtype_code = static_cast<uint8_t>(DType::kUInt32)},
-          .input = bytes,
-          .output = bytes};
-}
+constexpr size_t kPoolBytes = 12 << 20;
 
 // Returns the input of `rank` at `index`. Values vary with all three arguments,
 // so that misplaced or stale data gives a wrong result.
@@ -77,174 +27,264 @@ uint32_t ValueAt(int rank, int iteration, size_t index) {
   return (rank + 1) * 1'000'003 + iteration * 101 + index * (rank + 7);
 }
 
-// Runs one rank's side of random allreduces and broadcasts, and checks each
-// result and the guard elements on both sides of it. All ranks draw the same
-// operations, but each draws its own tensor's memory and alignment.
-void RunRandomOperations(TestGroup& group, int rank, int ranks) {
+void Fill(Bytes bytes, int rank, int iteration) {
+  auto* const data = reinterpret_cast<uint32_t*>(bytes.data());
+  for (size_t i = 0; i < bytes.size() / sizeof(uint32_t); ++i) {
+    data[i] = ValueAt(rank, iteration, i);
+  }
+}
+
+// Returns how many elements of the output of `operation` differ from the serial
+// result, if every rank's input was given to Fill.
+size_t CountWrong(const Operation& operation, int iteration) {
+  const size_t count = operation.signature.count;
+  const OpKind kind = operation.kind();
+  const size_t first = HasInputForEachRank(kind) ? operation.rank * count : 0;
+  const auto* const output =
+      reinterpret_cast<const uint32_t*>(operation.output.data());
+  size_t wrong = 0;
+  for (size_t i = 0; i < operation.output.size() / sizeof(uint32_t); ++i) {
+    const int sender = HasOutputForEachRank(kind) ? static_cast<int>(i / count)
+                                                  : operation.signature.root;
+    uint32_t expected = 0;
+    for (int rank = Reduces(kind) ? 0 : sender;
+         rank < (Reduces(kind) ? operation.ranks : sender + 1); ++rank) {
+      expected += ValueAt(rank, iteration, first + i % count);
+    }
+    wrong += output[i] != expected ? 1 : 0;
+  }
+  return wrong;
+}
+
+void RunToEnd(TestRank& rank, Operation& operation) {
+  rank.Begin(operation);
+  while (rank.Advance(operation).value() != Progress::kDone) {
+    std::this_thread::yield();
+  }
+}
+
+// Runs one rank's side of random collectives, each followed by a send to the
+// next rank, and checks each result and the elements on both sides of it. All
+// ranks draw the same operations, of up to 2 ^ `max_bits` elements for each
+// part, but each draws its own memory and alignment.
+void RunRandomOperations(TestRank& rank, int iterations, int max_bits) {
   constexpr uint32_t kGuard = 0xDEADBEEF;
+  const int own = rank.channel.rank();
+  const int ranks = rank.channel.ranks();
   std::mt19937 common_random(ranks);
-  std::mt19937 own_random(100 + rank);
+  std::mt19937 own_random(100 + own);
   std::vector<uint32_t> unpooled(kPoolBytes / sizeof(uint32_t));
-  for (int iteration = 0; iteration < 150; ++iteration) {
-    // The first allreduce and broadcast are pooled and exceed one 4 MiB chunk.
-    const bool spans_in_place_chunks = iteration < 2;
-    const bool reduces =
-        spans_in_place_chunks ? iteration == 0 : common_random() % 3 != 0;
+  for (int iteration = 0; iteration < iterations; ++iteration) {
+    // The first is pooled, and exceeds the 4 MiB of one in-place chunk.
+    const bool spans_chunks = iteration == 0 && ranks == 2;
+    const auto kind = spans_chunks ? OpKind::kAllReduce
+                                   : static_cast<OpKind>(common_random() % 9);
     const size_t count =
-        spans_in_place_chunks
+        spans_chunks
             ? 1'100'000
-            : common_random() % (size_t{1} << (common_random() % 18));
-    const int root = reduces ? 0 : static_cast<int>(common_random() % ranks);
-    const bool all_pooled = common_random() % 3 == 0 || spans_in_place_chunks;
-    uint32_t* data = (all_pooled || own_random() % 2 == 0 ? group.pool(rank)
-                                                          : unpooled.data()) +
-                     (own_random() % 2 == 0 ? 1024 : 1 + own_random() % 3000);
-    for (size_t i = 0; i < count; ++i) data[i] = ValueAt(rank, iteration, i);
-    data[-1] = data[count] = kGuard;
+            : common_random() % (size_t{2} << (common_random() % max_bits));
+    const int root = static_cast<int>(common_random() % ranks);
+    const bool all_pooled = common_random() % 3 == 0 || spans_chunks;
+    uint32_t* const input =
+        (all_pooled || own_random() % 2 == 0 ? rank.pool : unpooled.data()) +
+        (own_random() % 2 == 0 ? 1024 : 1 + own_random() % 3000);
+    uint32_t* const output = input + unpooled.size() / 2;
 
-    const Operation operation = OperationOn(
-        reduces ? OpKind::kAllReduce : OpKind::kBroadcast, data, count, root);
-    group.collectives(rank).Begin(operation);
-    while (group.collectives(rank).Advance().value() != Progress::kDone) {
-      std::this_thread::yield();
-    }
-
-    size_t wrong = 0;
-    for (size_t i = 0; i < count; ++i) {
-      uint32_t expected = 0;
-      for (int peer = 0; peer < ranks; ++peer) {
-        expected += reduces || peer == root ? ValueAt(peer, iteration, i) : 0;
-      }
-      wrong += data[i] != expected ? 1 : 0;
-    }
-    EXPECT_EQ(wrong, 0) << "iteration " << iteration << ", " << count
-                        << " elements";
-    EXPECT_TRUE(data[-1] == kGuard && data[count] == kGuard)
+    Operation operation = rank.Collective(kind, count, root, input, output);
+    Fill(operation.input, own, iteration);
+    auto* const before = reinterpret_cast<uint32_t*>(operation.output.begin());
+    auto* const after = reinterpret_cast<uint32_t*>(operation.output.end());
+    if (before != nullptr) before[-1] = *after = kGuard;
+    RunToEnd(rank, operation);
+    EXPECT_EQ(CountWrong(operation, iteration), 0)
+        << "iteration " << iteration << ": " << operation.Describe();
+    EXPECT_TRUE(before == nullptr || (before[-1] == kGuard && *after == kGuard))
         << "iteration " << iteration;
+
+    const int previous = (own + ranks - 1) % ranks;
+    Operation batch = TestRank::Batch(
+        {{true, (own + 1) % ranks, 0, DType::kUInt32, BytesAt(input, count)},
+         {false, previous, 0, DType::kUInt32, BytesAt(output, count)}});
+    Fill(batch.transfers[0].bytes, own, iteration);
+    RunToEnd(rank, batch);
+    // What arrives is what a broadcast from the previous rank would give.
+    EXPECT_EQ(CountWrong(rank.Collective(OpKind::kBroadcast, count, previous,
+                                         output, output),
+                         iteration),
+              0)
+        << "iteration " << iteration << ": a message of " << count;
+  }
+}
+
+void RunRandomOperationsOnThreads(int ranks, int iterations, int max_bits) {
+  TestGroup group(ranks, kPoolBytes);
+  std::vector<std::jthread> threads;
+  threads.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    threads.emplace_back(RunRandomOperations, std::ref(group[rank]), iterations,
+                         max_bits);
   }
 }
 
 TEST(ProtocolTest, RandomOperationsOnMixedMemoryGiveTheSerialResult) {
   for (const int ranks : {2, 3, 5}) {
-    TestGroup group(ranks);
-    std::vector<std::jthread> threads;
-    threads.reserve(ranks);
-    for (int rank = 0; rank < ranks; ++rank) {
-      threads.emplace_back(RunRandomOperations, std::ref(group), rank, ranks);
-    }
+    RunRandomOperationsOnThreads(ranks, /*iterations=*/150, /*max_bits=*/18);
   }
 }
 
-// Calls `advance` until it returns kDone.
-template <typename F>
-void AdvanceUntilDone(F advance) {
-  while (advance().value() != Progress::kDone) std::this_thread::yield();
+TEST(ProtocolTest, SoTheyDoWithAnInnerLevelInTheBarrier) {
+  RunRandomOperationsOnThreads(StepBarrier::kFanIn + 3, /*iterations=*/100,
+                               /*max_bits=*/14);
 }
 
-// Runs one rank's side of a loop that mixes all three algorithms: an allreduce,
-// an all-to-all on the same channel, and then a send of the all-to-all's output
-// to the next rank. Checks what arrives from the previous rank.
-void RunAllToAllsAndTransfers(TestGroup& group, std::byte* ring_memory,
-                              int rank, int ranks) {
-  StagedCollective staged(group.channel(rank));
-  Rings rings(ring_memory, group.channel(rank));
-  MessageMatcher matcher(rings, rank, ranks);
-  std::mt19937 common_random(ranks);
-  for (int iteration = 0; iteration < 60; ++iteration) {
-    const size_t count_per_rank =
-        common_random() % (size_t{1} << (common_random() % 18));
-    std::vector<uint32_t> input(count_per_rank * ranks);
-    std::vector<uint32_t> output(count_per_rank * ranks);
-    for (size_t i = 0; i < input.size(); ++i) {
-      input[i] = ValueAt(rank, iteration, i);
+// 70 ranks have two inner levels, each with a last node that is not full.
+TEST(ProtocolTest, EveryRankOfALargeGroupSeesWhicheverRankDisagrees) {
+  constexpr int kRanks = 70;
+  for (const int odd_rank : {0, 13, 63, 69}) {
+    TestGroup group(kRanks, PageSize());
+    std::vector<Operation> operations(kRanks);
+    for (int rank = 0; rank < kRanks; ++rank) {
+      operations[rank] = group[rank].Collective(
+          OpKind::kBroadcast, 1, rank == odd_rank ? 1 : 0, group[rank].pool,
+          nullptr);
+      group[rank].Begin(operations[rank]);
+      ASSERT_OK(group[rank].Advance(operations[rank]));
+      EXPECT_EQ(group[0].channel.AllPosted(), rank == kRanks - 1);
     }
-    const Operation sum =
-        OperationOn(OpKind::kAllReduce, output.data(), count_per_rank);
-    group.collectives(rank).Begin(sum);
-    AdvanceUntilDone([&] { return group.collectives(rank).Advance(); });
-
-    Operation all_to_all =
-        OperationOn(OpKind::kAllToAll, input.data(), input.size());
-    all_to_all.rank = rank;
-    all_to_all.ranks = ranks;
-    all_to_all.output =
-        OperationOn(OpKind::kAllToAll, output.data(), output.size()).output;
-    staged.Begin(all_to_all);
-    AdvanceUntilDone([&] { return staged.Advance(); });
-
-    const int previous = (rank + ranks - 1) % ranks;
-    Operation batch = {
-        .transfers = {
-            {true, (rank + 1) % ranks, 0, DType::kUInt32, all_to_all.output},
-            {false, previous, 0, DType::kUInt32, all_to_all.input}}};
-    matcher.Begin(batch);
-    AdvanceUntilDone([&] { return matcher.Advance(batch); });
-
-    size_t wrong = 0;
-    for (size_t i = 0; i < input.size(); ++i) {
-      wrong +=
-          input[i] != ValueAt(static_cast<int>(i / count_per_rank), iteration,
-                              previous * count_per_rank + i % count_per_rank)
-              ? 1
-              : 0;
-    }
-    EXPECT_EQ(wrong, 0) << "iteration " << iteration << ", " << count_per_rank
-                        << " elements";
-  }
-}
-
-TEST(ProtocolTest, ExchangesAndTransfersGiveTheSerialResult) {
-  for (const int ranks : {2, 3}) {
-    TestGroup group(ranks);
-    const Mapping rings = NewMemory(Rings::MemoryBytes(ranks));
-    std::vector<std::jthread> threads(ranks);
-    for (int rank = 0; rank < ranks; ++rank) {
-      threads[rank] = std::jthread(RunAllToAllsAndTransfers, std::ref(group),
-                                   rings.data(), rank, ranks);
+    for (int rank = 0; rank < kRanks; ++rank) {
+      EXPECT_THAT(group[rank].Advance(operations[rank]).status(),
+                  FailsWith(absl::StatusCode::kFailedPrecondition,
+                            absl::StrFormat("1 on rank %d", odd_rank)));
     }
   }
 }
 
 TEST(ProtocolTest, PeersWriteOnlyWholePagesOfAPooledTensor) {
-  TestGroup group(2);
+  TestGroup group(2, kPoolBytes);
   const size_t page = PageSize() / sizeof(uint32_t);
-  std::vector<Operation> operations;
+  std::vector<Operation> operations(2);
   for (int rank = 0; rank < 2; ++rank) {
-    std::fill_n(group.pool(rank), 8 * page, 1);
-    operations.push_back(
-        OperationOn(OpKind::kAllReduce, group.pool(rank) + 10, 6 * page));
-  }
-  for (int rank = 0; rank < 2; ++rank) {
-    group.collectives(rank).Begin(operations[rank]);
-    ASSERT_OK(group.collectives(rank).Advance());
+    std::fill_n(group[rank].pool, 8 * page, 1);
+    operations[rank] = group[rank].Collective(OpKind::kAllReduce, 6 * page, 0,
+                                              group[rank].pool + 10, nullptr);
+    group[rank].Begin(operations[rank]);
+    ASSERT_OK(group[rank].Advance(operations[rank]));
   }
   // Rank 0 reduces the first half of both tensors. Rank 1's leading edge is
   // staged, so in its pool only the whole pages change.
-  ASSERT_OK(group.collectives(0).Advance());
-  EXPECT_EQ(group.collectives(1).pages_open_to_peers().begin, PageSize());
-  EXPECT_EQ(group.collectives(1).pages_open_to_peers().end, 6 * PageSize());
-  EXPECT_EQ(group.pool(1)[page - 1], 1);
-  EXPECT_EQ(group.pool(1)[page], 2);
+  ASSERT_OK(group[0].Advance(operations[0]));
+  const Extent open = group[1].chunked_allreduce.pages_open_to_peers();
+  EXPECT_EQ(open.begin, PageSize());
+  EXPECT_EQ(open.end, 6 * PageSize());
+  EXPECT_EQ(group[1].pool[page - 1], 1);
+  EXPECT_EQ(group[1].pool[page], 2);
 }
 
-TEST(ProtocolTest, ReaderOfAFailedRootNeverSucceeds) {
-  TestGroup group(2);
-  const std::vector<Operation> operations = {
-      OperationOn(OpKind::kBroadcast, group.pool(0), 10'000),
-      OperationOn(OpKind::kBroadcast, group.pool(1), 10'000)};
-  for (int rank = 0; rank < 2; ++rank) {
-    group.collectives(rank).Begin(operations[rank]);
-    ASSERT_OK(group.collectives(rank).Advance());
+// Runs a case for each operation in which rank 1 reads the pooled input of rank
+// 0 in place.
+class InPlaceTest : public ::testing::TestWithParam<OpKind> {
+ protected:
+  static constexpr size_t kCount = 100'000;
+
+  // Begins the operation on both ranks, and lets rank 0 get as far as it can.
+  void SetUp() override {
+    const OpKind kind = GetParam();
+    const bool root_receives = kind == OpKind::kReduce || kind == OpKind::kGather;
+    for (int rank = 0; rank < 2; ++rank) {
+      uint32_t* const pool = group_[rank].pool;
+      operations_[rank] =
+          kind == OpKind::kSend
+              ? TestRank::Batch({{rank == 0, 1 - rank, 0, DType::kUInt32,
+                                  BytesAt(pool, kCount)}})
+              : group_[rank].Collective(kind, kCount, root_receives ? 1 : 0,
+                                        pool, pool + 2 * kCount);
+      group_[rank].Begin(operations_[rank]);
+      if (kind == OpKind::kSend) continue;
+      ASSERT_OK(Advance(rank));
+    }
+    ASSERT_FALSE(Finishes(0));
   }
-  // The root makes its last post and then fails, before rank 1 has read its
-  // tensor in place. Rank 1 has every post that it needs, but must not succeed.
-  ASSERT_OK(group.collectives(0).Advance());
-  group.channel(0).ReportFailure(absl::DeadlineExceededError("too slow"));
-  for (int i = 0; i < 5; ++i) {
-    EXPECT_NE(group.collectives(1).Advance().value(), Progress::kDone);
+
+  absl::StatusOr<Progress> Advance(int rank) {
+    return group_[rank].Advance(operations_[rank]);
   }
-  EXPECT_EQ(group.channel(1).failure(),
+
+  // Returns whether `rank` finishes with no more help from its peer.
+  bool Finishes(int rank) {
+    for (int i = 0; i < 100; ++i) {
+      if (Advance(rank).value() == Progress::kDone) return true;
+    }
+    return false;
+  }
+
+  TestGroup group_{2, kPoolBytes};
+  std::vector<Operation> operations_ = std::vector<Operation>(2);
+};
+
+TEST_P(InPlaceTest, TheReaderGetsTheTensorItselfAndNotACopy) {
+  std::fill_n(group_[0].pool, 2 * kCount, 7);
+  EXPECT_TRUE(Finishes(1));
+  EXPECT_TRUE(Finishes(0));
+  const Operation& received = operations_[1];
+  const Bytes from_rank_0 = GetParam() == OpKind::kSend
+                                ? received.transfers[0].bytes
+                                : received.From(0);
+  EXPECT_EQ(std::count(from_rank_0.begin(), from_rank_0.end(), std::byte{7}),
+            kCount);
+}
+
+TEST_P(InPlaceTest, TheReaderOfAFailedRankNeverSucceeds) {
+  // Rank 1 has every post that it needs, but the tensor may hold other data.
+  group_[0].channel.ReportFailure(absl::DeadlineExceededError("too slow"));
+  EXPECT_FALSE(Finishes(1));
+  EXPECT_EQ(group_[1].channel.failure(),
             absl::DeadlineExceededError("too slow"));
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Kinds, InPlaceTest,
+    ::testing::Values(OpKind::kBroadcast, OpKind::kReduce, OpKind::kAllGather,
+                      OpKind::kGather, OpKind::kScatter, OpKind::kReduceScatter,
+                      OpKind::kAllToAll, OpKind::kSend),
+    [](const auto& param) { return std::string(NameOf(param.param)); });
+
+TEST(ProtocolTest, ASendThatFitsTheRingFinishesWithoutItsReceiver) {
+  // Try the largest such payload at several positions in the ring. It is in the
+  // pool, from which a larger one would be read in place.
+  TestGroup group(2, kPoolBytes);
+  const size_t largest = Rings::kMaxBufferedBytes / sizeof(uint32_t);
+  for (const size_t count : {largest, size_t{1}, largest, size_t{999}, largest}) {
+    for (int rank = 0; rank < 2; ++rank) {
+      Operation transfer = TestRank::Batch({{rank == 0, 1 - rank, 0, DType::kUInt32,
+                                            BytesAt(group[rank].pool, count)}});
+      group[rank].Begin(transfer);
+      Progress progress = Progress::kMoved;
+      while (progress == Progress::kMoved) {
+        progress = group[rank].Advance(transfer).value();
+      }
+      ASSERT_EQ(progress, Progress::kDone);
+    }
+  }
+}
+
+// Returns the NUMA policy of the page at `address`, or -1 if the kernel does
+// not tell.
+int NumaPolicyAt(const void* address) {
+  int policy = -1;
+  syscall(SYS_get_mempolicy, &policy, nullptr, 0, address, MPOL_F_ADDR);
+  return policy;
+}
+
+TEST(ProtocolTest, ARanksNumaNodeAppliesInItsPeersMappingsToo) {
+  const Fd file = CreateMemoryFile("test", 2 * PageSize()).value();
+  const Mapping own = Mapping::OfFile(file.get()).value();
+  const Mapping peers = Mapping::OfFile(file.get()).value();
+  if (NumaPolicyAt(own.data()) != MPOL_DEFAULT) {
+    GTEST_SKIP() << "NUMA policies are not allowed here, or one is set";
+  }
+  PreferLocalNumaNode({own.data(), PageSize()});
+  EXPECT_EQ(NumaPolicyAt(peers.data()), MPOL_PREFERRED);
+  EXPECT_EQ(NumaPolicyAt(peers.data() + PageSize()), MPOL_DEFAULT);
 }
 
 }  // namespace

@@ -4,9 +4,7 @@
 #ifndef TANDEM_C10D_SHM_CHANNEL_CACHE_LINE_H_
 #define TANDEM_C10D_SHM_CHANNEL_CACHE_LINE_H_
 
-#include <algorithm>
 #include <cstddef>
-#include <cstring>
 
 #include "tandem/c10d/operation.h"
 
@@ -14,6 +12,10 @@ namespace tandem::c10d::shm {
 
 // The size of a cache line, in bytes.
 inline constexpr size_t kCacheLine = 64;
+
+// Cores fetch cache lines in adjacent pairs, so data that different cores write
+// must lie this many bytes apart to avoid false sharing.
+inline constexpr size_t kCacheLinePair = 128;
 
 // Starts to fetch a cache line for writing, which removes it from the caches of
 // all other cores. A later store to the line then need not wait for that.
@@ -46,16 +48,7 @@ inline bool ReadersShouldDirtyLines() {
 // Copies target.size() bytes from the shared memory at `source`. If
 // ReadersShouldDirtyLines(), it also overwrites one byte in each whole cache
 // line of the source, so the caller must be the only reader of those bytes.
-inline void CopyAndDirtySource(std::byte* source, Bytes target) {
-  size_t done = 0;
-  if (ReadersShouldDirtyLines()) {
-    for (; done + kCacheLine <= target.size(); done += kCacheLine) {
-      std::memcpy(target.data() + done, source + done, kCacheLine);
-      *static_cast<volatile std::byte*>(source + done) = {};
-    }
-  }
-  std::copy(source + done, source + target.size(), target.begin() + done);
-}
+void CopyAndDirtySource(std::byte* source, Bytes target);
 
 }  // namespace tandem::c10d::shm
 

@@ -1,6 +1,7 @@
 #include "tandem/c10d/shm/channel/channel.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <string>
 
@@ -12,18 +13,18 @@
 namespace tandem::c10d::shm {
 namespace {
 
-// Returns the size of each slot in a group of `ranks` ranks.
-//
-// In one step of an allreduce, each rank reduces one share of a slot. A share
-// should fit in the first-level cache, and yet be long enough to hide the
-// step's latency. Beyond kMaxShares ranks the shares shrink instead, so that
-// the channel's memory stays linear in the number of ranks.
+// Returns the size of a pair buffer in a group of `ranks` ranks. In a large
+// group they shrink, so that the channel's memory stays linear in the number of
+// ranks, and the buffers that a rank fills in one step stay in its cache.
+size_t PairBufferBytes(int ranks) {
+  constexpr size_t kBytesForAllPeers = size_t{512} << 10;
+  return std::clamp(std::bit_floor(kBytesForAllPeers / ranks), kCacheLine,
+                    Channel::kMaxBufferBytes);
+}
+
 size_t SlotBytes(int ranks) {
-  constexpr size_t kShareBytes = size_t{32} << 10;
-  constexpr int kMaxShares = 16;
-  // An in-place allreduce stages up to a page at each end of its tensor, so a
-  // slot has at least two pages.
-  return std::max(kShareBytes * std::min(ranks, kMaxShares), 2 * PageSize());
+  return RoundUp(Channel::kMaxBufferBytes + ranks * PairBufferBytes(ranks),
+                 PageSize());
 }
 
 }  // namespace
@@ -32,24 +33,35 @@ size_t Channel::MemoryBytes(int ranks) {
   return SlotsOffset(ranks) + ranks * kPipelineDepth * SlotBytes(ranks);
 }
 
+size_t Channel::BarrierOffset(int ranks) {
+  return sizeof(Header) + ranks * sizeof(RankState);
+}
+
 size_t Channel::SlotsOffset(int ranks) {
-  return RoundUp(sizeof(Header) + ranks * sizeof(RankState), PageSize());
+  return RoundUp(BarrierOffset(ranks) + StepBarrier::MemoryBytes(ranks),
+                 PageSize());
 }
 
 Channel::Channel(std::byte* memory, int rank, int ranks)
     : rank_(rank),
       ranks_(ranks),
+      pair_buffer_bytes_(PairBufferBytes(ranks)),
       slot_bytes_(SlotBytes(ranks)),
       header_(reinterpret_cast<Header*>(memory)),
       rank_states_(reinterpret_cast<RankState*>(memory + sizeof(Header))),
+      barrier_(memory + BarrierOffset(ranks), rank, ranks),
       slots_(memory + SlotsOffset(ranks)) {}
 
-absl::Status Channel::CheckAllSignatures() const {
+absl::StatusOr<SendPlan> Channel::AgreeWithEachRank() const {
   absl::InlinedVector<Signature, 16> signatures(ranks_);
+  SendPlan plan;
   for (int rank = 0; rank < ranks_; ++rank) {
-    signatures[rank] = message(rank, next_step_ - 1).signature;
+    const StepMessage& posted = message(rank, next_step_ - 1);
+    signatures[rank] = posted.signature;
+    plan.Merge(posted.plan);
   }
-  return CheckAgreement(signatures);
+  TANDEM_RETURN_IF_ERROR(CheckAgreement(signatures));
+  return plan;
 }
 
 void Channel::ReportFailure(const absl::Status& cause) {

@@ -20,7 +20,10 @@ using tandem::bench::InputValue;
 enum class Kind {
   kAllReduce,
   kBroadcast,
+  kReduce,
   kAllGather,
+  kGather,
+  kScatter,
   kReduceScatter,
   kAllToAll,
   kSend,
@@ -34,6 +37,7 @@ Kind KindNamed(const std::string& name) {
       {"allreduce", Kind::kAllReduce}, {"broadcast", Kind::kBroadcast},
       {"allgather", Kind::kAllGather}, {"reducescatter", Kind::kReduceScatter},
       {"alltoall", Kind::kAllToAll},   {"send", Kind::kSend},
+      {"reduce", Kind::kReduce}, {"gather", Kind::kGather}, {"scatter", Kind::kScatter},
       {"barrier", Kind::kBarrier}};
   return kinds.at(name);
 }
@@ -46,32 +50,40 @@ int QueryWorld(int (*query)(MPI_Comm, int*)) {
   return value;
 }
 
-// Adapts one MPI operation to the timing loop. It works on floats, with rank 0
-// as the root. A send goes from rank 0 to rank 1 and back.
+// Adapts one MPI operation to the timing loop. It works on floats. A send goes
+// from rank 0 to rank 1 and back.
 class MpiCollective final : public tandem::bench::CollectiveUnderTest {
  public:
   // `count` is the number of elements that go from one rank to another. With
-  // `in_place`, an allreduce leaves its result in its input.
+  // `in_place`, an allreduce or a reduce leaves its result in its input.
   MpiCollective(Kind kind, int count, bool in_place)
       : kind_(kind),
         count_(count),
         input_(
-            NewBuffer(kind == Kind::kReduceScatter || kind == Kind::kAllToAll)),
+            NewBuffer(kind == Kind::kScatter || kind == Kind::kReduceScatter || kind == Kind::kAllToAll)),
         output_(in_place || kind == Kind::kBroadcast
                     ? input_
-                    : NewBuffer(kind == Kind::kAllGather ||
+                    : NewBuffer(kind == Kind::kGather || kind == Kind::kAllGather ||
                                 kind == Kind::kAllToAll)) {}
 
   std::span<float> input() override { return input_; }
-  std::span<const float> output() override { return output_; }
+  std::span<const float> output() override {
+    const bool only_root_has_result =
+        kind_ == Kind::kReduce || kind_ == Kind::kGather;
+    return only_root_has_result && rank_ != root_ ? std::span<float>() : output_;
+  }
 
   float Expected(size_t index) override {
     const auto sender = static_cast<int>(index / count_);
     switch (kind_) {
       case Kind::kAllReduce:
+      case Kind::kReduce:
         return ExpectedSum(ranks_, index);
       case Kind::kAllGather:
+      case Kind::kGather:
         return InputValue(sender, index % count_);
+      case Kind::kScatter:
+        return InputValue(0, rank_ * count_ + index);
       case Kind::kReduceScatter:
         return ExpectedSum(ranks_, rank_ * count_ + index);
       case Kind::kAllToAll:
@@ -84,13 +96,24 @@ class MpiCollective final : public tandem::bench::CollectiveUnderTest {
   void Run() override {
     float* const in = input_.data();
     float* const out = output_.data();
+    if (++root_ == ranks_) root_ = 0;
     switch (kind_) {
       case Kind::kAllReduce:
         MPI_Allreduce(in == out ? MPI_IN_PLACE : in, out, count_, MPI_FLOAT,
                       MPI_SUM, MPI_COMM_WORLD);
         break;
       case Kind::kBroadcast:
-        MPI_Bcast(in, count_, MPI_FLOAT, 0, MPI_COMM_WORLD);
+        MPI_Bcast(in, count_, MPI_FLOAT, root_, MPI_COMM_WORLD);
+        break;
+      case Kind::kReduce:
+        MPI_Reduce(in == out && rank_ == root_ ? MPI_IN_PLACE : in, out, count_,
+                   MPI_FLOAT, MPI_SUM, root_, MPI_COMM_WORLD);
+        break;
+      case Kind::kGather:
+        MPI_Gather(in, count_, MPI_FLOAT, out, count_, MPI_FLOAT, root_, MPI_COMM_WORLD);
+        break;
+      case Kind::kScatter:
+        MPI_Scatter(in, count_, MPI_FLOAT, out, count_, MPI_FLOAT, root_, MPI_COMM_WORLD);
         break;
       case Kind::kAllGather:
         MPI_Allgather(in, count_, MPI_FLOAT, out, count_, MPI_FLOAT,
@@ -135,6 +158,7 @@ class MpiCollective final : public tandem::bench::CollectiveUnderTest {
 
   const int rank_ = QueryWorld(MPI_Comm_rank);
   const int ranks_ = QueryWorld(MPI_Comm_size);
+  int root_ = ranks_ - 1;  // Of the latest Run.
   const Kind kind_;
   const int count_;
   const std::span<float> input_;

@@ -11,6 +11,9 @@ from measuring.collective_timing import Candidate, Operation
 # Environment variables.
 Variables = Mapping[str, str]
 
+# The operations that an MPI is tried on both in place and with a separate output.
+IN_PLACE = ("allreduce", "reduce")
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -46,7 +49,7 @@ class Mpi:
         """Returns a candidate for each setting, layout and binding that suits `operation`."""
         launcher, program = install_and_compile(self.package, operation.scratch)
         bindings = ["bound"] if operation.ranks == 2 else ["sharing", "sharing, bound"]
-        layouts = ["in-place", "separate"] if operation.name == "allreduce" else ["separate"]
+        layouts = ["in-place", "separate"] if operation.name in IN_PLACE else ["separate"]
         return [
             Candidate(
                 self.name,
@@ -110,9 +113,9 @@ MPICH = Mpi(
             "release-gather",
             {
                 f"MPIR_CVAR_{name}_POSIX_INTRA_ALGORITHM": "release_gather"
-                for name in ("ALLREDUCE", "BCAST", "BARRIER")
+                for name in ("ALLREDUCE", "REDUCE", "BCAST", "BARRIER")
             },
-            ("allreduce", "broadcast", "barrier"),
+            ("allreduce", "reduce", "broadcast", "barrier"),
         ),
     ],
 )
