@@ -90,6 +90,7 @@ tandem_library(
         "address/space.h",
         "address/spin_lock.h",
         "cache/arena.h",
+        "cache/idle_ranges.h",
         "streams/stream_order.h",
     ],
     deps = [

@@ -46,6 +46,7 @@ class Ranges {
 
    private:
     friend class Ranges;
+    friend class IdleRanges;  // Links taken ranges through `next_`.
 
     Ranges* ranges_ = nullptr;
     size_t offset_ = 0;

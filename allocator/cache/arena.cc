@@ -22,6 +22,7 @@ Arena::~Arena() {
 }
 
 Arena::Range* Arena::Grow(size_t size) {
+  idle_.FreeAll();
   const absl::StatusOr<Range*> range =
       space_->Grow(size, [this](size_t keep_bytes) { Trim(keep_bytes); });
   backing_error_ = range.status();
@@ -46,6 +47,7 @@ void Arena::Free(Range* range, uint64_t stream_id, PendingUses uses) {
 
 void Arena::Trim(size_t keep_bytes) {
   if (keeps_memory_) return;
+  idle_.FreeAll();
   for (auto next = deferred_frees_.begin(); next != deferred_frees_.end();) {
     next = TryToComplete(next->second, /*can_wait=*/false)
                ? deferred_frees_.erase(next)
@@ -91,7 +93,7 @@ std::string Arena::DescribeShortage(size_t live_bytes) const {
       backing_error_.message());
 }
 
-Arena::Range* Arena::TakeCachedOrDeferred(size_t size, bool can_wait) {
+Arena::Range* Arena::Search(size_t size, bool can_wait) {
   // Poll only one queue unless the request misses, so that a hit has a constant
   // amortised cost.
   auto next = deferred_frees_.begin();
@@ -101,6 +103,10 @@ Arena::Range* Arena::TakeCachedOrDeferred(size_t size, bool can_wait) {
   }
   // Prefer memory that is already free to ranges that other streams still use.
   if (Range* range = space_->TakeCached(size)) return range;
+  if (idle_.FreeAll()) {
+    if (Range* range = space_->TakeCached(size)) return range;
+  }
+  if (next == deferred_frees_.end()) return nullptr;
   while (next != deferred_frees_.end()) {
     next = TryToComplete(next->second, can_wait)
                ? deferred_frees_.erase(next)

@@ -12,6 +12,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "tandem/allocator/address/space.h"
+#include "tandem/allocator/cache/idle_ranges.h"
 #include "tandem/allocator/streams/stream_order.h"
 
 namespace tandem::allocator {
@@ -20,8 +21,10 @@ namespace tandem::allocator {
 // knows the free addresses, with a StreamOrder, which knows the streams'
 // pending uses of them.
 //
-// A freed block takes one of two paths:
+// A freed block takes one of three paths:
 //
+// - If no stream uses it, it is free at once. A small one is set aside in
+//   IdleRanges, which is emptied before any request misses, grows or trims.
 // - If only its own stream still uses it, its range is free at once. The
 //   StreamOrder keeps the use, in case another stream takes those bytes.
 // - If another stream still uses it, or a use cannot be waited for on the
@@ -63,9 +66,13 @@ class Arena {
   //
   // The caller must pass the range to AcquireForStream before it is used.
   Range* TakeCached(size_t size, bool can_wait) {
-    if (deferred_frees_.empty()) return space_->TakeCached(size);
-    return TakeCachedOrDeferred(size, can_wait);
+    Range* const idle = idle_.Take(size);
+    return idle != nullptr ? idle : Search(size, can_wait);
   }
+
+  // Takes `size` bytes if that needs no search. No stream uses such a range, so
+  // it needs no AcquireForStream. Otherwise returns null.
+  Range* TakeIdle(size_t size) { return idle_.Take(size); }
 
   // Takes `size` bytes as TakeCached does, but may reserve more memory from the
   // backing. Returns null if they do not fit; backing_error() then says whether
@@ -80,6 +87,9 @@ class Arena {
       waits = order_.AcquireForStream(range.offset(), range.end(), stream_id);
     }
   }
+
+  // Frees a range that no stream uses.
+  void FreeIdle(Range* range) { idle_.KeepOrFree(range); }
 
   // Frees a range that was taken for `stream_id` and still has `uses`, at once
   // or deferred as the class comment describes.
@@ -117,8 +127,8 @@ class Arena {
   // Identifies a queue: the stream of each use, and whether it is awaitable.
   using Users = absl::InlinedVector<std::pair<uint64_t, bool>, 2>;
 
-  // Implements TakeCached when there are deferred frees.
-  Range* TakeCachedOrDeferred(size_t size, bool can_wait);
+  // Implements TakeCached when no idle range has that size.
+  Range* Search(size_t size, bool can_wait);
 
   // Completes `deferred` if its uses have finished or, with `can_wait`, if the
   // remaining ones can be waited for on the device. Returns whether it did, in
@@ -131,6 +141,7 @@ class Arena {
   std::unique_ptr<Space> space_;
   const bool keeps_memory_;
   StreamOrder order_;
+  IdleRanges idle_;
   // A multimap keeps equal keys in the order of insertion, so oldest first.
   std::multimap<Users, DeferredFree> deferred_frees_;
   absl::Status backing_error_;  // From the last Grow.

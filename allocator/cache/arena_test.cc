@@ -85,5 +85,25 @@ TEST_F(ArenaTest, TrimmingFindsUsesThatFinishOutOfOrder) {
   EXPECT_EQ(CountDeferred(), kCount);
 }
 
+TEST_F(ArenaTest, IdleRangesAreReusedAndNeverCauseAMiss) {
+  Arena::Range* const first = arena_.Grow(kBlockBytes);
+  const size_t reserved = arena_.space().reserved_bytes();
+  std::vector<Arena::Range*> ranges = {first};
+  while (Arena::Range* range = arena_.TakeCached(kBlockBytes, false)) {
+    ranges.push_back(range);
+  }
+  for (Arena::Range* range : ranges) arena_.FreeIdle(range);
+  EXPECT_EQ(arena_.TakeIdle(kBlockBytes), ranges.back());
+  arena_.FreeIdle(ranges.back());
+  // This needs the idle ranges to be merged with the rest.
+  EXPECT_NE(arena_.TakeCached(reserved, false), nullptr);
+}
+
+TEST_F(ArenaTest, TrimmingReturnsTheMemoryOfIdleRanges) {
+  arena_.FreeIdle(arena_.Grow(kBlockBytes));
+  arena_.Trim(0);
+  EXPECT_EQ(arena_.space().reserved_bytes(), 0);
+}
+
 }  // namespace
 }  // namespace tandem::allocator

@@ -44,6 +44,7 @@ Cache::Cache(const Device& device, const Options& options)
       on_pressure_(options.on_pressure),
       for_graphs_(options.for_graphs),
       allocator_for_results_(options.allocator_for_results),
+      is_plain_(!calls_driver_ && !options.check_streams && !for_graphs_),
       works_in_child_(!calls_driver_ && !options.check_streams &&
                       options.backing->is_copied_by_fork()),
       checker_(options.check_streams ? std::make_shared<StreamChecker>(device)
@@ -53,8 +54,8 @@ Cache::Cache(const Device& device, const Options& options)
   if (works_in_child_) backing_mutex_across_fork_.emplace(backing_mutex_);
 }
 
-inline Cache::Block* Cache::NewBlock(Arena::Range* range, size_t bytes,
-                                     uint64_t stream_id) {
+[[gnu::always_inline]] inline Cache::Block* Cache::NewBlock(
+    Arena::Range* range, size_t bytes, uint64_t stream_id) {
   Block* block = spare_blocks_ == nullptr
                      ? &blocks_.emplace_back(*this)
                      : std::exchange(spare_blocks_, spare_blocks_->next_spare);
@@ -72,7 +73,7 @@ inline Cache::Block* Cache::NewBlock(Arena::Range* range, size_t bytes,
   return block;
 }
 
-inline Ref<Cache> Cache::Recycle(Block& block) {
+[[gnu::always_inline]] inline Ref<Cache> Cache::Recycle(Block& block) {
   if (recording_) recording_->Add(EventFor(block, /*is_free=*/true));
   block.id = 0;
   live_bytes_ -= block.bytes;
@@ -97,6 +98,19 @@ inline Cache::Block* Cache::TakeCached(Request& request) {
 }
 
 absl::StatusOr<Storage> Cache::Allocate(size_t bytes, const Stream& stream) {
+  // The common case on a CPU: nothing to check or to wait for.
+  if (stream.is_cpu() && is_plain_ && !belongs_to_parent() &&
+      bytes - 1 < max_request_bytes_) {
+    const SpinLockHolder holder(lock_);
+    if (Arena::Range* range = arena_.TakeIdle(RoundUp(bytes, alignment_))) {
+      return NewBlock(range, bytes, /*stream_id=*/0)->MakeStorage(stream);
+    }
+  }
+  return AllocateInSteps(bytes, stream);
+}
+
+absl::StatusOr<Storage> Cache::AllocateInSteps(size_t bytes,
+                                               const Stream& stream) {
   if (belongs_to_parent()) return ForkStamp::Error("the allocator's memory");
   if (calls_driver_ && HostFunctionScope::active()) {
     return FailedPrecondition(
@@ -260,7 +274,7 @@ void Cache::Block::Destroy() {
   if (!HasUses() && !cache_.checker_) {
     const SpinLockHolder holder(cache_.lock_);
     cache_ref = cache_.Recycle(*this);
-    if (range != nullptr) range->Free();
+    if (range != nullptr) cache_.arena_.FreeIdle(range);
     return;
   }
   PendingUses uses = RecordPendingUses();

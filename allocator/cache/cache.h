@@ -139,6 +139,10 @@ class Cache final : public tandem::internal::AllocatorImpl {
   // `block`.
   static TraceEvent EventFor(const Block& block, bool is_free);
 
+  // The general path of Allocate, through the steps of the class comment.
+  [[gnu::noinline]] absl::StatusOr<Storage> AllocateInSteps(
+      size_t bytes, const Stream& stream);
+
   // Handles a request that this cache must not serve itself, by forwarding it
   // to the graph pool. Fails if there is no pool, or if this cache is a pool
   // and the stream is not capturing.
@@ -194,6 +198,8 @@ class Cache final : public tandem::internal::AllocatorImpl {
   const std::function<void(size_t)> on_pressure_;
   const bool for_graphs_;
   const std::optional<Allocator> allocator_for_results_;
+  // Whether the cache is for host memory, with no checker and no graphs.
+  const bool is_plain_;
   const bool works_in_child_;
   const ForkStamp stamp_;
   // Null unless Options::check_streams is set.

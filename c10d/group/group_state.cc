@@ -92,7 +92,8 @@ ProcessGroup::State::Create(std::shared_ptr<Rendezvous> rendezvous,
                         .oversubscribed = oversubscribed,
                         .callbacks = &state->callbacks_,
                         .trace_path = std::move(trace_path),
-                        .is_short_of_quota = is_short_of_quota, .ranks = state->size_}));
+                        .is_short_of_quota = is_short_of_quota,
+                        .ranks = state->size_}));
   // The handler must be in place before an exit can begin.
   [[maybe_unused]] static const bool has_exit_handler =
       (ExitDelay::RegisterHandler(), true);

@@ -31,6 +31,7 @@ tandem_library(
     ],
     visibility = ["//tests/net:__pkg__"],
     deps = [
+        "//c10d/net:byte_ring",
         "//c10d/net:transport",
         "//core",
         "//core/os",

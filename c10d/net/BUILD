@@ -63,6 +63,19 @@ tandem_library(
     ],
 )
 
+# A ring buffer in shared memory, for a stream of bytes between processes of one host.
+tandem_library(
+    name = "byte_ring",
+    srcs = ["transport/byte_ring.cc"],
+    hdrs = ["transport/byte_ring.h"],
+    deps = [
+        "//core",
+        "//core/os",
+        "@com_google_absl//absl/status:statusor",
+        "@com_google_absl//absl/types:span",
+    ],
+)
+
 # The Transport interface, and its implementation over byte streams such as TCP's.
 tandem_library(
     name = "transport",

@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library")
+load("//tools/build:defs.bzl", "tandem_benchmark", "tandem_library", "tandem_test")
 
 # Remote procedure calls: agents that call C++ functions on other processes.
 tandem_library(
@@ -14,6 +14,7 @@ tandem_library(
         "agent/serving.cc",
         "agent/shutdown.cc",
         "transport/link.cc",
+        "transport/link_stream.cc",
         "transport/network.cc",
         "transport/roster.cc",
     ],
@@ -28,6 +29,7 @@ tandem_library(
         "//allocator:host_backing",
         "//c10d:rendezvous",
         "//c10d/algorithms:topology",
+        "//c10d/net:byte_ring",
         "//c10d/net:connection",
         "//core/os",
         "@com_google_absl//absl/cleanup",
@@ -42,6 +44,7 @@ tandem_library(
         "agent/membership.h",
         "agent/reference_counter.h",
         "transport/link.h",
+        "transport/link_stream.h",
         "transport/network.h",
         "transport/roster.h",
     ],
@@ -81,6 +84,17 @@ tandem_library(
         "//core",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
+    ],
+)
+
+tandem_test(
+    name = "link_stream_test",
+    srcs = ["transport/link_stream_test.cc"],
+    deps = [
+        ":rpc",
+        ":rpc_private",
+        "//tests/harness:matchers",
+        "@com_google_googletest//:gtest_main",
     ],
 )
 

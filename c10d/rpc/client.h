@@ -48,6 +48,32 @@ std::string ValueTypeName() {
   }
 }
 
+// The state of a call's future. A thread that waits for it first polls for the
+// reply itself, which spares a short call the waking of two threads: the I/O
+// thread, and then this one.
+template <typename R>
+class ReplyState final : public ::tandem::internal::ValueState<R> {
+ public:
+  explicit ReplyState(std::weak_ptr<AgentInterface> agent)
+      : agent_(std::move(agent)) {
+    this->set_awaits_library(true);
+  }
+
+  int callee = -1;  // Set before the future is given out.
+
+ private:
+  void Drive(Deadline deadline) override {
+    const std::shared_ptr<AgentInterface> agent = agent_.lock();
+    if (agent == nullptr) return;
+    agent->PollForReply(callee, [&] {
+      return this->IsFinal() ||
+             (deadline != Deadline::Never() && deadline.Expired());
+    });
+  }
+
+  const std::weak_ptr<AgentInterface> agent_;
+};
+
 // Decodes the result of a call from its reply, or returns the call's error.
 template <typename R>
 Result<R> ReadResult(absl::StatusOr<Reader>& reply) {
@@ -109,8 +135,8 @@ class Client {
   Future<R> CallWith(const CallOptions& options, const Worker& to,
                      std::string_view function,
                      const Args&... arguments) const {
-    Promise<R> promise(
-        ::tandem::internal::NewState<R>(/*awaits_library=*/true));
+    const auto state = MakeRef<internal::ReplyState<R>>(impl_);
+    Promise<R> promise(state);
     Future<R> future = promise.future();
     auto complete =
         [promise = std::move(promise)](absl::StatusOr<Reader> reply) mutable {
@@ -120,7 +146,7 @@ class Client {
         ->Call(options, to, function,
                internal::SignatureOf<R, std::decay_t<const Args>...>(),
                [&](Writer& out) { out.Write(arguments...); },
-               {std::move(complete), !internal::BuiltIn<R>})
+               {std::move(complete), !internal::BuiltIn<R>, &state->callee})
         .IgnoreError();
     return future;
   }

@@ -97,6 +97,9 @@ struct Completion {
   // Whether decoding the reply runs a user's codec, which the I/O thread must
   // not do.
   bool runs_user_code = false;
+
+  // Where AgentInterface::Call stores the callee's rank, if it is not null.
+  int* callee = nullptr;
 };
 
 // The value behind a Remote, with its type erased. Only its owner has it.
@@ -148,6 +151,10 @@ class AgentInterface {
                             std::string_view signature,
                             PayloadWriter write_payload,
                             Completion completion) = 0;
+
+  // Reads the frames from rank `callee` on the calling thread, until `is_over`
+  // returns true or a moment has passed. See ReplyState.
+  virtual void PollForReply(int callee, absl::FunctionRef<bool()> is_over) = 0;
 
   virtual absl::Status Register(std::string_view name, Handler handler,
                                 const HandlerOptions& options) = 0;

@@ -49,7 +49,8 @@ bool TryPreparePlainCollective(const Request& request, Operation& operation) {
       request.root >= operation.ranks) {
     return false;
   }
-  const Tensor* const input = request.input.empty() ? nullptr : &request.input[0];
+  const Tensor* const input =
+      request.input.empty() ? nullptr : &request.input[0];
   const Tensor* const output =
       request.output.empty() ? nullptr : &request.output[0];
   if (input == nullptr && output == nullptr) {
@@ -95,7 +96,7 @@ bool TryPreparePlainTransfer(const TransferRequest& transfer,
   }
   if (!transfer.sends) tensor.MarkChanged();
   operation.transfers.emplace_back(transfer.sends, transfer.peer, transfer.tag,
-                                 tensor.dtype(), PlainBytes(tensor));
+                                   tensor.dtype(), PlainBytes(tensor));
   return true;
 }
 
@@ -119,8 +120,10 @@ void KeepPlainTensorsAlive(const Request& request, PreparedCall& call) {
   if (!request.transfers.empty()) {
     call.buffers.KeepAlive(request.transfers[0].tensor->storage());
   }
-  if (!request.input.empty()) call.buffers.KeepAlive(request.input[0].storage());
-  if (!request.output.empty() && (request.input.empty() || request.kind > OpKind::kReduce)) {
+  if (!request.input.empty())
+    call.buffers.KeepAlive(request.input[0].storage());
+  if (!request.output.empty() &&
+      (request.input.empty() || request.kind > OpKind::kReduce)) {
     call.buffers.KeepAlive(request.output[0].storage());
   }
 }

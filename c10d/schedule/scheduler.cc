@@ -305,7 +305,7 @@ bool Scheduler::Drain(Deadline deadline) {
 absl::Status Scheduler::Close() {
   helper_stopping_.store(true);
   WakeHelper();
-  helper_.join();
+  if (helper_.joinable()) helper_.join();
   while (work_pool_in_use_.test_and_set()) std::this_thread::yield();
   // Each pooled Work owns a reference to this scheduler, so break that cycle.
   work_pool_ = {};
@@ -325,7 +325,8 @@ absl::Status Scheduler::CheckPeers() {
 
 Ref<Work> Scheduler::NewWork() {
   const auto allocate = [this] {
-    return MakeRef<Work>(shared_from_this(), options_.self.rank, options_.ranks);
+    return MakeRef<Work>(shared_from_this(), options_.self.rank,
+                         options_.ranks);
   };
   if (work_pool_in_use_.test_and_set(std::memory_order_acquire)) {
     return allocate();
@@ -521,7 +522,8 @@ void Scheduler::Drive(absl::Duration yield_time, Deadline deadline,
                       absl::FunctionRef<bool()> is_over) {
   Spinner spinner(options_.oversubscribed, yield_time, retries_under_lock_ > 0);
   do {
-    if (Advance(spinner.is_spinning() ? retries_under_lock_ : 0) || (!spinner.Pause() && CheckAndSleep(deadline, is_over))) {
+    if (Advance(spinner.is_spinning() ? retries_under_lock_ : 0) ||
+        (!spinner.Pause() && CheckAndSleep(deadline, is_over))) {
       spinner.Reset();
     }
   } while (!is_over() &&

@@ -80,6 +80,22 @@ class ReportingBackend final : public FakeBackend {
   std::vector<const Operation*>* finished_ = nullptr;
 };
 
+// A FakeBackend that is cheap to poll, and whose operations stall for as long
+// as a test says.
+class PolledBackend final : public FakeBackend {
+ public:
+  bool IsCheapToPoll() const override { return true; }
+
+  absl::StatusOr<Progress> Advance(Operation& /*operation*/) override {
+    if (++advances <= stalls) return Progress::kStalled;
+    TANDEM_RETURN_IF_ERROR(error);
+    return Progress::kDone;
+  }
+
+  int stalls = 0;      // How many calls of Advance stall.
+  absl::Status error;  // What the later ones return, if it is an error.
+};
+
 // A device whose one stream runs nothing. The stream's events become ready when
 // a test says so, and count how often they are polled.
 class FakeDevice final : public internal::DeviceImpl {
@@ -152,8 +168,11 @@ class SchedulerTest : public testing::Test {
   static constexpr int kCount = 500;
   static constexpr int kLinear = 6 * kCount;
 
-  // Pending work and the scheduler own each other until the work ends.
-  void TearDown() override { scheduler_->Abort(absl::CancelledError("end")); }
+  // A Work and its scheduler own each other until the scheduler is closed.
+  void TearDown() override {
+    scheduler_->Abort(absl::CancelledError("end"));
+    scheduler_->Close().IgnoreError();
+  }
 
   // Creates the scheduler on a new backend of type T, and returns the backend.
   template <typename T>
@@ -162,13 +181,14 @@ class SchedulerTest : public testing::Test {
     T& result = *backend;
     scheduler_ = std::make_shared<Scheduler>(
         std::move(backend),
-        Scheduler::Options{.timeout = absl::Hours(1), .callbacks = &threads_});
+        Scheduler::Options{
+            .timeout = absl::Hours(1), .callbacks = &threads_, .ranks = 2});
     return result;
   }
 
   // Submits an operation that may start once `ready` is.
   Future<> Submit(OpKind kind, Event ready = {}) {
-    Ref<Work> work = MakeRef<Work>(scheduler_);
+    Ref<Work> work = MakeRef<Work>(scheduler_, /*rank=*/0, /*ranks=*/2);
     work->call().operation.signature.kind = kind;
     work->call().operation.transfers.resize(IsCollective(kind) ? 0 : 1);
     work->call().ready = std::move(ready);
@@ -316,6 +336,73 @@ TEST_F(SchedulerTest, ADeviceBackendMayConfirmWorkOutOfOrder) {
   // callback that the scheduler has added to it.
   backend.device->stream->events[2]->Pass();
   EXPECT_TRUE(receives[2].IsReady());
+}
+
+class InlineTest : public SchedulerTest {
+ protected:
+  std::optional<Future<>> TryAllReduce(const Tensor& tensor) {
+    return scheduler_->TryIssueInline({.kind = OpKind::kAllReduce,
+                                       .input = {&tensor, 1},
+                                       .output = {&tensor, 1}});
+  }
+
+  static Tensor Floats(int64_t count) {
+    return Tensor::Empty({count}, DType::kFloat32).value();
+  }
+
+  PolledBackend& backend_ = Start<PolledBackend>();
+  const Tensor tensor_ = Floats(4);
+};
+
+TEST_F(InlineTest, ASmallCollectiveWhosePeersArriveInTimeHasNoSharedState) {
+  backend_.stalls = 10;
+  const Future<> future =
+      TryAllReduce(tensor_).value_or(Future<>(DataLoss("")));
+  EXPECT_FALSE(future.state());
+  EXPECT_EQ(tensor_.storage().version(), 1);
+  EXPECT_EQ(scheduler_->num_collectives(), 1);
+  const FlightRecord record = scheduler_->flight_record();
+  ASSERT_EQ(record.operations.size(), 1);
+  EXPECT_EQ(record.operations[0].state, OperationRecord::State::kSucceeded);
+  EXPECT_EQ(record.operations[0].bytes, tensor_.nbytes());
+}
+
+TEST_F(InlineTest, OtherwiseItIsQueuedAndHoldsItsTensor) {
+  backend_.stalls = 100'000;
+  const Future<> future = TryAllReduce(tensor_).value_or(Future<>());
+  EXPECT_FALSE(future.IsReady());
+  EXPECT_FALSE(tensor_.storage().is_unique());
+  EXPECT_FALSE(TryAllReduce(tensor_)) << "it must not overtake pending work";
+  backend_.stalls = 0;
+  EXPECT_TRUE(future.IsReady());
+  EXPECT_TRUE(tensor_.storage().is_unique());
+}
+
+TEST_F(InlineTest, ALargeCollectiveIsAdvancedOnlyOnce) {
+  backend_.stalls = 1;
+  EXPECT_TRUE(TryAllReduce(Floats(1 << 20)));
+  EXPECT_EQ(backend_.advances, 1);
+}
+
+TEST_F(InlineTest, SoIsAReceive) {
+  backend_.stalls = 1;
+  const TransferRequest receive = {&tensor_, /*sends=*/false, /*peer=*/1};
+  const Future<> future =
+      scheduler_
+          ->TryIssueInline({.kind = OpKind::kRecv, .transfers = {&receive, 1}})
+          .value_or(Future<>());
+  EXPECT_EQ(backend_.advances, 1);
+  EXPECT_TRUE(future.state() && future.IsReady());
+}
+
+TEST_F(InlineTest, AnErrorFailsTheCallAndTheGroup) {
+  backend_.stalls = 2;
+  backend_.error = absl::DataLossError("broken");
+  EXPECT_THAT(TryAllReduce(tensor_).value_or(Future<>()).Wait(),
+              FailsWith(absl::StatusCode::kDataLoss, "AllReduce #0.*broken"));
+  EXPECT_FALSE(TryAllReduce(tensor_));
+  EXPECT_THAT(Submit(OpKind::kBarrier).Wait(),
+              FailsWith(absl::StatusCode::kDataLoss, "has failed"));
 }
 
 }  // namespace

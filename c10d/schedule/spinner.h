@@ -25,8 +25,12 @@ class Spinner {
   // has no core of its own, so it does not spin: that could only delay the peer
   // that it waits for. A caller that `polls_in_bursts` polls for a
   // microsecond or so between calls to Pause, for as long as is_spinning().
-  Spinner(bool oversubscribed, absl::Duration yield_time, bool polls_in_bursts = false)
-      : max_spins_(oversubscribed ? 0 : polls_in_bursts ? kBursts : kSpins), yield_time_(yield_time) {}
+  Spinner(bool oversubscribed, absl::Duration yield_time,
+          bool polls_in_bursts = false)
+      : max_spins_(oversubscribed    ? 0
+                   : polls_in_bursts ? kBursts
+                                     : kSpins),
+        yield_time_(yield_time) {}
 
   // Returns whether the next Pause only spins.
   bool is_spinning() const { return spins_ < max_spins_; }

@@ -59,9 +59,8 @@ class Shm final : public Backend {
         pool_(std::move(pool)),
         allocator_(std::move(allocator)),
         channel_(mesh_.common.data(), rank, static_cast<int>(members.size())),
-        pools_(
-            rank, PoolsOf(mesh_, rank, *pool_),
-            [this](int peer, size_t bytes) { return MapPool(peer, bytes); }),
+        pools_(rank, PoolsOf(mesh_, rank, *pool_),
+               [this](int peer, size_t bytes) { return MapPool(peer, bytes); }),
         chunked_allreduce_(channel_, pools_),
         direct_collective_(channel_, pools_),
         rings_(
@@ -231,8 +230,8 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateShm(const ShmOptions& options,
   TANDEM_ASSIGN_OR_RETURN(std::shared_ptr<SharedBacking> pool,
                           SharedBacking::Create(pool_bytes));
   // Align blocks to a page, so that an allreduce has no leading edge to stage:
-  // see ChunkedAllReduce::WholePages. Results that are computed from a pooled tensor
-  // go to the heap, where they do not stay cached as shared memory.
+  // see ChunkedAllReduce::WholePages. Results that are computed from a pooled
+  // tensor go to the heap, where they do not stay cached as shared memory.
   TANDEM_ASSIGN_OR_RETURN(
       const Allocator allocator,
       allocator::CachingAllocator::Create(

@@ -49,23 +49,36 @@ class BusyPoller {
     sched_yield();
     if (const absl::Duration yield_time = yield_timer.Elapsed();
         yield_time > kLongYield) {
-      back_off_until_ =
-          Deadline::After(std::min(kBackOffFactor * yield_time, kMaxBackOff));
+      BackOff(yield_time);
     }
     return true;
   }
 
  private:
+  void BackOff(absl::Duration yield_time) {
+    // If the core was busy again soon after the last back-off, it most likely
+    // stayed busy throughout.
+    const absl::Duration shortest =
+        doubles_until_.Expired() ? absl::ZeroDuration() : 2 * back_off_;
+    back_off_ =
+        std::min(std::max(kBackOffFactor * yield_time, shortest), kMaxBackOff);
+    back_off_until_ = Deadline::After(back_off_);
+    doubles_until_ = Deadline::After(back_off_ + back_off_ / 4);
+  }
+
   // A yield that takes longer than this shows that the core is busy.
   static constexpr absl::Duration kLongYield = absl::Microseconds(500);
-  // A back-off lasts this many times as long as the yield that caused it, up to
-  // kMaxBackOff, so that long yields take about a twentieth of the time.
+  // A back-off lasts this many times as long as the yield that caused it, and
+  // doubles while the core stays busy, up to kMaxBackOff.
   static constexpr int kBackOffFactor = 20;
-  static constexpr absl::Duration kMaxBackOff = absl::Milliseconds(100);
+  static constexpr absl::Duration kMaxBackOff = absl::Milliseconds(500);
 
   const absl::Duration duration_;
   Deadline poll_until_ = Deadline::After(absl::ZeroDuration());
+  absl::Duration back_off_;  // The length of the latest back-off.
   Deadline back_off_until_ = poll_until_;
+  // A long yield before this time doubles the back-off.
+  Deadline doubles_until_ = poll_until_;
 };
 
 }  // namespace tandem

@@ -139,16 +139,18 @@ bool PeerIsSameUser(const Fd& socket) {
          peer.uid == geteuid();
 }
 
-// The buffers for sending or receiving one descriptor, which must travel with
-// at least one byte of data.
+// The buffers for sending or receiving `bytes` with one descriptor.
 struct FdMessage {
-  char byte = 0;
-  iovec data = {&byte, 1};
+  explicit FdMessage(absl::Span<char> bytes)
+      : data{bytes.data(), bytes.size()} {}
+
+  iovec data;
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control = {};
+  // The length leaves no room for a second descriptor, so the kernel drops one.
   msghdr header = {.msg_iov = &data,
                    .msg_iovlen = 1,
                    .msg_control = control.data(),
-                   .msg_controllen = control.size()};
+                   .msg_controllen = CMSG_LEN(sizeof(int))};
 };
 
 }  // namespace
@@ -285,34 +287,47 @@ absl::Status Receive(const Fd& socket, absl::Span<char> buffer,
   return absl::OkStatus();
 }
 
-absl::Status SendFd(const Fd& socket, int fd, Deadline deadline) {
-  FdMessage message;
+ssize_t TrySendWithFd(const Fd& socket, std::string_view bytes, int fd) {
+  FdMessage message({const_cast<char*>(bytes.data()), bytes.size()});
   const cmsghdr rights = {.cmsg_len = CMSG_LEN(sizeof(fd)),
                           .cmsg_level = SOL_SOCKET,
                           .cmsg_type = SCM_RIGHTS};
   std::memcpy(message.control.data(), &rights, sizeof(rights));
   std::memcpy(message.control.data() + CMSG_LEN(0), &fd, sizeof(fd));
-  const auto attempt = [&] {
-    return sendmsg(socket.get(), &message.header, MSG_NOSIGNAL);
-  };
+  return sendmsg(socket.get(), &message.header, MSG_NOSIGNAL);
+}
+
+ssize_t TryReceiveWithFd(const Fd& socket, absl::Span<char> buffer, Fd& file) {
+  FdMessage message(buffer);
+  const ssize_t received =
+      recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC);
+  const cmsghdr* const rights =
+      received > 0 ? CMSG_FIRSTHDR(&message.header) : nullptr;
+  if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS &&
+      rights->cmsg_len == CMSG_LEN(sizeof(int))) {
+    int fd = -1;
+    std::memcpy(&fd, CMSG_DATA(rights), sizeof(fd));
+    file = Fd(fd);
+  }
+  return received;
+}
+
+absl::Status SendFd(const Fd& socket, int fd, Deadline deadline) {
+  // A descriptor must travel with at least one byte.
+  const auto attempt = [&] { return TrySendWithFd(socket, {"", 1}, fd); };
   return RetryUntilProgress(socket, POLLOUT, deadline, attempt).status();
 }
 
 absl::StatusOr<Fd> ReceiveFd(const Fd& socket, Deadline deadline) {
-  FdMessage message;
+  Fd file;
+  char byte = 0;
   const auto attempt = [&] {
-    return recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC);
+    return TryReceiveWithFd(socket, {&byte, 1}, file);
   };
   TANDEM_RETURN_IF_ERROR(
       RetryUntilProgress(socket, POLLIN, deadline, attempt).status());
-  const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
-  if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS ||
-      rights->cmsg_len != CMSG_LEN(sizeof(int))) {
-    return SystemError("no descriptor arrived", EMFILE);
-  }
-  int fd = -1;
-  std::memcpy(&fd, CMSG_DATA(rights), sizeof(fd));
-  return Fd(fd);
+  if (!file.is_open()) return SystemError("no descriptor arrived", EMFILE);
+  return file;
 }
 
 bool HasHungUp(const Fd& socket) {

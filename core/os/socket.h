@@ -61,6 +61,14 @@ absl::StatusOr<size_t> ReceiveSome(const Fd& socket, absl::Span<char> buffer,
 absl::Status Receive(const Fd& socket, absl::Span<char> buffer,
                      Deadline deadline);
 
+// Acts as send on a local socket, but also passes a copy of the descriptor
+// `fd`.
+ssize_t TrySendWithFd(const Fd& socket, std::string_view bytes, int fd);
+
+// Acts as recv, but also stores in `file` a descriptor that came with the
+// bytes.
+ssize_t TryReceiveWithFd(const Fd& socket, absl::Span<char> buffer, Fd& file);
+
 // Sends a copy of the descriptor `fd` over a local socket.
 absl::Status SendFd(const Fd& socket, int fd, Deadline deadline);
 

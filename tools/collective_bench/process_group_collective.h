@@ -46,7 +46,11 @@ class ProcessGroupCollective final : public CollectiveUnderTest {
  private:
   ProcessGroupCollective(c10d::ProcessGroup group, c10d::OpKind kind,
                          int64_t count)
-      : group_(std::move(group)), kind_(kind), count_(count), ranks_(group_.size()), root_(ranks_ - 1) {}
+      : group_(std::move(group)),
+        kind_(kind),
+        count_(count),
+        ranks_(group_.size()),
+        root_(ranks_ - 1) {}
 
   // Returns whether the operation leaves a result on this rank.
   bool HasResult() const;

@@ -86,7 +86,13 @@ def main() -> int:
     parser.add_argument(
         "groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; all by default"
     )
-    parser.add_argument("--rounds", type=int, default=3, help="rounds of each case (default 3)")
+    parser.add_argument("--rounds", type=int, help="rounds of each case (default 3)")
+    parser.add_argument(
+        "--quick",
+        action="store_true",
+        help="a rough check, under five minutes a group once all is built and installed: "
+        "one round, without the slowest cases",
+    )
     parser.add_argument("--chart", type=Path, help="an SVG file to draw allreduce's latency in")
     parser.add_argument("--scale_chart", type=Path, help="an SVG file to draw cost by ranks in")
     flags = parser.parse_args()
@@ -94,6 +100,8 @@ def main() -> int:
     for group in groups:
         if group not in GROUPS:
             parser.error(f"there is no group {group!r}; the choices are: {', '.join(GROUPS)}")
+    if flags.rounds is None:
+        flags.rounds = 1 if flags.quick else 3
     if flags.rounds < 1:
         parser.error(f"--rounds must be at least 1, not {flags.rounds}")
     for flag, path, group in (
@@ -108,7 +116,9 @@ def main() -> int:
     goal_results: list[GoalResult] = []
     status = 0
     with tempfile.TemporaryDirectory(prefix="tandem-compare-") as scratch:
-        context = RunContext(flags.rounds, Path(scratch), flags.chart, flags.scale_chart)
+        context = RunContext(
+            flags.rounds, flags.quick, Path(scratch), flags.chart, flags.scale_chart
+        )
         for group in groups:
             try:
                 goal_results += GROUPS[group](context)

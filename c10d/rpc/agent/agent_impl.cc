@@ -42,10 +42,16 @@ AgentImpl::AgentImpl(Roster& roster, const AgentOptions& options,
       reference_counter_(rank_, static_cast<int>(names_.size()), network_),
       flow_control_(static_cast<int>(names_.size()), roster.max_backlog_bytes),
       peers_(names_.size()),
-      handler_pool_(std::make_shared<HandlerPool>(options.threads,
-                                                  options.max_handler_threads)),
-      urgent_pool_(std::make_shared<HandlerPool>(
-          options.max_handler_threads, options.max_handler_threads)) {}
+      handler_pool_(
+          NewHandlerPool(options.threads, options.max_handler_threads)),
+      urgent_pool_(NewHandlerPool(options.max_handler_threads,
+                                  options.max_handler_threads)) {}
+
+std::shared_ptr<HandlerPool> AgentImpl::NewHandlerPool(int max_running,
+                                                       int max_threads) {
+  return std::make_shared<HandlerPool>(
+      max_running, max_threads, std::bind_front(&Network::Poll, &network_));
+}
 
 absl::Status AgentImpl::Connect(absl::Span<const int> neighbours,
                                 Deadline deadline) {
@@ -65,7 +71,8 @@ void AgentImpl::CallbackExecutor::Execute(Task task) {
     tandem::internal::RunIgnoringExceptions(std::move(task));
     task_start.reset();
     const MutexLock lock(agent->mutex_);
-    if (--agent->num_completing_ == 0) agent->changed_.NotifyAll();
+    --agent->num_completing_;
+    agent->NotifyIfIdle();
   });
 }
 

@@ -44,7 +44,9 @@ namespace tandem::c10d::rpc::internal {
 //     It first waits for credit from `flow_control_`, if the callee's backlog
 //     is full.
 //   - The I/O thread of `network_` receives frames and expires calls. It never
-//     runs user code, so a reply never waits for a handler.
+//     runs user code, so a reply never waits for a handler. A thread that has
+//     just made a call or run a handler does that work for a moment instead:
+//     see Network::Poll.
 //   - `handler_pool_` runs ordinary handlers, a limited number at once.
 //   - `urgent_pool_` runs urgent handlers.
 //   - `callbacks_` runs all other user code: the callbacks of futures, users'
@@ -83,6 +85,7 @@ class AgentImpl final : public AgentInterface,
                     std::string_view function, std::string_view signature,
                     PayloadWriter write_payload,
                     Completion completion) override;
+  void PollForReply(int callee, absl::FunctionRef<bool()> is_over) override;
   absl::Status Register(std::string_view name, Handler handler,
                         const HandlerOptions& options) override;
   std::shared_ptr<RemoteReference> Keep(OwnedValue owned) override {
@@ -141,6 +144,10 @@ class AgentImpl final : public AgentInterface,
   void OnCannotConnect(int peer, const absl::Status& error) override;
   void OnConfirmed() override;
   Deadline OnTimer() override;
+
+  // Returns a pool whose threads poll the link to a handler's caller when they
+  // have no other job.
+  std::shared_ptr<HandlerPool> NewHandlerPool(int max_running, int max_threads);
 
   // Acts on whatever `membership_` has just learnt.
   void OnNews();
@@ -225,6 +232,18 @@ class AgentImpl final : public AgentInterface,
   bool WaitUntil(Deadline deadline, absl::FunctionRef<bool()> condition)
       ABSL_LOCKS_EXCLUDED(mutex_);
 
+  // Returns whether this worker has no call, request or callback in progress.
+  bool IsIdle() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return pending_.empty() && num_serving_ + num_completing_ == 0;
+  }
+
+  // Wakes AwaitQuiescence if it is waiting for IsIdle, and that now holds. A
+  // server spends its life in Shutdown, so waking it after every request would
+  // cost more than the request.
+  void NotifyIfIdle() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (awaits_idle_ && IsIdle()) changed_.NotifyAll();
+  }
+
   // Blocks until every worker that is not lost is in Shutdown and no call is in
   // flight anywhere.
   absl::Status AwaitQuiescence(absl::Duration timeout);
@@ -262,6 +281,7 @@ class AgentImpl final : public AgentInterface,
   Mutex mutex_;
   bool is_started_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_shutting_down_ ABSL_GUARDED_BY(mutex_) = false;  // In Shutdown.
+  bool awaits_idle_ ABSL_GUARDED_BY(mutex_) = false;       // See NotifyIfIdle.
   // The latest error of OnCannotConnect, since Shutdown last cleared it.
   absl::Status connect_error_ ABSL_GUARDED_BY(mutex_);
   bool has_ended_ ABSL_GUARDED_BY(mutex_) = false;  // End has begun.

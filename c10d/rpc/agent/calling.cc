@@ -34,6 +34,7 @@ absl::Status AgentImpl::Call(const CallOptions& options, const Worker& to,
                              PayloadWriter write_payload,
                              Completion completion) {
   const absl::StatusOr<int> rank = RankOf(to);
+  if (completion.callee != nullptr) *completion.callee = rank.value_or(-1);
   const absl::Duration timeout = options.timeout.value_or(call_timeout_);
   PendingCall call = {
       rank.value_or(-1),        std::string(function), timeout,
@@ -46,6 +47,13 @@ absl::Status AgentImpl::Call(const CallOptions& options, const Worker& to,
   absl::Status error = AnnotateWithCall(call, status);
   if (call.completion.function) call.completion.function(error);
   return error;
+}
+
+void AgentImpl::PollForReply(int callee, absl::FunctionRef<bool()> is_over) {
+  // The frames that this thread may handle have nothing to do with its own
+  // call.
+  const DepthScope outermost(0);
+  network_.Poll(callee, is_over);
 }
 
 absl::Status AgentImpl::TryCall(const CallOptions& options,
@@ -140,7 +148,8 @@ void AgentImpl::Complete(uint64_t id, absl::StatusOr<Message> reply,
     }
   }
   const MutexLock lock(mutex_);
-  if (--num_completing_ == 0) changed_.NotifyAll();
+  --num_completing_;
+  NotifyIfIdle();
 }
 
 Deadline AgentImpl::OnTimer() {

@@ -60,6 +60,10 @@ bool HandlerPool::CanStartJob() const {
 
 absl::Status HandlerPool::WakeOrStartThread() {
   if (!CanStartJob()) return absl::OkStatus();
+  if (is_polling_) {
+    poller_has_job_ = true;
+    return absl::OkStatus();
+  }
   if (idle_ > 0) {
     wake_.Signal();
     return absl::OkStatus();
@@ -77,9 +81,21 @@ absl::Status HandlerPool::WakeOrStartThread() {
   return absl::OkStatus();
 }
 
+void HandlerPool::PollForJob(int caller) {
+  if (is_polling_ || is_joining_ || CanStartJob()) return;
+  is_polling_ = true;
+  poller_has_job_ = false;
+  mutex_.unlock();
+  tandem::internal::RunIgnoringExceptions(
+      [&] { poll_(caller, [this] { return poller_has_job_.load(); }); });
+  mutex_.lock();
+  is_polling_ = false;
+}
+
 void HandlerPool::RunJobs() {
   // Has the jobs' waits for futures reported to this pool.
   const Scope observed(this);
+  int last_caller = -1;
   for (bool has_run_job = false; !stamp_.inherited(); has_run_job = true) {
     Job job;
     {
@@ -87,12 +103,14 @@ void HandlerPool::RunJobs() {
       if (has_run_job) {
         --running_;
         ++idle_;
+        PollForJob(last_caller);
       }
       while (!CanStartJob() && !is_joining_) wake_.Wait(mutex_);
       if (is_joining_) return;
       std::deque<Job>& oldest = overdue_.empty() ? queue_ : overdue_;
       job = std::move(oldest.front());
       oldest.pop_front();
+      last_caller = job.caller;
       --idle_;
       ++running_;
       // If this fails, it is tried again when this job waits or ends.

@@ -1,12 +1,16 @@
 #ifndef TANDEM_C10D_RPC_AGENT_HANDLER_POOL_H_
 #define TANDEM_C10D_RPC_AGENT_HANDLER_POOL_H_
 
+#include <atomic>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "tandem/core/async/user_code.h"
 #include "tandem/core/fork/fork.h"
@@ -28,6 +32,9 @@ namespace tandem::c10d::rpc::internal {
 // is never refused. ThreadPool cannot tell the two cases apart, so this pool
 // has threads of its own.
 //
+// A caller's next request often follows at once. So one thread that has just
+// finished a job polls for it before it sleeps, and then needs no waking.
+//
 // Thread-safe. Its threads share ownership of it, so a job may destroy the
 // pool's owner. Call Join before dropping it.
 class HandlerPool final : public std::enable_shared_from_this<HandlerPool>,
@@ -41,10 +48,20 @@ class HandlerPool final : public std::enable_shared_from_this<HandlerPool>,
     // False if nobody would hear of a refusal. Such a job waits for a thread,
     // unless the pool has none at all.
     bool may_refuse = true;
+
+    int caller = -1;  // The rank that asked for the job.
   };
 
-  HandlerPool(int max_running, int max_threads)
-      : max_running_(max_running), max_threads_(max_threads) {}
+  // Looks for more requests from rank `caller`, and passes them to Execute,
+  // until `is_over` returns true or a moment has passed. It is not called once
+  // Join has returned.
+  using Poll =
+      std::function<void(int caller, absl::FunctionRef<bool()> is_over)>;
+
+  HandlerPool(int max_running, int max_threads, Poll poll)
+      : max_running_(max_running),
+        max_threads_(max_threads),
+        poll_(std::move(poll)) {}
 
   void Execute(Job job);
 
@@ -67,12 +84,17 @@ class HandlerPool final : public std::enable_shared_from_this<HandlerPool>,
   // thread calls this again, so a burst of short jobs starts few threads.
   absl::Status WakeOrStartThread() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  // Calls `poll_` until a job can start, with the lock released, unless another
+  // thread is doing that.
+  void PollForJob(int caller) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   // Runs jobs on one of the pool's threads, until Join.
   void RunJobs();
 
   const ForkStamp stamp_;
   const int max_running_;
   const int max_threads_;
+  const Poll poll_;
   Mutex mutex_;  // Is released while a job runs or is destroyed.
   CondVar wake_;
   std::deque<Job> queue_ ABSL_GUARDED_BY(mutex_);
@@ -89,6 +111,11 @@ class HandlerPool final : public std::enable_shared_from_this<HandlerPool>,
   // The number of jobs that have started and are not waiting for a Future.
   int running_ ABSL_GUARDED_BY(mutex_) = 0;
   bool is_joining_ ABSL_GUARDED_BY(mutex_) = false;
+
+  // Whether one of the idle threads is in PollForJob, and whether it has been
+  // told to stop and take a job.
+  bool is_polling_ ABSL_GUARDED_BY(mutex_) = false;
+  std::atomic<bool> poller_has_job_ = false;
 };
 
 }  // namespace tandem::c10d::rpc::internal

@@ -127,7 +127,8 @@ class AgentImpl::IncomingCallImpl final : public IncomingCall {
     const MutexLock lock(agent_->mutex_);
     if (std::exchange(is_finished_, true)) return;
     agent_->stop_sources_.erase({request_.caller, id_});
-    if (--agent_->num_serving_ == 0) agent_->changed_.NotifyAll();
+    --agent_->num_serving_;
+    agent_->NotifyIfIdle();
   }
 
   void SendError(const absl::Status& error) {
@@ -234,12 +235,15 @@ void AgentImpl::Dispatch(std::shared_ptr<IncomingCallImpl> request) {
   HandlerPool& pool =
       registered->options.is_urgent ? *urgent_pool_ : *handler_pool_;
   const bool expects_reply = request->expects_reply();
+  const int caller = request->request().caller;
   auto run = [registered = std::move(registered),
               request = std::move(request)](const absl::Status& refusal) {
     refusal.ok() ? request->Run(registered->handler, request)
                  : request->Fail(refusal);
   };
-  pool.Execute({.function = std::move(run), .may_refuse = expects_reply});
+  pool.Execute({.function = std::move(run),
+                .may_refuse = expects_reply,
+                .caller = caller});
 }
 
 void AgentImpl::DispatchHeldRequests(int from) {

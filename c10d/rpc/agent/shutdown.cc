@@ -117,7 +117,8 @@ absl::Status AgentImpl::AwaitQuiescence(absl::Duration timeout)
     // Clears the busy flag under the same lock as the check, so no call is
     // missed.
     const auto is_idle = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-      if (!pending_.empty() || num_serving_ + num_completing_ > 0) return false;
+      awaits_idle_ = !IsIdle();
+      if (awaits_idle_) return false;
       was_busy = std::exchange(has_been_busy_, false);
       return true;
     };

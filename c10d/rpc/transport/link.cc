@@ -1,13 +1,9 @@
 #include "tandem/c10d/rpc/transport/link.h"
 
 #include <sys/epoll.h>
-#include <sys/socket.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
-#include <cerrno>
-#include <cstring>
 #include <utility>
 
 #include "tandem/allocator/caching_allocator.h"
@@ -21,53 +17,8 @@ namespace {
 // but would take longer than one, and might not fit in memory.
 constexpr size_t kMaxCopiedBodyBytes = size_t{64} << 10;
 
-// The space for one descriptor in a message's control data.
-struct alignas(cmsghdr) Control {
-  std::array<char, CMSG_SPACE(sizeof(int))> bytes = {};
-};
-
-// Acts as send, but also passes a copy of the descriptor `fd`.
-ssize_t SendWithFd(const Fd& socket, std::string_view bytes, int fd) {
-  Control control;
-  const cmsghdr rights = {.cmsg_len = CMSG_LEN(sizeof(fd)),
-                          .cmsg_level = SOL_SOCKET,
-                          .cmsg_type = SCM_RIGHTS};
-  std::memcpy(control.bytes.data(), &rights, sizeof(rights));
-  std::memcpy(control.bytes.data() + CMSG_LEN(0), &fd, sizeof(fd));
-  iovec data = {const_cast<char*>(bytes.data()), bytes.size()};
-  const msghdr message = {.msg_iov = &data,
-                          .msg_iovlen = 1,
-                          .msg_control = &control,
-                          .msg_controllen = sizeof(control)};
-  return sendmsg(socket.get(), &message, MSG_NOSIGNAL);
-}
-
-// Acts as recv, but also stores in `file` a descriptor that came with the
-// bytes.
-ssize_t ReceiveWithFd(const Fd& socket, absl::Span<char> buffer, Fd& file) {
-  Control control;
-  iovec data = {buffer.data(), buffer.size()};
-  msghdr message = {.msg_iov = &data,
-                    .msg_iovlen = 1,
-                    .msg_control = &control,
-                    .msg_controllen = CMSG_LEN(sizeof(int))};
-  const ssize_t received = recvmsg(socket.get(), &message, MSG_CMSG_CLOEXEC);
-  const cmsghdr* const rights =
-      received > 0 ? CMSG_FIRSTHDR(&message) : nullptr;
-  if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS &&
-      rights->cmsg_len == CMSG_LEN(sizeof(int))) {
-    int fd = -1;
-    std::memcpy(&fd, CMSG_DATA(rights), sizeof(fd));
-    file = Fd(fd);
-  }
-  return received;
-}
-
-// Returns the error for a link whose peer's host has vanished.
-absl::Status HostIsSilent() {
-  return DeadlineExceeded("its host has not answered for %d s",
-                          net::SilentSeconds());
-}
+// How long Poll goes on. It covers a short handler and the way there and back.
+constexpr absl::Duration kLinkPollTime = absl::Microseconds(100);
 
 }  // namespace
 
@@ -106,17 +57,24 @@ Link::Link(net::Connector& connector, int peer, const Options& options,
       pool_bytes_(options.pool_bytes),
       heap_(options.heap),
       on_ready_(std::move(on_ready)),
-      parser_(options.max_frame_bytes, options.heap) {}
+      parser_(options.max_frame_bytes, options.heap),
+      stream_(is_local_) {}
 
 absl::Status Link::Attach(Fd socket) {
   const MutexLock lock(mutex_);
   if (state_ == State::kClosed) return absl::OkStatus();
   net::EnableKeepalive(socket);
-  socket_ = std::move(socket);
+  stream_.Open(std::move(socket));
   state_ = State::kConnected;
   TANDEM_RETURN_IF_ERROR(
-      connector_.loop().Watch(socket_.get(), EPOLLIN, on_ready_));
-  if (is_local_) OfferPool();
+      connector_.loop().Watch(stream_.socket().get(), EPOLLIN, on_ready_));
+  if (is_local_) {
+    // The offers go first, so that the reply to a queued request can use them.
+    if (absl::StatusOr<Fd> ring = stream_.CreateIncomingRing(); ring.ok()) {
+      send_queue_.push_front(ControlChunk(Kind::kOfferRing, *std::move(ring)));
+    }
+    OfferPool();
+  }
   WriteSome();
   return absl::OkStatus();
 }
@@ -130,27 +88,33 @@ void Link::OfferPool() {
   if (!pool_allocator.ok()) return;
   pool_ = std::move(pool);
   pool_allocator_ = *std::move(pool_allocator);
-  // The offer goes first, so that the reply to a queued request can be pooled.
-  send_queue_.push_front(
-      {.text = Frame{Kind::kOfferPool}.Encode(true), .carries_pool = true});
+  send_queue_.push_front(ControlChunk(Kind::kOfferPool));
 }
 
 void Link::MapPeersPool() {
-  if (peers_pool_file_.is_open()) {
+  if (received_file_.is_open()) {
     absl::StatusOr<Mapping> pool =
-        Mapping::OfOwnedFile(std::move(peers_pool_file_));
+        Mapping::OfOwnedFile(std::move(received_file_));
     if (pool.ok()) peers_pool_ = std::make_shared<Mapping>(*std::move(pool));
   }
   Send({Kind::kAnswerPool, 0, peers_pool_ != nullptr ? 1U : 0U});
 }
 
+void Link::UsePeersRing() {
+  const Fd file = std::move(received_file_);
+  const MutexLock lock(mutex_);
+  // Only the socket can carry a pool's descriptor, and a pool matters more.
+  if (file.is_open() && !must_offer_again_ && stream_.MapOutgoingRing(file)) {
+    SendControl(Kind::kUseRing);
+  }
+}
+
 absl::StatusOr<Storage> Link::NewBlob(size_t bytes) {
   if (!is_pool_mapped_) {
     const MutexLock lock(mutex_);
-    if (std::exchange(must_offer_again_, false) && socket_.is_open()) {
-      send_queue_.push_back(
-          {.text = Frame{Kind::kOfferPool}.Encode(true), .carries_pool = true});
-      if (!awaits_writable_) WriteSome();
+    if (std::exchange(must_offer_again_, false) &&
+        state_ == State::kConnected) {
+      SendControl(Kind::kOfferPool);
     }
   } else {
     absl::StatusOr<Storage> blob = pool_allocator_->Allocate(bytes);
@@ -190,7 +154,7 @@ void Link::Send(Frame frame, bool connects) {
       send_queue_.push_back({.blob = std::move(frame.blobs[i])});
     }
   }
-  if (socket_.is_open() && !awaits_writable_) WriteSome();
+  if (state_ == State::kConnected && !has_backlog_) WriteSome();
 }
 
 bool Link::TakeNeedsConfirmation() {
@@ -198,93 +162,121 @@ bool Link::TakeNeedsConfirmation() {
   return std::exchange(needs_confirmation_, false) && state_ != State::kClosed;
 }
 
-absl::Status Link::CheckAcknowledged() const {
-  return net::IsUnacknowledged(socket_) ? HostIsSilent() : absl::OkStatus();
-}
-
 void Link::Flush() {
-  // Checking first keeps the I/O thread from waiting for a sender's lock.
-  if (!awaits_writable_) return;
+  // Checking first keeps the I/O thread from waiting for a sender that is in a
+  // system call. It would be wrong for a ring, whose wake-up may come before
+  // the sender has noted its backlog.
+  if (!is_local_ && !has_backlog_) return;
   const MutexLock lock(mutex_);
-  if (socket_.is_open()) WriteSome();
+  if (state_ == State::kConnected && has_backlog_) WriteSome();
 }
 
 void Link::WriteSome() {
   while (!send_queue_.empty()) {
-    const auto& [text, blob, carries_pool] = send_queue_.front();
-    const std::string_view rest =
-        (text.empty() ? std::string_view(static_cast<const char*>(blob.data()),
-                                         blob.size())
-                      : text)
-            .substr(written_);
-    const ssize_t sent =
-        carries_pool && written_ == 0 && pool_ != nullptr
-            ? SendWithFd(socket_, rest, pool_->fd())
-            : send(socket_.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
-    if (sent < 0 && errno == ETOOMANYREFS) {
-      must_offer_again_ = true;
-      send_queue_.pop_front();
-      continue;
+    const Chunk& chunk = send_queue_.front();
+    const std::string_view rest = chunk.bytes().substr(written_);
+    const int fd = written_ > 0 ? -1 : DescriptorOf(chunk);
+    const std::optional<size_t> sent =
+        fd == -1 ? stream_.Write(rest) : stream_.WriteWithFd(rest, fd);
+    if (sent && *sent < rest.size()) {
+      written_ += *sent;
+      break;
     }
-    const bool is_broken = sent < 0 && errno != EAGAIN && errno != EINTR;
-    if (is_broken && send_error_ == 0) send_error_ = errno;
-    const size_t done = is_broken ? rest.size() : std::max<ssize_t>(sent, 0);
-    // The rest of this chunk is discarded, so no later bytes may reach the
-    // peer.
-    if (is_broken) shutdown(socket_.get(), SHUT_WR);
-    written_ += done;
-    if (done < rest.size()) break;
+    must_offer_again_ |= !sent && chunk.kind == Kind::kOfferPool;
+    if (chunk.kind == Kind::kUseRing) stream_.StartWritingToRing();
     send_queue_.pop_front();
     written_ = 0;
   }
-  // Update the epoll registration only if the queue has become empty or
-  // non-empty.
-  if (awaits_writable_ == !send_queue_.empty()) return;
-  awaits_writable_ = !send_queue_.empty();
+  has_backlog_ = !send_queue_.empty();
+  const bool awaits_writable = has_backlog_ && !stream_.writes_to_ring();
+  if (std::exchange(awaits_writable_, awaits_writable) == awaits_writable)
+    return;
   // The socket is in epoll already, so this cannot fail.
   connector_.loop()
-      .Watch(socket_.get(), awaits_writable_ ? EPOLLIN | EPOLLOUT : EPOLLIN,
-             on_ready_)
+      .Watch(stream_.socket().get(),
+             awaits_writable ? EPOLLIN | EPOLLOUT : EPOLLIN, on_ready_)
       .IgnoreError();
 }
 
-absl::Status Link::Receive(absl::Span<char> scratch,
-                           absl::FunctionRef<absl::Status(Frame)> on_frame) {
+int Link::DescriptorOf(const Chunk& chunk) const {
+  return chunk.kind == Kind::kOfferPool && pool_ != nullptr ? pool_->fd()
+                                                            : chunk.file.get();
+}
+
+void Link::SendControl(Kind kind) {
+  send_queue_.push_back(ControlChunk(kind));
+  if (!has_backlog_) WriteSome();
+}
+
+Link::Chunk Link::ControlChunk(Kind kind, Fd file) {
+  return {
+      .text = Frame{kind}.Encode(true), .kind = kind, .file = std::move(file)};
+}
+
+absl::Status Link::Receive(absl::Span<char> scratch, FrameHandler on_frame) {
   // Read a large section straight into its destination. Otherwise read into
   // `scratch`, so that one system call can fetch several small frames.
-  const bool is_direct = parser_.destination().size() >= scratch.size();
+  const bool is_direct =
+      !stream_.reads_ring() && parser_.destination().size() >= scratch.size();
   const absl::Span<char> target = is_direct ? parser_.destination() : scratch;
-  const ssize_t received =
-      is_local_ && peers_pool_ == nullptr
-          ? ReceiveWithFd(socket_, target, peers_pool_file_)
-          : recv(socket_.get(), target.data(), target.size(), 0);
-  const int error = received < 0 ? errno : 0;
-  if (error == EAGAIN || error == EINTR) return absl::OkStatus();
-  if (received <= 0) {
-    const MutexLock lock(mutex_);
-    const int cause = error != 0 ? error : send_error_;
-    if (cause == ENOMEM || cause == ENOBUFS) {
-      return SystemError("socket", cause);
-    }
-    return is_local_ || net::IsHangUp(cause)
-               ? absl::UnavailableError("it hung up")
-               : HostIsSilent();
-  }
-  for (std::string_view rest(target.data(), received); !rest.empty();) {
+  const absl::StatusOr<size_t> received =
+      stream_.ReadSocket(target, received_file_);
+  for (std::string_view rest(target.data(), received.value_or(0));
+       !rest.empty() && !stream_.reads_ring();) {
     const size_t count = is_direct ? rest.size()
                                    : rest.copy(parser_.destination().data(),
                                                parser_.destination().size());
     rest.remove_prefix(count);
-    TANDEM_ASSIGN_OR_RETURN(std::optional<Frame> frame, parser_.Advance(count));
-    if (frame) {
-      TANDEM_RETURN_IF_ERROR(DeliverFrame(*std::move(frame), on_frame));
-    }
+    TANDEM_RETURN_IF_ERROR(Parse(count, on_frame));
+  }
+  // A peer that has hung up may have left frames in the ring.
+  if (stream_.reads_ring()) {
+    stream_.RequestWakeUp();
+    TANDEM_RETURN_IF_ERROR(ReceiveFromRing(on_frame));
+  }
+  return received.status();
+}
+
+absl::Status Link::ReceiveFromRing(FrameHandler on_frame) {
+  // Stop after a ringful, so that a busy peer cannot starve the other links.
+  for (size_t total = 0; total < LinkStream::kRingBytes;) {
+    const size_t count = stream_.ReadRing(parser_.destination());
+    if (count == 0) break;
+    total += count;
+    TANDEM_RETURN_IF_ERROR(Parse(count, on_frame));
+  }
+  if (stream_.TakeWriterIsAsleep()) {
+    const MutexLock lock(mutex_);
+    stream_.writes_to_ring() ? stream_.WakePeer()
+                             : SendControl(Kind::kRingHasRoom);
   }
   return absl::OkStatus();
 }
 
-absl::Status Link::DeliverFrame(
-    Frame frame, absl::FunctionRef<absl::Status(Frame)> on_frame) {
+absl::Status Link::Parse(size_t count, FrameHandler on_frame) {
+  TANDEM_ASSIGN_OR_RETURN(std::optional<Frame> frame, parser_.Advance(count));
+  return frame ? DeliverFrame(*std::move(frame), on_frame) : absl::OkStatus();
+}
+
+void Link::Poll(absl::FunctionRef<bool()> is_over,
+                absl::FunctionRef<void()> serve) {
+  if (!stream_.BeginPolling()) return;
+  if (!busy_poller_) busy_poller_.emplace(kLinkPollTime);
+  busy_poller_->StartPolling();
+  do {
+    if (stream_.HasBytesInRing()) serve();
+  } while (!is_over() && busy_poller_->YieldAndKeepPolling());
+  stream_.EndPolling(/*resumes_soon=*/is_over());
+  if (stream_.HasBytesInRing()) serve();
+}
+
+absl::Status Link::DeliverFrame(Frame frame, FrameHandler on_frame) {
+  if (frame.kind == Kind::kOfferRing) {
+    UsePeersRing();
+    return absl::OkStatus();
+  }
+  if (frame.kind == Kind::kUseRing) return stream_.StartReadingRing();
+  if (frame.kind == Kind::kRingHasRoom) return absl::OkStatus();
   if (frame.kind == Kind::kFreeBlob) {
     const MutexLock lock(mutex_);
     blobs_held_by_peer_.erase(frame.id);
@@ -338,12 +330,11 @@ void Link::Close() {
   const MutexLock lock(mutex_);
   if (pool_ != nullptr) pool_->is_abandoned = true;
   state_ = State::kClosed;
-  if (socket_.is_open()) {
-    // If a child process has inherited the socket, closing it here would
-    // neither remove it from epoll nor hang up on the peer.
-    connector_.loop().Forget(socket_.get());
-    shutdown(socket_.get(), SHUT_RDWR);
-    socket_ = Fd();
+  if (stream_.socket().is_open()) {
+    // If a child process has inherited the socket, closing it here would not
+    // remove it from epoll.
+    connector_.loop().Forget(stream_.socket().get());
+    stream_.Close();
   }
   send_queue_.clear();
   blobs_held_by_peer_.clear();

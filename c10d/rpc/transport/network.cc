@@ -32,6 +32,16 @@ size_t PoolBytes(size_t workers) {
 
 }  // namespace
 
+class Network::DispatchScope {
+ public:
+  explicit DispatchScope(Network& network)
+      : lock_(network.dispatch_mutex_), defer_(network.callbacks_) {}
+
+ private:
+  const MutexLock lock_;
+  const DeferUserCode defer_;
+};
+
 Network::Network(Roster& roster, const Allocator& heap, Listener& listener,
                  Executor& callbacks)
     : connector_(std::move(roster.connector)),
@@ -43,15 +53,16 @@ Network::Network(Roster& roster, const Allocator& heap, Listener& listener,
                                  PoolBytes(links_.size()), heap};
   for (int peer = 0; peer < std::ssize(links_); ++peer) {
     if (peer == roster.rank) continue;
-    links_[peer] = std::make_shared<Link>(*connector_, peer, options,
-                                          [this, peer] { ServeLink(peer); });
+    links_[peer] = std::make_shared<Link>(
+        *connector_, peer, options,
+        [this, peer] { ServeLink(peer, /*is_polling=*/false); });
   }
 }
 
 void Network::Start() {
   connector_->Serve(net::Channel::kRpc,
                     [this](int peer, absl::StatusOr<Fd> socket) {
-                      const DeferUserCode defer(callbacks_);
+                      const DispatchScope scope(*this);
                       OnConnected(peer, std::move(socket));
                     });
   Wake();
@@ -94,9 +105,14 @@ void Network::Disconnect(int peer, const absl::Status& why) {
   });
 }
 
+void Network::Poll(int peer, absl::FunctionRef<bool()> is_over) {
+  if (peer < 0 || links_[peer] == nullptr) return;
+  links_[peer]->Poll(is_over, [&] { ServeLink(peer, /*is_polling=*/true); });
+}
+
 void Network::Post(Task task, absl::Duration delay) {
   auto run = [this, task = std::move(task)]() mutable {
-    const DeferUserCode defer(callbacks_);
+    const DispatchScope scope(*this);
     tandem::internal::RunIgnoringExceptions(std::move(task));
   };
   connector_->loop().Post(std::move(run), delay);
@@ -108,6 +124,7 @@ void Network::Wake() {
 
 void Network::Stop() {
   connector_->Stop();
+  const DispatchScope scope(*this);
   for (const std::shared_ptr<Link>& each : links_) {
     if (each != nullptr) each->Close();
   }
@@ -145,14 +162,21 @@ void Network::OnConnected(int peer, absl::StatusOr<Fd> socket) {
   }
 }
 
-void Network::ServeLink(int peer) {
-  const DeferUserCode defer(callbacks_);
+void Network::ServeLink(int peer, bool is_polling) {
+  const DispatchScope scope(*this);
   Link& link = *links_[peer];
+  if (link.state() == Link::State::kClosed) return;
+  const auto on_frame = [&](Frame frame) {
+    return OnFrame(peer, std::move(frame));
+  };
   const absl::Status status = CatchExceptions([&] {
+    TANDEM_RETURN_IF_ERROR(
+        is_polling ? link.ReceiveFromRing(on_frame)
+                   : link.Receive(absl::MakeSpan(scratch_), on_frame));
+    // Flush afterwards, since Receive may have consumed a wake-up that asks for
+    // it.
     link.Flush();
-    return link.Receive(absl::MakeSpan(scratch_), [&](Frame frame) {
-      return OnFrame(peer, std::move(frame));
-    });
+    return absl::OkStatus();
   });
   if (!status.ok()) EndLink(peer, status);
 }

@@ -19,6 +19,10 @@ namespace tandem::c10d::rpc::internal {
 // connector's event loop. That thread makes connections, reads every link,
 // writes to those with queued output, and runs one timer.
 //
+// A thread that expects a frame soon may read a link itself, with Poll. So all
+// that work is done under the dispatch lock, and "on the I/O thread" means,
+// here and in the listener, on the thread that holds that lock.
+//
 // Thread-safe, but Start and Stop are each called once.
 class Network {
  public:
@@ -83,6 +87,12 @@ class Network {
   // frames may still be on their way.
   void Disconnect(int peer, const absl::Status& why);
 
+  // Does the I/O thread's reading of the link to `peer` on the calling thread,
+  // until `is_over` returns true or a moment has passed: see Link::Poll. A
+  // frame that arrives meanwhile wakes no thread. Does nothing if `peer` is not
+  // the rank of another worker.
+  void Poll(int peer, absl::FunctionRef<bool()> is_over);
+
   // Runs `task` on the I/O thread, once `delay` has passed.
   void Post(Task task, absl::Duration delay = absl::ZeroDuration());
 
@@ -94,13 +104,18 @@ class Network {
   void Stop();
 
  private:
-  // All of these methods run on the I/O thread.
+  // Holds the dispatch lock, and sends user code to `callbacks_`, while in
+  // scope.
+  class DispatchScope;
+
+  // Reads from and writes to the link to `peer`, and ends it on an error. A
+  // thread that `is_polling` reads only the link's ring.
+  void ServeLink(int peer, bool is_polling);
+
+  // All of the following methods need a DispatchScope.
 
   // Gives a new connection to its link, or deals with the failure to make it.
   void OnConnected(int peer, absl::StatusOr<Fd> socket);
-
-  // Writes to and reads from the link to `peer`, and ends it on an error.
-  void ServeLink(int peer);
 
   // Handles kConfirm and kConfirmed, and passes other frames to the listener.
   absl::Status OnFrame(int from, Frame frame);
@@ -121,7 +136,8 @@ class Network {
   Executor& callbacks_;
   std::vector<std::shared_ptr<Link>> links_;  // By rank; constant.
 
-  // Only the I/O thread uses these.
+  // The dispatch lock, and what it guards. It is taken before any other lock.
+  Mutex dispatch_mutex_;
   std::vector<char> scratch_ = std::vector<char>(size_t{64} << 10);
   std::vector<bool> has_ended_;  // By rank: whether EndLink has run.
   std::set<int> tcp_peers_;      // Those whose links are connected by TCP.

@@ -47,6 +47,13 @@ enum class Kind : uint16_t {
   kOfferPool,
   // Answers kOfferPool. `detail` is 1 if the sender has mapped the pool.
   kAnswerPool,
+  // Offers a ring for the receiver to write its frames to. The ring's
+  // descriptor travels with this frame.
+  kOfferRing,
+  // Says that all later frames are in the ring that the receiver has offered.
+  kUseRing,
+  // Says that the sender has made room in that ring. It needs no handling.
+  kRingHasRoom,
   // Asks for a kConfirmed with the same `id`.
   kConfirm,
   // Says that the sender has handled every frame before kConfirm `id`.

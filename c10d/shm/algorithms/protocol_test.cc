@@ -144,9 +144,9 @@ TEST(ProtocolTest, EveryRankOfALargeGroupSeesWhicheverRankDisagrees) {
     TestGroup group(kRanks, PageSize());
     std::vector<Operation> operations(kRanks);
     for (int rank = 0; rank < kRanks; ++rank) {
-      operations[rank] = group[rank].Collective(
-          OpKind::kBroadcast, 1, rank == odd_rank ? 1 : 0, group[rank].pool,
-          nullptr);
+      operations[rank] = group[rank].Collective(OpKind::kBroadcast, 1,
+                                                rank == odd_rank ? 1 : 0,
+                                                group[rank].pool, nullptr);
       group[rank].Begin(operations[rank]);
       ASSERT_OK(group[rank].Advance(operations[rank]));
       EXPECT_EQ(group[0].channel.AllPosted(), rank == kRanks - 1);
@@ -189,7 +189,8 @@ class InPlaceTest : public ::testing::TestWithParam<OpKind> {
   // Begins the operation on both ranks, and lets rank 0 get as far as it can.
   void SetUp() override {
     const OpKind kind = GetParam();
-    const bool root_receives = kind == OpKind::kReduce || kind == OpKind::kGather;
+    const bool root_receives =
+        kind == OpKind::kReduce || kind == OpKind::kGather;
     for (int rank = 0; rank < 2; ++rank) {
       uint32_t* const pool = group_[rank].pool;
       operations_[rank] =
@@ -253,10 +254,12 @@ TEST(ProtocolTest, ASendThatFitsTheRingFinishesWithoutItsReceiver) {
   // pool, from which a larger one would be read in place.
   TestGroup group(2, kPoolBytes);
   const size_t largest = Rings::kMaxBufferedBytes / sizeof(uint32_t);
-  for (const size_t count : {largest, size_t{1}, largest, size_t{999}, largest}) {
+  for (const size_t count :
+       {largest, size_t{1}, largest, size_t{999}, largest}) {
     for (int rank = 0; rank < 2; ++rank) {
-      Operation transfer = TestRank::Batch({{rank == 0, 1 - rank, 0, DType::kUInt32,
-                                            BytesAt(group[rank].pool, count)}});
+      Operation transfer =
+          TestRank::Batch({{rank == 0, 1 - rank, 0, DType::kUInt32,
+                            BytesAt(group[rank].pool, count)}});
       group[rank].Begin(transfer);
       Progress progress = Progress::kMoved;
       while (progress == Progress::kMoved) {

@@ -62,7 +62,8 @@ class Caches final : public AccessObserver {
     if (line.writer != -1 && line.writer != current_rank) {
       const auto [entry, is_fetched] = line.readers.try_emplace(current_rank);
       traffic[current_rank].lines += is_fetched ? 1 : 0;
-      if (!writes) traffic[current_rank].bytes += std::popcount(mask & ~entry->second);
+      if (!writes)
+        traffic[current_rank].bytes += std::popcount(mask & ~entry->second);
       entry->second |= mask;
     }
     if (writes) line = {current_rank};
@@ -127,7 +128,8 @@ Totals Count(OpKind kind, int ranks, size_t part_bytes, bool is_pooled) {
   const Traffic mean = {(sum.lines + ranks - 1) / ranks,
                         (sum.bytes + ranks - 1) / ranks};
   absl::PrintF(
-      "%-13s %6d B %s %2d ranks: mean %5d lines, %7d B; most %5d lines, %7d B\n",
+      "%-13s %6d B %s %2d ranks: mean %5d lines, %7d B; most %5d lines, %7d "
+      "B\n",
       NameOf(kind), part_bytes, is_pooled ? "pooled" : "staged", ranks,
       mean.lines, mean.bytes, most.lines, most.bytes);
   return {mean, most};
@@ -161,7 +163,8 @@ TEST_P(TrafficTest, AnAllReduceReadsABoundedMultipleOfItsSize) {
           ranks_ <= StepBarrier::kFanIn && bytes <= 4096 ? ranks_ - 1 : 2;
       const size_t messages = std::min<size_t>(lines, ranks_);
       EXPECT_GE(totals.mean.bytes, bytes / 2);
-      EXPECT_LE(totals.mean.lines, times * lines + messages + 2 * kLinesPerStep);
+      EXPECT_LE(totals.mean.lines,
+                times * lines + messages + 2 * kLinesPerStep);
       EXPECT_LE(totals.mean.bytes,
                 times * bytes + (messages + 2 * kLinesPerStep) * kCacheLine);
     }

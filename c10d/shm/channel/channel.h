@@ -59,9 +59,9 @@ class Channel {
   static size_t MemoryBytes(int ranks);
 
   // Returns the size of the pieces in which `bytes` should pass through buffers
-  // of `buffer_bytes`. It is a power of two. A reader cannot start until a whole
-  // piece is written, so there are at least eight, unless they would be too
-  // short to repay a step.
+  // of `buffer_bytes`. It is a power of two. A reader cannot start until a
+  // whole piece is written, so there are at least eight, unless they would be
+  // too short to repay a step.
   static size_t PieceBytes(size_t bytes, size_t buffer_bytes) {
     constexpr size_t kMinPieceBytes = size_t{32} << 10;
     return std::min(std::bit_floor(std::max(bytes / 8, kMinPieceBytes)),

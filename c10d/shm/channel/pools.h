@@ -28,7 +28,9 @@ class Pools {
   // `mapped` has every rank's pool, by rank, as far as it is mapped. That of
   // this rank, `rank`, is whole. `grow` is needed unless all are.
   Pools(int rank, std::vector<Bytes> mapped, Grow grow = nullptr)
-      : own_(mapped[rank]), mapped_(std::move(mapped)), grow_(std::move(grow)) {}
+      : own_(mapped[rank]),
+        mapped_(std::move(mapped)),
+        grow_(std::move(grow)) {}
 
   // Returns the offset of `bytes` in this rank's pool, or nullopt if they lie
   // elsewhere.

@@ -150,7 +150,8 @@ size_t Rings::Read(int peer, Bytes bytes) {
     bytes = bytes.subspan(0, head_bytes - offset);
     std::copy_n(record.bytes.data() + offset, bytes.size(), bytes.data());
   } else if (record.is_pooled) {
-    bytes = bytes.subspan(0, std::min(tail_bytes - offset, kMaxInPlaceReadBytes));
+    bytes =
+        bytes.subspan(0, std::min(tail_bytes - offset, kMaxInPlaceReadBytes));
     if (!ReadInPlace(peer, record, offset, bytes)) return 0;
   } else {
     bytes = bytes.subspan(0, head_bytes + tail_bytes - offset);

@@ -119,8 +119,8 @@ class Rings final : public Links {
 
   // This rank's own state as the receiver from one peer.
   struct Incoming {
-    bool is_in_use = false;  // A copy of RingState::is_in_use.
-    uint64_t read = 0;       // A copy of RingState::read.
+    bool is_in_use = false;        // A copy of RingState::is_in_use.
+    uint64_t read = 0;             // A copy of RingState::read.
     size_t record_bytes_read = 0;  // Of the record at `read`.
   };
 

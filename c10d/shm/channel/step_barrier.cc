@@ -34,8 +34,8 @@ void StepBarrier::Climb(uint64_t step) const {
   for (size_t index = rank_; level.data() != top_;) {
     index /= kFanIn;
     const absl::Span<Node> children = level.subspan(index * kFanIn, kFanIn);
-    level = {level.end(), static_cast<size_t>(
-                              ParentCount(static_cast<int>(level.size())))};
+    level = {level.end(),
+             static_cast<size_t>(ParentCount(static_cast<int>(level.size())))};
     Node& parent = level[index];
     if (parent.arrivals.fetch_add(1) + 1 < std::ssize(children)) return;
     // No child arrives again until the whole step has passed.

@@ -27,12 +27,12 @@ void AccessObserver::Set(AccessObserver* observer) {
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
 extern "C" {
 
-#define TANDEM_DEFINE_HOOKS(bytes)                           \
-  void __asan_load##bytes##_noabort(const void* address) {   \
-    Report(address, bytes, /*writes=*/false);                \
-  }                                                          \
-  void __asan_store##bytes##_noabort(const void* address) {  \
-    Report(address, bytes, /*writes=*/true);                 \
+#define TANDEM_DEFINE_HOOKS(bytes)                          \
+  void __asan_load##bytes##_noabort(const void* address) {  \
+    Report(address, bytes, /*writes=*/false);               \
+  }                                                         \
+  void __asan_store##bytes##_noabort(const void* address) { \
+    Report(address, bytes, /*writes=*/true);                \
   }
 TANDEM_DEFINE_HOOKS(1)
 TANDEM_DEFINE_HOOKS(2)
@@ -65,8 +65,8 @@ void* __wrap_memcpy(void* to, const void* from, size_t bytes) {
 
 }  // namespace tandem::c10d::shm
 
-// Stands in for the real kernel. It reports that kernel's accesses, and computes
-// nothing.
+// Stands in for the real kernel. It reports that kernel's accesses, and
+// computes nothing.
 void tandem::kernels::Reduce(DType dtype, ReduceOp /*op*/,
                              absl::Span<const void* const> inputs,
                              absl::Span<void* const> outputs, size_t count) {

@@ -110,7 +110,8 @@ class TestGroup {
     memory_ = Mapping::OfFile(file.get()).value();
     std::vector<Bytes> pools(ranks);
     for (int rank = 0; rank < ranks; ++rank) {
-      pools[rank] = memory().subspan(common_bytes + rank * pool_bytes, pool_bytes);
+      pools[rank] =
+          memory().subspan(common_bytes + rank * pool_bytes, pool_bytes);
     }
     for (int rank = 0; rank < ranks; ++rank) {
       ranks_.push_back(std::make_unique<TestRank>(memory_.data(), pools, rank));

@@ -66,9 +66,23 @@ absl::Status StoreConnection::SendAndConfirm(std::string request) {
   return echo == id_ ? absl::OkStatus() : NotAStore();
 }
 
+absl::StatusOr<bool> StoreConnection::ReadsMissingKeys() {
+  if (!reads_missing_keys_) {
+    std::string request;
+    Put(request, Opcode::kCheck);
+    Put<uint64_t>(request, 1);
+    protocol::PutBytes(request, protocol::kReadsMissingKeys);
+    TANDEM_RETURN_IF_ERROR(Send(request));
+    TANDEM_ASSIGN_OR_RETURN(const uint8_t presence, Read<uint8_t>());
+    reads_missing_keys_ = presence == protocol::kAllPresent;
+  }
+  return *reads_missing_keys_;
+}
+
 absl::StatusOr<bool> StoreConnection::Wait(std::string_view request) {
-  TANDEM_RETURN_IF_ERROR(Send(request));
-  TANDEM_ASSIGN_OR_RETURN(const bool answered, AwaitReply());
+  if (!request.empty()) TANDEM_RETURN_IF_ERROR(Send(request));
+  TANDEM_ASSIGN_OR_RETURN(const bool answered,
+                          input_.empty() ? AwaitReply() : true);
   const bool late = !answered;
   deadline_ = WithGracePeriod(deadline_);
   if (late) {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -45,7 +46,13 @@ class StoreConnection {
   // it. It learns that from the reply to a PING sent after the request.
   absl::Status SendAndConfirm(std::string request);
 
+  // Returns whether the server allows MULTI_GET of a missing key. The first
+  // call asks it: see protocol::kReadsMissingKeys.
+  absl::StatusOr<bool> ReadsMissingKeys();
+
   // Sends a WAIT or BARRIER request, and blocks until the server ends the wait.
+  // `request` is empty if it has been sent already.
+  //
   // Returns false if the deadline passes first; the wait is then cancelled, and
   // the connection is still usable. Extends the deadline to at least
   // GracePeriod() from then.
@@ -89,6 +96,7 @@ class StoreConnection {
   Deadline deadline_ = Deadline::Never();
   // Bytes that have been received but not yet read.
   std::string input_;
+  std::optional<bool> reads_missing_keys_;  // Empty until the server is asked.
 };
 
 }  // namespace tandem::c10d

@@ -77,5 +77,23 @@ TEST(OldServerTest, MissingOperationIsNamedAsACause) {
   EXPECT_OK(store->Set("key", "value"));
 }
 
+TEST(OldServerTest, GetNeverReadsAMissingKeyThere) {
+  const OldServer server;
+  EXPECT_THAT(server.Connect()->Get("k", absl::ZeroDuration()),
+              FailsWith(StatusCode::kDeadlineExceeded, "not set"));
+  EXPECT_EQ(server.refusals(), 0);
+}
+
+TEST(OldServerTest, GetTakesOneRoundTripOnAServerThatAllowsThat) {
+  const OldServer server({.reads_missing_keys = true});
+  const auto store = server.Connect();
+  EXPECT_THAT(store->Get("k", absl::ZeroDuration()),
+              FailsWith(StatusCode::kDeadlineExceeded, "not set"));
+  ASSERT_OK(store->Set("k", "v"));
+  const int before = server.receives();
+  EXPECT_THAT(store->Get("k"), IsOkAndHolds("v"));
+  EXPECT_EQ(server.receives() - before, 1);
+}
+
 }  // namespace
 }  // namespace tandem::c10d

@@ -35,21 +35,25 @@ class SocketConnection final : public StoreConnection {
 
  private:
   absl::StatusOr<bool> AwaitReply() override {
-    BusyPollForReply();
-    return AwaitReady(socket_.get(), POLLIN, deadline()).ok();
+    return BusyPollForReply() ||
+           AwaitReady(socket_.get(), POLLIN, deadline()).ok();
   }
   absl::StatusOr<size_t> ReceiveSome(absl::Span<char> buffer) override {
-    BusyPollForReply();
+    // A reply is seldom there at once, so wait before the first attempt. If
+    // that times out, the attempt returns the error.
+    AwaitReply().IgnoreError();
     return tandem::ReceiveSome(socket_, buffer, deadline());
   }
 
   // Polls the socket briefly before the caller sleeps on it, since a reply from
   // the same host often arrives sooner than a sleeping thread can be woken.
-  void BusyPollForReply() {
+  // Returns whether one has.
+  bool BusyPollForReply() {
     pollfd input = {socket_.get(), POLLIN};
-    busy_poller_.StartPolling();
-    while (poll(&input, 1, 0) == 0 && busy_poller_.YieldAndKeepPolling()) {
+    for (busy_poller_.StartPolling(); busy_poller_.YieldAndKeepPolling();) {
+      if (poll(&input, 1, 0) > 0) return true;
     }
+    return false;
   }
 
   const Fd socket_;

@@ -186,14 +186,35 @@ class WireStore::Call {
   // Sends the WAIT request `wait`. When that ends, sends this call's request
   // and reads the reply with `read`, which returns an Attempt<T>. Starts again
   // if the value has gone meanwhile, until `timeout` passes.
+  //
+  // If `reads_first` and the server allows it, the request is also sent ahead
+  // of the first WAIT. A value that is already set then takes one round trip.
   template <typename T, typename F>
   absl::StatusOr<T> WaitAndRead(const std::string& wait, absl::Duration timeout,
-                                F read) {
+                                bool reads_first, F read) {
     const Deadline deadline = Deadline::After(timeout);
     const auto exchange = [&](StoreConnection& connection) -> Attempt<T> {
+      connection.set_deadline(WithGracePeriod(deadline));
+      TANDEM_ASSIGN_OR_RETURN(
+          bool is_wait_sent,
+          reads_first ? connection.ReadsMissingKeys() : false);
+      if (is_wait_sent) {
+        TANDEM_RETURN_IF_ERROR(connection.Send(request_ + wait));
+        TANDEM_ASSIGN_OR_RETURN(std::optional<T> value, read(connection));
+        if (value) {
+          // Take the WAIT's reply, or cancel it if the key has just been
+          // deleted.
+          connection.set_deadline(Deadline::After(absl::ZeroDuration()));
+          TANDEM_RETURN_IF_ERROR(connection.Wait("").status());
+          return value;
+        }
+      }
       do {
         connection.set_deadline(deadline);
-        TANDEM_ASSIGN_OR_RETURN(const bool ready, connection.Wait(wait));
+        TANDEM_ASSIGN_OR_RETURN(
+            const bool ready, connection.Wait(std::exchange(is_wait_sent, false)
+                                                  ? std::string_view()
+                                                  : wait));
         if (!ready) break;
         TANDEM_RETURN_IF_ERROR(connection.Send(request_));
         Attempt<T> attempt = read(connection);
@@ -283,8 +304,11 @@ absl::StatusOr<std::vector<std::string>> WireStore::GetValues(
   // since a server that is sending a long reply may read nothing meanwhile.
   const std::string check = call.Op(Opcode::kCheck).Keys(keys).TakeRequest();
   call.Op(Opcode::kMultiGet).Keys(keys).Prepend(check);
+  const bool arrives_whole = check.size() <= kMaxBytesInOnePacket / 2;
+  // With several keys, reading first could fetch the values of some twice.
   return call.WaitAndRead<Values>(
-      wait, timeout, [&](StoreConnection& connection) -> Attempt<Values> {
+      wait, timeout, /*reads_first=*/keys.size() == 1 && arrives_whole,
+      [&](StoreConnection& connection) -> Attempt<Values> {
         TANDEM_ASSIGN_OR_RETURN(uint8_t presence, connection.Read<uint8_t>());
         Values values(keys.size());
         for (std::string& value : values) {
@@ -292,8 +316,7 @@ absl::StatusOr<std::vector<std::string>> WireStore::GetValues(
         }
         if (std::ranges::none_of(values, &std::string::empty)) return values;
         // Another client may have deleted a key between two long requests.
-        if (presence == protocol::kAllPresent &&
-            check.size() > kMaxBytesInOnePacket / 2) {
+        if (presence == protocol::kAllPresent && !arrives_whole) {
           TANDEM_RETURN_IF_ERROR(connection.Send(check));
           TANDEM_ASSIGN_OR_RETURN(presence, connection.Read<uint8_t>());
         }
@@ -441,8 +464,10 @@ absl::StatusOr<std::string> WireStore::QueuePop(std::string_view name,
       call.Op(Opcode::kWait).Integer<uint64_t>(1).Key(name).TakeRequest();
   call.Op(Opcode::kQueuePop).Key(name);
   return call.WaitAndRead<std::string>(
-      wait, timeout, [](StoreConnection& connection) -> Attempt<std::string> {
-        TANDEM_ASSIGN_OR_RETURN(const int64_t length, connection.Read<int64_t>());
+      wait, timeout, /*reads_first=*/false,
+      [](StoreConnection& connection) -> Attempt<std::string> {
+        TANDEM_ASSIGN_OR_RETURN(const int64_t length,
+                                connection.Read<int64_t>());
         if (length == 0) return std::nullopt;
         TANDEM_ASSIGN_OR_RETURN(std::string value, connection.ReadBytes());
         return value;

@@ -102,8 +102,9 @@ absl::Status KeyTable::Handle(const protocol::Request& request,
       Put<int64_t>(reply, Delete(keys[0]) ? 1 : 0);
       break;
     case Opcode::kCheck: {
-      const bool present = std::all_of(
-          keys.begin(), keys.end(), [&](auto key) { return IsPresent(key); });
+      const bool present = std::all_of(keys.begin(), keys.end(), [&](auto key) {
+        return IsPresent(key) || key == protocol::kReadsMissingKeys;
+      });
       Put(reply, present ? protocol::kAllPresent : protocol::kSomeMissing);
       break;
     }

@@ -75,6 +75,7 @@ void OldServer::Relay(const std::stop_token& stop, const Fd& client) {
     if (ready[0].revents != 0) {
       const std::string bytes = ReceiveReady(client);
       input += bytes;
+      ++receives_;
       if (bytes.empty() || !ForwardRequests(input, upstream)) return;
     }
   }
@@ -85,15 +86,24 @@ bool OldServer::ForwardRequests(std::string& input, const Fd& upstream) {
   while (true) {
     const size_t length = c10d::protocol::ParseRequest(input, request).value();
     if (length > input.size()) return true;
+    const auto is_first_key_set = [&] {
+      return keys_->Check({std::string(request.keys[0].substr(1))}).value();
+    };
     if (static_cast<int>(request.opcode) > options_.last_opcode ||
-        HasEmptyKeyList(request)) {
+        HasEmptyKeyList(request) ||
+        (!options_.reads_missing_keys && request.opcode == Opcode::kMultiGet &&
+         !is_first_key_set())) {
       ++refusals_;
       return false;
     }
+    // Spoil the key with which the client asks for that feature.
+    if (!options_.reads_missing_keys && request.opcode == Opcode::kCheck &&
+        request.keys[0] == c10d::protocol::kReadsMissingKeys) {
+      input[length - 1] = '?';
+    }
     // A WAIT that is dropped never ends, but can still be cancelled.
-    const bool drop =
-        !options_.wakes_waiters && request.opcode == Opcode::kWait &&
-        !keys_->Check({std::string(request.keys[0].substr(1))}).value();
+    const bool drop = !options_.wakes_waiters &&
+                      request.opcode == Opcode::kWait && !is_first_key_set();
     if (!drop && !Send(upstream, input.substr(0, length), InAMinute()).ok()) {
       return false;
     }

@@ -19,6 +19,10 @@ struct OldServerOptions {
   // Whether a WAIT ends when its key is created later. On PyTorch's legacy
   // server it does not, if COMPARE_SET creates the key.
   bool wakes_waiters = true;
+  // Whether the server says that it allows MULTI_GET of a missing key, as only
+  // Tandem's does. If not, it hangs up on that, as PyTorch's legacy server
+  // does.
+  bool reads_missing_keys = false;
 };
 
 // A mock of an older PyTorch store server, on loopback. It passes requests on
@@ -35,6 +39,10 @@ class OldServer {
 
   // Returns how many requests the server has hung up on.
   int refusals() const { return refusals_.load(); }
+
+  // Returns how often the server has received bytes. A client that sends short
+  // requests adds one for each round trip.
+  int receives() const { return receives_.load(); }
 
  private:
   // Accepts and serves clients until `stop` is requested.
@@ -54,6 +62,7 @@ class OldServer {
   const std::shared_ptr<c10d::TcpStore> keys_;
   const TcpListener listener_;
   std::atomic<int> refusals_ = 0;
+  std::atomic<int> receives_ = 0;
   std::jthread acceptor_;
 };
 

@@ -83,6 +83,12 @@ inline std::string RefusalKey(uint32_t client) {
   return std::string(kRefusalPrefix) + std::to_string(client);
 }
 
+// A key that only Tandem's server reports to CHECK as present. It tells a
+// client that MULTI_GET of a missing key is safe there: PyTorch's older server
+// hangs up on that. Like the refusal keys, it cannot collide with a user's.
+inline constexpr std::string_view kReadsMissingKeys =
+    "feature/reads-missing-keys";
+
 // The one-byte replies to CHECK.
 inline constexpr uint8_t kAllPresent = 0;
 inline constexpr uint8_t kSomeMissing = 1;

@@ -58,7 +58,7 @@ def compare(context: RunContext) -> list[GoalResult]:
     large = ratios.pop("AllocateTouchAndFree")
     return [
         GoalResult(
-            "a small cached allocation and free, at its worst", "libtorch", min(ratios.values()), 2
+            "a small cached allocation and free, at its worst", "libtorch", min(ratios.values()), 3
         ),
         GoalResult("64 MiB, with each page written", "libtorch", large, 1),
     ]

@@ -4,6 +4,7 @@
 PyTorch on Gloo, and `bfloat16` compares two of Tandem's element types.
 """
 
+import itertools
 from collections import Counter
 from statistics import geometric_mean
 
@@ -21,7 +22,16 @@ from mpi.libraries import MPICH, OPEN_MPI
 
 KIB, MIB = 1 << 10, 1 << 20
 ALLREDUCE_SIZES = [8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB]
-OTHER_OPERATIONS = ["broadcast", "allgather", "reducescatter", "alltoall", "send"]
+OTHER_OPERATIONS = [
+    "broadcast",
+    "reduce",
+    "allgather",
+    "gather",
+    "scatter",
+    "reducescatter",
+    "alltoall",
+    "send",
+]
 MPIS = [OPEN_MPI, MPICH]
 
 # The product names of Tandem with each rank confined to one core, and with its tensors taken from
@@ -40,6 +50,15 @@ def tandem_candidate(operation: Operation, product: str = "Tandem", *flags: str)
         *([f"--samples={operation.samples}"] if operation.samples else []),
     ]
     return Candidate(product, "", command)
+
+
+def allreduce_sizes(context: RunContext) -> list[int]:
+    """Returns the sizes at which to time allreduce."""
+    return [size for size in ALLREDUCE_SIZES if size <= MIB or not context.is_quick]
+
+
+def describe_sizes(sizes: list[int]) -> str:
+    return f"{format_bytes(sizes[0])} to {format_bytes(sizes[-1])}"
 
 
 def time_beside_mpis(
@@ -105,7 +124,11 @@ def print_mpi_table(
             row += [format_number(times[n]) if n in times else "" for n in (LIMIT, *names)]
             row.append(result.settings[faster_mpi(result)])
             for product in products:
-                row += [format_number(times[product]), f"{speedup(result, product):.2f}x"]
+                row += (
+                    [format_number(times[product]), f"{speedup(result, product):.2f}x"]
+                    if product in times
+                    else ["", ""]
+                )
             rows.append(row)
     print_table(f"{title}, in microseconds; ratios to the faster MPI", rows)
 
@@ -113,70 +136,76 @@ def print_mpi_table(
 def compare_allreduce(context: RunContext) -> list[GoalResult]:
     """Times allreduce at each size, on ordinary tensors and on those in the group's memory."""
     results_by_case = {}
-    for size in ALLREDUCE_SIZES:
+    sizes = allreduce_sizes(context)
+    for size in sizes:
         operation = Operation("allreduce", size, context.scratch)
         in_group_memory = tandem_candidate(operation, GROUP_MEMORY, "--group_memory")
         results_by_case[str(operation)] = time_beside_mpis(context, operation, in_group_memory)
     print_mpi_table("Allreduce of float32 on 2 ranks", results_by_case, ["Tandem", GROUP_MEMORY])
 
-    by_size = dict(zip(ALLREDUCE_SIZES, results_by_case.values(), strict=True))
+    by_size = dict(zip(sizes, results_by_case.values(), strict=True))
     if context.chart:
         context.chart.write_text(draw_chart(by_size))
-    ordinary = [worst_speedup(results) for results in by_size.values()]
-    group_memory_ratios = [
-        worst_speedup(each, GROUP_MEMORY) for size, each in by_size.items() if size >= 64 * KIB
-    ]
+    ratios = {label: worst_speedup(results) for label, results in results_by_case.items()}
+    return mean_and_worst(f"allreduce, {describe_sizes(sizes)}", ratios, 1.8, 1.1)
+
+
+def mean_and_worst(
+    title: str, ratios: dict[str, float], mean_goal: float, worst_goal: float
+) -> list[GoalResult]:
+    """Returns the summary's two rows for the speedups `ratios`, which are by case."""
+    worst = min(ratios, key=ratios.__getitem__)
     peer = "the faster MPI"
     return [
-        GoalResult("allreduce, 8 B to 64 MiB: geometric mean", peer, geometric_mean(ordinary), 1.6),
-        GoalResult("the same, at its worst size", peer, min(ordinary), 1),
-        GoalResult(
-            "in the group's memory, from 64 KiB: geometric mean",
-            peer,
-            geometric_mean(group_memory_ratios),
-            2.3,
-        ),
+        GoalResult(f"{title}: geometric mean", peer, geometric_mean(ratios.values()), mean_goal),
+        GoalResult(f"the worst of them ({worst})", peer, ratios[worst], worst_goal),
     ]
 
 
 def compare_others(context: RunContext) -> list[GoalResult]:
-    """Times a barrier, and each of OTHER_OPERATIONS at 4 KiB and 1 MiB, beside the MPIs."""
+    """Times a barrier, and each of OTHER_OPERATIONS at 4 KiB and 1 MiB, beside the MPIs.
+
+    At 1 MiB it also times them and allreduce in the group's memory.
+    """
     operations = [Operation("barrier", 0, context.scratch)]
     operations += [
         Operation(name, size, context.scratch)
         for name in OTHER_OPERATIONS
         for size in (4 * KIB, MIB)
     ]
-    results_by_case = {
-        str(operation): time_beside_mpis(context, operation) for operation in operations
-    }
-    print_mpi_table("Other operations on 2 ranks", results_by_case, ["Tandem"])
-    ratios = {label: worst_speedup(results) for label, results in results_by_case.items()}
-    worst = min(ratios, key=ratios.__getitem__)
+    operations.append(Operation("allreduce", MIB, context.scratch))
+    results_by_case = {}
+    ordinary, in_group_memory = {}, {}
+    for operation in operations:
+        label = str(operation)
+        is_large = operation.size == MIB
+        more = [tandem_candidate(operation, GROUP_MEMORY, "--group_memory")] if is_large else []
+        results = results_by_case[label] = time_beside_mpis(context, operation, *more)
+        if operation.name != "allreduce":
+            ordinary[label] = worst_speedup(results)
+        if is_large:
+            in_group_memory[label] = worst_speedup(results, GROUP_MEMORY)
+    print_mpi_table("Other operations on 2 ranks", results_by_case, ["Tandem", GROUP_MEMORY])
     return [
-        GoalResult(
-            "the other operations: geometric mean",
-            "the faster MPI",
-            geometric_mean(ratios.values()),
-            1.3,
-        ),
-        GoalResult(f"the worst of them ({worst})", "the faster MPI", ratios[worst], 1),
+        *mean_and_worst("barrier and the other operations", ordinary, 1.4, 1),
+        *mean_and_worst("every operation in group memory, 1 MiB", in_group_memory, 2.5, 1.7),
     ]
 
 
 def compare_oversubscribed(context: RunContext) -> list[GoalResult]:
-    """Times allreduce with 4 and 8 ranks on two cores, beside Open MPI yielding when idle."""
+    """Times three collectives with 4 and 8 ranks on two cores, beside Open MPI yielding when idle."""
     rows = [["case", OPEN_MPI.name, "its best setting", "Tandem", "ratio"]]
-    ratios = []
-    for ranks, size in ((ranks, size) for ranks in (4, 8) for size in (4 * KIB, MIB)):
-        operation = Operation("allreduce", size, context.scratch, ranks, probes=False)
+    ratios = {}
+    names = ["allreduce", "allgather", "reducescatter"]
+    for name, ranks, size in itertools.product(names, (4, 8), (4 * KIB, MIB)):
+        operation = Operation(name, size, context.scratch, ranks, probes=False, samples=30)
         candidates = [tandem_candidate(operation), *OPEN_MPI.candidates(operation)]
         for candidate in candidates:
             candidate.command = programs.on_two_cores(candidate.command)
             candidate.environment = {**candidate.environment, "OMPI_MCA_mpi_yield_when_idle": "1"}
         result = time_candidates(operation, candidates, context.rounds)[0]
         theirs, ours = result.microseconds[OPEN_MPI.name], result.microseconds["Tandem"]
-        ratios.append(theirs / ours)
+        ratios[str(operation)] = theirs / ours
         setting = result.settings[OPEN_MPI.name]
         rows.append(
             [
@@ -184,11 +213,12 @@ def compare_oversubscribed(context: RunContext) -> list[GoalResult]:
                 format_number(theirs),
                 setting,
                 format_number(ours),
-                f"{ratios[-1]:.2f}x",
+                f"{theirs / ours:.2f}x",
             ]
         )
     print_table("More ranks than the two cores, in microseconds", rows)
-    return [GoalResult("allreduce on 4 and 8 ranks, at its worst", OPEN_MPI.name, min(ratios), 1)]
+    worst = min(ratios, key=ratios.__getitem__)
+    return [GoalResult(f"4 and 8 ranks, at the worst ({worst})", OPEN_MPI.name, ratios[worst], 1.2)]
 
 
 def compare_bfloat16(context: RunContext) -> list[GoalResult]:

@@ -17,7 +17,9 @@ from measuring.results import GoalResult, format_number, print_table
 from mpi.libraries import OPEN_MPI
 from mpi.over_tcp import OB1, UCX
 
-from comparisons.collectives import ALLREDUCE_SIZES, KIB, MIB, OTHER_OPERATIONS, tandem_candidate
+from comparisons.collectives import KIB, MIB, allreduce_sizes, describe_sizes, tandem_candidate
+
+OTHER_OPERATIONS = ["broadcast", "allgather", "reducescatter", "alltoall", "send"]
 
 # The last release in which gloo was the only backend between hosts.
 GLOO_RELEASE = "878eca5"
@@ -88,18 +90,23 @@ def compare_tcp(context: RunContext) -> list[GoalResult]:
     """Times the tcp backend beside Open MPI's two layers over TCP, and beside gloo."""
     for layer in OB1, UCX:
         layer.check_selected(over_loopback(context, "barrier", 0))
-    allreduces = [over_loopback(context, "allreduce", size) for size in ALLREDUCE_SIZES]
+    sizes = allreduce_sizes(context)
+    allreduces = [over_loopback(context, "allreduce", size) for size in sizes]
     ratios = time_tcp(context, "Allreduce of float32 on 2 ranks over TCP", allreduces)
     others = [over_loopback(context, "barrier", 0)]
+    other_sizes = [4 * KIB] if context.is_quick else [4 * KIB, MIB]
     others += [
-        over_loopback(context, name, size) for name in OTHER_OPERATIONS for size in (4 * KIB, MIB)
+        over_loopback(context, name, size) for name in OTHER_OPERATIONS for size in other_sizes
     ]
     # The barrier is shown, but has no goal.
     other_ratios = time_tcp(context, "Other operations on 2 ranks over TCP", others)[1:]
     peer = "the faster Open MPI over TCP"
     return [
         GoalResult(
-            "tcp allreduce, 8 B to 64 MiB: geometric mean", peer, geometric_mean(ratios), 1.25
+            f"tcp allreduce, {describe_sizes(sizes)}: geometric mean",
+            peer,
+            geometric_mean(ratios),
+            1.25,
         ),
         GoalResult("tcp allreduce, at its worst size", peer, min(ratios), 0.95),
         GoalResult(
@@ -138,7 +145,8 @@ def compare_ucx(context: RunContext) -> list[GoalResult]:
     """
     libraries = programs.install(OPEN_MPI.package) / "lib"
     library = (libraries / "libucp.so.0").resolve()
-    operations = [over_loopback(context, "allreduce", size) for size in ALLREDUCE_SIZES]
+    sizes = allreduce_sizes(context)
+    operations = [over_loopback(context, "allreduce", size) for size in sizes]
     UCX.check_selected(operations[0])
     ours, *_, theirs = ucx_candidates(operations[0], libraries)
     for candidate in ours, theirs:
@@ -161,5 +169,5 @@ def compare_ucx(context: RunContext) -> list[GoalResult]:
     print_table("Allreduce of float32 on 2 ranks over UCX's TCP, in microseconds", rows)
     worst = min(ratios, key=ratios.__getitem__)
     print(f"Both loaded {library}. The worst case is {worst}, at {ratios[worst]:.2f}x.\n")
-    case = "ucx allreduce, 8 B to 64 MiB: geometric mean"
+    case = f"ucx allreduce, {describe_sizes(sizes)}: geometric mean"
     return [GoalResult(case, "Open MPI on the same UCX", geometric_mean(ratios.values()), 0.9)]

@@ -146,6 +146,8 @@ def compare(context: RunContext) -> list[GoalResult]:
     rows[0] += [title for column in TANDEM_SETTINGS for title in (column, "ratio")]
     goal_results = []
     for case in all_cases():
+        if context.is_quick and not any(case.goals.values()):
+            continue
         medians = measure(context, python, case)
         gloo, setting = min(
             (time, name) for name, time in medians.items() if name not in case.goals

@@ -10,7 +10,7 @@ from measuring.context import RunContext, alternate_order
 from measuring.results import GoalResult, print_table
 
 # The name that both programs print for each case, and how many times as fast Tandem aims to be.
-CASES = {"empty call": 4, "16 MiB argument": 1, "backward step": 4}
+CASES = {"empty call": 25, "16 MiB argument": 1, "backward step": 4}
 
 # The settings that PyTorch is tried at, as flags of pytorch/rpc_worker.py.
 PYTORCH_FLAGS = [

@@ -18,8 +18,9 @@ from measuring.context import alternate_order
 from measuring.results import format_bytes
 
 # Each placement, with the nanoseconds below which a cache line's round trip stays in it. A round
-# trip longer than all of these means that a rank was not running.
-PLACEMENTS = {"one core": 85, "shared cache": 250, "separate caches": 1500}
+# trip longer than all of these means that a rank was not running. The nearest is one physical core,
+# or on recent AMD processors two that share a cache.
+PLACEMENTS = {"nearest": 85, "shared cache": 250, "separate caches": 1500}
 
 # The placement of every sample of an operation that does not measure the round trip.
 UNPROBED = "any"

@@ -18,6 +18,7 @@ class RunContext:
     """The settings of one run of tools/compare."""
 
     rounds: int  # How many times each candidate is measured.
+    is_quick: bool  # Whether groups leave out their slowest cases.
     scratch: Path  # A temporary folder for reports and compiled peers.
     chart: Path | None  # Where to write the chart of allreduce's latency, if anywhere.
     scale_chart: Path | None  # Where to write the chart of cost by ranks, if anywhere.

@@ -37,8 +37,8 @@ Kind KindNamed(const std::string& name) {
       {"allreduce", Kind::kAllReduce}, {"broadcast", Kind::kBroadcast},
       {"allgather", Kind::kAllGather}, {"reducescatter", Kind::kReduceScatter},
       {"alltoall", Kind::kAllToAll},   {"send", Kind::kSend},
-      {"reduce", Kind::kReduce}, {"gather", Kind::kGather}, {"scatter", Kind::kScatter},
-      {"barrier", Kind::kBarrier}};
+      {"reduce", Kind::kReduce},       {"gather", Kind::kGather},
+      {"scatter", Kind::kScatter},     {"barrier", Kind::kBarrier}};
   return kinds.at(name);
 }
 
@@ -59,18 +59,21 @@ class MpiCollective final : public tandem::bench::CollectiveUnderTest {
   MpiCollective(Kind kind, int count, bool in_place)
       : kind_(kind),
         count_(count),
-        input_(
-            NewBuffer(kind == Kind::kScatter || kind == Kind::kReduceScatter || kind == Kind::kAllToAll)),
+        input_(NewBuffer(kind == Kind::kScatter ||
+                         kind == Kind::kReduceScatter ||
+                         kind == Kind::kAllToAll)),
         output_(in_place || kind == Kind::kBroadcast
                     ? input_
-                    : NewBuffer(kind == Kind::kGather || kind == Kind::kAllGather ||
+                    : NewBuffer(kind == Kind::kGather ||
+                                kind == Kind::kAllGather ||
                                 kind == Kind::kAllToAll)) {}
 
   std::span<float> input() override { return input_; }
   std::span<const float> output() override {
     const bool only_root_has_result =
         kind_ == Kind::kReduce || kind_ == Kind::kGather;
-    return only_root_has_result && rank_ != root_ ? std::span<float>() : output_;
+    return only_root_has_result && rank_ != root_ ? std::span<float>()
+                                                  : output_;
   }
 
   float Expected(size_t index) override {
@@ -110,10 +113,12 @@ class MpiCollective final : public tandem::bench::CollectiveUnderTest {
                    MPI_FLOAT, MPI_SUM, root_, MPI_COMM_WORLD);
         break;
       case Kind::kGather:
-        MPI_Gather(in, count_, MPI_FLOAT, out, count_, MPI_FLOAT, root_, MPI_COMM_WORLD);
+        MPI_Gather(in, count_, MPI_FLOAT, out, count_, MPI_FLOAT, root_,
+                   MPI_COMM_WORLD);
         break;
       case Kind::kScatter:
-        MPI_Scatter(in, count_, MPI_FLOAT, out, count_, MPI_FLOAT, root_, MPI_COMM_WORLD);
+        MPI_Scatter(in, count_, MPI_FLOAT, out, count_, MPI_FLOAT, root_,
+                    MPI_COMM_WORLD);
         break;
       case Kind::kAllGather:
         MPI_Allgather(in, count_, MPI_FLOAT, out, count_, MPI_FLOAT,

@@ -70,13 +70,14 @@ class Mpi:
         ]
 
 
-def open_mpi_allreduce(name: str, number: int) -> Setting:
-    """Returns the setting that forces Open MPI's allreduce algorithm with that `number`."""
+def open_mpi_algorithm(name: str, operation: str, number: int) -> Setting:
+    """Returns the setting that forces Open MPI's algorithm with that `number` for `operation`."""
+    collective = "reduce_scatter_block" if operation == "reducescatter" else operation
     variables = {
         "OMPI_MCA_coll_tuned_use_dynamic_rules": "1",
-        "OMPI_MCA_coll_tuned_allreduce_algorithm": str(number),
+        f"OMPI_MCA_coll_tuned_{collective}_algorithm": str(number),
     }
-    return Setting(name, variables, ("allreduce",))
+    return Setting(name, variables, (operation,))
 
 
 OPEN_MPI = Mpi(
@@ -97,8 +98,10 @@ OPEN_MPI = Mpi(
         Setting("default", {}),
         # Copies through shared memory, instead of reading the other process directly.
         Setting("two copies", {"OMPI_MCA_smsc": "^cma", "OMPI_MCA_btl_sm_eager_limit": "16384"}),
-        open_mpi_allreduce("ring", 4),
-        open_mpi_allreduce("segmented ring", 5),
+        open_mpi_algorithm("ring", "allreduce", 4),
+        open_mpi_algorithm("segmented ring", "allreduce", 5),
+        open_mpi_algorithm("recursive halving", "reducescatter", 3),
+        open_mpi_algorithm("butterfly", "reducescatter", 4),
     ],
 )
 
