@@ -44,7 +44,8 @@ Cache::Cache(const Device& device, const Options& options)
       on_pressure_(options.on_pressure),
       for_graphs_(options.for_graphs),
       allocator_for_results_(options.allocator_for_results),
-      is_plain_(!calls_driver_ && !options.check_streams && !for_graphs_),
+      needs_no_checks_(!calls_driver_ && !options.check_streams &&
+                       !for_graphs_),
       works_in_child_(!calls_driver_ && !options.check_streams &&
                       options.backing->is_copied_by_fork()),
       checker_(options.check_streams ? std::make_shared<StreamChecker>(device)
@@ -99,8 +100,8 @@ inline Cache::Block* Cache::TakeCached(Request& request) {
 
 absl::StatusOr<Storage> Cache::Allocate(size_t bytes, const Stream& stream) {
   // The common case on a CPU: nothing to check or to wait for.
-  if (stream.is_cpu() && is_plain_ && !belongs_to_parent() &&
-      bytes - 1 < max_request_bytes_) {
+  if (stream.is_cpu() && needs_no_checks_ && !belongs_to_parent() &&
+      bytes > 0 && bytes <= max_request_bytes_) {
     const SpinLockHolder holder(lock_);
     if (Arena::Range* range = arena_.TakeIdle(RoundUp(bytes, alignment_))) {
       return NewBlock(range, bytes, /*stream_id=*/0)->MakeStorage(stream);

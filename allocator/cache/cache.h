@@ -199,7 +199,7 @@ class Cache final : public tandem::internal::AllocatorImpl {
   const bool for_graphs_;
   const std::optional<Allocator> allocator_for_results_;
   // Whether the cache is for host memory, with no checker and no graphs.
-  const bool is_plain_;
+  const bool needs_no_checks_;
   const bool works_in_child_;
   const ForkStamp stamp_;
   // Null unless Options::check_streams is set.

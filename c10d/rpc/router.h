@@ -153,7 +153,7 @@ class AgentInterface {
                             Completion completion) = 0;
 
   // Reads the frames from rank `callee` on the calling thread, until `is_over`
-  // returns true or a moment has passed. See ReplyState.
+  // returns true or 100 microseconds have passed. See ReplyState.
   virtual void PollForReply(int callee, absl::FunctionRef<bool()> is_over) = 0;
 
   virtual absl::Status Register(std::string_view name, Handler handler,

@@ -1,10 +1,10 @@
 // The fast path of Prepare (request.h), for a host backend.
 //
 // A request is plain if it is valid, has no stream and no counts, and its input
-// and its output are each at most one contiguous CPU tensor, which do not
-// overlap unless they are the same. Such a request needs no packing and no
-// event. Recognising it takes a few comparisons, whereas the loops and Statuses
-// of the full checks would take a third of a small allreduce's time.
+// and its output are each at most one contiguous CPU tensor. If it has two
+// tensors, they must not overlap. Such a request needs no packing and no event.
+// Recognising it takes a few comparisons, whereas the loops and Statuses of the
+// full checks would take a third of a small allreduce's time.
 
 #ifndef TANDEM_C10D_SCHEDULE_PLAIN_REQUEST_H_
 #define TANDEM_C10D_SCHEDULE_PLAIN_REQUEST_H_

@@ -351,7 +351,10 @@ bool Scheduler::Advance(int retries) {
   }
   const MutexLock lock(mutex_);
   while (!AdvanceLocked()) {
-    if (retries-- == 0) return false;
+    if (retries-- == 0 || !HasPending() ||
+        priority_callers_.load(std::memory_order_relaxed) > 0) {
+      return false;
+    }
   }
   return true;
 }

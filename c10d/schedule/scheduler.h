@@ -206,7 +206,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Takes the lock, after any PriorityLock that is waiting for it, and calls
-  // AdvanceLocked. While nothing moves, it repeats that up to `retries` times.
+  // AdvanceLocked. While nothing moves, it repeats that up to `retries` times,
+  // unless a PriorityLock is waiting.
   bool Advance(int retries = 0) ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Advances both queues once, and returns whether anything changed.

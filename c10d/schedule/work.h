@@ -48,6 +48,7 @@ class Work final : public internal::ValueState<void> {
       : scheduler_(std::move(scheduler)) {
     call_.operation.rank = rank;
     call_.operation.ranks = ranks;
+    call_.operation.transfers.reserve(1);  // So TryPreparePlain cannot throw.
     set_awaits_library(true);
   }
 

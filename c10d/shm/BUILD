@@ -46,6 +46,7 @@ PROTOCOL_DEPS = [
     "@com_google_absl//absl/container:inlined_vector",
     "@com_google_absl//absl/status",
     "@com_google_absl//absl/status:statusor",
+    "@com_google_absl//absl/time",
     "@com_google_absl//absl/types:span",
     "@com_google_highway//:hwy",
 ]

@@ -36,9 +36,11 @@ class BusyPoller {
       : duration_(TightestCpuQuota() < 2 ? absl::ZeroDuration() : duration) {}
 
   // Starts or extends a spell of polling, unless the poller is backing off.
-  // Call it when a message is likely to come soon.
-  void StartPolling() {
-    if (back_off_until_.Expired()) poll_until_ = Deadline::After(duration_);
+  // Returns whether it did. Call it when a message is likely to come soon.
+  bool StartPolling() {
+    if (!back_off_until_.Expired()) return false;
+    poll_until_ = Deadline::After(duration_);
+    return true;
   }
 
   // Returns false if the spell is over, and the caller should sleep. Otherwise

@@ -118,7 +118,7 @@ TEST_P(ConnectorTest, StrangersAreDroppedAndHarmNothing) {
   std::vector<Fd> stallers;
   const auto call_in_every_way = [&] {
     Hello other_version = Hello::Make(listing_.secret, kChannel, 1, 0);
-    ++other_version.version;
+    other_version.version = 99;
     for (const std::string& bytes :
          {std::string(100, 'x'), BytesOf(other_version),
           BytesOf(Hello::Make(std::string(24, '0'), kChannel, 1, 0)),
@@ -141,7 +141,7 @@ TEST_P(ConnectorTest, StrangersAreDroppedAndHarmNothing) {
 
   const std::string log = ::testing::internal::GetCapturedStderr();
   for (const char* reason :
-       {"does not speak Tandem's protocol", "speaks version 2",
+       {"does not speak Tandem's protocol", "speaks version 99",
         "lacks the group's secret", "names the wrong ranks"}) {
     EXPECT_THAT(log, HasSubstr(reason));
   }

@@ -18,7 +18,7 @@ namespace tandem::c10d::net {
 
 // The version of everything that ranks send each other over these connections.
 // Ranks with different versions refuse to form a group.
-inline constexpr uint8_t kProtocolVersion = 1;
+inline constexpr uint8_t kProtocolVersion = 2;
 
 // The length of a secret, which is a UniqueId.
 inline constexpr size_t kSecretBytes = 24;

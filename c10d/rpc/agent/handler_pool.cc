@@ -60,10 +60,9 @@ bool HandlerPool::CanStartJob() const {
 
 absl::Status HandlerPool::WakeOrStartThread() {
   if (!CanStartJob()) return absl::OkStatus();
-  if (is_polling_) {
-    poller_has_job_ = true;
-    return absl::OkStatus();
-  }
+  // The polling thread takes one job. It may have lost its core, so no further
+  // job waits for it if another thread is idle.
+  if (is_polling_ && !poller_has_job_.exchange(true)) return absl::OkStatus();
   if (idle_ > 0) {
     wake_.Signal();
     return absl::OkStatus();
@@ -86,8 +85,7 @@ void HandlerPool::PollForJob(int caller) {
   is_polling_ = true;
   poller_has_job_ = false;
   mutex_.unlock();
-  tandem::internal::RunIgnoringExceptions(
-      [&] { poll_(caller, [this] { return poller_has_job_.load(); }); });
+  poll_(caller, [this] { return poller_has_job_.load(); });
   mutex_.lock();
   is_polling_ = false;
 }

@@ -53,8 +53,8 @@ class HandlerPool final : public std::enable_shared_from_this<HandlerPool>,
   };
 
   // Looks for more requests from rank `caller`, and passes them to Execute,
-  // until `is_over` returns true or a moment has passed. It is not called once
-  // Join has returned.
+  // until `is_over` returns true or 100 microseconds have passed. It is not
+  // called once Join has returned.
   using Poll =
       std::function<void(int caller, absl::FunctionRef<bool()> is_over)>;
 

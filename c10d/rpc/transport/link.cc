@@ -8,6 +8,7 @@
 
 #include "tandem/allocator/caching_allocator.h"
 #include "tandem/c10d/net/connection/keepalive.h"
+#include "tandem/core/async/user_code.h"
 #include "tandem/core/fork/fork.h"
 
 namespace tandem::c10d::rpc::internal {
@@ -104,7 +105,12 @@ void Link::UsePeersRing() {
   const Fd file = std::move(received_file_);
   const MutexLock lock(mutex_);
   // Only the socket can carry a pool's descriptor, and a pool matters more.
-  if (file.is_open() && !must_offer_again_ && stream_.MapOutgoingRing(file)) {
+  const bool has_pool_to_offer =
+      must_offer_again_ ||
+      std::ranges::any_of(send_queue_, [](const Chunk& chunk) {
+        return chunk.kind == Kind::kOfferPool;
+      });
+  if (file.is_open() && !has_pool_to_offer && stream_.MapOutgoingRing(file)) {
     SendControl(Kind::kUseRing);
   }
 }
@@ -261,13 +267,17 @@ absl::Status Link::Parse(size_t count, FrameHandler on_frame) {
 void Link::Poll(absl::FunctionRef<bool()> is_over,
                 absl::FunctionRef<void()> serve) {
   if (!stream_.BeginPolling()) return;
-  if (!busy_poller_) busy_poller_.emplace(kLinkPollTime);
-  busy_poller_->StartPolling();
-  do {
-    if (stream_.HasBytesInRing()) serve();
-  } while (!is_over() && busy_poller_->YieldAndKeepPolling());
+  // Even if memory runs out, the wake-ups must resume.
+  CatchExceptions([&] {
+    if (!busy_poller_) busy_poller_.emplace(kLinkPollTime);
+    busy_poller_->StartPolling();
+    do {
+      if (stream_.HasBytesInRing()) serve();
+    } while (!is_over() && busy_poller_->YieldAndKeepPolling());
+    return absl::OkStatus();
+  }).IgnoreError();
   stream_.EndPolling(/*resumes_soon=*/is_over());
-  if (stream_.HasBytesInRing()) serve();
+  if (stream_.HasBytesInRing()) tandem::internal::RunIgnoringExceptions(serve);
 }
 
 absl::Status Link::DeliverFrame(Frame frame, FrameHandler on_frame) {

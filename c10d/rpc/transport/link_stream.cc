@@ -45,9 +45,10 @@ size_t LinkStream::Write(std::string_view bytes) {
 }
 
 void LinkStream::WakeReader() {
-  // A wake-up takes so long that this worker would not be polling when the
-  // answer came, and would need one too, and so on for every later call. So
-  // give a reader that is between two spells of polling the time to resume.
+  // If the reader has only paused its polling, spin until it resumes, for 5
+  // microseconds at most. Sending a wake-up instead would take so long that the
+  // answer would come before this worker was polling. The answer would then
+  // need a wake-up too, and so would every later frame.
   constexpr absl::Duration kTimeToResume = absl::Microseconds(5);
   net::ByteRing::SleepFlag& reader_is_asleep = outgoing_.reader_is_asleep();
   if (reader_is_asleep.IsBrief()) {

@@ -46,8 +46,8 @@ class LinkStream {
   // The writing side.
 
   // Sends a prefix of `bytes`, and returns its length. If the peer has gone,
-  // the bytes are discarded and count as sent, and Read reports the loss. If
-  // the prefix is short, the socket shows when more can be sent: by becoming
+  // the bytes are discarded and count as sent, and ReadSocket reports the loss.
+  // If the prefix is short, the socket shows when more can be sent: by becoming
   // readable if writes_to_ring(), and otherwise writable.
   size_t Write(std::string_view bytes);
 

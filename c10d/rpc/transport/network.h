@@ -88,9 +88,9 @@ class Network {
   void Disconnect(int peer, const absl::Status& why);
 
   // Does the I/O thread's reading of the link to `peer` on the calling thread,
-  // until `is_over` returns true or a moment has passed: see Link::Poll. A
-  // frame that arrives meanwhile wakes no thread. Does nothing if `peer` is not
-  // the rank of another worker.
+  // until `is_over` returns true or 100 microseconds have passed: see
+  // Link::Poll. A frame that arrives meanwhile wakes no thread. Does nothing if
+  // `peer` is not the rank of another worker.
   void Poll(int peer, absl::FunctionRef<bool()> is_over);
 
   // Runs `task` on the I/O thread, once `delay` has passed.

@@ -11,8 +11,8 @@
 namespace tandem::c10d::shm {
 namespace {
 
-// The chunk size when no rank stages its tensor. Shares then need not fit in a
-// buffer, and chunks serve only to bound the time that one step takes.
+// The rough chunk size when no rank stages its tensor. Shares then need not fit
+// in a buffer, and chunks serve only to bound the time that one step takes.
 constexpr size_t kInPlaceChunkBytes = size_t{4} << 20;
 
 }  // namespace
@@ -85,10 +85,13 @@ absl::Status ChunkedAllReduce::ReadFirstStep() {
     pages_open_to_peers_ = {};
     return merged_plan.status();
   }
-  if (!merged_plan->is_staged) chunk_bytes_ = kInPlaceChunkBytes;
+  const size_t ranks = channel_.ranks();
+  if (!merged_plan->is_staged) {
+    chunk_bytes_ = ranks * RoundUp(kInPlaceChunkBytes / ranks, kCacheLine);
+  }
   // A rank with no share needs nothing from its peers' messages. With a small
-  // tensor in a large group, that is most ranks. One with no share of the first
-  // chunk has none of any later one, since the first is then the only one.
+  // tensor in a large group, that is most ranks. Every rank has a share of a
+  // full chunk, so one with no share of the first chunk has none at all.
   if (Share(rank_, 0).size() == 0) return absl::OkStatus();
   for (int peer = 0; peer < channel_.ranks(); ++peer) {
     if (peer == rank_) continue;

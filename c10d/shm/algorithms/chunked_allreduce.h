@@ -40,8 +40,7 @@ struct Extent {
 //   before it posts step k       exposes chunk k
 //   once all have posted k       reduces its share of every rank's chunk k,
 //                                writing the result over each input
-//   once all have posted k + 1   copies chunk k back from its buffers, if
-//   staged
+//   once all have posted k + 1   copies chunk k back, if it is staged
 //
 // These stages overlap for successive chunks, so n chunks take n + 1 steps.
 // Elements are always reduced in rank order, so the result's bits do not depend

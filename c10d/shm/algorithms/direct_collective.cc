@@ -75,6 +75,8 @@ inline void DirectCollective::ListParts() {
   has_part_per_receiver_ = kind == OpKind::kScatter ||
                            kind == OpKind::kReduceScatter ||
                            kind == OpKind::kAllToAll;
+  has_one_reader_per_part_ = ranks_ == 2 || has_part_per_receiver_ ||
+                             kind == OpKind::kReduce || kind == OpKind::kGather;
   sends_.clear();
   receives_.clear();
   own_input_ = {};
@@ -149,8 +151,13 @@ inline absl::Status DirectCollective::ReadFirstStep() {
 inline void DirectCollective::WritePieces(uint64_t index) const {
   for (const Part& part : sends_) {
     const Bytes piece = Piece(part.bytes, index);
-    std::memcpy(StagingAddress(rank_, part.peer, part.bytes.size(), index),
-                piece.data(), piece.size());
+    std::byte* const target =
+        StagingAddress(rank_, part.peer, part.bytes.size(), index);
+    if (has_one_reader_per_part_) {
+      std::memcpy(target, piece.data(), piece.size());
+    } else {
+      CopyForManyReaders(piece.data(), {target, piece.size()});
+    }
   }
 }
 
@@ -161,7 +168,7 @@ inline void DirectCollective::CopyPieces(uint64_t index) const {
     if (IsSoleReaderOf(part)) {
       CopyAndDirtySource(source, piece);
     } else if (source != piece.data()) {
-      std::memcpy(piece.data(), source, piece.size());
+      CopyToTensor(source, piece);
     }
   }
 }
@@ -230,10 +237,8 @@ inline std::byte* DirectCollective::StagingAddress(int sender, int receiver,
 }
 
 inline bool DirectCollective::IsSoleReaderOf(const Part& part) const {
-  const OpKind kind = operation_->kind();
-  return part.peer != rank_ && part.pool_offset == kStaged &&
-         (ranks_ == 2 || has_part_per_receiver_ || kind == OpKind::kReduce ||
-          kind == OpKind::kGather);
+  return has_one_reader_per_part_ && part.peer != rank_ &&
+         part.pool_offset == kStaged;
 }
 
 }  // namespace tandem::c10d::shm

@@ -129,6 +129,8 @@ class DirectCollective {
   uint64_t first_step_ = 0;
   // Whether each receiver gets different bytes from a sender.
   bool has_part_per_receiver_ = false;
+  // Whether no two peers read the same bytes.
+  bool has_one_reader_per_part_ = false;
   // What this rank sends its peers. If they all get the same bytes, there is
   // one entry for them all.
   std::vector<Part> sends_;

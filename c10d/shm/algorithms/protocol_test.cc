@@ -159,6 +159,45 @@ TEST(ProtocolTest, EveryRankOfALargeGroupSeesWhicheverRankDisagrees) {
   }
 }
 
+// 4 MiB is 256 shares of 16 KiB, so chunks of just that size would leave the
+// last rank out of the first chunk and not out of the second.
+TEST(ProtocolTest, EveryRankWithAShareMapsItsPeersTensors) {
+  constexpr int kRanks = 257;
+  const size_t count = ((4 << 20) + kRanks * kCacheLine) / sizeof(uint32_t);
+  TestGroup group(kRanks, kPoolBytes);
+  std::vector<Operation> operations(kRanks);
+  for (int rank = 0; rank < kRanks; ++rank) {
+    operations[rank] = group[rank].Collective(OpKind::kAllReduce, count, 0,
+                                              group[rank].pool, nullptr);
+    group[rank].Begin(operations[rank]);
+    ASSERT_OK(group[rank].Advance(operations[rank]));
+  }
+  // Only a rank that reads this offset can find that it is damaged.
+  group[0].channel.message(0, 0).payload[7] = std::byte{1};
+  EXPECT_THAT(group[kRanks - 1].Advance(operations.back()).status(),
+              FailsWith(absl::StatusCode::kDataLoss, "outside its pool"));
+}
+
+TEST(ProtocolTest, EachKindOfCopyMovesExactlyItsBytes) {
+  std::vector<uint32_t> source(20'000);
+  for (const size_t offset : {0, 1, 15}) {
+    for (const size_t count : {0, 3, 16, 4'099, 19'000}) {
+      for (int kind = 0; kind < 3; ++kind) {
+        std::ranges::fill(source, 0);
+        Fill(BytesAt(source.data() + offset, count), 0, 0);
+        const std::vector<uint32_t> expected = source;
+        std::vector<uint32_t> target(source.size());
+        std::byte* const from = BytesAt(source.data() + offset, count).data();
+        const Bytes to = BytesAt(target.data() + offset, count);
+        kind == 0   ? CopyAndDirtySource(from, to)
+        : kind == 1 ? CopyForManyReaders(from, to)
+                    : CopyToTensor(from, to);
+        EXPECT_TRUE(target == expected) << kind << ": " << count;
+      }
+    }
+  }
+}
+
 TEST(ProtocolTest, PeersWriteOnlyWholePagesOfAPooledTensor) {
   TestGroup group(2, kPoolBytes);
   const size_t page = PageSize() / sizeof(uint32_t);

@@ -1,7 +1,12 @@
 #include "tandem/c10d/shm/channel/cache_line.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
+
+#include "absl/time/time.h"
+#include "hwy/cache_control.h"
+#include "tandem/core/deadline.h"
 
 // Highway compiles the rest of this file once for each instruction set.
 #undef HWY_TARGET_INCLUDE
@@ -30,6 +35,16 @@ void CopyAndDirtyLines(uint8_t* source, uint8_t* target, size_t lines) {
   }
 }
 
+// Copies `lines` cache lines to an aligned `target`, with stores that bypass
+// the caches.
+void StreamLines(const uint8_t* source, uint8_t* target, size_t lines) {
+  const hn::CappedTag<uint8_t, kCacheLine> bytes;
+  for (size_t i = 0; i < lines * kCacheLine; i += hn::Lanes(bytes)) {
+    hn::Stream(hn::LoadU(bytes, source + i), bytes, target + i);
+  }
+  hwy::FlushStream();
+}
+
 }  // namespace
 }  // namespace tandem::c10d::shm::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -38,6 +53,52 @@ HWY_AFTER_NAMESPACE();
 namespace tandem::c10d::shm {
 
 HWY_EXPORT(CopyAndDirtyLines);
+HWY_EXPORT(StreamLines);
+
+namespace {
+
+// A shorter copy never bypasses the caches: the time to reach memory would
+// outweigh the gain.
+constexpr size_t kMinStreamedBytes = size_t{16} << 10;
+
+// Acts as memcpy, but writes the whole cache lines of `target` with
+// StreamLines.
+void CopyPastCaches(const std::byte* source, Bytes target) {
+  const size_t head = std::min(
+      -reinterpret_cast<uintptr_t>(target.data()) % kCacheLine, target.size());
+  const size_t lines = (target.size() - head) / kCacheLine;
+  const size_t tail = head + lines * kCacheLine;
+  std::memcpy(target.data(), source, head);
+  HWY_DYNAMIC_DISPATCH(StreamLines)
+  (reinterpret_cast<const uint8_t*>(source + head),
+   reinterpret_cast<uint8_t*>(target.data() + head), lines);
+  std::memcpy(target.data() + tail, source + tail, target.size() - tail);
+}
+
+}  // namespace
+
+void CopyForManyReaders(const std::byte* source, Bytes target) {
+  if (ReadersShouldDirtyLines() && target.size() >= kMinStreamedBytes) {
+    return CopyPastCaches(source, target);
+  }
+  std::memcpy(target.data(), source, target.size());
+}
+
+void CopyToTensor(const std::byte* source, Bytes target) {
+  // Taking lines back from distant readers runs at under 2 GB/s, and a copy
+  // otherwise at 8 GB/s or more. This limit is 4 GB/s.
+  constexpr size_t kTimedBytes = size_t{8} << 10;
+  constexpr absl::Duration kSlowTime = absl::Microseconds(2);
+  if (ReadersShouldDirtyLines() &&
+      target.size() >= kTimedBytes + kMinStreamedBytes) {
+    const Stopwatch stopwatch;
+    std::memcpy(target.data(), source, kTimedBytes);
+    source += kTimedBytes;
+    target.remove_prefix(kTimedBytes);
+    if (stopwatch.Elapsed() > kSlowTime) return CopyPastCaches(source, target);
+  }
+  std::memcpy(target.data(), source, target.size());
+}
 
 void CopyAndDirtySource(std::byte* source, Bytes target) {
   const size_t lines =

@@ -50,6 +50,18 @@ inline bool ReadersShouldDirtyLines() {
 // line of the source, so the caller must be the only reader of those bytes.
 void CopyAndDirtySource(std::byte* source, Bytes target);
 
+// Copies target.size() bytes to a shared buffer that several ranks will read,
+// so that none can dirty it. If ReadersShouldDirtyLines(), a large copy
+// therefore bypasses the caches, which is faster than taking each line back
+// from its last readers.
+void CopyForManyReaders(const std::byte* source, Bytes target);
+
+// Copies target.size() bytes to a user's tensor. Peers may have read that in
+// place, as when a rank passes on what it receives, and so hold its lines. So
+// if ReadersShouldDirtyLines(), this times the start of a large copy, and
+// bypasses the caches for the rest if that was slow.
+void CopyToTensor(const std::byte* source, Bytes target);
+
 }  // namespace tandem::c10d::shm
 
 #endif  // TANDEM_C10D_SHM_CHANNEL_CACHE_LINE_H_

@@ -14,9 +14,9 @@ namespace {
 // large message while the sender writes the next.
 constexpr size_t kMaxTailBytes = size_t{32} << 10;
 
-// The longest tail after which the sender calls ClaimNextTail. The pieces of a
-// longer message follow each other with no pause in which to do that.
-constexpr size_t kMaxClaimedBytes = size_t{8} << 10;
+// The longest tail after which the sender calls PrefetchNextTail. The pieces of
+// a longer message follow each other with no pause in which to do that.
+constexpr size_t kMaxPrefetchedBytes = size_t{8} << 10;
 
 // The most that one Read copies from a peer's pool, which bounds its time.
 constexpr size_t kMaxInPlaceReadBytes = size_t{1} << 20;
@@ -97,17 +97,18 @@ std::optional<size_t> Rings::WriteRecord(int peer, Bytes head, Bytes tail,
   record.is_ready.store(true, std::memory_order_release);
   std::atomic_thread_fence(std::memory_order_seq_cst);
   channel_.event_count().NotifyAll();
-  if (copied <= kMaxClaimedBytes) ClaimNextTail(buffer, outgoing, copied);
+  if (copied <= kMaxPrefetchedBytes) PrefetchNextTail(buffer, outgoing, copied);
   return is_pooled || fits_in_head ? tail.size() : copied;
 }
 
-void Rings::ClaimNextTail(std::byte* buffer, const Outgoing& outgoing,
-                          size_t bytes) {
+void Rings::PrefetchNextTail(std::byte* buffer, const Outgoing& outgoing,
+                             size_t bytes) {
   const uint64_t begin = outgoing.written + kCacheLine;
   const size_t start = begin % kRingBytes;
   bytes = std::min(
       {bytes, kRingBytes - start, outgoing.cached_read + kRingBytes - begin});
-  // A prefetch would not do: AMD's cores take a line only for a real store.
+  // A prefetch instruction would not do: AMD's cores take a line only for a
+  // real store.
   for (size_t i = 0; i < bytes; i += kCacheLine) {
     *static_cast<volatile std::byte*>(buffer + start + i) = {};
   }
@@ -175,8 +176,7 @@ bool Rings::ReadInPlace(int peer, const RecordHead& record, size_t offset,
   std::memcpy(&pool_offset, record.bytes.data(), sizeof(pool_offset));
   status_.Update(pools_.Map(peer, pool_offset, offset + target.size()));
   if (!status_.ok()) return false;
-  std::memcpy(target.data(), pools_.At(peer, pool_offset + offset),
-              target.size());
+  CopyToTensor(pools_.At(peer, pool_offset + offset), target);
   // A sender whose group has failed may have reused its tensor.
   return !channel_.HasFailedSinceReading();
 }

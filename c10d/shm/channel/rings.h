@@ -39,8 +39,9 @@ namespace tandem::c10d::shm {
 // not copied there. Its record has its offset, the receiver reads it in place,
 // and the send is done when `read` has passed that record.
 //
-// Ordering. The ready flag publishes a record, and `read` frees it. Both are
-// stored and loaded with sequential consistency, as EventCount requires.
+// Ordering. The ready flag publishes a record, and `read` frees it. Each store
+// of either is sequentially consistent or is followed by such a fence, as
+// EventCount requires.
 //
 // Thread-compatible. Each rank has its own Rings over the same memory.
 class Rings final : public Links {
@@ -155,8 +156,8 @@ class Rings final : public Links {
   // Writes to the free cache lines of `buffer` that the next tail would take if
   // it had `bytes`, which brings them to this core. Successive messages are
   // often alike, so the next one is then written without waiting for them.
-  static void ClaimNextTail(std::byte* buffer, const Outgoing& outgoing,
-                            size_t bytes);
+  static void PrefetchNextTail(std::byte* buffer, const Outgoing& outgoing,
+                               size_t bytes);
 
   // Write for a payload for which IsSentInPlace is true.
   size_t WriteInPlace(int peer, Bytes payload);

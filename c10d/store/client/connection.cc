@@ -80,7 +80,11 @@ absl::StatusOr<bool> StoreConnection::ReadsMissingKeys() {
 }
 
 absl::StatusOr<bool> StoreConnection::Wait(std::string_view request) {
-  if (!request.empty()) TANDEM_RETURN_IF_ERROR(Send(request));
+  TANDEM_RETURN_IF_ERROR(Send(request));
+  return AwaitEndOfWait();
+}
+
+absl::StatusOr<bool> StoreConnection::AwaitEndOfWait() {
   TANDEM_ASSIGN_OR_RETURN(const bool answered,
                           input_.empty() ? AwaitReply() : true);
   const bool late = !answered;

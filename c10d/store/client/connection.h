@@ -51,12 +51,13 @@ class StoreConnection {
   absl::StatusOr<bool> ReadsMissingKeys();
 
   // Sends a WAIT or BARRIER request, and blocks until the server ends the wait.
-  // `request` is empty if it has been sent already.
-  //
   // Returns false if the deadline passes first; the wait is then cancelled, and
   // the connection is still usable. Extends the deadline to at least
   // GracePeriod() from then.
   absl::StatusOr<bool> Wait(std::string_view request);
+
+  // Works like Wait, for a request that has been sent already.
+  absl::StatusOr<bool> AwaitEndOfWait();
 
   // Reads an integer from the reply.
   template <typename T>

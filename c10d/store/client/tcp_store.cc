@@ -50,10 +50,11 @@ class SocketConnection final : public StoreConnection {
   // Returns whether one has.
   bool BusyPollForReply() {
     pollfd input = {socket_.get(), POLLIN};
-    for (busy_poller_.StartPolling(); busy_poller_.YieldAndKeepPolling();) {
-      if (poll(&input, 1, 0) > 0) return true;
+    if (!busy_poller_.StartPolling()) return false;
+    while (poll(&input, 1, 0) == 0) {
+      if (!busy_poller_.YieldAndKeepPolling()) return false;
     }
-    return false;
+    return input.revents != 0;
   }
 
   const Fd socket_;

@@ -205,16 +205,16 @@ class WireStore::Call {
           // Take the WAIT's reply, or cancel it if the key has just been
           // deleted.
           connection.set_deadline(Deadline::After(absl::ZeroDuration()));
-          TANDEM_RETURN_IF_ERROR(connection.Wait("").status());
+          TANDEM_RETURN_IF_ERROR(connection.AwaitEndOfWait().status());
           return value;
         }
       }
       do {
         connection.set_deadline(deadline);
-        TANDEM_ASSIGN_OR_RETURN(
-            const bool ready, connection.Wait(std::exchange(is_wait_sent, false)
-                                                  ? std::string_view()
-                                                  : wait));
+        TANDEM_ASSIGN_OR_RETURN(const bool ready,
+                                std::exchange(is_wait_sent, false)
+                                    ? connection.AwaitEndOfWait()
+                                    : connection.Wait(wait));
         if (!ready) break;
         TANDEM_RETURN_IF_ERROR(connection.Send(request_));
         Attempt<T> attempt = read(connection);
