@@ -34,7 +34,8 @@ struct OperationRecord {
   State state = State::kWaiting;
 
   // When the call that issued the operation returned, in nanoseconds since
-  // 1970.
+  // 1970. An operation that finished during that call has the same time here
+  // and below, which may be a microsecond or two early.
   int64_t issued_nanos = 0;
 
   // When the operation became final or, if it is pending, when the record was
