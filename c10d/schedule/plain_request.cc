@@ -120,8 +120,9 @@ void KeepPlainTensorsAlive(const Request& request, PreparedCall& call) {
   if (!request.transfers.empty()) {
     call.buffers.KeepAlive(request.transfers[0].tensor->storage());
   }
-  if (!request.input.empty())
+  if (!request.input.empty()) {
     call.buffers.KeepAlive(request.input[0].storage());
+  }
   if (!request.output.empty() &&
       (request.input.empty() || request.kind > OpKind::kReduce)) {
     call.buffers.KeepAlive(request.output[0].storage());

@@ -164,8 +164,8 @@ std::optional<Future<>> Scheduler::TryIssueInline(const Request& request) {
   }
   const uint64_t number = CountIssued(call.operation);
   const internal::DeferUserCode defer(*options_.callbacks);
-  const absl::StatusOr<bool> is_done =
-      CatchExceptions([&] { return RunInline(); });
+  const absl::StatusOr<bool> is_done = CatchExceptions(
+      [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return RunInline(); });
   if (!is_done.ok() || !*is_done) {
     return QueueInlineWork(request, number, is_done.status());
   }

@@ -314,7 +314,7 @@ ssize_t TryReceiveWithFd(const Fd& socket, absl::Span<char> buffer, Fd& file) {
 
 absl::Status SendFd(const Fd& socket, int fd, Deadline deadline) {
   // A descriptor must travel with at least one byte.
-  const auto attempt = [&] { return TrySendWithFd(socket, {"", 1}, fd); };
+  const auto attempt = [&] { return TrySendWithFd(socket, ".", fd); };
   return RetryUntilProgress(socket, POLLOUT, deadline, attempt).status();
 }
 

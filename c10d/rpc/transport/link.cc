@@ -195,8 +195,9 @@ void Link::WriteSome() {
   }
   has_backlog_ = !send_queue_.empty();
   const bool awaits_writable = has_backlog_ && !stream_.writes_to_ring();
-  if (std::exchange(awaits_writable_, awaits_writable) == awaits_writable)
+  if (std::exchange(awaits_writable_, awaits_writable) == awaits_writable) {
     return;
+  }
   // The socket is in epoll already, so this cannot fail.
   connector_.loop()
       .Watch(stream_.socket().get(),

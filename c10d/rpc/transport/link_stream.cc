@@ -82,7 +82,7 @@ bool LinkStream::MapOutgoingRing(const Fd& file) {
   if (outgoing_.is_mapped()) return false;
   absl::StatusOr<net::ByteRing> ring = net::ByteRing::Map(file, kRingBytes);
   if (ring.ok()) outgoing_ = *std::move(ring);
-  return ring.ok();
+  return outgoing_.is_mapped();
 }
 
 absl::StatusOr<Fd> LinkStream::CreateIncomingRing() {

@@ -64,7 +64,7 @@ class LinkStream {
   bool writes_to_ring() const { return writes_to_ring_; }
 
   // Makes the peer's socket readable. Requires writes_to_ring().
-  void WakePeer() { CountSent(Send({"", 1}), 1); }
+  void WakePeer() { CountSent(Send("."), 1); }
 
   // The reading side.
 

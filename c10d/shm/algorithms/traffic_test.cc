@@ -62,8 +62,9 @@ class Caches final : public AccessObserver {
     if (line.writer != -1 && line.writer != current_rank) {
       const auto [entry, is_fetched] = line.readers.try_emplace(current_rank);
       traffic[current_rank].lines += is_fetched ? 1 : 0;
-      if (!writes)
+      if (!writes) {
         traffic[current_rank].bytes += std::popcount(mask & ~entry->second);
+      }
       entry->second |= mask;
     }
     if (writes) line = {current_rank};

@@ -193,7 +193,7 @@ def compare_others(context: RunContext) -> list[GoalResult]:
 
 
 def compare_oversubscribed(context: RunContext) -> list[GoalResult]:
-    """Times three collectives with 4 and 8 ranks on two cores, beside Open MPI yielding when idle."""
+    """Times three collectives on 4 and 8 ranks and two cores, beside Open MPI set to yield."""
     rows = [["case", OPEN_MPI.name, "its best setting", "Tandem", "ratio"]]
     ratios = {}
     names = ["allreduce", "allgather", "reducescatter"]
