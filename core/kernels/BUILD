@@ -39,12 +39,14 @@ tandem_library(
     copts = HIGHWAY_TARGETS + VECTORISE,
     friends = ["//autograd:__subpackages__"],
     implementation_deps = [
+        ":parallel",
         "//core:core_private",
         "@com_google_highway//:hwy",
     ],
     private_hdrs = [
         "combine/unchecked.h",
         "cpu/elementwise.h",
+        "parallel/rows.h",
     ],
     # Highway makes each of these sources include itself, once for each instruction set.
     textual_hdrs = [
@@ -57,6 +59,56 @@ tandem_library(
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/types:span",
     ],
+)
+
+# The parallel loop that divides a kernel among a rank's cores.
+tandem_library(
+    name = "parallel",
+    srcs = ["parallel/parallel.cc"],
+    hdrs = ["parallel.h"],
+    implementation_deps = [
+        "//core",
+        "//core:core_private",
+        "//core/os",
+        "//core/os:limits",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [
+        "@com_google_absl//absl/functional:function_ref",
+        "@com_google_absl//absl/status",
+    ],
+)
+
+# Helpers for writing a kernel with Highway.
+tandem_library(
+    name = "vectors",
+    hdrs = ["vectors-inl.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        "@com_google_highway//:hwy",
+        "@com_google_highway//:math",
+    ],
+)
+
+NN_KERNELS = [
+    "nn/activations",
+    "nn/dropout",
+    "nn/normalization",
+    "nn/softmax",
+]
+
+# The kernels of autograd's neural-network operations.
+tandem_library(
+    name = "nn",
+    srcs = [kernel + ".cc" for kernel in NN_KERNELS],
+    hdrs = [kernel + ".h" for kernel in NN_KERNELS],
+    copts = HIGHWAY_TARGETS + VECTORISE,
+    implementation_deps = [
+        ":vectors",
+        "@com_google_highway//:hwy",
+    ],
+    textual_hdrs = [kernel + ".cc" for kernel in NN_KERNELS],
+    visibility = ["//autograd:__subpackages__"],
 )
 
 # Reductions that the network backends compute in stages.
@@ -73,17 +125,22 @@ tandem_library(
     ],
 )
 
-# Tests Combine, and runs the CPU kernels on every instruction set that this machine has.
+# Tests Combine and the parallel loop, and runs the CPU kernels on every instruction set that this machine has.
 tandem_test(
     name = "kernels_test",
     srcs = [
         "combine/combine_test.cc",
         "cpu/average_test.cc",
         "kernels_test.cc",
+        "nn/nn_test.cc",
+        "parallel/parallel_test.cc",
     ],
+    env = {"OMP_NUM_THREADS": "3"},
     deps = [
         ":kernels",
         ":kernels_private",
+        ":nn",
+        ":parallel",
         "//core",
         "//tests/harness:matchers",
         "@com_google_googletest//:gtest_main",

@@ -126,7 +126,7 @@ def tandem_test(name, srcs = [], deps = [], env = {}, tags = [], timeout = "mode
         srcs = srcs,
         deps = deps + sources + _TEST_HEADERS.deps,
         copts = TEST_COPTS + _TEST_HEADERS.copts,
-        # The system's OpenMP runtime is not instrumented for TSan.
+        # Several tests run at once, so kernels take one thread unless a test asks for more.
         env = {"OMP_NUM_THREADS": "1"} | env,
         size = "small",
         tags = tags + ["block-network"],

@@ -10,6 +10,7 @@
 #include "tandem/core/device/combine_kernel.h"
 #include "tandem/core/kernels/combine/unchecked.h"
 #include "tandem/core/kernels/cpu/elementwise.h"
+#include "tandem/core/kernels/parallel/rows.h"
 #include "tandem/core/status.h"
 #include "tandem/core/tensor/overlap.h"
 #include "tandem/core/tensor/rows.h"
@@ -36,8 +37,8 @@ using ComputeType =
 // Sets every element of `out` to `constant`.
 void Fill(const Tensor& out, double constant) {
   VisitFloatingPoint(out.dtype(), [&]<typename E>(std::type_identity<E>) {
-    ForEachRow<E, 1>({&out}, [value = ValueOf<E>(constant)](const auto& rows,
-                                                            int64_t length) {
+    ForEachRowInParallel<E, 1>({&out}, [value = ValueOf<E>(constant)](
+                                           const auto& rows, int64_t length) {
       if (rows[0].stride == 1) {
         return void(std::fill_n(rows[0].data, length, value));
       }
@@ -50,19 +51,20 @@ void Fill(const Tensor& out, double constant) {
 void AffineRows(const Tensor& out, const Tensor& x, double alpha,
                 double constant) {
   VisitFloatingPoint(out.dtype(), [&]<typename E>(std::type_identity<E>) {
-    ForEachRow<E, 2>({&out, &x}, [&](const auto& rows, int64_t length) {
-      using T = ComputeType<E>;
-      const auto& [to, from] = rows;
-      if constexpr (std::is_floating_point_v<E>) {
-        if (to.stride == 1 && from.stride == 1) {
-          return kernels::Affine(T(alpha), from.data, T(constant), to.data,
-                                 length);
-        }
-      }
-      for (int64_t i = 0; i < length; ++i) {
-        to[i] = ValueOf<E>(T(alpha) * ValueOf<T>(from[i]) + T(constant));
-      }
-    });
+    ForEachRowInParallel<E, 2>(
+        {&out, &x}, [&](const auto& rows, int64_t length) {
+          using T = ComputeType<E>;
+          const auto& [to, from] = rows;
+          if constexpr (std::is_floating_point_v<E>) {
+            if (to.stride == 1 && from.stride == 1) {
+              return kernels::Affine(T(alpha), from.data, T(constant), to.data,
+                                     length);
+            }
+          }
+          for (int64_t i = 0; i < length; ++i) {
+            to[i] = ValueOf<E>(T(alpha) * ValueOf<T>(from[i]) + T(constant));
+          }
+        });
   });
 }
 
@@ -70,20 +72,21 @@ void AffineRows(const Tensor& out, const Tensor& x, double alpha,
 void LinearRows(const Tensor& out, const Tensor& x, const Tensor& y,
                 double alpha, double beta) {
   VisitFloatingPoint(out.dtype(), [&]<typename E>(std::type_identity<E>) {
-    ForEachRow<E, 3>({&out, &x, &y}, [&](const auto& rows, int64_t length) {
-      using T = ComputeType<E>;
-      const auto& [to, a, b] = rows;
-      if constexpr (std::is_floating_point_v<E>) {
-        if (to.stride == 1 && a.stride == 1 && b.stride == 1) {
-          return kernels::Linear(T(alpha), a.data, T(beta), b.data, to.data,
-                                 length);
-        }
-      }
-      for (int64_t i = 0; i < length; ++i) {
-        to[i] = ValueOf<E>(T(alpha) * ValueOf<T>(a[i]) +
-                           T(beta) * ValueOf<T>(b[i]));
-      }
-    });
+    ForEachRowInParallel<E, 3>(
+        {&out, &x, &y}, [&](const auto& rows, int64_t length) {
+          using T = ComputeType<E>;
+          const auto& [to, a, b] = rows;
+          if constexpr (std::is_floating_point_v<E>) {
+            if (to.stride == 1 && a.stride == 1 && b.stride == 1) {
+              return kernels::Linear(T(alpha), a.data, T(beta), b.data, to.data,
+                                     length);
+            }
+          }
+          for (int64_t i = 0; i < length; ++i) {
+            to[i] = ValueOf<E>(T(alpha) * ValueOf<T>(a[i]) +
+                               T(beta) * ValueOf<T>(b[i]));
+          }
+        });
   });
 }
 

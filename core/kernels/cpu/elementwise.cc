@@ -1,6 +1,8 @@
 #include "tandem/core/kernels/cpu/elementwise.h"
 
+#include <array>
 #include <cmath>
+#include <numeric>
 #include <type_traits>
 
 // Highway compiles the rest of this file once for each instruction set.
@@ -84,6 +86,20 @@ struct GateLanes {
   }
 };
 
+// Implements SumOfSquares. The compiler vectorises the inner loop.
+template <typename T>
+HWY_INLINE double SquaresLoop(const T* x, size_t count) {
+  std::array<double, 16> sums = {};
+  size_t i = 0;
+  for (; i + sums.size() <= count; i += sums.size()) {
+    for (size_t lane = 0; lane < sums.size(); ++lane) {
+      sums[lane] += double{x[i + lane]} * x[i + lane];
+    }
+  }
+  for (; i < count; ++i) sums[0] += double{x[i]} * x[i];
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
 // Returns coefficient * value, or zero if the coefficient is zero.
 HWY_INLINE double Weighted(double coefficient, double value) {
   return coefficient == 0 ? 0 : coefficient * value;
@@ -109,6 +125,29 @@ HWY_INLINE void AdamLoop(const AdamCoefficients& coefficients, const T* grad,
   }
 }
 
+// The compiler vectorises this loop for each instruction set. Each operation is
+// rounded as IEEE 754 says, so replicas on different machines stay identical.
+void AdamStepInFloat(const AdamCoefficients& c, const float* grad, float* mean,
+                     float* square, float* value, size_t count) {
+  const float beta1 = c.beta1;
+  const float beta2 = c.beta2;
+  const float gain1 = 1 - c.beta1;
+  const float gain2 = 1 - c.beta2;
+  const float value_scale = c.value_scale;
+  const float rate = c.rate;
+  const float root_scale = c.root_scale;
+  const float epsilon = c.epsilon;
+  for (size_t i = 0; i < count; ++i) {
+    const float g = grad[i];
+    const float m = beta1 * mean[i] + gain1 * g;
+    const float v = beta2 * square[i] + gain2 * g * g;
+    mean[i] = m;
+    square[i] = v;
+    value[i] = value_scale * value[i] -
+               rate * m / (root_scale * std::sqrt(v) + epsilon);
+  }
+}
+
 // Highway cannot dispatch to templates, so this defines plain functions for
 // each element type: LinearF32, LinearF64 and so on.
 // NOLINTBEGIN(bugprone-macro-parentheses)
@@ -126,6 +165,9 @@ HWY_INLINE void AdamLoop(const AdamCoefficients& coefficients, const T* grad,
   }                                                                            \
   void Divide##Suffix(const T* x, T divisor, T* out, size_t count) {           \
     Map(x, x, out, count, DivideLanes<T>{divisor});                            \
+  }                                                                            \
+  double SumOfSquares##Suffix(const T* x, size_t count) {                      \
+    return SquaresLoop(x, count);                                              \
   }                                                                            \
   void AdamStep##Suffix(const AdamCoefficients& coefficients, const T* grad,   \
                         T* mean, T* square, T* value, size_t count) {          \
@@ -182,6 +224,7 @@ namespace tandem::kernels {
   HWY_EXPORT(Affine##Suffix);                                                  \
   HWY_EXPORT(Multiply##Suffix);                                                \
   HWY_EXPORT(Divide##Suffix);                                                  \
+  HWY_EXPORT(SumOfSquares##Suffix);                                            \
   HWY_EXPORT(AdamStep##Suffix);                                                \
   HWY_EXPORT(Gate##Suffix);                                                    \
   void Linear(T alpha, const T* x, T beta, const T* y, T* out, size_t count) { \
@@ -196,6 +239,9 @@ namespace tandem::kernels {
   void Divide(const T* x, T divisor, T* out, size_t count) {                   \
     HWY_DYNAMIC_DISPATCH(Divide##Suffix)(x, divisor, out, count);              \
   }                                                                            \
+  double SumOfSquares(const T* x, size_t count) {                              \
+    return HWY_DYNAMIC_DISPATCH(SumOfSquares##Suffix)(x, count);               \
+  }                                                                            \
   void AdamStep(const AdamCoefficients& coefficients, const T* grad, T* mean,  \
                 T* square, T* value, size_t count) {                           \
     HWY_DYNAMIC_DISPATCH(AdamStep##Suffix)(coefficients, grad, mean, square,   \
@@ -207,6 +253,13 @@ namespace tandem::kernels {
 // NOLINTEND(bugprone-macro-parentheses)
 TANDEM_EXPORT_KERNELS(float, F32)
 TANDEM_EXPORT_KERNELS(double, F64)
+
+HWY_EXPORT(AdamStepInFloat);
+void AdamStepInFloat(const AdamCoefficients& coefficients, const float* grad,
+                     float* mean, float* square, float* value, size_t count) {
+  HWY_DYNAMIC_DISPATCH(AdamStepInFloat)(coefficients, grad, mean, square, value,
+                                        count);
+}
 
 HWY_EXPORT(ConvertAny);
 void Convert(double alpha, DType x_type, const void* x, DType out_type,

@@ -36,6 +36,11 @@ void Divide(const double* x, double divisor, double* out, size_t count);
 void Gate(const float* gate, const float* x, float* out, size_t count);
 void Gate(const double* gate, const double* x, double* out, size_t count);
 
+// Returns the sum of the squares of the elements. It adds them in double, and
+// in the same order on every instruction set.
+double SumOfSquares(const float* x, size_t count);
+double SumOfSquares(const double* x, size_t count);
+
 // The numbers in one step of Adam. Where `decay`, a beta, `value_scale` or
 // `rate` is zero, its term is left out, even if that is infinite or NaN.
 struct AdamCoefficients {
@@ -59,6 +64,11 @@ void AdamStep(const AdamCoefficients& coefficients, const float* grad,
               float* mean, float* square, float* value, size_t count);
 void AdamStep(const AdamCoefficients& coefficients, const double* grad,
               double* mean, double* square, double* value, size_t count);
+
+// Computes the same in float, as PyTorch does, which takes a third less time.
+// It ignores `decay`, and keeps the terms whose coefficient is zero.
+void AdamStepInFloat(const AdamCoefficients& coefficients, const float* grad,
+                     float* mean, float* square, float* value, size_t count);
 
 // Computes out = alpha * x, converting between any two floating-point types.
 void Convert(double alpha, DType x_type, const void* x, DType out_type,
