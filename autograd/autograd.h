@@ -1,5 +1,6 @@
-// Includes all of single-process autograd: Variables, the operations on them,
-// backward passes and optimizers. See docs/guides/autograd.md.
+// Includes single-process autograd: Variables, the operations on them, backward
+// passes and optimizers. nn.h adds the layers of a neural network. See
+// docs/guides/autograd.md.
 
 #ifndef TANDEM_AUTOGRAD_AUTOGRAD_H_
 #define TANDEM_AUTOGRAD_AUTOGRAD_H_
@@ -7,6 +8,7 @@
 #include "tandem/autograd/backward.h"    // IWYU pragma: export
 #include "tandem/autograd/checkpoint.h"  // IWYU pragma: export
 #include "tandem/autograd/function.h"    // IWYU pragma: export
+#include "tandem/autograd/fused.h"       // IWYU pragma: export
 #include "tandem/autograd/grad_check.h"  // IWYU pragma: export
 #include "tandem/autograd/matmul.h"      // IWYU pragma: export
 #include "tandem/autograd/ops.h"         // IWYU pragma: export

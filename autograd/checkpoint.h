@@ -15,11 +15,12 @@ namespace tandem::autograd {
 // its operations would save for the backward pass. A pass that needs them calls
 // `function` a second time.
 //
-// `function` must do the same both times, so give it any random numbers as
-// inputs, and keep alive whatever it refers to. It may use parameters that are
-// not among its inputs, and may call Checkpoint itself. It may not run a
-// backward pass over its own operations. The parameters and constants that it
-// uses are kept alive, and changing one before the second call is an error.
+// `function` must do the same both times, so draw any random numbers from an
+// nn::Generator, which repeats them, and keep alive whatever it refers to. It
+// may use parameters that are not among its inputs, and may call Checkpoint
+// itself. It may not run a backward pass over its own operations. The
+// parameters and constants that it uses are kept alive, and changing one before
+// the second call is an error.
 Variables Checkpoint(
     std::function<Variables(absl::Span<const Variable>)> function,
     absl::Span<const Variable> inputs);

@@ -12,14 +12,14 @@ namespace tandem::autograd {
 // right. The rules at the top of ops.h apply too. Float32 uses oneDNN; float64
 // is much slower.
 //
-// A large float32 product uses OMP_NUM_THREADS threads, or else the cores that
-// the process's affinity and CPU quota allow. If the system refuses that many,
-// it uses one.
+// A large product uses the threads of core/kernels/parallel.h: OMP_NUM_THREADS,
+// or else the cores that the process's affinity and CPU quota allow.
 Variable MatMul(const Variable& a, const Variable& b);
 
-// Caps the number of threads in the matrix products that the calling thread
-// computes. It can only lower the cap. Ranks that share a host should each take
-// no more than their share of its cores.
+// Caps the number of threads in the matrix products and other kernels that the
+// calling thread computes, as kernels::LimitThreads does. It can only lower the
+// cap. Ranks that share a host should each take no more than their share of its
+// cores.
 void LimitMatMulThreads(int threads);
 
 }  // namespace tandem::autograd

@@ -4,8 +4,8 @@
 // be strided. A negative dimension counts from the end. An operation works on a
 // GPU only if its comment says so; the others give Unimplemented there.
 //
-// To add an operation, see ops/operation.h. To define one outside Tandem, see
-// function.h.
+// nn.h has the layers of a neural network. To define an operation of your own,
+// see fused.h and function.h.
 
 #ifndef TANDEM_AUTOGRAD_OPS_H_
 #define TANDEM_AUTOGRAD_OPS_H_
@@ -73,8 +73,8 @@ Variable CrossEntropy(const Variable& logits, const Tensor& labels,
                       std::optional<int64_t> ignored = {});
 
 // Returns the rows of `table`, which is [rows, width], that `indices` selects.
-// `indices` is int64 [...] on the CPU, and the result is [..., width]. The
-// table's gradient is dense.
+// `indices` is int64 [...] on the CPU, and the result is [..., width]. On the
+// CPU, the backward step adds only those rows to the table's gradient.
 Variable Embedding(const Variable& table, const Tensor& indices);
 
 // Reshape, Transpose, Slice and Expand return views that share the memory of

@@ -22,7 +22,7 @@ namespace tandem::autograd {
 class Leaf;
 class Operation;
 namespace internal {
-struct Padding;
+class DeferredGradient;
 }  // namespace internal
 
 // A tensor, and the history from which its gradients are computed: the graph of
@@ -108,7 +108,7 @@ class Variable {
   static Variable FromGradient(Ref<engine::Gradient> gradient) {
     Variable variable(
         Ref<State>::Adopt(static_cast<State*>(gradient.release())));
-    if (variable.state_ && variable.state_->padding) variable.FillInPadding();
+    if (variable.state_ && variable.state_->deferred) variable.Evaluate();
     return variable;
   }
   Ref<engine::Gradient> ToGradient() && { return std::move(state_); }
@@ -163,16 +163,15 @@ class Variable {
     Tensor value;
     engine::Edge edge;
     Leaf* leaf = nullptr;  // Only for a parameter. Owned by `edge`.
-    // Set only in a gradient of which `value` is just a part: see
-    // graph/padding.h.
-    std::shared_ptr<const internal::Padding> padding;
+    // Set only in a gradient that has not been computed yet, whose `value` is
+    // empty: see graph/deferred_gradient.h.
+    std::shared_ptr<internal::DeferredGradient> deferred;
   };
 
   explicit Variable(Ref<State> state) : state_(std::move(state)) {}
 
-  // Replaces a gradient that has a padding with the whole gradient, or with an
-  // error if there is no memory for that.
-  void FillInPadding();
+  // Replaces a deferred gradient with its value, or with an error.
+  void Evaluate();
 
   // Returns the state that stands in for a null `state_`: an error.
   static const State& Unassigned();

@@ -102,6 +102,30 @@ tandem_library(
     ],
 )
 
+# Reads and writes tensors in Hugging Face's safetensors format.
+tandem_library(
+    name = "safetensors",
+    srcs = [
+        "safetensors/header.cc",
+        "safetensors/safetensors.cc",
+    ],
+    hdrs = ["safetensors.h"],
+    implementation_deps = [
+        "//core/kernels",
+        "//core/os",
+        "//core/os:files",
+        "@com_google_absl//absl/strings",
+        "@nlohmann_json//:json",
+    ],
+    private_hdrs = ["safetensors/header.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":core",
+        "@com_google_absl//absl/status",
+        "@com_google_absl//absl/status:statusor",
+    ],
+)
+
 # Flags, --help and exit codes for command-line programs.
 tandem_library(
     name = "program",
@@ -123,11 +147,12 @@ tandem_library(
     ],
 )
 
-# Unit tests of futures, thread pools, host streams, tensors and DLPack.
+# Unit tests of futures, thread pools, host streams, tensors, DLPack and safetensors.
 tandem_test(
     name = "core_test",
     srcs = [
         "async/future_test.cc",
+        "safetensors/safetensors_test.cc",
         "tensor/dlpack_test.cc",
         "tensor/overlap_test.cc",
         "tensor/tensor_test.cc",
@@ -136,6 +161,7 @@ tandem_test(
         ":core",
         ":core_private",
         ":dlpack",
+        ":safetensors",
         "//tests/harness:matchers",
         "@com_google_googletest//:gtest_main",
     ],

@@ -1,16 +1,23 @@
 load("//tools/build:defs.bzl", "tandem_library")
 
-# DataParallel, which averages the gradients of Variables over a group, and differentiable collectives.
+# DataParallel, which averages the gradients of Variables over a group, the optimizer that can shard
+# its state, and differentiable collectives.
 tandem_library(
     name = "ddp",
     srcs = [
         "collectives.cc",
         "data_parallel.cc",
+        "optimizer/optimizer.cc",
+        "optimizer/shard_reducer.cc",
+        "optimizer/sharded_optimizer.cc",
+        "optimizer/staging_ring.cc",
         "replica/replica.cc",
     ],
     hdrs = [
         "collectives.h",
         "data_parallel.h",
+        "optimizer.h",
+        "tensor_part.h",
     ],
     implementation_deps = [
         ":reducer_private",
@@ -19,11 +26,42 @@ tandem_library(
         "//core:core_private",
         "@com_google_absl//absl/status",
     ],
-    private_hdrs = ["replica/replica.h"],
+    private_hdrs = [
+        "optimizer/shard_reducer.h",
+        "optimizer/sharded_optimizer.h",
+        "optimizer/staging_ring.h",
+        "replica/replica.h",
+    ],
     visibility = ["//visibility:public"],
     deps = [
         ":reducer",
         "//autograd:variable",
+        "//c10d:process_group",
+        "@com_google_absl//absl/status:statusor",
+        "@com_google_absl//absl/types:span",
+    ],
+)
+
+# Saves and restores the state of a job, from all its ranks. Only this target needs a JSON library.
+tandem_library(
+    name = "checkpoint_folder",
+    srcs = [
+        "checkpoint/checkpoint_folder.cc",
+        "checkpoint/rank_file.cc",
+    ],
+    hdrs = ["checkpoint_folder.h"],
+    implementation_deps = [
+        "//core",
+        "//core:safetensors",
+        "//core/os",
+        "//core/os:files",
+        "@com_google_absl//absl/strings",
+        "@com_google_absl//absl/time",
+    ],
+    private_hdrs = ["checkpoint/rank_file.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":ddp",
         "//c10d:process_group",
         "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/types:span",

@@ -4,6 +4,7 @@
 #include <map>
 #include <vector>
 
+#include "tandem/autograd/ddp/reducer/bucket_reducer.h"
 #include "tandem/autograd/ddp/reducer/metadata_collectives.h"
 #include "tandem/autograd/ddp/replica/replica.h"
 #include "tandem/autograd/graph/leaf.h"
@@ -31,7 +32,7 @@ namespace tandem::autograd::ddp {
 class DataParallel::State : public std::enable_shared_from_this<State> {
  public:
   State(c10d::ProcessGroup group, Replica replica,
-        std::unique_ptr<Reducer> reducer)
+        std::unique_ptr<BucketReducer> reducer)
       : group_(std::move(group)),
         parameters_(std::move(replica.trainable)),
         weights_(std::move(replica.weights)),
@@ -134,6 +135,10 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
     absl::Status Add(engine::Pass& pass, const Tensor& gradient) override {
       return state_.Add(pass.outermost(), index_, gradient);
     }
+    absl::Status Add(engine::Pass& pass,
+                     const internal::DeferredGradient& gradient) override {
+      return state_.Add(pass.outermost(), index_, gradient);
+    }
     std::optional<Tensor> grad() override {
       return state_.reducer_->gradient(index_);
     }
@@ -207,11 +212,31 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
     return is_step;
   }
 
+  // The overloads of AddToReducer add `gradient` to that of parameter `index`.
+  // A deferred one is computed straight into its bucket, unless it is late.
+  absl::Status AddToReducer(size_t index, const Tensor& gradient) {
+    return reducer_->Add(index, gradient);
+  }
+  absl::Status AddToReducer(size_t index,
+                            const internal::DeferredGradient& gradient) {
+    TANDEM_ASSIGN_OR_RETURN(const bool is_added,
+                            reducer_->TryAddInPlace(
+                                index,
+                                [&](const Tensor& view, bool accumulate) {
+                                  return gradient.WriteRows(view, 0,
+                                                            accumulate);
+                                }));
+    if (is_added) return absl::OkStatus();
+    TANDEM_ASSIGN_OR_RETURN(const Tensor late, gradient.Evaluate());
+    return reducer_->Add(index, late);
+  }
+
   // Adds `gradient` to that of parameter `index`. In a step, also marks it
   // ready.
-  absl::Status Add(engine::Pass& pass, size_t index, const Tensor& gradient) {
+  template <typename Gradient>
+  absl::Status Add(engine::Pass& pass, size_t index, const Gradient& gradient) {
     TANDEM_ASSIGN_OR_RETURN(const bool is_step, TrackPass(pass));
-    TANDEM_RETURN_IF_ERROR(reducer_->Add(index, gradient));
+    TANDEM_RETURN_IF_ERROR(AddToReducer(index, gradient));
     {
       const MutexLock lock(mutex_);
       // Nested passes can reach a parameter more than once in one step.
@@ -227,7 +252,7 @@ class DataParallel::State : public std::enable_shared_from_this<State> {
   // The tensors that are broadcast: see Replica.
   const std::vector<Tensor> weights_;
   const std::vector<Tensor> buffers_;
-  std::unique_ptr<Reducer> reducer_;
+  std::unique_ptr<BucketReducer> reducer_;
 
   // One for each parameter that has been taken over so far. A deque, because
   // the leaves point to its elements.
@@ -253,10 +278,8 @@ absl::StatusOr<DataParallel> DataParallel::Create(
     const c10d::ProcessGroup& group,
     // NOLINTNEXTLINE(performance-unnecessary-value-param): as released.
     Variables parameters, ReducerOptions options) {
-  // An error on this rank alone must fail the group, or the peers would wait.
   const auto abort_on_error = [&](const absl::Status& error) {
-    if (!error.ok()) group.Abort(MessageOf(error));
-    return Annotate(error, "DataParallel");
+    return Annotate(AbortGroupOnError(group, error), "DataParallel");
   };
   absl::StatusOr<Replica> replica = Replica::Of(parameters, options.names);
   TANDEM_RETURN_IF_ERROR(abort_on_error(replica.status()));
@@ -272,7 +295,7 @@ absl::StatusOr<DataParallel> DataParallel::Create(
     values.push_back(parameter.value());
   }
   options.names = replica->trainable_names;
-  auto reducer = Reducer::Create(group, values, options);
+  auto reducer = BucketReducer::Create(group, values, options);
   TANDEM_RETURN_IF_ERROR(Annotate(reducer.status(), "DataParallel"));
   auto state =
       std::make_shared<State>(group, *std::move(replica), *std::move(reducer));

@@ -28,6 +28,11 @@ struct ReducerOptions {
 
   // The parameters' names, for error messages. Optional.
   std::vector<std::string> names;
+
+  // The buckets' memory, in place of the group's. On one host, ranks reduce the
+  // group's memory in place, which saves a copy; but the peers' pages that a
+  // rank touches then count in its resident size too. Other memory avoids that.
+  std::optional<Allocator> allocator;
 };
 
 // Averages gradients over the ranks of a group while later ones are still being

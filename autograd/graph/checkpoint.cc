@@ -38,6 +38,10 @@ using CheckpointedFunction =
 // saved.
 class SecondCall final : public CheckpointCall {
  public:
+  // `keys` are the random keys of the first call, which outlives this one's use
+  // of them.
+  explicit SecondCall(absl::Span<const uint64_t> keys) : unused_keys_(keys) {}
+
   uint32_t Save(const Tensor& value) override {
     values.emplace_back(value);
     return values.size() - 1;
@@ -50,15 +54,23 @@ class SecondCall final : public CheckpointCall {
   void Watch(const Tensor& /*value*/) override {}
   bool is_recomputing() const override { return true; }
 
+  uint64_t RandomKey(absl::FunctionRef<uint64_t()> draw) override {
+    if (unused_keys_.empty()) return draw();
+    return std::exchange(unused_keys_, unused_keys_.subspan(1)).front();
+  }
+
   std::vector<std::optional<Tensor>> values;  // By index. All are set.
+
+ private:
+  absl::Span<const uint64_t> unused_keys_;
 };
 
 // The first call of a checkpointed function, and what is needed to repeat it.
 // The nodes that saved values during the call keep it alive.
 //
-// Run, Save and Watch are called on the thread that calls Checkpoint. After Run
-// has returned, any thread may call Take. Two threads that both miss a value
-// each recompute, since the user's function must not run under the lock.
+// All methods but Take are called on the thread that calls Checkpoint. After
+// Run has returned, any thread may call Take. Two threads that both miss a
+// value each recompute, since the user's function must not run under the lock.
 class FirstCall final : public CheckpointCall {
  public:
   FirstCall(CheckpointedFunction function, absl::Span<const Variable> inputs)
@@ -85,6 +97,11 @@ class FirstCall final : public CheckpointCall {
 
   bool is_recomputing() const override {
     return outer_ != nullptr && outer_->is_recomputing();
+  }
+
+  uint64_t RandomKey(absl::FunctionRef<uint64_t()> draw) override {
+    return keys_.emplace_back(outer_ != nullptr ? outer_->RandomKey(draw)
+                                                : draw());
   }
 
   uint32_t Save(const Tensor& value) override {
@@ -122,7 +139,7 @@ class FirstCall final : public CheckpointCall {
       return FailedPrecondition("a %s that it uses has been changed in place",
                                 value.Describe());
     }
-    const auto second_call = MakeRef<SecondCall>();
+    const auto second_call = MakeRef<SecondCall>(keys_);
     const internal::Override<internal::Mode> scope(internal::mode,
                                                    {.stream = &stream_});
     Variables inputs;
@@ -156,8 +173,9 @@ class FirstCall final : public CheckpointCall {
   // The enclosing checkpoint's call, or null. Valid only during Run.
   CheckpointCall* const outer_;
 
-  // `is_running_`, `types_and_shapes_` and `watched_` change only during Run.
+  // The members from here to `watched_` change only during Run.
   bool is_running_ = false;
+  std::vector<uint64_t> keys_;  // What RandomKey returned, in order.
   std::vector<std::pair<DType, Dims>> types_and_shapes_;  // By index.
 
   // The operands given to Watch, each with the version that it had then.

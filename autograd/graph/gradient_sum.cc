@@ -26,6 +26,15 @@ absl::Status GradientSum::Add(const OpContext& op_context,
   }
 }
 
+absl::Status GradientSum::Add(const internal::DeferredGradient& gradient) {
+  if (const MutexLock lock(mutex_); sum_) {
+    sum_->MarkChanged();
+    return gradient.WriteRows(*sum_, 0, /*accumulate=*/true);
+  }
+  TANDEM_ASSIGN_OR_RETURN(const Tensor whole, gradient.Evaluate());
+  return Add(OpContext::Of(whole), whole, /*can_take=*/true);
+}
+
 std::optional<Tensor> GradientSum::get() const {
   const MutexLock lock(mutex_);
   return sum_;

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "absl/status/status.h"
+#include "tandem/autograd/graph/deferred_gradient.h"
 #include "tandem/autograd/ops/op_context.h"
 #include "tandem/core/tensor.h"
 #include "tandem/core/threading/mutex.h"
@@ -21,6 +22,9 @@ class GradientSum {
   // it is copied.
   absl::Status Add(const OpContext& op_context, const Tensor& gradient,
                    bool can_take);
+
+  // Adds `gradient` in place if there is a sum, and otherwise evaluates it.
+  absl::Status Add(const internal::DeferredGradient& gradient);
 
   // Returns the sum itself, not a copy, or nullopt if it is empty.
   std::optional<Tensor> get() const;

@@ -21,20 +21,23 @@ absl::Status Leaf::Expect(engine::Pass& pass) {
 }
 
 absl::Status Leaf::Apply(engine::Step& step) {
+  const std::shared_ptr<GradientOwner> current_owner = owner();
+  GradientSink* const sink = GradientSink::Of(step.pass());
+  if (const auto* deferred = VariableAccess::DeferredOf(*step.results()[0])) {
+    if (current_owner) return current_owner->Add(step.pass(), *deferred);
+    if (sink == nullptr) return sum_.Add(*deferred);
+  }
   const Variable gradient =
       Variable::FromGradient(std::move(step.results()[0]));
   TANDEM_RETURN_IF_ERROR(gradient.status());
   const Tensor& tensor = gradient.value();
   op_context_.WaitAndRecordUse(tensor);
-  if (const std::shared_ptr<GradientOwner> current_owner = owner()) {
-    return current_owner->Add(step.pass(), tensor);
-  }
+  if (current_owner) return current_owner->Add(step.pass(), tensor);
   // The sum can adopt the tensor, and save a copy, if nothing else sees it. It
   // must also fill its storage, or a small view would keep a large block alive.
   const bool can_take = VariableAccess::IsWritable(gradient) &&
                         tensor.storage().stream() == stream() &&
                         tensor.storage().size() == tensor.nbytes();
-  GradientSink* const sink = GradientSink::Of(step.pass());
   return sink != nullptr ? sink->Add(*this, tensor, can_take)
                          : sum_.Add(op_context_, tensor, can_take);
 }

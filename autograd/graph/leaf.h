@@ -12,6 +12,7 @@
 
 #include "absl/status/status.h"
 #include "tandem/autograd/engine/engine.h"
+#include "tandem/autograd/graph/deferred_gradient.h"
 #include "tandem/autograd/graph/gradient_sum.h"
 #include "tandem/autograd/ops/op_context.h"
 #include "tandem/core/tensor.h"
@@ -53,6 +54,8 @@ class GradientOwner {
   // Adds `gradient`, which is ready on the parameter's stream, to the stored
   // gradient.
   virtual absl::Status Add(engine::Pass& pass, const Tensor& gradient) = 0;
+  virtual absl::Status Add(engine::Pass& pass,
+                           const internal::DeferredGradient& gradient) = 0;
 
   // grad and Clear implement Variable::grad and Variable::ClearGrad.
   virtual std::optional<Tensor> grad() = 0;

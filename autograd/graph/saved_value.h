@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "tandem/autograd/engine/node.h"
 #include "tandem/autograd/variable.h"
@@ -27,6 +28,10 @@ class CheckpointCall : public RefCounted {
   // Registers an operand, saved or not, that may legally be written later, so
   // that a write before the recomputation can be reported.
   virtual void Watch(const Tensor& value) = 0;
+
+  // Returns a random key for an operation: `draw()` in a first call, and in a
+  // second call the key that the same operation got in the first.
+  virtual uint64_t RandomKey(absl::FunctionRef<uint64_t()> draw) = 0;
 
   // Returns whether this call is, or is nested in, a checkpoint's second call.
   virtual bool is_recomputing() const = 0;

@@ -9,7 +9,6 @@
 #include "tandem/autograd/engine/engine.h"
 #include "tandem/autograd/graph/first_error.h"
 #include "tandem/autograd/graph/leaf.h"
-#include "tandem/autograd/graph/padding.h"
 #include "tandem/autograd/graph/variable_access.h"
 #include "tandem/autograd/ops.h"
 #include "tandem/autograd/ops/operation.h"
@@ -110,9 +109,8 @@ absl::Span<const int64_t> Variable::FailedShape() {
   return kShape;
 }
 
-void Variable::FillInPadding() {
-  absl::StatusOr<Tensor> whole =
-      state_->padding->Pad(OpContext::Of(value()), value());
+void Variable::Evaluate() {
+  absl::StatusOr<Tensor> whole = state_->deferred->Evaluate();
   *this = whole.ok() ? Constant(*std::move(whole)) : Failed(whole.status());
 }
 
@@ -169,11 +167,11 @@ void Variable::RemoveHook(int id) const {
   if (requires_grad()) edge().node->RemoveHook(id);
 }
 
-Variable VariableAccess::PaddedGradient(const Tensor& part,
-                                        const internal::Padding& padding) {
-  Variable gradient = Variable::Constant(part);
-  gradient.state_->padding = std::make_shared<internal::Padding>(padding);
-  return gradient;
+Variable VariableAccess::Defer(internal::DeferredGradient gradient) {
+  Variable variable = Variable::Constant(Tensor());
+  variable.state_->deferred =
+      std::make_shared<internal::DeferredGradient>(std::move(gradient));
+  return variable;
 }
 
 absl::Status VariableAccess::CheckIntact(const Variable& variable) {
@@ -187,13 +185,19 @@ absl::Status VariableAccess::CheckIntact(const Variable& variable) {
 
 absl::StatusOr<Ref<engine::Gradient>> Variable::State::Plus(
     Ref<Gradient> other, const Stream& stream) {
-  if (padding) {
+  const internal::DeferredGradient* const term =
+      VariableAccess::DeferredOf(*other);
+  if (deferred) {
+    if (term != nullptr && IsUnique() && deferred->IsCheaperToAppend(*term)) {
+      deferred->Append(*term);
+      return Ref<Gradient>::Share(this);
+    }
     return FromGradient(Ref<State>::Share(this))
         .state_->Plus(std::move(other), stream);
   }
-  if (const State& part = static_cast<State&>(*other);
-      part.padding && status.ok() && IsWritable() && value.storage().is_cpu()) {
-    TANDEM_RETURN_IF_ERROR(part.padding->AddTo(value, part.value));
+  if (term != nullptr && status.ok() && IsWritable() &&
+      value.storage().is_cpu()) {
+    TANDEM_RETURN_IF_ERROR(term->WriteRows(value, 0, /*accumulate=*/true));
     return Ref<Gradient>::Share(this);
   }
   const Variable addend = FromGradient(std::move(other));
@@ -217,7 +221,9 @@ absl::StatusOr<Ref<engine::Gradient>> Variable::State::Plus(
 }
 
 absl::StatusOr<bool> Variable::State::HasNan(const Stream& /*stream*/) const {
-  return autograd::HasNan(value);
+  if (!deferred) return autograd::HasNan(value);
+  TANDEM_ASSIGN_OR_RETURN(const Tensor whole, deferred->Evaluate());
+  return autograd::HasNan(whole);
 }
 
 absl::Status CheckParameters(absl::Span<const Variable> variables) {

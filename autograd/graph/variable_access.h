@@ -3,6 +3,7 @@
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
+#include "tandem/autograd/graph/deferred_gradient.h"
 #include "tandem/autograd/variable.h"
 
 namespace tandem::autograd {
@@ -21,10 +22,15 @@ class VariableAccess {
     return variable.state_.get();
   }
 
-  // Returns a gradient that stands for `part`, which is on the CPU, padded with
-  // zeros. It is fit only to be given to the engine.
-  static Variable PaddedGradient(const Tensor& part,
-                                 const internal::Padding& padding);
+  // Returns a Variable that stands for `gradient`. It is fit only to be given
+  // to the engine.
+  static Variable Defer(internal::DeferredGradient gradient);
+
+  // Returns what `gradient` stands for if it came from Defer, or else null.
+  static const internal::DeferredGradient* DeferredOf(
+      const engine::Gradient& gradient) {
+    return static_cast<const Variable::State&>(gradient).deferred.get();
+  }
 
   // Returns whether the caller may overwrite the elements, because no other
   // handle, view or stream can see them.

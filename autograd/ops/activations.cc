@@ -8,6 +8,7 @@
 
 #include "tandem/autograd/ops.h"
 #include "tandem/autograd/ops/elementwise.h"
+#include "tandem/autograd/ops/fused_activation.h"
 #include "tandem/core/kernels/cpu/elementwise.h"
 
 namespace tandem::autograd {
@@ -131,6 +132,40 @@ Variable Gate(const Variable& gate, const Variable& x) {
           &constant_gate);
 }
 
+// ScalarGelu and ScalarSilu are the composed forms of Gelu and Silu. They call
+// the C library for each element.
+Variable ScalarGelu(const Variable& x) {
+  return Unary(
+      "Gelu", x, [](auto v) { return TimesVanishing(v, kNormalCdf(v)); }, &x,
+      [](const Variable& g, const Variable& in) {
+        return FusedMap(
+            "Gelu",
+            [](double gradient, auto v) {
+              // Below -12, the slope would underflow in float32.
+              return gradient * (v < -12 ? GeluSlope<double>(v) : GeluSlope(v));
+            },
+            [&] { return g * (NormalCdf(in) + in * NormalDensity(in)); }, g,
+            in);
+      });
+}
+
+Variable ScalarSilu(const Variable& x) {
+  const auto silu = []<typename T>(T v) -> T {
+    // In the tail, a float32 sigmoid would underflow before the product does.
+    if (v < kSigmoidTail) return TimesVanishing<double>(v, kSigmoid(double{v}));
+    return v / (1 + std::exp(-v));
+  };
+  return Unary("Silu", x, silu, &x, [](const Variable& g, const Variable& in) {
+    return FusedMap(
+        "Silu", [](double gradient, auto v) { return gradient * SiluSlope(v); },
+        [&] {
+          const Variable sigmoid = Sigmoid(in);
+          return g * sigmoid * (1 + in * (1 - sigmoid));
+        },
+        g, in);
+  });
+}
+
 }  // namespace
 
 Variable Exp(const Variable& x) {
@@ -148,7 +183,11 @@ Variable Log(const Variable& x) {
 Variable Sqrt(const Variable& x) {
   return Unary(
       "Sqrt", x, [](auto v) { return std::sqrt(v); }, kResult,
-      [](const Variable& g, const Variable& y) { return g / (2 * y); });
+      [](const Variable& g, const Variable& y) {
+        return FusedMap(
+            "Sqrt", [](auto gradient, auto v) { return gradient / (2 * v); },
+            [&] { return g / (2 * y); }, g, y);
+      });
 }
 
 Variable Pow(const Variable& x, double exponent) {
@@ -185,45 +224,31 @@ Variable Relu(const Variable& x) {
 Variable Sigmoid(const Variable& x) {
   return Unary(
       "Sigmoid", x, kSigmoid, kResult,
-      [](const Variable& g, const Variable& y) { return g * y * (1 - y); });
+      [](const Variable& g, const Variable& y) {
+        return FusedMap(
+            "Sigmoid",
+            [](auto gradient, auto v) { return gradient * v * (1 - v); },
+            [&] { return g * y * (1 - y); }, g, y);
+      });
 }
 
 Variable Tanh(const Variable& x) {
   return Unary(
       "Tanh", x, [](auto v) { return std::tanh(v); }, kResult,
-      [](const Variable& g, const Variable& y) { return g * (1 - y * y); });
-}
-
-Variable Gelu(const Variable& x) {
-  return Unary(
-      "Gelu", x, [](auto v) { return TimesVanishing(v, kNormalCdf(v)); }, &x,
-      [](const Variable& g, const Variable& in) {
+      [](const Variable& g, const Variable& y) {
         return FusedMap(
-            "Gelu",
-            [](double gradient, auto v) {
-              // Below -12, the slope would underflow in float32.
-              return gradient * (v < -12 ? GeluSlope<double>(v) : GeluSlope(v));
-            },
-            [&] { return g * (NormalCdf(in) + in * NormalDensity(in)); }, g,
-            in);
+            "Tanh",
+            [](auto gradient, auto v) { return gradient * (1 - v * v); },
+            [&] { return g * (1 - y * y); }, g, y);
       });
 }
 
+Variable Gelu(const Variable& x) {
+  return FusedActivation("Gelu", kernels::Activation::kGelu, ScalarGelu, x);
+}
+
 Variable Silu(const Variable& x) {
-  const auto silu = []<typename T>(T v) -> T {
-    // In the tail, a float32 sigmoid would underflow before the product does.
-    if (v < kSigmoidTail) return TimesVanishing<double>(v, kSigmoid(double{v}));
-    return v / (1 + std::exp(-v));
-  };
-  return Unary("Silu", x, silu, &x, [](const Variable& g, const Variable& in) {
-    return FusedMap(
-        "Silu", [](double gradient, auto v) { return gradient * SiluSlope(v); },
-        [&] {
-          const Variable sigmoid = Sigmoid(in);
-          return g * sigmoid * (1 + in * (1 - sigmoid));
-        },
-        g, in);
-  });
+  return FusedActivation("Silu", kernels::Activation::kSilu, ScalarSilu, x);
 }
 
 }  // namespace tandem::autograd

@@ -5,7 +5,7 @@
 #define TANDEM_AUTOGRAD_OPS_ELEMENTWISE_H_
 
 #include "tandem/autograd/ops/operation.h"
-#include "tandem/core/tensor/rows.h"
+#include "tandem/core/kernels/parallel/rows.h"
 
 namespace tandem::autograd {
 
@@ -17,7 +17,7 @@ absl::StatusOr<Tensor> Map(const OpContext& op_context, F function,
                            const Tensor& first, const Tensors&... rest) {
   const auto kernel = [function](const Tensor& out, const auto&... inputs) {
     VisitFloatType(out, [&]<typename T>(std::type_identity<T>) {
-      ForEachRow<T, 1 + sizeof...(inputs)>(
+      kernels::ForEachRowInParallel<T, 1 + sizeof...(inputs)>(
           {&out, &inputs...}, [&](const auto& rows, int64_t length) {
             std::apply(
                 [&](const Row<T>& to, const auto&... from) {
@@ -44,15 +44,16 @@ absl::StatusOr<Tensor> MapWithVectors(const OpContext& op_context, F function,
                                       const Tensor& b) {
   const auto kernel = [=](const Tensor& out, const Tensor& x, const Tensor& y) {
     VisitFloatType(out, [&]<typename T>(std::type_identity<T>) {
-      ForEachRow<T, 3>({&out, &x, &y}, [&](const auto& rows, int64_t length) {
-        const auto& [to, left, right] = rows;
-        if (left.stride == 1 && right.stride == 1) {
-          return vector_kernel(left.data, right.data, to.data, length);
-        }
-        for (int64_t i = 0; i < length; ++i) {
-          to[i] = function(left[i], right[i]);
-        }
-      });
+      kernels::ForEachRowInParallel<T, 3>(
+          {&out, &x, &y}, [&](const auto& rows, int64_t length) {
+            const auto& [to, left, right] = rows;
+            if (left.stride == 1 && right.stride == 1) {
+              return vector_kernel(left.data, right.data, to.data, length);
+            }
+            for (int64_t i = 0; i < length; ++i) {
+              to[i] = function(left[i], right[i]);
+            }
+          });
     });
   };
   absl::StatusOr<Tensor> result = op_context.NewLike(a);

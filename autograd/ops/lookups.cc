@@ -1,12 +1,15 @@
-// The operations of autograd/ops.h that select elements by index: Embedding and
-// CrossEntropy.
+// Implements Embedding of autograd/ops.h, and ops/lookups.h.
+
+#include "tandem/autograd/ops/lookups.h"
 
 #include <algorithm>
 #include <cstring>
-#include <limits>
+#include <functional>
 
+#include "tandem/autograd/graph/variable_access.h"
 #include "tandem/autograd/ops.h"
 #include "tandem/autograd/ops/elementwise.h"
+#include "tandem/core/kernels/cpu/elementwise.h"
 
 namespace tandem::autograd {
 namespace {
@@ -32,10 +35,64 @@ absl::StatusOr<Tensor> CopyIndices(const char* what, const Tensor& indices,
   return copy;
 }
 
-Variable AddToRows(const Variable& x, const Tensor& indices, int64_t rows);
+// Is the DeferredGradient::Writer of a table of zeros, in which row i of `x`
+// has been added to row indices[i]. `x` must be contiguous.
+absl::Status WriteTableRows(const Tensor& x, const Tensor& indices,
+                            const Tensor& rows, int64_t first_row,
+                            bool accumulate) {
+  const int64_t width = rows.shape()[1];
+  VisitFloatType(rows, [&]<typename T>(std::type_identity<T>) {
+    if (!accumulate) std::fill_n(rows.data<T>(), rows.numel(), 0);
+    for (int64_t i = 0; i < indices.numel(); ++i) {
+      const int64_t row = indices.data<int64_t>()[i] - first_row;
+      if (row < 0 || row >= rows.shape()[0]) continue;
+      T* const sum = rows.data<T>() + row * width;
+      kernels::Linear(T{1}, sum, T{1}, x.data<T>() + i * width, sum, width);
+    }
+  });
+  return absl::OkStatus();
+}
 
-// Returns the rows of `table` that `indices` selects, as an operation called
-// `name`. `indices` must be contiguous and in range, as from CopyIndices.
+// Returns a table of `rows` rows of zeros, with row i of `x` added to row
+// indices[i]. AddToRows and TakeRows are each other's derivatives.
+Variable AddToRows(const Variable& x, const Tensor& indices, int64_t rows) {
+  const auto kernel = [](const Tensor& from, const Tensor& row_indices,
+                         const Tensor& table) {
+    return WriteTableRows(from, row_indices, table, 0, /*accumulate=*/false);
+  };
+  return Operation("AddToRows", {&x})
+      .Run(
+          [&](const OpContext& op_context) -> absl::StatusOr<Tensor> {
+            TANDEM_ASSIGN_OR_RETURN(const Tensor dense,
+                                    op_context.Contiguous(x.value()));
+            TANDEM_ASSIGN_OR_RETURN(
+                Tensor table,
+                op_context.New({rows, x.shape().back()}, dense.dtype()));
+            TANDEM_RETURN_IF_ERROR(
+                RunOnHost(op_context.stream, kernel, dense, indices, table));
+            return table;
+          },
+          [indices](int /*operand*/, const Variable& gradient) {
+            return TakeRows("Embedding", gradient, indices);
+          });
+}
+
+// Returns the gradient of a table of `rows` rows, given that of the rows that
+// were taken from it. It is deferred if it can be, so that adding it to another
+// gradient touches only those rows.
+Variable GradientOfTable(const Variable& gradient, const Tensor& indices,
+                         int64_t rows) {
+  if (!internal::CanDefer(gradient)) return AddToRows(gradient, indices, rows);
+  const absl::StatusOr<Tensor> dense = gradient.value().Contiguous();
+  if (!dense.ok()) return Variable::Failed(dense.status());
+  return VariableAccess::Defer(
+      {{rows, dense->shape().back()},
+       {&*dense},
+       std::bind_front(WriteTableRows, *dense, indices)});
+}
+
+}  // namespace
+
 Variable TakeRows(const char* name, const Variable& table,
                   const Tensor& indices) {
   const auto kernel = [](const Tensor& out, const Tensor& from,
@@ -62,62 +119,21 @@ Variable TakeRows(const char* name, const Variable& table,
           },
           [indices, rows = table.shape()[0]](int /*operand*/,
                                              const Variable& gradient) {
-            return AddToRows(gradient, indices, rows);
+            return GradientOfTable(gradient, indices, rows);
           });
 }
 
-// Returns a table of `rows` rows of zeros, with row i of `x` added to row
-// indices[i]. AddToRows and TakeRows are each other's derivatives.
-Variable AddToRows(const Variable& x, const Tensor& indices, int64_t rows) {
-  const auto kernel = [](const Tensor& out, const Tensor& from,
-                         const Tensor& row_indices) {
-    const int64_t width = out.shape()[1];
-    VisitFloatType(out, [&]<typename T>(std::type_identity<T>) {
-      for (int64_t i = 0; i < row_indices.numel(); ++i) {
-        T* const row = out.data<T>() + row_indices.data<int64_t>()[i] * width;
-        for (int64_t j = 0; j < width; ++j) {
-          row[j] += from.data<T>()[i * width + j];
-        }
-      }
-    });
-  };
-  return Operation("AddToRows", {&x})
-      .Run(
-          [&](const OpContext& op_context) -> absl::StatusOr<Tensor> {
-            TANDEM_ASSIGN_OR_RETURN(const Tensor dense,
-                                    op_context.Contiguous(x.value()));
-            TANDEM_ASSIGN_OR_RETURN(
-                Tensor table,
-                op_context.Full({rows, x.shape().back()}, dense.dtype(), 0));
-            TANDEM_RETURN_IF_ERROR(
-                RunOnHost(op_context.stream, kernel, table, dense, indices));
-            return table;
-          },
-          [indices](int /*operand*/, const Variable& gradient) {
-            return TakeRows("Embedding", gradient, indices);
-          });
-}
-
-// The labels that count towards a loss, in two int64 vectors of one length.
-struct CountedLabels {
-  // The rows of the logits whose label is not ignored.
-  Tensor rows;
-  // The index of each label's logit, among the elements of those rows alone.
-  Tensor positions;
-};
-
-// Checks the shapes and the labels, and returns those that are not `ignored`.
-absl::StatusOr<CountedLabels> CountLabels(const Tensor& logits,
-                                          const Tensor& labels,
-                                          std::optional<int64_t> ignored) {
-  if (logits.ndim() == 0 || logits.numel() == 0 ||
-      labels.shape() != logits.shape().first(logits.ndim() - 1)) {
+absl::StatusOr<CountedLabels> CountedLabels::Of(const Tensor& labels,
+                                                int64_t classes,
+                                                std::optional<int64_t> ignored,
+                                                const Tensor& x,
+                                                const char* what) {
+  if (x.ndim() == 0 || x.numel() == 0 ||
+      labels.shape() != x.shape().first(x.ndim() - 1)) {
     return InvalidArgument(
-        "the logits must be [..., classes] and not empty, and the labels "
-        "[...], unlike %s and %s",
-        logits.Describe(), labels.Describe());
+        "%s and not empty, and the labels [...], unlike %s and %s", what,
+        x.Describe(), labels.Describe());
   }
-  const int64_t classes = logits.shape().back();
   TANDEM_ASSIGN_OR_RETURN(const Tensor copy,
                           CopyIndices("the labels", labels, classes, ignored));
   TANDEM_ASSIGN_OR_RETURN(const Tensor rows,
@@ -127,14 +143,17 @@ absl::StatusOr<CountedLabels> CountLabels(const Tensor& logits,
   for (int64_t row = 0; row < copy.numel(); ++row) {
     if (values[row] == ignored) continue;
     rows.data<int64_t>()[counted] = row;
-    values[counted] = counted * classes + values[row];
-    ++counted;
+    values[counted++] = values[row];
   }
   return CountedLabels{*rows.Slice(0, 0, counted),
                        *copy.Reshape({copy.numel()})->Slice(0, 0, counted)};
 }
 
-}  // namespace
+Variable CountedLabels::RowsOf(const char* name, const Variable& x) const {
+  const Variable matrix = Reshape(x, {-1, x.shape().back()});
+  return matrix.shape()[0] == rows.numel() ? matrix
+                                           : TakeRows(name, matrix, rows);
+}
 
 Variable Embedding(const Variable& table, const Tensor& indices) {
   const Operation checked("Embedding", {&table});
@@ -147,31 +166,6 @@ Variable Embedding(const Variable& table, const Tensor& indices) {
       CopyIndices("the indices", indices, table.shape()[0], std::nullopt);
   if (!copy.ok()) return checked.Fail(copy.status());
   return TakeRows("Embedding", table, *copy);
-}
-
-Variable CrossEntropy(const Variable& logits, const Tensor& labels,
-                      std::optional<int64_t> ignored) {
-  const Operation checked("CrossEntropy", {&logits});
-  if (!checked.ok()) return checked.Fail();
-  const absl::StatusOr<CountedLabels> counted =
-      CountLabels(logits.value(), labels, ignored);
-  if (!counted.ok()) return checked.Fail(counted.status());
-  const int64_t count = counted->rows.numel();
-  // Drop the ignored rows before any arithmetic. A gradient of zero would not
-  // cancel the NaN that LogSoftmax makes of a row such as all -infinity.
-  const Variable rows =
-      count == labels.numel()
-          ? logits
-          : TakeRows("CrossEntropy",
-                     Reshape(logits, {-1, logits.shape().back()}),
-                     counted->rows);
-  // With the log-probabilities as a table of one column, TakeRows can select
-  // those of the labels.
-  const Variable column = Reshape(LogSoftmax(rows), {-1, 1});
-  if (!column.status().ok()) return checked.Fail(column.status());
-  return SumTo("CrossEntropy",
-               -TakeRows("CrossEntropy", column, counted->positions), {},
-               count);
 }
 
 }  // namespace tandem::autograd

@@ -3,10 +3,12 @@
 
 #include "tandem/autograd/matmul.h"
 
+#include <array>
+
 #include "tandem/autograd/ops.h"
 #include "tandem/autograd/ops/gemm.h"
-#include "tandem/autograd/ops/gemm_resources.h"
 #include "tandem/autograd/ops/operation.h"
+#include "tandem/core/kernels/parallel.h"
 
 namespace tandem::autograd {
 namespace {
@@ -24,10 +26,13 @@ Variable BatchedProduct(const Variable& a, const Variable& b) {
           [&](const OpContext& op_context) {
             return Gemm(op_context, a.value(), b.value());
           },
-          [](int operand, const Variable& gradient, const Variable& left,
-             const Variable& right) {
-            return operand == 0 ? BatchedProduct(gradient, Transpose(right))
-                                : BatchedProduct(Transpose(left), gradient);
+          [defers = std::array{DefersGradientOf(a, b), DefersGradientOf(b, a)}](
+              int operand, const Variable& gradient, const Variable& left,
+              const Variable& right) {
+            const auto product =
+                defers[operand] ? DeferredProduct : BatchedProduct;
+            return operand == 0 ? product(gradient, Transpose(right))
+                                : product(Transpose(left), gradient);
           },
           b.requires_grad() ? &a : nullptr, a.requires_grad() ? &b : nullptr);
 }
@@ -78,6 +83,6 @@ Variable MatMul(const Variable& a, const Variable& b) {
                  shape);
 }
 
-void LimitMatMulThreads(int threads) { LimitGemmThreads(threads); }
+void LimitMatMulThreads(int threads) { kernels::LimitThreads(threads); }
 
 }  // namespace tandem::autograd

@@ -1,5 +1,5 @@
 // The framework in which Tandem's differentiable operations are written. (Code
-// outside Tandem uses autograd/function.h instead.)
+// outside Tandem uses autograd/fused.h or autograd/function.h instead.)
 //
 // An operation is a free function that gives Operation::Run a forward
 // computation on tensors, a derivative on Variables, and the values to save:
@@ -23,13 +23,13 @@
 //
 // A derivative is itself made of operations on Variables. It therefore records
 // history when a pass creates a graph, which gives every operation derivatives
-// of any order.
+// of any order. If that would take several passes over memory, the derivative
+// uses FusedMap of elementwise.h, or the operation is a FusedOp.
 //
 // To add an operation:
-// - Declare it in autograd/ops.h.
-// - Define it in the file of this folder for its kind: arithmetic.cc,
-//   numbers.cc, activations.cc, reductions.cc, shapes.cc or lookups.cc.
-//   elementwise.h has Map.
+// - Declare it in autograd/nn.h. A new name in ops.h could make a call in a
+//   user's program ambiguous, through argument-dependent lookup.
+// - Define it in a file of the folder nn. elementwise.h has Map.
 // - Add a case to EveryOperation in ops_test.cc, which checks its first and
 //   second derivatives numerically. Add one to special_values_test.cc too,
 //   which checks zeros, subnormals, huge values, infinities and NaN.
@@ -74,6 +74,14 @@ std::optional<Dims> BroadcastShapes(absl::Span<const int64_t> a,
 // Returns a copy of the shape of `x`, which a derivative can capture.
 inline Dims ShapeOf(const Variable& x) {
   return {x.shape().begin(), x.shape().end()};
+}
+
+// Returns the address of each of `operands`, for an Operation.
+inline absl::InlinedVector<const Variable*, 4> AddressesOf(
+    absl::Span<const Variable> operands) {
+  absl::InlinedVector<const Variable*, 4> addresses;
+  for (const Variable& operand : operands) addresses.push_back(&operand);
+  return addresses;
 }
 
 // Returns the stream for an operation whose first operand is `tensor`: that of
@@ -208,6 +216,19 @@ class Operation {
   Variable View(Forward forward, Derivative derivative) {
     is_view_ = true;
     return Run(std::move(forward), std::move(derivative));
+  }
+
+  // Does what Run does, for an operation with a node of its own kind.
+  // `make_node(engine::Edges, const Stream&)` returns that node, and is called
+  // only if history is recorded.
+  template <typename Forward, typename MakeNode>
+  Variable RunWithNode(Forward forward, MakeNode make_node) const {
+    if (!ok()) return Fail();
+    absl::StatusOr<Tensor> result = forward(op_context_);
+    if (!result.ok()) return Fail(result.status());
+    engine::Edge edge;
+    if (is_tracked_) edge.node = make_node(OperandEdges(), op_context_.stream);
+    return MakeResult(*std::move(result), std::move(edge));
   }
 
   // Does what Run does, but takes the history from the Variable that

@@ -1,5 +1,4 @@
-// The reductions of autograd/ops.h (Sum, Mean, Softmax and LogSoftmax), and
-// SumTo of elementwise.h.
+// Sum and Mean of autograd/ops.h, and SumTo of elementwise.h.
 
 #include <algorithm>
 #include <bit>
@@ -132,61 +131,6 @@ std::vector<int> AllDims(const Variable& x) {
   return dims;
 }
 
-// Writes to `out` the softmax of `length` elements, or its logarithm if
-// `takes_log` is set.
-template <typename T>
-void SoftmaxOfRow(const T* x, T* out, int64_t length, bool takes_log) {
-  // Shifting by the largest keeps the exponentials finite.
-  const T largest = *std::max_element(x, x + length);
-  double total = 0;
-  for (int64_t i = 0; i < length; ++i) {
-    total += out[i] = std::exp(x[i] - largest);
-  }
-  const auto normaliser = static_cast<T>(takes_log ? std::log(total) : total);
-  for (int64_t i = 0; i < length; ++i) {
-    out[i] = takes_log ? x[i] - largest - normaliser : out[i] / normaliser;
-  }
-}
-
-// Returns SoftmaxOfRow of every row, along the last dimension.
-absl::StatusOr<Tensor> SoftmaxOfRows(const OpContext& op_context,
-                                     const Tensor& tensor, bool takes_log) {
-  const auto kernel = [takes_log](const Tensor& out, const Tensor& x) {
-    const int64_t length = x.shape().back();
-    VisitFloatType(x, [&]<typename T>(std::type_identity<T>) {
-      for (int64_t first = 0; first < x.numel(); first += length) {
-        SoftmaxOfRow(x.data<T>() + first, out.data<T>() + first, length,
-                     takes_log);
-      }
-    });
-  };
-  TANDEM_ASSIGN_OR_RETURN(const Tensor dense, op_context.Contiguous(tensor));
-  TANDEM_ASSIGN_OR_RETURN(Tensor result, op_context.NewLike(tensor));
-  TANDEM_RETURN_IF_ERROR(RunOnHost(op_context.stream, kernel, result, dense));
-  return result;
-}
-
-// Implements Softmax and, if `takes_log` is set, LogSoftmax. Any dimension but
-// the last is first transposed to the end.
-Variable SoftmaxOver(const Variable& x, int given_dim, bool takes_log) {
-  const Operation operation(takes_log ? "LogSoftmax" : "Softmax", {&x});
-  const absl::StatusOr<int> dim = ResolveDim(x.value(), given_dim);
-  if (!operation.ok() || !dim.ok()) return operation.Fail(dim.status());
-  if (*dim != x.value().ndim() - 1) {
-    return Transpose(SoftmaxOver(Transpose(x, *dim, -1), -1, takes_log), *dim,
-                     -1);
-  }
-  return operation.Run(
-      [&](const OpContext& op_context) {
-        return SoftmaxOfRows(op_context, x.value(), takes_log);
-      },
-      [takes_log](int /*operand*/, const Variable& g, const Variable& y) {
-        return takes_log ? g - Exp(y) * Sum(g, {-1}, /*keep_dims=*/true)
-                         : y * (g - Sum(g * y, {-1}, /*keep_dims=*/true));
-      },
-      Operation::Result());
-}
-
 }  // namespace
 
 Variable SumTo(const char* name, const Variable& x, const Dims& shape,
@@ -220,14 +164,6 @@ Variable Sum(const Variable& x, absl::Span<const int> dims, bool keep_dims) {
 
 Variable Mean(const Variable& x, absl::Span<const int> dims, bool keep_dims) {
   return Reduce("Mean", x, dims, keep_dims, /*takes_mean=*/true);
-}
-
-Variable Softmax(const Variable& x, int dim) {
-  return SoftmaxOver(x, dim, /*takes_log=*/false);
-}
-
-Variable LogSoftmax(const Variable& x, int dim) {
-  return SoftmaxOver(x, dim, /*takes_log=*/true);
 }
 
 }  // namespace tandem::autograd

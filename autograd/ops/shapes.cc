@@ -2,9 +2,9 @@
 // arithmetic: the views, Concatenate and CopyTo.
 
 #include <algorithm>
+#include <functional>
 #include <vector>
 
-#include "tandem/autograd/graph/padding.h"
 #include "tandem/autograd/graph/variable_access.h"
 #include "tandem/autograd/ops.h"
 #include "tandem/autograd/ops/elementwise.h"
@@ -50,12 +50,51 @@ absl::Status CopyInto(const OpContext& op_context, const Tensor& whole, int dim,
                                    op_context.stream);
 }
 
+// Says where a part lies in a whole that is zero elsewhere, as the gradient of
+// a slice does in that of its operand.
+struct Padding {
+  Dims ShapeOfWhole(const Tensor& part) const {
+    Dims shape(part.shape().begin(), part.shape().end());
+    shape[dim] = extent;
+    return shape;
+  }
+
+  // Is the DeferredGradient::Writer of the whole.
+  absl::Status WriteRows(Tensor part, const Tensor& rows, int64_t first_row,
+                         bool accumulate) const {
+    if (!accumulate) {
+      TANDEM_RETURN_IF_ERROR(kernels::CombineUnchecked(rows, {}, 0, Stream()));
+    }
+    // Cut both tensors down to the rows that they have in common.
+    const int64_t part_first_row = dim == 0 ? begin : 0;
+    const int64_t from = std::max(first_row, part_first_row);
+    const int64_t to =
+        std::min(first_row + rows.shape()[0], part_first_row + part.shape()[0]);
+    if (from >= to) return absl::OkStatus();
+    part = *part.Slice(0, from - part_first_row, to - part_first_row);
+    Tensor place = *rows.Slice(0, from - first_row, to - first_row);
+    if (dim != 0) place = *place.Slice(dim, begin, begin + part.shape()[dim]);
+    return internal::WriteScaled(place, 1, part, accumulate);
+  }
+
+  // Along `dim`, the part starts at `begin` and the whole has `extent`.
+  int dim;
+  int64_t begin;
+  int64_t extent;
+};
+
 // Returns `x` padded with zeros. Pad and Slice are each other's derivatives.
-Variable Pad(const Variable& x, const internal::Padding& padding) {
+Variable Pad(const Variable& x, const Padding& padding) {
   return Operation("Pad", {&x})
       .Run(
-          [&](const OpContext& op_context) {
-            return padding.Pad(op_context, x.value());
+          [&](const OpContext& op_context) -> absl::StatusOr<Tensor> {
+            const Tensor& part = x.value();
+            TANDEM_ASSIGN_OR_RETURN(
+                Tensor whole,
+                op_context.Full(padding.ShapeOfWhole(part), part.dtype(), 0));
+            TANDEM_RETURN_IF_ERROR(
+                CopyInto(op_context, whole, padding.dim, padding.begin, part));
+            return whole;
           },
           [dim = padding.dim, begin = padding.begin, shape = ShapeOf(x)](
               int /*operand*/, const Variable& gradient) {
@@ -63,15 +102,16 @@ Variable Pad(const Variable& x, const internal::Padding& padding) {
           });
 }
 
-// Returns the gradient of a slice's operand, given that of the slice. Where it
-// can, it leaves the zeros to be filled in later.
-Variable GradientOfSliced(const Variable& gradient,
-                          const internal::Padding& padding) {
-  if (internal::mode.records || !gradient.status().ok() ||
-      !gradient.value().storage().is_cpu()) {
-    return Pad(gradient, padding);
-  }
-  return VariableAccess::PaddedGradient(gradient.value(), padding);
+// Returns the gradient of a slice's operand, given that of the slice. It is
+// deferred if it can be, so that n slices of one Variable cost their own size,
+// and not n times the whole.
+Variable GradientOfSliced(const Variable& gradient, const Padding& padding) {
+  if (!internal::CanDefer(gradient)) return Pad(gradient, padding);
+  const Tensor& part = gradient.value();
+  return VariableAccess::Defer(
+      {padding.ShapeOfWhole(part),
+       {&part},
+       std::bind_front(&Padding::WriteRows, padding, part)});
 }
 
 // Returns the index along `dim` at which each part starts when they are
@@ -150,7 +190,7 @@ Variable Slice(const Variable& x, int dim, int64_t begin, int64_t end) {
       [&](const OpContext& /*op_context*/) {
         return StripErrorPrefix(x.value().Slice(*along, begin, end));
       },
-      [padding = internal::Padding{*along, begin, x.shape()[*along]}](
+      [padding = Padding{*along, begin, x.shape()[*along]}](
           int /*operand*/, const Variable& gradient) {
         return GradientOfSliced(gradient, padding);
       });

@@ -78,6 +78,22 @@ tandem_library(
     ],
 )
 
+# Reads at an offset, and writes that survive a crash.
+tandem_library(
+    name = "files",
+    srcs = ["files.cc"],
+    hdrs = ["files.h"],
+    implementation_deps = [
+        ":os",
+        "//core",
+    ],
+    visibility = ["//:internal"],
+    deps = [
+        "@com_google_absl//absl/functional:function_ref",
+        "@com_google_absl//absl/status",
+    ],
+)
+
 # The pauses between attempts at something that may soon succeed.
 tandem_library(
     name = "back_off",

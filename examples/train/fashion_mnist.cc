@@ -1,6 +1,8 @@
 #include "fashion_mnist.h"
 
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <unistd.h>
 #include <zlib.h>
 
 #include <algorithm>
@@ -25,6 +27,10 @@ absl::StatusOr<std::vector<uint8_t>> ReadUpTo(gzFile file, size_t limit) {
   constexpr size_t kPiece = size_t{1} << 20;
   std::vector<uint8_t> bytes;
   bytes.reserve(std::min(limit, 64 * kPiece));
+  // Batches read the images in random order, which huge pages make faster.
+  const size_t past_page =
+      reinterpret_cast<uintptr_t>(bytes.data()) % getpagesize();
+  madvise(bytes.data() - past_page, bytes.capacity(), MADV_HUGEPAGE);
   while (bytes.size() < limit && gzeof(file) == 0) {
     const size_t filled = bytes.size();
     bytes.resize(std::min(filled + kPiece, limit));
@@ -145,6 +151,12 @@ absl::StatusOr<Batch> Examples::Gather(
   TANDEM_ASSIGN_OR_RETURN(batch.labels,
                           Tensor::Empty({count}, DType::kInt64, allocator));
   for (int64_t row = 0; row < count; ++row) {
+    // The images lie at random places, so fetch one while others are converted.
+    const int64_t ahead = indices[std::min(row + 3, count - 1)];
+    for (int64_t i = 0; i < kPixels; i += 64) {
+      __builtin_prefetch(&pixels[ahead * kPixels + i]);
+    }
+    __builtin_prefetch(&labels[ahead]);
     // A local copy cannot overlap the floats, which lets the loop vectorise.
     std::array<uint8_t, kPixels> image;
     std::memcpy(image.data(), pixels.data() + indices[row] * kPixels, kPixels);

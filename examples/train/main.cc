@@ -163,7 +163,9 @@ absl::Status Train(const ProcessGroup& group) {
   Report report;
   const int epochs = absl::GetFlag(FLAGS_epochs);
   for (int epoch = 1; epoch <= epochs; ++epoch) {
-    const size_t calls_before = allocator.stats().backing_calls;
+    // The first epoch's count includes the memory of the model.
+    const size_t calls_before =
+        epoch == 1 ? 0 : allocator.stats().backing_calls;
     const tandem::Stopwatch stopwatch;
     TANDEM_ASSIGN_OR_RETURN(
         const double loss,

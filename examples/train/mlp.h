@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/types/span.h"
-#include "tandem/autograd/autograd.h"
+#include "tandem/autograd/nn.h"
 #include "tandem/core/status.h"
 
 namespace example {
@@ -53,9 +53,11 @@ struct Mlp {
     return (*this)(Variable::Constant(inputs));
   }
   Variable operator()(Variable x) const {
+    namespace nn = tandem::autograd::nn;
     for (size_t i = 0; i < parameters.size(); i += 2) {
       if (i > 0) x = Relu(x);
-      x = MatMul(x, parameters[i]) + parameters[i + 1];
+      x = nn::Linear(x, parameters[i], parameters[i + 1],
+                     nn::WeightLayout::kInByOut);
     }
     return x;
   }

@@ -2,6 +2,7 @@
 
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -32,15 +33,22 @@ absl::Status Report::Inspect(
     const tandem::c10d::ProcessGroup& group,
     absl::Span<const tandem::autograd::Variable> parameters) {
   // Each rank compares its parameters with rank 0's, and an allreduce then
-  // combines the answers.
+  // combines the answers. It goes in pieces, so as not to add to the peak
+  // memory.
+  constexpr int64_t kPiece = 1 << 18;
   replicas_identical = true;
   for (const auto& parameter : parameters) {
-    TANDEM_ASSIGN_OR_RETURN(const Tensor from_rank_zero,
-                            parameter.value().Clone());
-    TANDEM_RETURN_IF_ERROR(group.Broadcast(from_rank_zero, 0).Wait());
-    replicas_identical &=
-        std::memcmp(from_rank_zero.data(), parameter.value().data(),
-                    from_rank_zero.nbytes()) == 0;
+    TANDEM_ASSIGN_OR_RETURN(
+        const Tensor flat,
+        parameter.value().Reshape({parameter.value().numel()}));
+    for (int64_t first = 0; first < flat.numel(); first += kPiece) {
+      const Tensor own =
+          *flat.Slice(0, first, std::min(first + kPiece, flat.numel()));
+      TANDEM_ASSIGN_OR_RETURN(const Tensor from_rank_zero, own.Clone());
+      TANDEM_RETURN_IF_ERROR(group.Broadcast(from_rank_zero, 0).Wait());
+      replicas_identical &=
+          std::memcmp(from_rank_zero.data(), own.data(), own.nbytes()) == 0;
+    }
   }
   TANDEM_RETURN_IF_ERROR(
       group

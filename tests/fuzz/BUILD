@@ -1,6 +1,7 @@
 load("//tools/build:defs.bzl", "tandem_fuzzer")
 
-# There is one fuzzer for each kind of message that Tandem reads from a socket. tools/fuzz runs them.
+# There is one fuzzer for each kind of message that Tandem reads from a socket, and one for
+# safetensors files. tools/fuzz runs them.
 
 tandem_fuzzer(
     name = "store_request",
@@ -50,5 +51,13 @@ tandem_fuzzer(
     deps = [
         "//c10d/rpc:wire",
         "//c10d/rpc:wire_private",
+    ],
+)
+
+tandem_fuzzer(
+    name = "safetensors_file",
+    deps = [
+        "//core:safetensors",
+        "//core/os",
     ],
 )

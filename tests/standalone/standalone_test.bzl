@@ -4,7 +4,7 @@ load("@rules_cc//cc:defs.bzl", "CcInfo")
 
 _ReachedInfo = provider("What a library depends on.", fields = {"places": "Packages and @repositories."})
 
-_WATCHED = {"cuda": "@cuda", "dlpack": "@dlpack", "gloo": "@gloo", "highway": "@hwy", "onednn": "@onednn", "ucx": "@ucx"}
+_WATCHED = {"cuda": "@cuda", "dlpack": "@dlpack", "gloo": "@gloo", "highway": "@hwy", "json": "@json", "onednn": "@onednn", "ucx": "@ucx"}
 _UNWATCHED = ["abseil", "absl", "asio"]
 
 def _places_of(label):
@@ -29,7 +29,7 @@ _reached = aspect(implementation = _reached_impl, attr_aspects = ["deps", "imple
 _CHECK_HEADER = """
 included=$1 && shift
 g++ -std=c++20 -xc++ -fsyntax-only -Wall -Wextra -Werror -MD -MF "$included" "$@" || exit
-! grep -E '/include/(asio|gloo/|hwy/|oneapi/|cuda|nccl|ucp/)' "$included"
+! grep -E '/include/(asio|gloo/|hwy/|nlohmann/|oneapi/|cuda|nccl|ucp/)' "$included"
 """
 
 def _check_header(ctx, header, context):
@@ -52,10 +52,12 @@ def _check_header(ctx, header, context):
 def _standalone_test_impl(ctx):
     library = ctx.attr.library
     context = library[CcInfo].compilation_context
+
+    # A header named *-inl.h is for Highway kernels, and so includes Highway.
     checks = [
         _check_header(ctx, header, context)
         for header in context.direct_public_headers
-        if header.is_source
+        if header.is_source and not header.basename.endswith("-inl.h")
     ]
     strays = [place for place in library[_ReachedInfo].places.to_list() if place not in ctx.attr.may_reach]
     script = ctx.actions.declare_file(ctx.label.name + ".sh")

@@ -17,6 +17,7 @@ PUBLIC_LIBRARIES = {
     "//autograd": _VARIABLE + ["@onednn"],
     "//autograd:variable": _VARIABLE,
     "//autograd/ddp": _VARIABLE + _GROUP + ["autograd/ddp"],
+    "//autograd/ddp:checkpoint_folder": _VARIABLE + _GROUP + ["autograd/ddp", "@json"],
     "//autograd/ddp:reducer": _GROUP + ["autograd", "autograd/ddp", "core/kernels", "@hwy"],
     "//autograd/distributed": _VARIABLE + _NET + ["autograd/distributed", "c10d/rpc"],
     "//autograd/engine": _CORE + ["autograd/engine"],
@@ -35,6 +36,9 @@ PUBLIC_LIBRARIES = {
     "//core": _CORE,
     "//core:dlpack": _CORE + ["@dlpack"],
     "//core:program": _CORE,
+    "//core:safetensors": _CORE + ["core/kernels", "@hwy", "@json"],
     "//core/cuda": _CORE + ["core/cuda", "@cuda"],
     "//core/kernels": _CORE + ["core/kernels", "@hwy"],
+    "//core/kernels:parallel": _CORE + ["core/kernels"],
+    "//core/kernels:vectors": ["core/kernels", "@hwy"],
 }

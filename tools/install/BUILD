@@ -53,7 +53,10 @@ cc_library(
         ":c10d_part",
         "//autograd",
         "//autograd/ddp",
+        "//autograd/ddp:checkpoint_folder",
         "//autograd/distributed",
         "//autograd/engine",
+        "//core:safetensors",
+        "//core/kernels:vectors",
     ],
 )

@@ -30,11 +30,13 @@ using c10d::ProcessGroup;
 
 BucketReducer::BucketReducer(ProcessGroup group, MetadataCollectives metadata,
                              std::vector<GradientSpec> specs,
-                             size_t bucket_bytes, CommunicationHook hook)
+                             size_t bucket_bytes, Allocator bucket_allocator,
+                             CommunicationHook hook)
     : group_(std::move(group)),
       metadata_(std::move(metadata)),
       specs_(std::move(specs)),
       bucket_bytes_(bucket_bytes),
+      bucket_allocator_(std::move(bucket_allocator)),
       hook_(hook ? std::make_shared<CommunicationHook>(std::move(hook))
                  : nullptr),
       order_hash_(std::make_shared<CollectiveOrderHash>(group_)),
@@ -92,6 +94,22 @@ absl::Status BucketReducer::Add(size_t index, const Tensor& gradient) {
   const absl::StatusOr<Tensor> source = CopyIfOverlapping(gradient, target);
   return AbortOnError(source.ok() ? Accumulate(index, *source)
                                   : source.status());
+}
+
+absl::StatusOr<bool> BucketReducer::TryAddInPlace(
+    size_t index, absl::FunctionRef<absl::Status(const Tensor&, bool)> write) {
+  absl::Status written;
+  {
+    const MutexLock lock(mutex_);
+    TANDEM_RETURN_IF_ERROR(failure_);
+    if (layout_.bucket_of[index] < step_.reductions.size()) return false;
+    GradientState& state = gradients_[index];
+    state.usage = kUsed;
+    written = write(layout_.views[index], std::exchange(state.has_value, true));
+    layout_.views[index].MarkChanged();
+  }
+  TANDEM_RETURN_IF_ERROR(AbortOnError(written));
+  return true;
 }
 
 absl::Status BucketReducer::MarkReady(size_t index, const Stream& stream) {
@@ -272,7 +290,7 @@ absl::Status BucketReducer::LayOutBuckets(std::vector<int64_t> order) {
   }
   TANDEM_ASSIGN_OR_RETURN(BucketLayout layout,
                           BucketLayout::Create(
-                              specs_, order, bucket_bytes_, group_.allocator(),
+                              specs_, order, bucket_bytes_, bucket_allocator_,
                               [this](size_t index, const Tensor& new_view) {
                                 return MoveGradient(index, new_view);
                               }));

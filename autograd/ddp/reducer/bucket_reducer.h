@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tandem/autograd/ddp/reducer.h"
@@ -48,9 +49,14 @@ namespace tandem::autograd::ddp {
 // overlaps Finish or Join, which wait for their collectives without the lock.
 class BucketReducer final : public Reducer {
  public:
+  // Implements Reducer::Create.
+  static absl::StatusOr<std::unique_ptr<BucketReducer>> Create(
+      const c10d::ProcessGroup& group, absl::Span<const Tensor> parameters,
+      const ReducerOptions& options);
+
   BucketReducer(c10d::ProcessGroup group, MetadataCollectives metadata,
                 std::vector<GradientSpec> specs, size_t bucket_bytes,
-                CommunicationHook hook);
+                Allocator bucket_allocator, CommunicationHook hook);
 
   // Allocates the buffers, and buckets that go from the last gradient to the
   // first. Call it once, before anything else.
@@ -60,11 +66,20 @@ class BucketReducer final : public Reducer {
   std::optional<Tensor> gradient(size_t index) const override;
   void Clear(size_t index) override;
   absl::Status Add(size_t index, const Tensor& gradient) override;
+  using Reducer::MarkReady;
   absl::Status MarkReady(size_t index, const Stream& stream) override;
   absl::Status Finish() override;
   absl::StatusOr<std::optional<int>> Join() override;
   void Abort(const absl::Status& cause) override;
   std::vector<std::vector<size_t>> buckets() const override;
+
+  // Does what Add does for a gradient on the CPU that is still to be computed,
+  // and so saves its memory and its copy. `write(view, accumulate)` sets the
+  // view to the gradient, or with `accumulate`, adds that to it.
+  //
+  // Returns false, and calls nothing, if the bucket has started.
+  absl::StatusOr<bool> TryAddInPlace(
+      size_t index, absl::FunctionRef<absl::Status(const Tensor&, bool)> write);
 
  private:
   // What this rank did with a gradient in the current step: nothing, gave it a
@@ -179,6 +194,7 @@ class BucketReducer final : public Reducer {
   const MetadataCollectives metadata_;
   const std::vector<GradientSpec> specs_;
   const size_t bucket_bytes_;
+  const Allocator bucket_allocator_;
 
   // `hook_` and `order_hash_` are shared with the callbacks that start hooks,
   // which may outlive the reducer. `hook_` is null if there is no hook.

@@ -11,8 +11,17 @@
 #include "absl/types/span.h"
 #include "tandem/autograd/ops/op_context.h"
 #include "tandem/c10d/process_group.h"
+#include "tandem/core/status.h"
 
 namespace tandem::autograd::ddp {
+
+// Returns `status`. If it is an error, first aborts `group` with it. An error
+// that may be this rank's alone must do that, or the peers would wait.
+inline absl::Status AbortGroupOnError(const c10d::ProcessGroup& group,
+                                      const absl::Status& status) {
+  if (!status.ok()) group.Abort(MessageOf(status));
+  return status;
+}
 
 // The small collectives by which the ranks' reducers agree on counts, flags and
 // orders. The numbers are in host memory; if the group works on a device, they

@@ -17,7 +17,7 @@ using c10d::ProcessGroup;
 
 // Creates the reducer, with rank 0's bucket size, and allocates its buckets. An
 // error here may be this rank's alone.
-absl::StatusOr<std::unique_ptr<Reducer>> CreateBucketReducer(
+absl::StatusOr<std::unique_ptr<BucketReducer>> CreateBucketReducer(
     const ProcessGroup& group, const MetadataCollectives& metadata,
     absl::Span<const Tensor> parameters, const ReducerOptions& options) {
   std::vector<GradientSpec> specs;
@@ -30,7 +30,8 @@ absl::StatusOr<std::unique_ptr<Reducer>> CreateBucketReducer(
                           metadata.BroadcastFromRankZero(
                               {static_cast<int64_t>(options.bucket_bytes)}));
   auto reducer = std::make_unique<BucketReducer>(
-      group, metadata, std::move(specs), bytes[0], options.hook);
+      group, metadata, std::move(specs), bytes[0],
+      options.allocator.value_or(group.allocator()), options.hook);
   TANDEM_RETURN_IF_ERROR(reducer->Prepare());
   return reducer;
 }
@@ -46,15 +47,17 @@ Tensor Reducer::view(size_t index, const Stream& stream) const {
 absl::StatusOr<std::unique_ptr<Reducer>> Reducer::Create(
     const ProcessGroup& group, absl::Span<const Tensor> parameters,
     const ReducerOptions& options) {
-  // An error on this rank alone must fail the group, or the peers would wait.
-  // The two checks of the parameters fail on every rank, so they need not.
-  const auto abort_group = [&](const absl::Status& error) {
-    group.Abort(MessageOf(error));
-    return error;
-  };
+  return BucketReducer::Create(group, parameters, options);
+}
+
+absl::StatusOr<std::unique_ptr<BucketReducer>> BucketReducer::Create(
+    const ProcessGroup& group, absl::Span<const Tensor> parameters,
+    const ReducerOptions& options) {
   const absl::StatusOr<MetadataCollectives> metadata =
       MetadataCollectives::Create(group);
-  if (!metadata.ok()) return abort_group(metadata.status());
+  TANDEM_RETURN_IF_ERROR(AbortGroupOnError(group, metadata.status()));
+  // The two checks of the parameters fail on every rank, so they need not
+  // abort.
   TANDEM_RETURN_IF_ERROR(
       metadata->CheckParametersMatch(parameters, options.names));
   for (size_t index = 0; index < parameters.size(); ++index) {
@@ -63,7 +66,7 @@ absl::StatusOr<std::unique_ptr<Reducer>> Reducer::Create(
                            index, parameters[index].Describe());
   }
   auto reducer = CreateBucketReducer(group, *metadata, parameters, options);
-  if (!reducer.ok()) return abort_group(reducer.status());
+  TANDEM_RETURN_IF_ERROR(AbortGroupOnError(group, reducer.status()));
   return reducer;
 }
 

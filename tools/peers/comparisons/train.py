@@ -83,7 +83,9 @@ def compare(context: RunContext) -> list[GoalResult]:
         print(f"measuring training, round {round_index + 1} of {context.rounds}", file=sys.stderr)
         for candidate in alternate_order([ours, *theirs, no_averaging], round_index):
             candidate.run_once(context.scratch / "report.json")
-        limits += map(float, programs.run([matrix_products], {"OMP_NUM_THREADS": "1"}).split())
+        limits += map(
+            float, programs.run([matrix_products, "mlp"], {"OMP_NUM_THREADS": "1"}).split()
+        )
 
     theirs.sort(key=Candidate.median)
     rows = [["", "setting", "median", "fastest", "speed", "test accuracy", "MiB a rank"]]

@@ -1,13 +1,22 @@
-// Measures the lower bound on an epoch of //examples/train: its matrix products
-// and nothing else, computed by the library that it uses (oneDNN). Two threads
-// stand in for the two ranks. It prints the seconds that each epoch took.
+// Measures the lower bound on training: a model's matrix products and nothing
+// else, computed by the library that Tandem uses (oneDNN). Two threads stand in
+// for the two ranks.
+//
+//   matrix_products mlp    prints the seconds of each epoch of //examples/train
+//   matrix_products gpt2   prints those of each step of distilgpt2, with 4
+//   sequences
+//                          of 128 tokens. It leaves out the products of
+//                          attention.
 
 #include <oneapi/dnnl/dnnl.h>
 
+#include <barrier>
 #include <chrono>
 #include <iostream>
 #include <memory_resource>
+#include <string_view>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "tandem/allocator/caching_allocator.h"
@@ -15,48 +24,72 @@
 
 namespace {
 
-// As in the example: the two ranks share Fashion-MNIST's 60,000 training
-// images, in batches of 64.
-constexpr int kBatch = 64;
-constexpr int kSteps = 60000 / (2 * kBatch);
-constexpr int kEpochs = 3;
-
 using Matrix = std::pmr::vector<float>;
 
 // The matrices of one linear layer, y = x * w, and the gradients dx and dw.
 // Their values do not matter, so y also stands in for its own gradient.
 struct Layer {
-  Layer(int in, int out) : inputs(in), outputs(out) {}
+  void Forward() {
+    dnnl_sgemm('N', 'N', rows, out, in, 1, x.data(), in, w.data(), out, 0,
+               y.data(), out);
+  }
+  void Backward() {
+    dnnl_sgemm('T', 'N', in, out, rows, 1, x.data(), in, y.data(), out, 0,
+               dw.data(), out);
+    if (!needs_dx) return;
+    dnnl_sgemm('N', 'T', rows, in, out, 1, y.data(), out, w.data(), out, 0,
+               dx.data(), in);
+  }
 
-  int inputs;
-  int outputs;
-  Matrix x = Matrix(kBatch * inputs, 0.5F);
-  Matrix w = Matrix(inputs * outputs, 0.25F);
-  Matrix y = Matrix(kBatch * outputs, 0.F);
+  int rows;
+  int in;
+  int out;
+  bool needs_dx = true;
+  Matrix x = Matrix(rows * in, 0.5F);
+  Matrix w = Matrix(in * out, 0.25F);
+  Matrix y = Matrix(rows * out, 0.F);
   Matrix dx = x;
   Matrix dw = w;
 };
 
-// Computes the forward and backward products of every step of each epoch, and
-// prints each epoch's seconds if `prints` is set.
-void RunEpochs(bool prints) {
-  std::vector<Layer> layers = {{784, 256}, {256, 128}, {128, 10}};
-  for (int epoch = 0; epoch < kEpochs; ++epoch) {
-    const auto start = std::chrono::steady_clock::now();
-    for (int step = 0; step < kSteps; ++step) {
-      for (auto& [k, n, x, w, y, dx, dw] : layers) {
-        dnnl_sgemm('N', 'N', kBatch, n, k, 1, x.data(), k, w.data(), n, 0,
-                   y.data(), n);
-      }
-      for (size_t i = layers.size(); i-- > 0;) {
-        auto& [k, n, x, w, y, dx, dw] = layers[i];
-        dnnl_sgemm('T', 'N', k, n, kBatch, 1, x.data(), k, y.data(), n, 0,
-                   dw.data(), n);
-        if (i == 0) continue;  // The images need no gradient.
-        dnnl_sgemm('N', 'T', kBatch, k, n, 1, y.data(), n, w.data(), n, 0,
-                   dx.data(), k);
-      }
+struct Workload {
+  std::vector<Layer> layers;
+  int samples;  // How many times to print.
+  int steps_per_sample;
+};
+
+// The two ranks share Fashion-MNIST's 60,000 training images, in batches of 64.
+Workload Mlp() {
+  return {{{64, 784, 256, false}, {64, 256, 128}, {64, 128, 10}},
+          3,
+          60000 / (2 * 64)};
+}
+
+Workload DistilGpt2() {
+  Workload workload = {{}, 5, 1};
+  for (int layer = 0; layer < 6; ++layer) {
+    for (const auto& [in, out] :
+         {std::pair{768, 2304}, {768, 768}, {768, 3072}, {3072, 768}}) {
+      workload.layers.push_back({512, in, out});
     }
+  }
+  // The output projection's weight is stored transposed, which gives it the
+  // same three products as a layer with this shape.
+  workload.layers.push_back({512, 50257, 768});
+  return workload;
+}
+
+// Like ranks, the threads wait for each other at the end of a sample.
+void Run(Workload workload, std::barrier<>& both, bool prints) {
+  both.arrive_and_wait();
+  for (int sample = 0; sample < workload.samples; ++sample) {
+    const auto start = std::chrono::steady_clock::now();
+    for (int step = 0; step < workload.steps_per_sample; ++step) {
+      for (Layer& layer : workload.layers) layer.Forward();
+      for (size_t i = workload.layers.size(); i-- > 0;)
+        workload.layers[i].Backward();
+    }
+    both.arrive_and_wait();
     const std::chrono::duration<double> time =
         std::chrono::steady_clock::now() - start;
     if (prints) std::cout << time.count() << '\n';
@@ -65,14 +98,21 @@ void RunEpochs(bool prints) {
 
 }  // namespace
 
-int main() {
-  // Use the same memory as the example: aligned, and on huge pages.
+int main(int argc, char** argv) {
+  const std::string_view model = argc == 2 ? argv[1] : "";
+  if (model != "mlp" && model != "gpt2") {
+    std::cerr << "Usage: matrix_products mlp|gpt2\n";
+    return 1;
+  }
+  // Use the same memory as the examples: aligned, and on huge pages.
   using tandem::allocator::CachingAllocator;
   const auto memory =
       tandem::allocator::MemoryResource::Create(
           CachingAllocator::Create(tandem::Device::Cpu()).value())
           .value();
   std::pmr::set_default_resource(memory.get());
-  const std::jthread other(RunEpochs, false);
-  RunEpochs(true);
+  const auto make = model == "mlp" ? Mlp : DistilGpt2;
+  std::barrier both(2);
+  const std::jthread other(Run, make(), std::ref(both), false);
+  Run(make(), both, true);
 }
