@@ -48,6 +48,7 @@ tandem_library(
 tandem_test(
     name = "algorithms_test",
     srcs = ["algorithms_test.cc"],
+    tags = ["single-threaded"],
     deps = [
         ":algorithms",
         ":topology",

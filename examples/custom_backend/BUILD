@@ -16,6 +16,8 @@ tandem_library(
 tandem_test(
     name = "store_backend_test",
     srcs = ["store_backend_test.cc"],
+    # The sanitizers run this suite on Tandem's own backends.
+    tags = ["unsanitized"],
     deps = [
         ":store_backend",
         "//tests/conformance",

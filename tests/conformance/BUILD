@@ -59,6 +59,11 @@ tandem_library(
     testonly = True,
     srcs = ["reference.cc"],
     hdrs = ["reference.h"],
+    # It is not under test, and with sanitizers it would take a third of the suite's time.
+    copts = [
+        "-O2",
+        "-fno-sanitize=all",
+    ],
     visibility = ["//:internal"],
     deps = [
         "//c10d:process_group",

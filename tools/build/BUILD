@@ -29,6 +29,13 @@ config_setting(
     visibility = ["//:internal"],
 )
 
+config_setting(
+    name = "precompiled_headers_with_clang",
+    define_values = {"tandem_precompiled_headers": "1"},
+    flag_values = {"@bazel_tools//tools/cpp:compiler": "clang"},
+    visibility = ["//:internal"],
+)
+
 # The headers that most sources include and that take longest to parse.
 _COMMON_INCLUDES = [
     "absl/container/flat_hash_map.h",

@@ -12,6 +12,9 @@ load("@rules_cc//cc:action_names.bzl", "CPP_COMPILE_ACTION_NAME")
 load("@rules_cc//cc:defs.bzl", "CcInfo", "cc_common")
 load("@rules_cc//cc:find_cc_toolchain.bzl", "find_cc_toolchain", "use_cc_toolchain")
 
+# With these, Clang also saves the templates that the headers use, and no time stamps.
+_FOR_CLANG = ["-fpch-instantiate-templates", "-Xclang", "-fno-pch-timestamp"]
+
 def _precompiled_header_impl(ctx):
     header = ctx.actions.declare_file(ctx.label.name + ".h")
     ctx.actions.write(header, "".join(["#include <{}>\n".format(each) for each in ctx.attr.includes]))
@@ -20,6 +23,9 @@ def _precompiled_header_impl(ctx):
     # command line is the toolchain's own for a C++ source.
     precompiled = ctx.actions.declare_file(header.basename + ".gch")
     toolchain = find_cc_toolchain(ctx)
+
+    # Clang gets the header as its standard input, or it would save a path in this action's sandbox.
+    is_clang = toolchain.compiler == "clang"
     action = {
         "action_name": CPP_COMPILE_ACTION_NAME,
         "feature_configuration": cc_common.configure_features(
@@ -37,15 +43,16 @@ def _precompiled_header_impl(ctx):
         feature_configuration = action["feature_configuration"],
         output_file = precompiled.path,
         preprocessor_defines = libraries.defines,
-        source_file = header.path,
+        source_file = "-" if is_clang else header.path,
         system_include_directories = depset(
             transitive = [libraries.includes, libraries.quote_includes, libraries.system_includes],
         ),
         user_compile_flags = ctx.fragments.cpp.copts + ctx.fragments.cpp.cxxopts + ctx.attr.copts,
     )
-    ctx.actions.run(
-        executable = cc_common.get_tool_for_action(**action),
-        arguments = ["-xc++-header"] + cc_common.get_memory_inefficient_command_line(variables = variables, **action),
+    compiler = [cc_common.get_tool_for_action(**action), "-xc++-header"] + (_FOR_CLANG if is_clang else [])
+    ctx.actions.run_shell(
+        command = '"$@" <' + header.path,
+        arguments = compiler + cc_common.get_memory_inefficient_command_line(variables = variables, **action),
         inputs = depset([header], transitive = [libraries.headers, toolchain.all_files]),
         outputs = [precompiled],
         mnemonic = "PrecompileHeader",
@@ -70,14 +77,17 @@ precompiled_header = rule(
     toolchains = use_cc_toolchain(),
 )
 
-def _if_enabled(values):
-    return select({Label("//tools/build:precompiled_headers"): values, "//conditions:default": []})
-
 def precompiled(name):
     """Returns the `copts` and `deps` with which a target uses //tools/build:NAME."""
+    header = "tools/build/{}.h".format(name)
+    enabled = Label("//tools/build:precompiled_headers")
     return struct(
-        # g++ parses the plain header if the precompiled one does not suit it, as when the cache
-        # holds one from before a compiler upgrade. That is only slower, so it gets a warning.
-        copts = _if_enabled(["-include", "tools/build/{}.h".format(name), "-Winvalid-pch", "-Wno-error=invalid-pch"]),
-        deps = _if_enabled([Label("//tools/build:" + name)]),
+        copts = select({
+            # g++ parses the plain header if the precompiled one does not suit it, as when the cache
+            # holds one from before a compiler upgrade. That is only slower, so it gets a warning.
+            enabled: ["-include", header, "-Winvalid-pch", "-Wno-error=invalid-pch"],
+            Label("//tools/build:precompiled_headers_with_clang"): ["-include-pch", "$(BINDIR)/" + header + ".gch"],
+            "//conditions:default": [],
+        }),
+        deps = select({enabled: [Label("//tools/build:" + name)], "//conditions:default": []}),
     )

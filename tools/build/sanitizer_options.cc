@@ -16,9 +16,11 @@ extern "C" const char* __tsan_default_options() {
 
 // LeakSanitizer can crash on its own record of the thread-local blocks of a
 // library that was loaded at run time, such as UCX. It finds those blocks
-// without it.
+// without it. With allow_addr2line, reports name functions even where LLVM's
+// own symbolizer is not installed.
 extern "C" const char* __asan_default_options() {
-  return "allocator_may_return_null=1:intercept_tls_get_addr=0";
+  return "allocator_may_return_null=1:intercept_tls_get_addr=0:allow_addr2line="
+         "1";
 }
 
 extern "C" const char* __ubsan_default_options() {

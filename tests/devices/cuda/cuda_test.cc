@@ -377,7 +377,7 @@ TEST_F(DoubleTest, GpuWithNoVirtualMemoryCannotShare) {
 }
 
 TEST_F(DoubleTest, ForkedChildIsRefused) {
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#if defined(ABSL_HAVE_ADDRESS_SANITIZER) || defined(ABSL_HAVE_THREAD_SANITIZER)
   GTEST_SKIP() << "a sanitizer's own locks do not survive a fork";
 #endif
   const CachingAllocator allocator = NewAllocator();

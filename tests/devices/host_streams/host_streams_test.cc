@@ -41,7 +41,7 @@ namespace {
 using absl::StatusCode;
 using allocator::CachingAllocator;
 
-#ifdef __SANITIZE_ADDRESS__
+#ifdef ABSL_HAVE_ADDRESS_SANITIZER
 constexpr bool kHasAsan = true;
 #else
 constexpr bool kHasAsan = false;

@@ -276,7 +276,7 @@ TEST(LostRankTest, KilledAsItArrivesAtAHostedStore) {
 TEST(LostRankTest, KilledInEveryKindOfCreation) { SweepScenarios(SIGKILL, 37); }
 
 TEST(LostRankTest, StoppedInEveryKindOfCreation) {
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#if defined(ABSL_HAVE_ADDRESS_SANITIZER) || defined(ABSL_HAVE_THREAD_SANITIZER)
   GTEST_SKIP() << "so many slow processes could miss the short deadline";
 #endif
   SweepScenarios(SIGSTOP, 71);
