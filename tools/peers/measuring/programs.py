@@ -23,6 +23,14 @@ RUN_TIMEOUT_SECONDS = 600
 # off, so that the name server's delay does not count against libtorch.
 NO_NAME_SERVER = {"RES_OPTIONS": "attempts:0"}
 
+# With this environment, glibc keeps all freed memory and puts it on huge pages, as Tandem's
+# allocator does. PyTorch otherwise faults every large tensor in again at each step.
+KEPT_HEAP_ON_HUGE_PAGES = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 36),
+}
+
 # The flags with which Bazel prints only warnings and errors.
 QUIET_BUILD = ["--show_result=0", "--noshow_progress", "--ui_event_filters=-info"]
 
