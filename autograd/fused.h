@@ -1,5 +1,5 @@
 // Fused operations: one kernel for the result, and one for all the gradients.
-// Tandem's own LayerNorm, attention, activations and cross-entropy are written
+// Tandem's own LayerNorm, attention and activations are written
 // with this header, so yours cost no more. examples/fused_op is a complete one.
 //
 // The kernels work on float32 in host memory. For any other kind of operation,
@@ -26,7 +26,8 @@ namespace tandem::autograd {
 // The functions may run later and on other threads, so they must capture by
 // value. They may throw, and may use kernels::ParallelFor.
 struct FusedOp {
-  // What a kernel reads and writes. All are float32 and contiguous.
+  // What a kernel reads and writes. All are float32, and contiguous except as
+  // `accepts_row_strides` allows.
   struct Tensors {
     // These return the first element of one of the members below.
     const float* operand(size_t i) const { return operands[i].data<float>(); }
@@ -57,7 +58,9 @@ struct FusedOp {
   std::vector<Dims> saved_shapes;
 
   // Lets the kernels receive an operand that is not contiguous, in place of a
-  // copy, if each of its rows is and they do not overlap.
+  // copy, if it is a batch of row-major matrices that may have gaps between
+  // their rows. The strides of the dimensions before the last two may then be
+  // anything, even 0.
   bool accepts_row_strides = false;
 
   Kernel forward;

@@ -84,8 +84,8 @@ class Optimizer {
   virtual absl::Status Update(const Tensor& value, const Tensor& grad,
                               absl::Span<const Tensor> state) const = 0;
 
-  // Is what a step calls for parameter number `index`. Override it to treat the
-  // parameters differently.
+  // Updates parameter number `index`, by default with Update. Override it to
+  // treat the parameters differently.
   virtual absl::Status UpdateParameter(size_t /*index*/, const Tensor& value,
                                        const Tensor& grad,
                                        absl::Span<const Tensor> state) const {

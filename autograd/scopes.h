@@ -21,6 +21,11 @@ struct Mode {
 
   // The innermost call of a checkpointed function that is running, if any.
   CheckpointCall* checkpoint = nullptr;
+
+  // The call that gives out random keys. It is `checkpoint`, except that it
+  // stays set inside a Function, whose operations save nothing but may draw
+  // keys.
+  CheckpointCall* key_source = nullptr;
 };
 inline constinit thread_local Mode mode;
 

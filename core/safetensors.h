@@ -70,8 +70,9 @@ class SafetensorsFile {
 };
 
 // Creates or replaces the file `path`, and returns once it is on the disk.
-// After an error or a crash, `path` is as it was. The names and the metadata
-// must be UTF-8. Transformers wants the metadata {{"format", "pt"}}.
+// After an error or a crash, `path` is either as it was or complete. The names
+// and the metadata must be UTF-8. Transformers wants the metadata {{"format",
+// "pt"}}.
 absl::Status WriteSafetensors(
     const std::string& path, const std::map<std::string, Tensor>& tensors,
     const std::map<std::string, std::string>& metadata = {});

@@ -1,5 +1,5 @@
 // Data-parallel training in one object, whose optimizer is replicated or
-// sharded by one option. See docs/guides/data-parallel.md.
+// sharded by one option. See docs/guides/sharding.md.
 
 #ifndef TANDEM_AUTOGRAD_DDP_OPTIMIZER_H_
 #define TANDEM_AUTOGRAD_DDP_OPTIMIZER_H_
@@ -28,8 +28,8 @@ struct DataParallelOptimizerOptions {
   bool shard = false;
 
   // With `shard`, a gradient is reduced in pieces of whole rows, of at most
-  // about this many bytes. A rank uses four times that of the group's memory.
-  // All ranks use rank 0's value.
+  // about this many bytes. A rank takes four times the largest piece from the
+  // group's memory. All ranks use rank 0's value.
   size_t piece_bytes = size_t{4} << 20;
 
   ReducerOptions reducer;  // Without `shard`: as for DataParallel.

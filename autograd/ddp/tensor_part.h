@@ -12,7 +12,8 @@ namespace tandem::autograd::ddp {
 // What one rank holds of a named tensor of the job's state: either all of it,
 // as every other rank does, or a run of its elements that no other rank holds.
 struct TensorPart {
-  // Returns the part for a tensor of which every rank has the same copy.
+  // Returns the part for a tensor of which every rank has the same copy. Each
+  // rank saves a share of it, so copies that differ would be mixed.
   static TensorPart Replicated(std::string name, const Tensor& tensor) {
     return {.name = std::move(name),
             .shape = {tensor.shape().begin(), tensor.shape().end()},

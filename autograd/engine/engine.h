@@ -64,6 +64,10 @@ struct Options {
   // Data for the nodes, which the engine itself ignores. It must live until the
   // pass has ended.
   Attachment* attachment = nullptr;
+
+  // Promises that no path leads from one of `inputs` to another, so that the
+  // pass need not walk the graph beyond them.
+  bool stop_at_inputs = false;
 };
 
 // One backward pass. It runs each node that its roots reach, once all the nodes

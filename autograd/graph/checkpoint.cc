@@ -74,7 +74,9 @@ class SecondCall final : public CheckpointCall {
 class FirstCall final : public CheckpointCall {
  public:
   FirstCall(CheckpointedFunction function, absl::Span<const Variable> inputs)
-      : function_(std::move(function)), outer_(internal::mode.checkpoint) {
+      : function_(std::move(function)),
+        outer_(internal::mode.checkpoint),
+        outer_key_source_(internal::mode.key_source) {
     for (const Variable& input : inputs) {
       inputs_.push_back(SavedValue::Operand(input));
     }
@@ -85,6 +87,8 @@ class FirstCall final : public CheckpointCall {
   Variables Run(absl::Span<const Variable> inputs) {
     const internal::Override<CheckpointCall*> scope(internal::mode.checkpoint,
                                                     this);
+    const internal::Override<CheckpointCall*> keys(internal::mode.key_source,
+                                                   this);
     const internal::Override<bool> calling(is_running_, true);
     return function_(inputs);
   }
@@ -100,8 +104,9 @@ class FirstCall final : public CheckpointCall {
   }
 
   uint64_t RandomKey(absl::FunctionRef<uint64_t()> draw) override {
-    return keys_.emplace_back(outer_ != nullptr ? outer_->RandomKey(draw)
-                                                : draw());
+    return keys_.emplace_back(outer_key_source_ != nullptr
+                                  ? outer_key_source_->RandomKey(draw)
+                                  : draw());
   }
 
   uint32_t Save(const Tensor& value) override {
@@ -146,7 +151,7 @@ class FirstCall final : public CheckpointCall {
     for (const SavedValue& input : inputs_) {
       TANDEM_RETURN_IF_ERROR(inputs.emplace_back(input.Load(nullptr)).status());
     }
-    internal::mode.checkpoint = second_call.get();
+    internal::mode.checkpoint = internal::mode.key_source = second_call.get();
     for (const Variable& result : function_(inputs)) {
       TANDEM_RETURN_IF_ERROR(result.status());
     }
@@ -170,8 +175,9 @@ class FirstCall final : public CheckpointCall {
   std::vector<SavedValue> inputs_;
   Stream stream_;  // That of the StreamScope around the first call, if any.
 
-  // The enclosing checkpoint's call, or null. Valid only during Run.
+  // What internal::Mode had around this call, or null. Valid only during Run.
   CheckpointCall* const outer_;
+  CheckpointCall* const outer_key_source_;
 
   // The members from here to `watched_` change only during Run.
   bool is_running_ = false;

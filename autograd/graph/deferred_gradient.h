@@ -27,9 +27,10 @@ namespace tandem::autograd::internal {
 // Thread-compatible.
 class DeferredGradient {
  public:
-  // Sets `rows`, which is contiguous and not empty, to a term's indices from
-  // `first_row` on along dimension 0. With `accumulate`, adds to it instead. A
-  // gradient with no dimensions is always written whole.
+  // Sets `rows`, which is contiguous and not empty, to as many of a term's rows
+  // as it has, from `first_row` on. Rows are the indices of dimension 0. With
+  // `accumulate`, adds to it instead. A gradient with no dimensions is always
+  // written whole.
   using Writer = std::function<absl::Status(
       const Tensor& rows, int64_t first_row, bool accumulate)>;
 
@@ -48,7 +49,8 @@ class DeferredGradient {
   // evaluated gradient would.
   bool IsCheaperToAppend(const DeferredGradient& other) const;
 
-  // Is a Writer of the whole sum. `rows` may overlap the inputs.
+  // Does what a Writer does, for the sum of all the terms. `rows` may overlap
+  // the inputs.
   absl::Status WriteRows(const Tensor& rows, int64_t first_row,
                          bool accumulate) const;
 

@@ -41,6 +41,19 @@ TEST(DeferredGradientTest, AnOptimizerInAHookDoesNotChangeAnotherGradient) {
   EXPECT_THAT(Grad(factors[1]), ElementsAre(2));
 }
 
+TEST(DeferredGradientTest, AHookMayRefillAnInputWhileATiedWeightWaits) {
+  const Variable weight = ParameterOf({1, 2}, {1, 1});
+  const Tensor input = TensorOf({1, 1}, {5});
+  const Variable early = weight * 2;
+  const Variable product = MatMul(Variable::Constant(input), weight);
+  ASSERT_OK(early.OnGradient([&](const Variable& gradient) {
+    EXPECT_OK(input.CopyFrom(TensorOf({1, 1}, {0})));
+    return gradient;
+  }));
+  ASSERT_OK(Backward(Sum(early + product)));
+  EXPECT_THAT(Grad(weight), ElementsAre(7, 7));
+}
+
 TEST(DeferredGradientTest, MayBeComputedFromTheSumThatItIsAddedTo) {
   const Variable table = ParameterOf({2, 1}, {0, 0});
   ASSERT_OK(

@@ -246,7 +246,9 @@ absl::StatusOr<Variables> RunForward(Function& function,
     OpContext{context.stream}.WaitAndRecordUse(input.value());
   }
   const internal::Override<internal::Mode> scope(
-      internal::mode, {.records = false, .stream = &context.stream});
+      internal::mode, {.records = false,
+                       .stream = &context.stream,
+                       .key_source = internal::mode.key_source});
   TANDEM_ASSIGN_OR_RETURN(Variables results, CatchExceptions([&] {
                             return function.Forward(context, inputs);
                           }));

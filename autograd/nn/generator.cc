@@ -12,8 +12,8 @@ Generator::Generator(uint64_t seed, uint64_t stream)
 
 uint64_t Generator::NextKey() const {
   const auto draw = [&] { return kernels::RandomBits(seed_, (*position_)++); };
-  internal::CheckpointCall* const checkpoint = internal::mode.checkpoint;
-  return checkpoint != nullptr ? checkpoint->RandomKey(draw) : draw();
+  internal::CheckpointCall* const source = internal::mode.key_source;
+  return source != nullptr ? source->RandomKey(draw) : draw();
 }
 
 }  // namespace tandem::autograd::nn

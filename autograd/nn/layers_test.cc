@@ -282,7 +282,7 @@ TEST(LayersTest, HoldNoTensorThatTheyPromiseNotTo) {
             kMatrix * 0.3);
   EXPECT_LT(PeakBytes({{1024, 1024}},
                       [&](Inputs x) { return CrossEntropy(x[0], labels); }),
-            kMatrix * 1.1);
+            kMatrix * 2.1);
   // A tied table gets one gradient, into which all its uses are computed.
   const Tensor few = Labels({8}, 1024);
   EXPECT_LT(PeakBytes({{1024, 1024}},
@@ -349,16 +349,52 @@ TEST(LayersTest, NameWhatIsWrongWithTheirArguments) {
       Backward(Sum(nn::GeluTanh(nn::CausalAttention(empty, empty, empty)))));
 }
 
+// A leaf that counts how often a pass has walked to it without needing it.
+class WalkCounter final : public autograd::engine::Node {
+ public:
+  std::string_view name() const override { return "WalkCounter"; }
+
+  mutable int walks = 0;
+
+ private:
+  absl::Status Apply(autograd::engine::Step& /*step*/) override {
+    return absl::OkStatus();
+  }
+  absl::Status CheckPrunable() const override {
+    ++walks;
+    return absl::OkStatus();
+  }
+};
+
+TEST(FusedOpTest, ASecondDerivativeWalksTheGraphOnlyOnce) {
+  const auto counter = MakeRef<WalkCounter>();
+  const Variable x = Scalar(1);
+  const Variable y =
+      Silu(Silu(Silu(x + Variable::Computed(TensorOf({}, {1}), {counter}))));
+  ASSERT_OK(Gradients(y, {x}, {.create_graph = true}));
+  EXPECT_EQ(counter->walks, 1);
+}
+
+TEST(LayersTest, CrossEntropysLogitsMayBeOverwrittenBeforeBackward) {
+  const Variable x = Variable::Parameter(TensorOf({1, 2}, {0, 0}));
+  const Variable logits = x + 1;
+  const Variable loss = CrossEntropy(logits, Labels({1}, 2));
+  ASSERT_OK(logits.value().CopyFrom(TensorOf({1, 2}, {7, 9})));
+  ASSERT_OK(Backward(loss));
+  EXPECT_THAT(Grad(x), ElementsAre(-0.5, 0.5));
+}
+
 TEST(FusedOpTest, WithoutAComposedFormItRefusesWhatNeedsOne) {
   const auto twice = [](const Variable& x) {
-    autograd::FusedOp op = {.name = "Twice"};
+    autograd::FusedOp op = {.name = "Twice", .saved_shapes = {{}}};
     op.forward = [](const autograd::FusedOp::Tensors& t) {
       if (*t.operand(0) < 0) throw std::domain_error("negative");
       *t.output() = 2 * *t.operand(0);
+      *t.saved[0].data<float>() = 2;
       return absl::OkStatus();
     };
     op.backward = [](const autograd::FusedOp::Tensors& t) {
-      *t.output() = 2 * *t.gradient();
+      *t.output() = *t.saved[0].data<float>() * *t.gradient();
       return absl::OkStatus();
     };
     return std::move(op).Run({x});
@@ -398,6 +434,27 @@ TEST(DropoutTest, DropsAtItsRateAndRepeatsForASeed) {
   EXPECT_TRUE(nn::Dropout(ones, 0, generator).IsSameAs(ones));
 }
 
+// A user's operation that draws random numbers: 1 plus a dropout mask, as a
+// constant.
+class MaskFunction final : public autograd::Function {
+ public:
+  explicit MaskFunction(nn::Generator generator)
+      : generator_(std::move(generator)) {}
+
+  std::string_view name() const override { return "Mask"; }
+  absl::StatusOr<Variables> Forward(ForwardContext& /*context*/,
+                                    Inputs x) override {
+    return Variables{nn::Dropout(x[0] * 0 + 1, 0.5, generator_) + 1};
+  }
+  absl::StatusOr<InputGradients> Backward(const BackwardContext& /*context*/,
+                                          Inputs /*gradients*/) const override {
+    return InputGradients(1);
+  }
+
+ private:
+  const nn::Generator generator_;
+};
+
 TEST(DropoutTest, CheckpointsRecomputeWithTheSameMasks) {
   const auto gradient = [](bool checkpoints) {
     const nn::Generator generator(3);
@@ -406,7 +463,9 @@ TEST(DropoutTest, CheckpointsRecomputeWithTheSameMasks) {
       return checkpoints ? autograd::Checkpoint(function, in) : function(in);
     };
     const auto inner = [&](const Variable& in) {
-      return Gelu(nn::Dropout(in, 0.5, generator));
+      const Variable mask =
+          Call(std::make_unique<MaskFunction>(generator), {in})[0];
+      return Gelu(nn::Dropout(in, 0.5, generator) * mask);
     };
     const auto outer = [&](const Variable& in) {
       const Variable h = inner(maybe_checkpoint(inner, inner(in) + 1) + 1);
@@ -415,7 +474,7 @@ TEST(DropoutTest, CheckpointsRecomputeWithTheSameMasks) {
     std::mt19937 random(0);
     const Variable x = Variable::Parameter(Random<float>({8, 8}, random));
     EXPECT_OK(Backward(maybe_checkpoint(outer, x)));
-    EXPECT_EQ(generator.position(), 3);
+    EXPECT_EQ(generator.position(), 6);
     return Grad(x);
   };
   EXPECT_EQ(gradient(true), gradient(false));

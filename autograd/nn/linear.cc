@@ -55,14 +55,13 @@ Variable LinearOfMatrix(absl::Span<const Variable* const> operands,
                 is_out_by_in ? *weight.value().Transpose(0, 1) : weight.value(),
                 operands.size() > 2 ? &operands[2]->value() : nullptr);
           },
-          [is_out_by_in, defers = DefersGradientOf(weight, x)](
+          [is_out_by_in, of_weight = FactorGradient(weight, x)](
               int operand, const Variable& g, const Variable& in,
               const Variable& w) {
             if (operand == 0) return MatMul(g, is_out_by_in ? w : Transpose(w));
             if (operand == 2) return SumTo("Linear", g, {g.shape().back()});
-            const auto product = defers ? DeferredProduct : MatMul;
-            return is_out_by_in ? product(Transpose(g), in)
-                                : product(Transpose(in), g);
+            return is_out_by_in ? of_weight.TimesOther(Transpose(g), in)
+                                : of_weight.OtherTimes(Transpose(in), g);
           },
           weight.requires_grad() ? &x : nullptr,
           x.requires_grad() ? &weight : nullptr);

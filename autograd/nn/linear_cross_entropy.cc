@@ -7,9 +7,8 @@
 // the loss's gradient were 1. It then saves two tensors:
 //
 // - The gradient of x, D W.
-// - The gradient of the weight, D^T x, which it sums over chunks of rows so
-// that
-//   it holds only one chunk of D. If all of D is smaller than that, it saves D
+// - The gradient of the weight, D^T x, summed over chunks of rows so that only
+//   one chunk of D is held. If all of D is smaller than that, it saves D
 //   instead, and the backward step gives the weight a deferred product.
 
 #include <algorithm>

@@ -11,8 +11,8 @@
 namespace tandem::autograd {
 namespace {
 
-// Returns whether the rows of `tensor`, along its last dimension, are
-// contiguous and in ascending order without overlapping.
+// Returns whether `tensor` has a layout that FusedOp::accepts_row_strides
+// allows.
 bool HasSeparateRows(const Tensor& tensor) {
   return tensor.ndim() >= 2 && tensor.strides().back() == 1 &&
          tensor.strides().end()[-2] >= tensor.shape().back();

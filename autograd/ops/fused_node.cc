@@ -1,8 +1,10 @@
 #include "tandem/autograd/ops/fused_node.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "tandem/autograd/backward.h"
+#include "tandem/autograd/graph/roots.h"
 #include "tandem/autograd/ops.h"
 #include "tandem/autograd/ops/operation.h"
 
@@ -35,15 +37,11 @@ class FusedNode final : public engine::Node {
         Variable::FromGradient(std::move(step.results()[0]));
     TANDEM_RETURN_IF_ERROR(gradient.status());
     TANDEM_ASSIGN_OR_RETURN(const Variables operands, Load(contents_.operands));
-    TANDEM_ASSIGN_OR_RETURN(Variables gradients,
+    TANDEM_ASSIGN_OR_RETURN(engine::Gradients gradients,
                             internal::mode.records
                                 ? DifferentiateComposed(operands, gradient)
                                 : CallBackward(operands, gradient));
-    for (size_t i = 0; i < operands.size(); ++i) {
-      if (!step.Needs(i)) continue;
-      TANDEM_RETURN_IF_ERROR(gradients[i].status());
-      step.operands()[i] = std::move(gradients[i]).ToGradient();
-    }
+    std::ranges::move(gradients, step.operands().begin());
     return absl::OkStatus();
   }
 
@@ -58,40 +56,45 @@ class FusedNode final : public engine::Node {
     return loaded;
   }
 
-  absl::StatusOr<Variables> CallBackward(const Variables& operands,
-                                         const Variable& gradient) {
+  absl::StatusOr<engine::Gradients> CallBackward(const Variables& operands,
+                                                 const Variable& gradient) {
     TANDEM_ASSIGN_OR_RETURN(const Variables loaded, Load(contents_.saved));
     std::vector<Tensor> saved;
     for (const Variable& each : loaded) saved.push_back(each.value());
     const OpContext op_context = {stream(), contents_.allocator};
     op_context.WaitAndRecordUse(gradient.value());
-    return contents_.backward(op_context, operands, saved, gradient);
+    TANDEM_ASSIGN_OR_RETURN(
+        Variables computed,
+        contents_.backward(op_context, operands, saved, gradient));
+    engine::Gradients gradients(operands.size());
+    for (size_t i = 0; i < operands.size(); ++i) {
+      if (!operands[i].requires_grad()) continue;
+      TANDEM_RETURN_IF_ERROR(computed[i].status());
+      gradients[i] = std::move(computed[i]).ToGradient();
+    }
+    return gradients;
   }
 
   // Returns the operands' gradients with a history, from a nested pass over the
   // composed function.
-  absl::StatusOr<Variables> DifferentiateComposed(
+  absl::StatusOr<engine::Gradients> DifferentiateComposed(
       Variables operands, const Variable& gradient) const {
     if (!contents_.composed) {
       return Unimplemented("it has no composed form for a second derivative");
     }
     // The nested pass ends at a new view of each operand. It would otherwise
     // follow a path from one operand to another, which the outer pass does too.
-    Variables views;
+    engine::Options options = {
+        .create_graph = true, .stream = stream(), .stop_at_inputs = true};
     for (Variable& operand : operands) {
-      if (!operand.requires_grad()) continue;
-      operand = views.emplace_back(Expand(operand, operand.shape()));
+      operand = Expand(operand, operand.shape());
+      options.inputs.push_back(operand.edge());
     }
-    TANDEM_ASSIGN_OR_RETURN(
-        const Variables found,
-        Gradients(
-            {{contents_.composed(operands), gradient}}, views,
-            {.create_graph = true, .allow_unused = true, .stream = stream()}));
-    Variables gradients(operands.size());
-    for (size_t i = 0, next = 0; i < operands.size(); ++i) {
-      if (operands[i].requires_grad()) gradients[i] = found[next++];
-    }
-    return gradients;
+    const Output output = {contents_.composed(operands), gradient};
+    std::vector<engine::Root> roots;
+    TANDEM_RETURN_IF_ERROR(
+        AddRootsOf("its composed form", {&output, 1}, roots));
+    return engine::RunBackward(std::move(roots), std::move(options));
   }
 
   void ReleaseSaved() override { contents_ = {}; }

@@ -4,6 +4,7 @@
 
 #include "tandem/autograd/graph/variable_access.h"
 #include "tandem/autograd/matmul.h"
+#include "tandem/autograd/ops.h"
 #include "tandem/autograd/ops/sgemm.h"
 #include "tandem/core/kernels/cpu/elementwise.h"
 #include "tandem/core/kernels/parallel.h"
@@ -40,10 +41,11 @@ absl::Status MultiplyAll(const Tensor& product, const Tensor& a,
   const int64_t count = product.numel() / elements;
   // A vector instruction does about this many multiplications.
   constexpr int kLanes = 16;
-  const int64_t grain =
-      count < kernels::ThreadCount()
-          ? count
-          : kernels::GrainFor(elements / kLanes * a.shape().back());
+  const int threads = SgemmThreadCount();
+  int64_t grain = kernels::GrainFor(elements / kLanes * a.shape().back());
+  // A loop has no more threads than ranges.
+  if (threads < kernels::ThreadCount()) grain = (count - 1) / threads + 1;
+  if (count < threads) grain = count;
   return kernels::TryParallelFor(count, grain, [&](int64_t begin, int64_t end) {
     return VisitFloatType(product, [&]<typename T>(std::type_identity<T>) {
       for (int64_t i = begin; i < end; ++i) {
@@ -92,10 +94,21 @@ absl::StatusOr<Tensor> Gemm(const OpContext& op_context, const Tensor& a,
   return product;
 }
 
-bool DefersGradientOf(const Variable& factor, const Variable& other) {
-  const bool is_parameter_memory =
-      other.requires_grad() && !VariableAccess::IsGuarded(other);
-  return VariableAccess::LeafOf(factor) != nullptr && !is_parameter_memory;
+FactorGradient::FactorGradient(const Variable& factor, const Variable& other)
+    : copies_other_(!VariableAccess::IsGuarded(other)),
+      defers_(
+          VariableAccess::LeafOf(factor) != nullptr &&
+          (!copies_other_ || other.value().numel() < factor.value().numel())) {}
+
+Variable FactorGradient::Kept(const Variable& other) const {
+  if (!defers_ || !copies_other_ || !SuitsDeferredProduct(other)) return other;
+  // A copy of a transposed matrix is fastest in that same layout.
+  return other.value().is_contiguous() ? other * 1.0
+                                       : Transpose(Transpose(other) * 1.0);
+}
+
+Variable FactorGradient::Multiply(const Variable& a, const Variable& b) const {
+  return defers_ ? DeferredProduct(a, b) : MatMul(a, b);
 }
 
 Variable DeferredProduct(const Variable& a, const Variable& b) {

@@ -35,8 +35,8 @@ absl::StatusOr<Tensor> CopyIndices(const char* what, const Tensor& indices,
   return copy;
 }
 
-// Is the DeferredGradient::Writer of a table of zeros, in which row i of `x`
-// has been added to row indices[i]. `x` must be contiguous.
+// Writes rows, as a DeferredGradient::Writer does, of a table of zeros, in
+// which row i of `x` has been added to row indices[i]. `x` must be contiguous.
 absl::Status WriteTableRows(const Tensor& x, const Tensor& indices,
                             const Tensor& rows, int64_t first_row,
                             bool accumulate) {
@@ -150,7 +150,8 @@ absl::StatusOr<CountedLabels> CountedLabels::Of(const Tensor& labels,
 }
 
 Variable CountedLabels::RowsOf(const char* name, const Variable& x) const {
-  const Variable matrix = Reshape(x, {-1, x.shape().back()});
+  const Variable matrix =
+      x.shape().size() == 2 ? x : Reshape(x, {-1, x.shape().back()});
   return matrix.shape()[0] == rows.numel() ? matrix
                                            : TakeRows(name, matrix, rows);
 }

@@ -3,8 +3,6 @@
 
 #include "tandem/autograd/matmul.h"
 
-#include <array>
-
 #include "tandem/autograd/ops.h"
 #include "tandem/autograd/ops/gemm.h"
 #include "tandem/autograd/ops/operation.h"
@@ -26,13 +24,11 @@ Variable BatchedProduct(const Variable& a, const Variable& b) {
           [&](const OpContext& op_context) {
             return Gemm(op_context, a.value(), b.value());
           },
-          [defers = std::array{DefersGradientOf(a, b), DefersGradientOf(b, a)}](
+          [of_a = FactorGradient(a, b), of_b = FactorGradient(b, a)](
               int operand, const Variable& gradient, const Variable& left,
               const Variable& right) {
-            const auto product =
-                defers[operand] ? DeferredProduct : BatchedProduct;
-            return operand == 0 ? product(gradient, Transpose(right))
-                                : product(Transpose(left), gradient);
+            return operand == 0 ? of_a.TimesOther(gradient, Transpose(right))
+                                : of_b.OtherTimes(Transpose(left), gradient);
           },
           b.requires_grad() ? &a : nullptr, a.requires_grad() ? &b : nullptr);
 }

@@ -112,13 +112,16 @@ int RowBands(const Matrix<float>& out, int tiles) {
 
 }  // namespace
 
+int SgemmThreadCount() {
+  return std::min(kernels::ThreadCount(), OpenMpThreads());
+}
+
 absl::Status Sgemm(const Matrix<float>& out, const Matrix<float>& a,
                    const Matrix<float>& b, SgemmOptions options) {
   const double multiplications =
       static_cast<double>(out.rows * out.columns) * a.columns;
-  const auto tiles = static_cast<int>(
-      std::clamp<double>(multiplications / kMinTileMultiplications, 1,
-                         std::min(kernels::ThreadCount(), OpenMpThreads())));
+  const auto tiles = static_cast<int>(std::clamp<double>(
+      multiplications / kMinTileMultiplications, 1, SgemmThreadCount()));
   TANDEM_RETURN_IF_ERROR(CheckMemoryForOneDnn(multiplications, tiles));
   if (tiles == 1) return SgemmOnThisThread(out, a, b, options);
   const int row_bands = RowBands(out, tiles);

@@ -60,6 +60,9 @@ struct SgemmOptions {
   bool accumulate = false;  // Whether to add to `out`, instead of setting it.
 };
 
+// Returns how many threads the calling thread's products may use.
+int SgemmThreadCount();
+
 // Sets out = scale * a * b, on the threads of core/kernels/parallel.h. `out`
 // must be row-major, `a` and `b` row-major or column-major, and none empty.
 absl::Status Sgemm(const Matrix<float>& out, const Matrix<float>& a,

@@ -59,7 +59,7 @@ struct Padding {
     return shape;
   }
 
-  // Is the DeferredGradient::Writer of the whole.
+  // Writes rows of the whole, as a DeferredGradient::Writer does.
   absl::Status WriteRows(Tensor part, const Tensor& rows, int64_t first_row,
                          bool accumulate) const {
     if (!accumulate) {

@@ -9,6 +9,7 @@
 
 #include "tandem/autograd/ops.h"
 #include "tandem/autograd/ops/elementwise.h"
+#include "tandem/core/kernels/cpu/elementwise.h"
 
 namespace tandem::autograd {
 namespace {
@@ -20,9 +21,8 @@ void SoftmaxOfRow(bool takes_log, int64_t length, float* out, const float* x) {
       kernels::FindSoftmaxNormalizer(x, length);
   if (!takes_log) return kernels::ApplySoftmax(x, normalizer, 1, out, length);
   const float log_sum = std::log(normalizer.sum);
-  for (int64_t i = 0; i < length; ++i) {
-    out[i] = x[i] - normalizer.largest - log_sum;
-  }
+  kernels::Affine(1, x, -normalizer.largest, out, length);
+  kernels::Affine(1, out, -log_sum, out, length);
 }
 void SoftmaxOfRow(bool takes_log, int64_t length, double* out,
                   const double* x) {

@@ -55,8 +55,8 @@ void ParallelFor(int64_t count, int64_t grain, F body) {
   }
 }
 
-// Does what ParallelFor does, for a body that may fail. Returns the first error
-// or exception, as a status.
+// Runs a loop as ParallelFor does, for a body that may fail. All the ranges
+// run, and it returns the first error or exception, as a status.
 absl::Status TryParallelFor(
     int64_t count, int64_t grain,
     absl::FunctionRef<absl::Status(int64_t, int64_t)> body);

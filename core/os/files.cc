@@ -24,17 +24,19 @@ absl::Status ReadAt(int fd, uint64_t offset, void* out, size_t size) {
   return absl::OkStatus();
 }
 
-absl::Status RenameDurably(const std::filesystem::path& from,
-                           const std::filesystem::path& to) {
-  if (std::rename(from.c_str(), to.c_str()) != 0) return SystemError("rename");
-  const std::filesystem::path folder =
-      to.has_parent_path() ? to.parent_path() : ".";
+absl::Status SyncFolder(const std::filesystem::path& folder) {
   TANDEM_ASSIGN_OR_RETURN(
       const Fd fd,
       Fd::FromCall(open(folder.c_str(), O_RDONLY | O_CLOEXEC), "open"));
   // EINVAL means that the file system has no way to sync a folder.
   return fsync(fd.get()) == 0 || errno == EINVAL ? absl::OkStatus()
                                                  : SystemError("fsync");
+}
+
+absl::Status RenameDurably(const std::filesystem::path& from,
+                           const std::filesystem::path& to) {
+  if (std::rename(from.c_str(), to.c_str()) != 0) return SystemError("rename");
+  return SyncFolder(to.has_parent_path() ? to.parent_path() : ".");
 }
 
 absl::Status ReplaceFile(const std::filesystem::path& path,

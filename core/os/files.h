@@ -16,14 +16,17 @@ namespace tandem {
 // Reads `size` bytes from `offset` on. Returns DataLoss if the file ends first.
 absl::Status ReadAt(int fd, uint64_t offset, void* out, size_t size);
 
+// Returns once the list of names in `folder` is on the disk.
+absl::Status SyncFolder(const std::filesystem::path& folder);
+
 // Renames `from` to `to` in one folder, and returns once that is on the disk.
 absl::Status RenameDurably(const std::filesystem::path& from,
                            const std::filesystem::path& to);
 
 // Creates or replaces the file `path` with what `write` writes to the
 // descriptor that it is given, and returns once that is on the disk. After an
-// error, `path` is as it was. A crash may leave a file beside it whose name
-// ends in ".partial".
+// error or a crash, `path` is either as it was or complete. A crash may leave a
+// file beside it whose name ends in ".partial".
 absl::Status ReplaceFile(const std::filesystem::path& path,
                          absl::FunctionRef<absl::Status(int fd)> write);
 

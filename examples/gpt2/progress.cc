@@ -53,8 +53,7 @@ absl::Status Progress::Resume(const CheckpointInfo& info, bool prints) {
   if (earlier.tokens_per_step != tokens_per_step) {
     absl::PrintF(
         "warning: a step had %d tokens and now has %d, so the job goes on from "
-        "another "
-        "place in the text\n",
+        "another place in the text\n",
         earlier.tokens_per_step, tokens_per_step);
   }
   return absl::OkStatus();

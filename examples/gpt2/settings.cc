@@ -41,8 +41,7 @@ ABSL_FLAG(int, checkpoint_every, 50,
 ABSL_FLAG(int, sample, 40, "How many tokens to generate at the end.");
 ABSL_FLAG(std::string, backend, "",
           "The process group's backend, such as tcp. By default "
-          "TANDEM_BACKEND, or by "
-          "where the ranks are.");
+          "TANDEM_BACKEND, or by where the ranks are.");
 ABSL_FLAG(absl::Duration, timeout, absl::Minutes(10),
           "How long a rank waits for another, as in 30s.");
 ABSL_FLAG(std::string, report, "", "A file to write the results to, as JSON.");
@@ -106,8 +105,7 @@ absl::StatusOr<int64_t> Settings::CountSteps(const Config& config,
   if (most > 0 && steps <= most) return steps < 0 ? most : steps;
   return InvalidArgument(
       "%s has too few tokens: %d make %d steps of %d ranks, --batch=%d and "
-      "--context=%d "
-      "in --epochs=%d, and not %d",
+      "--context=%d in --epochs=%d, and not %d",
       tokens, file.size(), most, num_ranks, batch, context, epochs,
       std::max(steps, 1));
 }

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <iterator>
+#include <latch>
 #include <string>
 #include <vector>
 
@@ -76,6 +77,29 @@ TEST_F(ContainerTest, MatMulKeepsToTheQuotaUnlessToldOtherwise) {
               Each(IsOkAndHolds(1)));
   EXPECT_THAT(RunRanks(options, ThreadsAfterMatMul, false),
               Each(IsOkAndHolds(2)));
+}
+
+// Returns on how many cores each thread of a parallel loop may run.
+absl::StatusOr<std::vector<int>> CoresOfLoopThreads(const Rank& /*rank*/) {
+  unsetenv("OMP_NUM_THREADS");
+  std::vector<int> cores(kernels::ThreadCount());
+  std::latch all(std::ssize(cores));
+  kernels::ParallelFor(std::ssize(cores), 1, [&](int64_t index, int64_t) {
+    cores[index] = static_cast<int>(AllowedCores().size());
+    all.arrive_and_wait();
+  });
+  std::ranges::sort(cores);
+  return cores;
+}
+
+TEST(OpenMpTest, ItsBindingOfTheMainThreadDoesNotConfineTheKernels) {
+  RanksOptions options(1);
+  options.environment["OMP_PLACES"] = "threads";
+  std::vector<int> expected(UsableCoreCount(),
+                            static_cast<int>(AllowedCores().size()));
+  expected[0] = 1;
+  EXPECT_THAT(RunRanks(options, CoresOfLoopThreads),
+              Each(IsOkAndHolds(expected)));
 }
 
 absl::StatusOr<bool> BusyPolls(const Rank& /*rank*/) {

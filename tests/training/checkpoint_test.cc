@@ -176,6 +176,12 @@ TEST_F(CheckpointFolderTest, NamesADamagedFile) {
   EXPECT_THAT(Run(1, {}),
               Each(FailsWith(StatusCode::kDataLoss,
                              "tensor model/gain: no rank has its element 0")));
+  const Tensor one = TensorOf({1}, {1});
+  ASSERT_OK(WriteSafetensors(
+      file, {{"model/gain@0", one}, {"model/gain@9223372036854775807", one}},
+      metadata));
+  EXPECT_THAT(Run(1, {}), Each(FailsWith(StatusCode::kDataLoss,
+                                         "model/gain: .* or the end")));
   metadata["tandem_checkpoint_version"] = "2";
   ASSERT_OK(WriteSafetensors(file, {}, metadata));
   EXPECT_THAT(Run(1, {}),

@@ -167,8 +167,9 @@ class CheckpointFolder::State {
                              keep_);
     }
     std::error_code error;
-    fs::create_directories(path_, error);
+    const bool is_new = fs::create_directories(path_, error);
     TANDEM_RETURN_IF_ERROR(FileError(error, path_));
+    if (is_new) TANDEM_RETURN_IF_ERROR(SyncFolder(path_ / ".."));
     const fs::path lock = path_ / kLockName;
     TANDEM_ASSIGN_OR_RETURN(
         lock_,
@@ -222,9 +223,12 @@ class CheckpointFolder::State {
     numbers.push_back(numbers.empty() ? 1 : numbers.back() + 1);
     TANDEM_RETURN_IF_ERROR(
         RenameDurably(scratch, path_ / CheckpointName(numbers.back())));
+    // The new checkpoint is safe. An old one that stays is retired by a later
+    // call.
     for (int64_t i = 0; i < std::ssize(numbers) - keep_; ++i) {
-      TANDEM_RETURN_IF_ERROR(RenameDurably(path_ / CheckpointName(numbers[i]),
-                                           path_ / NewScratchName()));
+      RenameDurably(path_ / CheckpointName(numbers[i]),
+                    path_ / NewScratchName())
+          .IgnoreError();
     }
     return absl::OkStatus();
   }

@@ -152,8 +152,8 @@ absl::Status CheckRuns(StoredTensor& tensor) {
   std::ranges::sort(tensor.runs, {}, &StoredRun::first);
   int64_t next = 0;
   for (const StoredRun& run : tensor.runs) {
-    if (run.first > next) break;
-    if (run.first < next || run.count > total - next) {
+    if (run.first > next && next < total) break;
+    if (run.first != next || run.count > total - next) {
       return DataLoss(
           "rank %d's part from element %d on overlaps another, or the end",
           run.rank, run.first);

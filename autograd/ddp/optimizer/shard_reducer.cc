@@ -15,10 +15,9 @@ using internal::DeferredGradient;
 // The staging ring holds this many of the largest piece.
 constexpr size_t kPiecesInRing = 4;
 
-// Cuts `value` into pieces of nearly equal size, and allocates this rank's
-// shards of their gradients.
-absl::StatusOr<std::vector<Piece>> CutIntoPieces(
-    const c10d::ProcessGroup& group, const Tensor& value, size_t piece_bytes) {
+// Cuts `value` into pieces of nearly equal size.
+std::vector<Piece> CutIntoPieces(const c10d::ProcessGroup& group,
+                                 const Tensor& value, size_t piece_bytes) {
   const int64_t rows = value.ndim() == 0 ? 1 : value.shape()[0];
   const int64_t count = std::max<int64_t>(
       std::min<int64_t>((value.nbytes() + piece_bytes - 1) / piece_bytes, rows),
@@ -37,9 +36,7 @@ absl::StatusOr<std::vector<Piece>> CutIntoPieces(
       piece.counts.push_back(shard_begin(rank + 1) - shard_begin(rank));
     }
     piece.shard_begin = shard_begin(group.rank());
-    TANDEM_ASSIGN_OR_RETURN(
-        piece.gradient,
-        OpContext::Of(value).New({piece.counts[group.rank()]}, value.dtype()));
+    piece.shard_size = piece.counts[group.rank()];
   }
   return pieces;
 }
@@ -52,9 +49,7 @@ absl::StatusOr<std::shared_ptr<ShardReducer>> ShardReducer::Create(
   std::vector<std::vector<Piece>> pieces;
   size_t largest_bytes = 0;
   for (const Variable& parameter : parameters) {
-    TANDEM_ASSIGN_OR_RETURN(
-        pieces.emplace_back(),
-        CutIntoPieces(group, parameter.value(), piece_bytes));
+    pieces.push_back(CutIntoPieces(group, parameter.value(), piece_bytes));
     for (const Piece& piece : pieces.back()) {
       largest_bytes = std::max(largest_bytes, piece.rows.nbytes());
     }
@@ -104,6 +99,7 @@ absl::Status ShardReducer::Gradient::Add(engine::Pass& pass,
 absl::Status ShardReducer::Gradient::Add(engine::Pass& pass,
                                          const DeferredGradient& gradient) {
   TANDEM_RETURN_IF_ERROR(Expect(pass));
+  const MutexLock lock(reducer.leaf_mutex_);
   if (held) {
     held->Append(gradient);
   } else {
@@ -116,9 +112,10 @@ absl::Status ShardReducer::Gradient::Add(engine::Pass& pass,
 }
 
 void ShardReducer::Gradient::Clear() {
+  const MutexLock lock(reducer.leaf_mutex_);
   // As in Reducer, what the running pass has added stays.
   if (usage != kUnused) return;
-  has_value = false;
+  shards.clear();
   held.reset();
 }
 
@@ -141,7 +138,9 @@ absl::Status ShardReducer::TrackPass(engine::Pass& pass) {
     self->pass_ = nullptr;
     return status;
   });
-  return earlier_failure;
+  if (GradientSink::Of(pass) == nullptr) return earlier_failure;
+  return Unimplemented(
+      "a distributed backward pass cannot reach sharded parameters");
 }
 
 absl::Status ShardReducer::TakeTurns(bool is_end_of_pass) {
@@ -161,7 +160,16 @@ absl::Status ShardReducer::TakeTurns(bool is_end_of_pass) {
 
 absl::Status ShardReducer::Scatter(Gradient& gradient) {
   const std::optional<DeferredGradient> held = std::exchange(gradient.held, {});
-  for (const Piece& piece : pieces_[gradient.index]) {
+  const bool adds = !gradient.shards.empty();
+  gradient.has_new_shards = !adds;
+  for (size_t i = 0; i < pieces_[gradient.index].size(); ++i) {
+    const Piece& piece = pieces_[gradient.index][i];
+    if (!adds) {
+      TANDEM_ASSIGN_OR_RETURN(gradient.shards.emplace_back(),
+                              OpContext::Of(piece.rows)
+                                  .New({piece.shard_size}, piece.rows.dtype()));
+    }
+    const Tensor& shard = gradient.shards[i];
     const auto issue =
         [&](const Tensor& buffer) -> absl::StatusOr<StagingRing::Use> {
       if (held) {
@@ -171,13 +179,12 @@ absl::Status ShardReducer::Scatter(Gradient& gradient) {
         std::fill_n(buffer.data<char>(), buffer.nbytes(), 0);
       }
       // An average that is to be added to the shard first lands in the buffer.
-      const Tensor average =
-          gradient.has_value ? piece.ShardOf(buffer) : piece.gradient;
+      const Tensor average = adds ? piece.ShardOf(buffer) : shard;
       StagingRing::Use use = {group_.ReduceScatter(
           buffer, average, piece.counts, ReduceOp::kAverage)};
-      if (gradient.has_value) {
-        use.finish = [&piece, average] {
-          return internal::WriteScaled(piece.gradient, 1, average,
+      if (adds) {
+        use.finish = [shard, average] {
+          return internal::WriteScaled(shard, 1, average,
                                        /*accumulate=*/true);
         };
       }
@@ -201,7 +208,8 @@ absl::Status ShardReducer::FinishPass() {
   TANDEM_ASSIGN_OR_RETURN(
       usages, metadata_.AllReduceAndWait(std::move(usages), ReduceOp::kMax));
   for (Gradient& gradient : gradients_) {
-    gradient.has_value |= usages[gradient.index] != kUnused;
+    if (usages[gradient.index] == kUnused && gradient.has_new_shards)
+      gradient.shards.clear();
     if (usages[gradient.index] == kLate)
       TANDEM_RETURN_IF_ERROR(Scatter(gradient));
   }

@@ -15,6 +15,7 @@
 #include "tandem/autograd/graph/leaf.h"
 #include "tandem/autograd/variable.h"
 #include "tandem/c10d/process_group.h"
+#include "tandem/core/threading/mutex.h"
 
 namespace tandem::autograd::ddp {
 
@@ -25,16 +26,17 @@ struct Piece {
   // Returns this rank's shard of `whole`, which has the piece's elements.
   Tensor ShardOf(const Tensor& whole) const {
     return *whole.Reshape({whole.numel()})
-                ->Slice(0, shard_begin, shard_begin + gradient.numel());
+                ->Slice(0, shard_begin, shard_begin + shard_size);
   }
 
   Tensor rows;        // A view of the parameter.
   int64_t first_row;  // Where that starts in the parameter.
 
   std::vector<int64_t> counts;  // The size of each rank's shard.
-  int64_t shard_begin;          // Where this rank's shard starts in `rows`.
 
-  Tensor gradient;  // This rank's shard of the averaged gradient.
+  // Where this rank's shard starts among the elements of `rows`, and its size.
+  int64_t shard_begin;
+  int64_t shard_size;
 };
 
 // Owns the gradients of a list of parameters, and leaves each rank only its
@@ -54,8 +56,8 @@ struct Piece {
 //      gradients came. It replaces `order_`, which starts as the list reversed.
 //
 // Any error fails the group. Thread-compatible, except that a pass which
-// overlaps another is detected and fails. Within one pass, the engine runs the
-// CPU's leaves one at a time.
+// overlaps another is detected and fails. The leaves of one pass may call in
+// from several threads.
 class ShardReducer : public std::enable_shared_from_this<ShardReducer> {
  public:
   // Lays out the pieces, and takes the gradients over. It issues no collective.
@@ -70,8 +72,11 @@ class ShardReducer : public std::enable_shared_from_this<ShardReducer> {
     return pieces_[index];
   }
 
-  // Returns whether any rank has produced this gradient since it was cleared.
-  bool has_gradient(size_t index) const { return gradients_[index].has_value; }
+  // Returns this rank's shard of the averaged gradient for each piece, or none
+  // if no rank has produced the gradient since it was cleared.
+  const std::vector<Tensor>& shards(size_t index) const {
+    return gradients_[index].shards;
+  }
 
   // Fails if a pass is running, or if one has failed.
   absl::Status CheckIdle() const;
@@ -96,13 +101,17 @@ class ShardReducer : public std::enable_shared_from_this<ShardReducer> {
 
     ShardReducer& reducer;
     const size_t index;
-    bool has_value = false;  // Whether the shards hold an average.
+
+    // By piece. They are allocated at the gradient's turn and freed by Clear,
+    // so that they can share memory with the activations.
+    std::vector<Tensor> shards;
 
     // The sum of what this rank has produced and not yet staged.
     std::optional<internal::DeferredGradient> held;
 
     Usage usage = kUnused;
-    bool has_had_turn = false;  // In the current pass.
+    bool has_had_turn = false;    // In the current pass.
+    bool has_new_shards = false;  // Whether the current pass allocated them.
   };
 
   // Makes `pass` the current one if it is not yet, with a final callback that
@@ -114,7 +123,7 @@ class ShardReducer : public std::enable_shared_from_this<ShardReducer> {
   absl::Status TakeTurns(bool is_end_of_pass);
 
   // Stages what `gradient` holds, or zeros, and issues its reduce-scatters.
-  // They add to the shards if those have a value, and otherwise set them.
+  // They add to the shards if there are any, and otherwise set new ones.
   absl::Status Scatter(Gradient& gradient);
 
   // Issues the rest of the pass's collectives, and waits for all of them.
@@ -123,6 +132,11 @@ class ShardReducer : public std::enable_shared_from_this<ShardReducer> {
   const c10d::ProcessGroup group_;
   const MetadataCollectives metadata_;
   const std::vector<std::vector<Piece>> pieces_;  // By parameter.
+
+  // Held while a leaf adds or clears a gradient, which may change any member
+  // below.
+  Mutex leaf_mutex_;
+
   StagingRing ring_;
 
   // By parameter. A deque, because the leaves point to its elements.

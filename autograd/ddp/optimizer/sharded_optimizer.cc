@@ -92,11 +92,11 @@ class ShardedOptimizer final : public DataParallelOptimizer {
     std::vector<Future<>> gathers;
     absl::Status status;
     for (size_t index = 0; index < num_parameters(); ++index) {
-      if (!reducer_->has_gradient(index)) continue;
-      for (size_t i = 0; i < states_[index].size() && status.ok(); ++i) {
+      const std::vector<Tensor>& gradients = reducer_->shards(index);
+      for (size_t i = 0; i < gradients.size() && status.ok(); ++i) {
         const Piece& piece = reducer_->pieces(index)[i];
         const Tensor shard = piece.ShardOf(piece.rows);
-        status = access_.UpdateParameter(index, shard, piece.gradient,
+        status = access_.UpdateParameter(index, shard, gradients[i],
                                          states_[index][i]);
         if (!status.ok()) break;
         gathers.push_back(group_.AllGather(shard, piece.rows, piece.counts));
@@ -114,11 +114,10 @@ class ShardedOptimizer final : public DataParallelOptimizer {
                                    std::vector<double>& squares) const {
     TANDEM_RETURN_IF_ERROR(reducer_->CheckIdle());
     for (size_t index = 0; index < num_parameters(); ++index) {
-      if (!reducer_->has_gradient(index)) continue;
-      for (const Piece& piece : reducer_->pieces(index)) {
-        TANDEM_ASSIGN_OR_RETURN(const double sum, SumOfSquares(piece.gradient));
+      for (const Tensor& shard : reducer_->shards(index)) {
+        TANDEM_ASSIGN_OR_RETURN(const double sum, SumOfSquares(shard));
         squares[index] += sum;
-        shards.push_back(piece.gradient);
+        shards.push_back(shard);
       }
     }
     return group_.AllReduce(Tensor::Borrow(absl::MakeSpan(squares))).Wait();

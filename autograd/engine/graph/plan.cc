@@ -67,14 +67,21 @@ class Plan::TaskFinder {
 };
 
 absl::Status Plan::Build(absl::Span<const Edge> roots,
-                         absl::Span<const Edge> inputs, bool run_inputs) {
+                         absl::Span<const Edge> inputs, bool run_inputs,
+                         bool stop_at_inputs) {
   TaskFinder finder(tasks_);
   for (const Edge& root : roots) TANDEM_RETURN_IF_ERROR(AddEdge(root, finder));
   // AddEdge appends to `tasks_`, which makes this a breadth-first search.
   for (size_t task = 0; task < tasks_.size(); ++task) {
     tasks_[task].first_target = targets_.size();
-    for (const Edge& edge : tasks_[task].node->edges()) {
-      TANDEM_RETURN_IF_ERROR(AddEdge(edge, finder));
+    const Node* const node = tasks_[task].node;
+    const bool stops =
+        stop_at_inputs && std::ranges::any_of(inputs, [&](const Edge& input) {
+          return input.node.get() == node;
+        });
+    for (const Edge& edge : node->edges()) {
+      TANDEM_RETURN_IF_ERROR(stops ? AddEdge({}, finder)
+                                   : AddEdge(edge, finder));
     }
     if (std::max(targets_.size(), num_slots_) >= kNone) {
       return ResourceExhausted("the graph has 2^32 edges or results, or more");

@@ -58,11 +58,11 @@ class Plan {
     bool is_captured = false;
   };
 
-  // Walks the graph from `roots` and fills in the plan. Call it once. `inputs`
-  // and `run_inputs` mean what they do in Options.
+  // Walks the graph from `roots` and fills in the plan. Call it once. The other
+  // arguments mean what they do in Options.
   absl::Status Build(absl::Span<const Edge> roots,
                      absl::Span<const Edge> inputs = {},
-                     bool run_inputs = false);
+                     bool run_inputs = false, bool stop_at_inputs = false);
 
   std::vector<Task>& tasks() { return tasks_; }
   size_t num_slots() const { return num_slots_; }

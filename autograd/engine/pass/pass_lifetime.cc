@@ -52,7 +52,8 @@ absl::Status LocalPass::Prepare() {
   Edges edges;
   for (const Root& root : roots_) edges.push_back(root.edge);
   TANDEM_RETURN_IF_ERROR(plan_.Build(edges, std::exchange(options_.inputs, {}),
-                                     options_.run_inputs));
+                                     options_.run_inputs,
+                                     options_.stop_at_inputs));
   slots_.resize(plan_.num_slots());
   return absl::OkStatus();
 }

@@ -2,10 +2,13 @@
 
 #include "tandem/core/kernels/parallel.h"
 
+#include <sched.h>
+
 #include <atomic>
 #include <cstdlib>
 #include <exception>
 #include <utility>
+#include <vector>
 
 #include "tandem/core/fork/fork.h"
 #include "tandem/core/futex.h"
@@ -14,6 +17,11 @@
 #include "tandem/core/status.h"
 #include "tandem/core/threading/mutex.h"
 #include "tandem/core/threading/thread.h"
+
+// Weak, so that they are null in a program without OpenMP.
+extern "C" [[gnu::weak]] int omp_get_num_places();
+extern "C" [[gnu::weak]] int omp_get_place_num_procs(int place);
+extern "C" [[gnu::weak]] void omp_get_place_proc_ids(int place, int* ids);
 
 namespace tandem::kernels {
 namespace {
@@ -30,6 +38,28 @@ constexpr absl::Duration kPollingTime = absl::Microseconds(300);
 
 // The calling thread's ThreadCount(), or 0 until that is first asked for.
 constinit thread_local int thread_count = 0;
+
+// Returns the cores of OpenMP's places, which exist if OMP_PROC_BIND or
+// OMP_PLACES is set. OpenMP, which oneDNN loads, has then bound the main thread
+// to the first place alone, so the thread's own affinity no longer shows what
+// the process may use.
+cpu_set_t OpenMpCores() {
+  cpu_set_t cores = {};
+  const int places = omp_get_num_places != nullptr ? omp_get_num_places() : 0;
+  for (int place = 0; place < places; ++place) {
+    std::vector<int> ids(omp_get_place_num_procs(place));
+    omp_get_place_proc_ids(place, ids.data());
+    for (const int id : ids) CPU_SET(id, &cores);
+  }
+  return cores;
+}
+
+// Returns the number of cores that the process can keep busy.
+int DefaultThreadCount() {
+  const cpu_set_t cores = OpenMpCores();
+  return std::max<int>(UsableCoreCount(),
+                       std::min<double>(CPU_COUNT(&cores), TightestCpuQuota()));
+}
 
 // One call of ParallelFor. Thread-safe.
 class Loop {
@@ -120,6 +150,8 @@ class WorkerPool {
 
   // The body of a worker thread.
   [[noreturn]] void Serve() {
+    if (CPU_COUNT(&openmp_cores_) > 0)
+      sched_setaffinity(0, sizeof(openmp_cores_), &openmp_cores_);
     BusyPoller poller(kPollingTime);
     while (true) {
       AwaitChange(open_slots_, 0, poller);
@@ -132,6 +164,8 @@ class WorkerPool {
       tandem::internal::FutexWakeAll(finished_);
     }
   }
+
+  const cpu_set_t openmp_cores_ = OpenMpCores();
 
   // Whether a thread is in Run. Only that thread writes the next four members,
   // and a worker reads `loop_` only while it holds a slot.
@@ -156,7 +190,7 @@ int ThreadCount() {
   const int64_t count =
       chosen != nullptr ? std::strtol(chosen, nullptr, 10) : 0;
   thread_count =
-      std::min<int64_t>(count > 0 ? count : UsableCoreCount(), kMaxThreads);
+      std::min<int64_t>(count > 0 ? count : DefaultThreadCount(), kMaxThreads);
   return thread_count;
 }
 

@@ -5,8 +5,7 @@
 //   matrix_products mlp    prints the seconds of each epoch of //examples/train
 //   matrix_products gpt2   prints those of each step of distilgpt2, with 4
 //   sequences
-//                          of 128 tokens. It leaves out the products of
-//                          attention.
+//                          of 128 tokens.
 
 #include <oneapi/dnnl/dnnl.h>
 
@@ -45,6 +44,7 @@ struct Layer {
   int in;
   int out;
   bool needs_dx = true;
+  int repeats = 1;
   Matrix x = Matrix(rows * in, 0.5F);
   Matrix w = Matrix(in * out, 0.25F);
   Matrix y = Matrix(rows * out, 0.F);
@@ -72,6 +72,13 @@ Workload DistilGpt2() {
          {std::pair{768, 2304}, {768, 768}, {768, 3072}, {3072, 768}}) {
       workload.layers.push_back({512, in, out});
     }
+    // Each of the 48 heads has two products, for 64 queries that see 64 keys
+    // and for 64 that see 128.
+    for (const auto& [in, out] :
+         {std::pair{64, 64}, {64, 64}, {64, 128}, {128, 64}}) {
+      workload.layers.push_back(
+          {.rows = 64, .in = in, .out = out, .repeats = 48});
+    }
   }
   // The output projection's weight is stored transposed, which gives it the
   // same three products as a layer with this shape.
@@ -85,9 +92,13 @@ void Run(Workload workload, std::barrier<>& both, bool prints) {
   for (int sample = 0; sample < workload.samples; ++sample) {
     const auto start = std::chrono::steady_clock::now();
     for (int step = 0; step < workload.steps_per_sample; ++step) {
-      for (Layer& layer : workload.layers) layer.Forward();
-      for (size_t i = workload.layers.size(); i-- > 0;)
-        workload.layers[i].Backward();
+      for (Layer& layer : workload.layers) {
+        for (int i = 0; i < layer.repeats; ++i) layer.Forward();
+      }
+      for (auto layer = workload.layers.rbegin();
+           layer != workload.layers.rend(); ++layer) {
+        for (int i = 0; i < layer->repeats; ++i) layer->Backward();
+      }
     }
     both.arrive_and_wait();
     const std::chrono::duration<double> time =
