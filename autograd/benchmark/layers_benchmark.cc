@@ -38,28 +38,29 @@ void Layer(benchmark::State& state, const std::vector<Dims>& shapes,
   const Variable gradient = function(inputs).Detach();
   for ([[maybe_unused]] const auto iteration : state) {
     const auto gradients = Gradients({{function(inputs), gradient}}, inputs);
-    if (!gradients.ok())
+    if (!gradients.ok()) {
       state.SkipWithError(gradients.status().ToString().c_str());
+    }
   }
 }
 
-const Dims kFeatures = {4, 128, 768};
-const Dims kHidden = {4, 128, 3072};
+Dims Features() { return {4, 128, 768}; }
+Dims Hidden() { return {4, 128, 3072}; }
 
-BENCHMARK_CAPTURE(Layer, gelu, {kHidden}, [](Inputs x) { return Gelu(x[0]); });
-BENCHMARK_CAPTURE(Layer, gelu_tanh, {kHidden},
+BENCHMARK_CAPTURE(Layer, gelu, {Hidden()}, [](Inputs x) { return Gelu(x[0]); });
+BENCHMARK_CAPTURE(Layer, gelu_tanh, {Hidden()},
                   [](Inputs x) { return nn::GeluTanh(x[0]); });
-BENCHMARK_CAPTURE(Layer, silu, {kHidden}, [](Inputs x) { return Silu(x[0]); });
-BENCHMARK_CAPTURE(Layer, swiglu, {kHidden, kHidden},
+BENCHMARK_CAPTURE(Layer, silu, {Hidden()}, [](Inputs x) { return Silu(x[0]); });
+BENCHMARK_CAPTURE(Layer, swiglu, {Hidden(), Hidden()},
                   [](Inputs x) { return example::SwiGlu(x[0], x[1]); });
-BENCHMARK_CAPTURE(Layer, layer_norm, {kFeatures, {768}, {768}},
+BENCHMARK_CAPTURE(Layer, layer_norm, {Features(), {768}, {768}},
                   [](Inputs x) { return nn::LayerNorm(x[0], x[1], x[2]); });
-BENCHMARK_CAPTURE(Layer, rms_norm, {kFeatures, {768}},
+BENCHMARK_CAPTURE(Layer, rms_norm, {Features(), {768}},
                   [](Inputs x) { return nn::RmsNorm(x[0], x[1]); });
-BENCHMARK_CAPTURE(Layer, dropout, {kFeatures}, [](Inputs x) {
+BENCHMARK_CAPTURE(Layer, dropout, {Features()}, [](Inputs x) {
   return nn::Dropout(x[0], 0.1, nn::Generator(0));
 });
-BENCHMARK_CAPTURE(Layer, attention, {kFeatures, kFeatures, kFeatures},
+BENCHMARK_CAPTURE(Layer, attention, {Features(), Features(), Features()},
                   [](Inputs x) {
                     return nn::CausalAttention(x[0], x[1], x[2], {.heads = 12});
                   });

@@ -26,8 +26,9 @@ void ExpectClose(const std::vector<double>& actual,
                  const std::vector<double>& expected, double tolerance = 3e-6) {
   ASSERT_EQ(actual.size(), expected.size());
   double largest = 0;
-  for (const double each : expected)
+  for (const double each : expected) {
     largest = std::max(largest, std::abs(each));
+  }
   for (size_t i = 0; i < actual.size(); ++i) {
     if (std::abs(actual[i] - expected[i]) <= tolerance * largest) continue;
     FAIL() << "element " << i << " is " << actual[i] << ", and should be "
@@ -45,8 +46,9 @@ Tensor Recorded(const std::string& name) {
 // Returns labels that cycle through `classes`.
 Tensor Labels(const Dims& shape, int64_t classes) {
   const Tensor labels = Tensor::Empty(shape, DType::kInt64).value();
-  for (int64_t i = 0; i < labels.numel(); ++i)
+  for (int64_t i = 0; i < labels.numel(); ++i) {
     labels.data<int64_t>()[i] = i * 3 % classes;
+  }
   return labels;
 }
 
@@ -185,8 +187,9 @@ std::vector<std::vector<double>> Evaluate(const LayerCase& each,
                     allocator);
   };
   Variables inputs;
-  for (const Dims& shape : each.shapes)
+  for (const Dims& shape : each.shapes) {
     inputs.push_back(Variable::Parameter(draw(shape)));
+  }
   const Variable result = each.layer(inputs);
   std::vector<std::vector<double>> all = {Values(result)};
   EXPECT_OK(
@@ -206,8 +209,9 @@ TEST(LayersTest, MatchTheirComposedFormsOnTheCpuAndOnStreams) {
       const auto composed = Evaluate<double>(each);
       for (const Allocator& allocator : {Allocator(), on_streams}) {
         const auto fused = Evaluate<float>(each, allocator);
-        for (size_t i = 0; i < fused.size(); ++i)
+        for (size_t i = 0; i < fused.size(); ++i) {
           ExpectClose(fused[i], composed[i], 1e-5);
+        }
       }
     }
   }
@@ -424,8 +428,9 @@ TEST(DropoutTest, DropsAtItsRateAndRepeatsForASeed) {
        {generator, nn::Generator(5, 1), nn::Generator(6)}) {
     const std::vector<double> second = Values(nn::Dropout(ones, 0.2, other));
     int both_dropped = 0;
-    for (size_t i = 0; i < first.size(); ++i)
+    for (size_t i = 0; i < first.size(); ++i) {
       both_dropped += first[i] + second[i] == 0;
+    }
     EXPECT_NEAR(both_dropped, 4000, 300);
   }
   generator.set_position(0);

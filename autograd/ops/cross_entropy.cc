@@ -49,8 +49,9 @@ void LogitGradientKernel(const Tensor& out, const Tensor& gradient,
               kernels::ApplySoftmax(from, {.largest = 0, .sum = 1}, scale, to,
                                     classes);
             } else {
-              for (int64_t i = 0; i < classes; ++i)
+              for (int64_t i = 0; i < classes; ++i) {
                 to[i] = scale * std::exp(from[i]);
+              }
             }
             to[labels.data<int64_t>()[row]] -= static_cast<T>(scale);
           }

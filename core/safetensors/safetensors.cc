@@ -106,8 +106,9 @@ struct SafetensorsFile::State {
                          "open"));
     struct stat file = {};
     if (fstat(fd.get(), &file) != 0) return SystemError("fstat");
-    if (!S_ISREG(file.st_mode))
+    if (!S_ISREG(file.st_mode)) {
       return InvalidArgument("it is not a plain file");
+    }
     TANDEM_ASSIGN_OR_RETURN(const uint64_t size,
                             ReadHeaderSize(fd.get(), file.st_size));
     std::string text(size, '\0');

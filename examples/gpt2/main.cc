@@ -53,8 +53,9 @@ struct Inputs {
     if (writes_results && !settings.output.empty()) {
       TANDEM_RETURN_IF_ERROR(folder.CheckOutput(settings.output));
     }
-    if (writes_results)
+    if (writes_results) {
       TANDEM_RETURN_IF_ERROR(Report::CheckWritable(settings.report));
+    }
     return Inputs{std::move(folder), std::move(tokens), steps};
   }
 
@@ -87,7 +88,8 @@ absl::StatusOr<double> TrainStep(const ProcessGroup& group,
           .Wait());
   if (!std::isfinite(mean)) {
     return absl::OutOfRangeError(absl::StrFormat(
-        "the loss of step %d is not finite; try a lower --learning_rate",
+        "the loss of step %d is not finite; start again with a lower "
+        "--learning_rate, and without any checkpoint of this run",
         step + 1));
   }
   if (settings.clip > 0) {
@@ -127,13 +129,18 @@ absl::StatusOr<Progress> Train(const ProcessGroup& group,
     TANDEM_ASSIGN_OR_RETURN(state, optimizer->state());
     TANDEM_ASSIGN_OR_RETURN(const auto latest,
                             checkpoints->RestoreLatest(state));
-    if (latest)
+    if (latest) {
       TANDEM_RETURN_IF_ERROR(progress.Resume(*latest, group.rank() == 0));
+    }
     if (progress.step() > inputs.steps) {
       return tandem::InvalidArgument(
           "the checkpoint is of step %d, after the last, %d", progress.step(),
           inputs.steps);
     }
+  }
+
+  if (progress.step() == inputs.steps && group.rank() == 0) {
+    absl::PrintF("no steps are left; raise --steps or --epochs for more\n");
   }
 
   const auto backing_calls = [&] {
@@ -225,8 +232,9 @@ absl::Status Main(const tandem::CommandLine& line) {
           {.timeout = settings.timeout, .backend = backend}));
   absl::Status status =
       tandem::CatchExceptions([&] { return RunRank(group, settings); });
-  if (!status.ok())
+  if (!status.ok()) {
     group.Abort(tandem::MessageOf(status));  // Tells the peers why.
+  }
   return status;
 }
 

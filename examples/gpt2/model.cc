@@ -43,8 +43,9 @@ std::vector<std::pair<std::string, tandem::Dims>> Gpt2::ShapesOf(
     add_with_bias(prefix + "mlp.c_proj", {config.hidden_width, width});
   }
   add_with_bias("transformer.ln_f", {width});
-  if (!config.ties_embeddings)
+  if (!config.ties_embeddings) {
     add("lm_head.weight", {config.vocabulary, width});
+  }
   return shapes;
 }
 

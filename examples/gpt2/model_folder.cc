@@ -149,8 +149,9 @@ std::string BytesOfToken(const std::string& token) {
   std::string bytes;
   for (size_t i = 0; i < token.size(); ++i) {
     int code = static_cast<unsigned char>(token[i]);
-    if (code >= 0xC2 && code <= 0xC5)
+    if (code >= 0xC2 && code <= 0xC5) {
       code = (code & 0x1F) << 6 | (token[++i] & 0x3F);
+    }
     // The unprintable bytes are 0x00 to 0x20, 0x7F to 0xA0, and 0xAD.
     if (code >= 0x100) {
       code = code <= 0x120   ? code - 0x100
@@ -212,8 +213,9 @@ absl::StatusOr<std::map<int64_t, std::string>> ModelFolder::ReadVocabulary()
       return invert(json.at("model").at("vocab"));
     });
   }
-  if (fs::exists(path_ / "vocab.json"))
+  if (fs::exists(path_ / "vocab.json")) {
     return UseJson(path_ / "vocab.json", invert);
+  }
   return Vocabulary();
 }
 

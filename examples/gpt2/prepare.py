@@ -1,15 +1,16 @@
 """Downloads a GPT-2 model, and turns a text file into the tokens that //examples/gpt2 reads.
 
-It prints the model's folder, for --model. It needs the packages huggingface_hub and tokenizers.
+It prints the model's folder, for --model. It needs the packages in requirements.txt.
 """
 
 import argparse
+import os
 import struct
 import sys
 from pathlib import Path
 
+import tokenizers
 from huggingface_hub import snapshot_download
-from tokenizers import Tokenizer
 
 MODEL_FILES = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json"]
 
@@ -18,10 +19,15 @@ MODEL_FILES = ["config.json", "generation_config.json", "model.safetensors", "to
 PIECE_CHARACTERS = 1 << 20
 
 
+def user_path(text: str) -> Path:
+    """Returns the path with a leading ~ expanded, which a shell does not do after --flag=."""
+    return Path(os.path.expanduser(text))
+
+
 def find_model(name: str) -> Path:
     """Returns `name` if it is a folder, or else downloads that model from the Hugging Face Hub."""
-    if Path(name).is_dir():
-        return Path(name)
+    if (folder := user_path(name)).is_dir():
+        return folder
     try:
         return Path(snapshot_download(name, allow_patterns=MODEL_FILES))
     except Exception as error:  # The Hub's client raises many unrelated types.
@@ -38,7 +44,7 @@ def read_text(path: Path, encoding: str) -> str:
         sys.exit(f"prepare: {path}: {error}. Name its encoding, as in --encoding=cp1252 or utf-16.")
     if "\0" in text:
         sys.exit(f"prepare: {path} holds a zero byte. If it is text, try --encoding=utf-16-le.")
-    return text
+    return text.removeprefix("\ufeff")  # A byte order mark.
 
 
 def split(text: str) -> list[str]:
@@ -55,17 +61,19 @@ def split(text: str) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, required=True, help="the text file to read")
-    parser.add_argument("--tokens", type=Path, required=True, help="the file to write")
+    parser.add_argument("--text", type=user_path, required=True, help="the text file to read")
+    parser.add_argument("--tokens", type=user_path, required=True, help="the file to write")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a Hub name, or a folder")
-    parser.add_argument("--encoding", default="utf-8-sig", help="the text's (default UTF-8)")
+    parser.add_argument("--encoding", default="utf-8", help="the text's (default UTF-8)")
     flags = parser.parse_args()
+    if not tokenizers.__version__.startswith("0."):
+        sys.exit(f"prepare: it needs tokenizers before 1.0, and not {tokenizers.__version__}")
     text = read_text(flags.text, flags.encoding)
     if flags.tokens.exists() and flags.tokens.samefile(flags.text):
         sys.exit(f"prepare: the tokens would overwrite the text, {flags.text}")
     model = find_model(flags.model)
     try:
-        tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+        tokenizer = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
     except Exception as error:  # The library raises this very type.
         sys.exit(f"prepare: cannot read {model / 'tokenizer.json'}: {error}")
     if (size := tokenizer.get_vocab_size()) > 1 << 16:

@@ -21,7 +21,9 @@ void Progress::Print(int64_t steps) const {
   const absl::Duration left = absl::Seconds(seconds * (steps - step()));
   absl::PrintF("step %d/%d: loss %.4f, %.0f tokens/s, %s left\n", step(), steps,
                losses.back(), tokens_per_step / seconds,
-               absl::FormatDuration(absl::Ceil(left, absl::Seconds(1))));
+               step() == steps
+                   ? "0s"
+                   : absl::FormatDuration(absl::Ceil(left, absl::Seconds(1))));
   std::fflush(stdout);
 }
 
@@ -49,7 +51,8 @@ absl::Status Progress::Resume(const CheckpointInfo& info, bool prints) {
         "folder");
   }
   if (!prints) return absl::OkStatus();
-  absl::PrintF("resuming after step %d\n", step());
+  absl::PrintF("resuming after step %d, with the weights of the checkpoint\n",
+               step());
   if (earlier.tokens_per_step != tokens_per_step) {
     absl::PrintF(
         "warning: a step had %d tokens and now has %d, so the job goes on from "

@@ -82,8 +82,9 @@ std::string Decode(const std::map<int64_t, std::string>& vocabulary,
       Json(bytes).dump(-1, ' ', false, Json::error_handler_t::replace));
   for (size_t i = 0; i < text.size(); ++i) {
     const auto byte = static_cast<unsigned char>(text[i]);
-    if ((byte < ' ' && byte != '\n' && byte != '\t') || byte == 0x7F)
+    if ((byte < ' ' && byte != '\n' && byte != '\t') || byte == 0x7F) {
       text[i] = '?';
+    }
     // These are the two bytes of U+0080 to U+009F.
     if (byte == 0xC2 && (text[i + 1] & 0xE0) == 0x80) text.replace(i, 2, "?");
   }

@@ -1,7 +1,7 @@
 #include "tandem/examples/gpt2/settings.h"
 
 #include <algorithm>
-#include <cmath>
+#include <cstdlib>
 
 #include "absl/flags/flag.h"
 #include "tandem/core/status.h"
@@ -47,8 +47,22 @@ ABSL_FLAG(absl::Duration, timeout, absl::Minutes(10),
 ABSL_FLAG(std::string, report, "", "A file to write the results to, as JSON.");
 
 namespace example {
+namespace {
 
 using tandem::InvalidArgument;
+
+// Returns the flag's path with a leading "~/" expanded, which a shell does not
+// do after
+// "--flag=".
+std::string PathOf(const absl::Flag<std::string>& flag) {
+  std::string path = absl::GetFlag(flag);
+  const char* const home = std::getenv("HOME");
+  if (home != nullptr && (path + "/").starts_with("~/"))
+    path.replace(0, 1, home);
+  return path;
+}
+
+}  // namespace
 
 absl::StatusOr<Settings> Settings::FromFlags() {
   absl::Status status;
@@ -64,11 +78,11 @@ absl::StatusOr<Settings> Settings::FromFlags() {
     }
     return value;
   };
-  Settings settings = {.model = absl::GetFlag(FLAGS_model),
-                       .tokens = absl::GetFlag(FLAGS_tokens),
-                       .output = absl::GetFlag(FLAGS_output),
-                       .checkpoint = absl::GetFlag(FLAGS_checkpoint),
-                       .report = absl::GetFlag(FLAGS_report),
+  Settings settings = {.model = PathOf(FLAGS_model),
+                       .tokens = PathOf(FLAGS_tokens),
+                       .output = PathOf(FLAGS_output),
+                       .checkpoint = PathOf(FLAGS_checkpoint),
+                       .report = PathOf(FLAGS_report),
                        .backend = absl::GetFlag(FLAGS_backend),
                        .timeout = absl::GetFlag(FLAGS_timeout),
                        .ranks = number(FLAGS_ranks, 1),
@@ -103,11 +117,13 @@ absl::StatusOr<int64_t> Settings::CountSteps(const Config& config,
                        std::max<int64_t>(file.CountSequences(context), 0) /
                        (num_ranks * batch);
   if (most > 0 && steps <= most) return steps < 0 ? most : steps;
+  const int wanted = std::max(steps, 1);
   return InvalidArgument(
-      "%s has too few tokens: %d make %d steps of %d ranks, --batch=%d and "
-      "--context=%d in --epochs=%d, and not %d",
-      tokens, file.size(), most, num_ranks, batch, context, epochs,
-      std::max(steps, 1));
+      "%s has too few tokens: %d, where %d step%s of %d ranks would take %.0f. "
+      "Lower "
+      "--steps, --batch or --context, or raise --epochs",
+      tokens, file.size(), wanted, wanted == 1 ? "" : "s", num_ranks,
+      1.0 * wanted * num_ranks * batch * context + 1);
 }
 
 }  // namespace example

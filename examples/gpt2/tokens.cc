@@ -15,8 +15,9 @@ absl::StatusOr<TokenFile> TokenFile::Open(const std::string& path,
                                           int64_t vocabulary) {
   std::error_code error;
   const uintmax_t bytes = std::filesystem::file_size(path, error);
-  if (error)
+  if (error) {
     return tandem::SystemError("cannot read the tokens " + path, error.value());
+  }
   constexpr char kAdvice[] =
       "examples/gpt2/prepare.py turns a text into tokens";
   if (bytes % sizeof(uint16_t) != 0) {
@@ -28,8 +29,9 @@ absl::StatusOr<TokenFile> TokenFile::Open(const std::string& path,
   tokens.path_ = path;
   tokens.size_ = bytes / sizeof(uint16_t);
   tokens.file_.open(path, std::ios::binary);
-  if (!tokens.file_)
+  if (!tokens.file_) {
     return tandem::SystemError("cannot read the tokens " + path);
+  }
   constexpr int64_t kPiece = 1 << 16;
   for (int64_t first = 0; first < tokens.size_; first += kPiece) {
     TANDEM_ASSIGN_OR_RETURN(

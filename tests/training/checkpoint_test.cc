@@ -18,7 +18,7 @@ thread_local bool fault_kills = false;
 
 // Returns whether this call should fail, unless it kills the process.
 bool InjectFault() {
-  if (calls_before_fault < 0 || calls_before_fault-- > 0) return false;
+  if (calls_before_fault-- != 0) return false;
   if (fault_kills) std::raise(SIGKILL);
   errno = ENOSPC;
   return true;
@@ -60,7 +60,7 @@ struct Plan {
 // Resumes from the folder, and trains with a checkpoint after each step.
 // Returns the step at which it resumed, and then the weights.
 absl::StatusOr<std::vector<double>> ResumeAndTrain(const Rank& rank,
-                                                   std::string path,
+                                                   const std::string& path,
                                                    Plan plan) {
   TANDEM_ASSIGN_OR_RETURN(const c10d::ProcessGroup group, rank.Join());
   // A job that resumes starts from other weights.
@@ -190,8 +190,8 @@ TEST_F(CheckpointFolderTest, NamesADamagedFile) {
   EXPECT_THAT(Run(1, {}), Each(FailsWith(StatusCode::kNotFound, "rank-00001")));
 }
 
-absl::StatusOr<std::vector<absl::Status>> MisuseAFolder(const Rank& rank,
-                                                        std::string path) {
+absl::StatusOr<std::vector<absl::Status>> MisuseAFolder(
+    const Rank& rank, const std::string& path) {
   TANDEM_ASSIGN_OR_RETURN(const c10d::ProcessGroup group, rank.Join());
   TANDEM_ASSIGN_OR_RETURN(const auto folder,
                           CheckpointFolder::Open(group, path));

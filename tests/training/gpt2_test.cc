@@ -98,7 +98,7 @@ TEST_F(Gpt2Test, HasTheLossesOfTransformersAndSteadyStepsTakeNoMemory) {
   }
   EXPECT_THAT(
       output_,
-      ContainsRegex("step 8/8: loss 3.92[0-9]*, [0-9]+ tokens/s, 0s? left"));
+      ContainsRegex("step 8/8: loss 3.92[0-9]*, [0-9]+ tokens/s, 0s left"));
   CopyModel("unusual");
   EXPECT_THAT(Losses({"--clip=0.5"}), AreTheLossesOf("unusual"));
 }
@@ -162,7 +162,7 @@ TEST_F(Gpt2Test, ResumesFromVersionOneOfTheFormat) {
 }
 
 TEST_F(Gpt2Test, RefusesBadInputWithOneMessage) {
-  ExpectRefusal({"--steps=9"}, "too few tokens: 577 make 8 steps");
+  ExpectRefusal({"--steps=9"}, "too few tokens: 577, where 9 steps .* 649");
   ExpectRefusal({"--context=17"}, "only 16 positions");
   ExpectRefusal({"--dropout=nan"}, "--dropout must be from 0 to 1");
   ExpectRefusal({"--output=" + model_ + "/."}, "would overwrite the model");

@@ -96,8 +96,9 @@ absl::StatusOr<std::vector<double>> MeasureMemory(const Rank& rank,
           {.shard = shard, .piece_bytes = 4096}));
   for (int step = 0; step < 3; ++step) {
     Variable x = Embedding(weights[0], TensorOf<int64_t>({1}, {step}));
-    for (size_t i = 1; i < weights.size(); ++i)
+    for (size_t i = 1; i < weights.size(); ++i) {
       x = autograd::nn::Linear(x, weights[i]);
+    }
     TANDEM_RETURN_IF_ERROR(Backward(Sum(x)));
     TANDEM_RETURN_IF_ERROR(optimizer->Step());
     optimizer->ClearGrads();
@@ -116,7 +117,7 @@ TEST(ShardingTest, NoRankHoldsAWholeGradientOutsideABucket) {
   }
 }
 
-absl::Status GoWrongOnRankOne(const Rank& rank, std::string how) {
+absl::Status GoWrongOnRankOne(const Rank& rank, const std::string& how) {
   TANDEM_ASSIGN_OR_RETURN(const c10d::ProcessGroup group, rank.Join());
   const bool is_wrong = rank.index() == 1;
   if (how == "overlap") {

@@ -134,7 +134,8 @@ class CheckpointFolder::State {
     absl::StatusOr<CheckpointInfo> info =
         CatchExceptions([&] { return ReadRankFiles(path_ / name, parts); });
     TANDEM_RETURN_IF_ERROR(
-        Annotate(AgreeOnStatus(group_, info.status()), name));
+        Annotate(AgreeOnStatus(group_, info.status()),
+                 name + " (delete it to resume from any earlier one)"));
     return *std::move(info);
   }
 
@@ -179,8 +180,9 @@ class CheckpointFolder::State {
     // Any other error means that the file system has no locks, as on some
     // clusters. The job then goes on without one.
     while (flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-      if (deadline.Expired())
+      if (deadline.Expired()) {
         return FailedPrecondition("another job is using it");
+      }
       absl::SleepFor(absl::Milliseconds(10));
     }
     return absl::OkStatus();

@@ -117,8 +117,9 @@ absl::Status AddToIndex(const SafetensorsFile& file, int rank, Index& index) {
         "its format is version %d, and this Tandem reads only %d", version,
         kVersion);
   }
-  if (rank == 0)
+  if (rank == 0) {
     TANDEM_RETURN_IF_ERROR(ReadCommonMetadata(file.metadata(), index));
+  }
   TANDEM_ASSIGN_OR_RETURN(const int64_t ranks,
                           NumberAt(file.metadata(), kRanksKey));
   TANDEM_ASSIGN_OR_RETURN(const int64_t step,

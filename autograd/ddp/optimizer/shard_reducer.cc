@@ -56,7 +56,7 @@ absl::StatusOr<std::shared_ptr<ShardReducer>> ShardReducer::Create(
   }
   TANDEM_ASSIGN_OR_RETURN(Storage staging, group.allocator().Allocate(
                                                kPiecesInRing * largest_bytes));
-  const auto reducer = std::make_shared<ShardReducer>(
+  auto reducer = std::make_shared<ShardReducer>(
       group, metadata, std::move(pieces), std::move(staging));
   for (Gradient& gradient : reducer->gradients_) {
     // The pointer to the owner shares ownership of the reducer, so a leaf that
@@ -105,8 +105,9 @@ absl::Status ShardReducer::Gradient::Add(engine::Pass& pass,
   } else {
     held = gradient;
   }
-  if (usage == kUnused && reducer.arrivals_)
+  if (usage == kUnused && reducer.arrivals_) {
     reducer.arrivals_->push_back(index);
+  }
   usage = has_had_turn ? kLate : kUsed;
   return reducer.TakeTurns(/*is_end_of_pass=*/false);
 }
@@ -208,10 +209,12 @@ absl::Status ShardReducer::FinishPass() {
   TANDEM_ASSIGN_OR_RETURN(
       usages, metadata_.AllReduceAndWait(std::move(usages), ReduceOp::kMax));
   for (Gradient& gradient : gradients_) {
-    if (usages[gradient.index] == kUnused && gradient.has_new_shards)
+    if (usages[gradient.index] == kUnused && gradient.has_new_shards) {
       gradient.shards.clear();
-    if (usages[gradient.index] == kLate)
+    }
+    if (usages[gradient.index] == kLate) {
       TANDEM_RETURN_IF_ERROR(Scatter(gradient));
+    }
   }
   TANDEM_RETURN_IF_ERROR(ring_.Drain());
   if (!arrivals_) return absl::OkStatus();

@@ -38,8 +38,9 @@ Row Ramp(size_t count, float low, float step) {
 }
 
 double WeightOf(Activation activation, double x) {
-  if (activation == Activation::kGelu)
+  if (activation == Activation::kGelu) {
     return std::erfc(-x / std::numbers::sqrt2) / 2;
+  }
   if (activation == Activation::kGeluTanh) {
     x = 2 * std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x);
   }

@@ -150,8 +150,9 @@ class WorkerPool {
 
   // The body of a worker thread.
   [[noreturn]] void Serve() {
-    if (CPU_COUNT(&openmp_cores_) > 0)
+    if (CPU_COUNT(&openmp_cores_) > 0) {
       sched_setaffinity(0, sizeof(openmp_cores_), &openmp_cores_);
+    }
     BusyPoller poller(kPollingTime);
     while (true) {
       AwaitChange(open_slots_, 0, poller);

@@ -71,8 +71,9 @@ TEST(ParallelForTest, AWorkersExceptionOrErrorReachesTheCaller) {
     const std::thread::id caller = std::this_thread::get_id();
     return loop(2, 1, [&](int64_t, int64_t) {
       both.arrive_and_wait();
-      if (std::this_thread::get_id() != caller)
+      if (std::this_thread::get_id() != caller) {
         throw std::runtime_error("spilt");
+      }
       return absl::OkStatus();
     });
   };
