@@ -57,8 +57,9 @@ using tandem::InvalidArgument;
 std::string PathOf(const absl::Flag<std::string>& flag) {
   std::string path = absl::GetFlag(flag);
   const char* const home = std::getenv("HOME");
-  if (home != nullptr && (path + "/").starts_with("~/"))
+  if (home != nullptr && (path + "/").starts_with("~/")) {
     path.replace(0, 1, home);
+  }
   return path;
 }
 
