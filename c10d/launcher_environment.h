@@ -9,6 +9,10 @@ namespace tandem::c10d {
 // by the environment variables of Launch, torchrun, Open MPI, MPICH and Slurm.
 bool StartedByLauncher();
 
+// Returns whether the launcher starts a replacement when a rank is lost, so
+// that it makes sense to wait for one. See LaunchOptions::replace.
+bool LauncherReplacesRanks();
+
 }  // namespace tandem::c10d
 
 #endif  // TANDEM_C10D_LAUNCHER_ENVIRONMENT_H_

@@ -1,5 +1,4 @@
-// Implements placement.h, and StartedByLauncher from
-// c10d/launcher_environment.h.
+// Implements placement.h and c10d/launcher_environment.h.
 
 #include "tandem/c10d/launch/placement.h"
 
@@ -116,6 +115,8 @@ std::string ReadVariable(const char* name) {
 bool StartedByLauncher() {
   return std::ranges::any_of(kLaunchers, HasSetEither);
 }
+
+bool LauncherReplacesRanks() { return ReadVariable(kReplacesVariable) == "1"; }
 
 absl::StatusOr<Placement> PlacementFromEnvironment() {
   TANDEM_ASSIGN_OR_RETURN(const Launcher launcher, FindLauncher());

@@ -18,6 +18,18 @@ inline constexpr int kMaxRanks = 32768;
 // The variable that gives StoreAddress::listen_host.
 inline constexpr char kStoreListenAddress[] = "TANDEM_STORE_LISTEN_ADDRESS";
 
+// The variable that is "1" in a process which is to join a running job, in
+// place of creating the job's first group. See InitOptions::join.
+inline constexpr char kJoinVariable[] = "TANDEM_JOIN";
+
+// The variable that is "1" if the launcher starts replacements for lost ranks.
+inline constexpr char kReplacesVariable[] = "TANDEM_REPLACES_RANKS";
+
+// The variable in which a launcher names a key of the store. The process sets
+// that key just before its first group is complete, and deletes it if the group
+// then fails to form. The launcher thus knows which processes are members.
+inline constexpr char kMemberKeyVariable[] = "TANDEM_MEMBER_KEY";
+
 // A process's rank, and the number of ranks in its group.
 struct Placement {
   int rank;
