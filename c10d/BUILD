@@ -146,13 +146,22 @@ tandem_test(
     ],
 )
 
-# Starts the ranks of a job on one host.
+# Starts one host's ranks of a job, and replaces those that fail.
 tandem_library(
     name = "launch",
     srcs = [
+        "launch/console.cc",
+        "launch/coordinator.cc",
         "launch/inherited_state.cc",
+        "launch/job_record.cc",
+        "launch/job_store.cc",
         "launch/launch.cc",
+        "launch/local_job.cc",
+        "launch/meeting.cc",
         "launch/output_channel.cc",
+        "launch/rank_environment.cc",
+        "launch/rank_process.cc",
+        "launch/summary.cc",
         "launch/unix_group.cc",
     ],
     hdrs = ["launch.h"],
@@ -162,12 +171,23 @@ tandem_library(
         "//c10d/store",
         "//core",
         "//core/os",
+        "//core/os:host",
+        "@com_google_absl//absl/memory",
         "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/strings",
     ],
     private_hdrs = [
+        "launch/console.h",
+        "launch/coordinator.h",
         "launch/inherited_state.h",
+        "launch/job_record.h",
+        "launch/job_store.h",
+        "launch/local_job.h",
+        "launch/meeting.h",
         "launch/output_channel.h",
+        "launch/rank_environment.h",
+        "launch/rank_process.h",
+        "launch/summary.h",
         "launch/unix_group.h",
     ],
     visibility = ["//visibility:public"],

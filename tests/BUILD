@@ -82,11 +82,44 @@ tandem_test(
     ],
 )
 
-# Tests of the launcher, the tools and the examples, which run them as their users do.
+# Tests of the launcher, which run it as its users do.
+tandem_test(
+    name = "launcher_test",
+    srcs = [
+        "programs/launch_hosts_test.cc",
+        "programs/launch_output_test.cc",
+        "programs/launch_replace_test.cc",
+        "programs/launch_test.cc",
+    ],
+    data = [
+        "//tools/launch",
+        "//tools/store_server",
+    ],
+    deps = [
+        ":launch_support",
+        "//c10d:launch",
+        "//tests/harness:command",
+        "@com_google_absl//absl/cleanup",
+        "@com_google_absl//absl/strings",
+    ],
+)
+
+# What the launcher's tests share.
+tandem_test_library(
+    name = "launch_support",
+    hdrs = ["programs/launch_support.h"],
+    deps = [
+        "//c10d/store",
+        "//tests/harness:command",
+        "@com_google_absl//absl/time",
+    ],
+)
+
+# Tests of the other tools and the examples, which run them as their users do.
 tandem_test(
     name = "programs_test",
     srcs = [
-        "programs/launch_test.cc",
+        "programs/tools_test.cc",
         "programs/train_test.cc",
     ],
     data = [

@@ -1,222 +1,220 @@
-// Implements c10d/launch.h.
+// Implements c10d/launch.h: checks the options, and runs the poll loop.
 
 #include "tandem/c10d/launch.h"
 
 #include <poll.h>
 #include <sys/signalfd.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <climits>
 #include <csignal>
-#include <cstdlib>
-#include <map>
+#include <memory>
 #include <optional>
-#include <set>
+#include <tuple>
 #include <utility>
 
-#include "absl/strings/str_join.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "tandem/c10d/launch/console.h"
+#include "tandem/c10d/launch/coordinator.h"
 #include "tandem/c10d/launch/inherited_state.h"
-#include "tandem/c10d/launch/line_relay.h"
-#include "tandem/c10d/launch/output_channel.h"
+#include "tandem/c10d/launch/local_job.h"
 #include "tandem/c10d/launch/placement.h"
-#include "tandem/c10d/launch/unix_group.h"
 #include "tandem/c10d/store/tcp_store_server.h"
 #include "tandem/core/errors/exit_code.h"
-#include "tandem/core/os/limits.h"
+#include "tandem/core/os/host.h"
 #include "tandem/core/os/process.h"
+#include "tandem/core/os/unique_id.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d {
+namespace launcher {
 namespace {
 
 constexpr int kMaxLocalRanks = 1024;
+constexpr int kMaxNodes = 1024;
+constexpr int kMaxReplacements = 1'000'000;
 constexpr char kLoopback[] = "127.0.0.1";
-
-// How often to check on a Unix process group whose leader has exited. The
-// kernel has no notification for the end of a group.
-constexpr absl::Duration kGroupPollInterval = absl::Milliseconds(50);
-
-// How often to check for a leader's exit without a SIGCHLD, which another
-// thread of the caller's may have taken.
-constexpr absl::Duration kExitPollInterval = absl::Milliseconds(250);
 
 // After an interrupt, how long the reader of the output has to take the rest of
 // it once the grace period is over.
 constexpr absl::Duration kLastOutputTimeout = absl::Seconds(1);
 
-// Returns the environment variables to set for rank `index`. `port` is the
-// store's.
-std::map<std::string, std::string> RankEnvironment(const LaunchOptions& options,
-                                                   int index, int port) {
-  std::map<std::string, std::string> variables = EnvironmentFor(
-      {index, options.ranks}, {kLoopback, port, /*hosted_by_launcher=*/true});
-  // Tandem does not use these variables of torchrun and its like. But if they
-  // are left over from an outer job, they must not contradict the ones above.
-  const std::map<std::string, int> corrections = {
-      {"GROUP_RANK", 0},
-      {"NODE_RANK", 0},
-      {"GROUP_WORLD_SIZE", 1},
-      {"ROLE_RANK", index},
-      {"ROLE_WORLD_SIZE", options.ranks}};
-  for (const auto& [name, value] : corrections) {
-    if (std::getenv(name.c_str()) != nullptr) {
-      variables[name] = std::to_string(value);
-    }
+// Once the ranks have ended, how long the store has to take the node's report.
+constexpr absl::Duration kLastReportTimeout = absl::Seconds(2);
+
+absl::Status CheckOptions(const LaunchOptions& options) {
+  for (const auto& [what, value, min, max] :
+       {std::tuple("ranks", options.ranks, 1, kMaxLocalRanks),
+        std::tuple("nodes", options.nodes, 1, kMaxNodes),
+        std::tuple("replacements", options.replace, 0, kMaxReplacements)}) {
+    if (value >= min && value <= max) continue;
+    return InvalidArgument("the number of %s must be from %d to %d, not %d",
+                           what, min, max, value);
   }
-  // Divide the cores among the ranks, or each would start a thread on every
-  // core.
-  if (std::getenv("OMP_NUM_THREADS") == nullptr) {
-    variables["OMP_NUM_THREADS"] =
-        std::to_string(std::max(UsableCoreCount() / options.ranks, 1));
+  if (options.grace < absl::ZeroDuration()) {
+    return InvalidArgument("the grace period must not be negative, and is %s",
+                           absl::FormatDuration(options.grace));
   }
-  // Let the nccl groups of one GPU overlap.
-  if (std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT") == nullptr) {
-    variables.emplace("NCCL_LAUNCH_ORDER_IMPLICIT", "1");
+  for (const auto& [what, timeout] :
+       {std::pair("meeting", options.meeting_timeout),
+        std::pair("heartbeat", *options.heartbeat_timeout)}) {
+    if (timeout > absl::ZeroDuration()) continue;
+    return InvalidArgument("the %s timeout must be positive, and is %s", what,
+                           absl::FormatDuration(timeout));
   }
-  if (options.prefix_output) variables.merge(TerminalChannelEnvironment());
-  return variables;
+  if (options.nodes > 1 && options.store.empty()) {
+    return InvalidArgument(
+        "--nodes=%d needs --store=HOST:PORT, the address of a store_server "
+        "that every host can reach",
+        options.nodes);
+  }
+  if (options.port != 0 && !options.store.empty()) {
+    return InvalidArgument(
+        "--port is for a store that the launcher hosts, so it cannot be given "
+        "with --store");
+  }
+  return absl::OkStatus();
 }
 
-// Returns whether standard output and error are the same terminal, pipe or
-// file.
-bool OutputsAreShared() {
-  struct stat output = {};
-  struct stat error = {};
-  return fstat(STDOUT_FILENO, &output) == 0 &&
-         fstat(STDERR_FILENO, &error) == 0 && output.st_dev == error.st_dev &&
-         output.st_ino == error.st_ino;
+// Returns 1.5 times TANDEM_HOST_TIMEOUT, so that the ranks notice a lost host
+// before the launchers do. The ranks also report a value that is not valid.
+absl::Duration DefaultHeartbeatTimeout() {
+  int seconds = 0;
+  if (!absl::SimpleAtoi(ReadVariable("TANDEM_HOST_TIMEOUT"), &seconds) ||
+      seconds < 2) {
+    seconds = 10;
+  }
+  return absl::Seconds(seconds) * 1.5;
 }
 
-// Starts the processes of one job, relays their output, and decides the job's
-// result.
-//
-// A rank is a Unix process group. Its leader is the process that the launcher
-// starts, and the leader's exit status is the rank's result. A rank is told to
-// stop when the job is stopped or its leader exits, which starts its grace
-// period; when that is over, the group is killed. The rank has ended once its
-// leader has exited, and its group is either empty or killed. Only then is the
-// leader reaped, so the group's id stays reserved while signals may go to it.
-//
-// Everything runs on the caller's thread, in one poll loop over the signals,
-// the leaders' exits and the ranks' output.
-class RankSupervisor {
+// Parses "HOST:PORT", where an IPv6 address is in brackets.
+absl::StatusOr<StoreAddress> ParseStoreAddress(const std::string& text) {
+  const size_t colon = text.rfind(':');
+  const std::string host = text.substr(0, colon);
+  int port = 0;
+  if (colon == std::string::npos ||
+      (host.find(':') != std::string::npos && !host.ends_with(']')) ||
+      !absl::SimpleAtoi(text.substr(colon + 1), &port) || port < 1 ||
+      port > 65535) {
+    return InvalidArgument(
+        "--store is \"%s\"; it must be HOST:PORT, as in 10.0.0.1:29500 or "
+        "[fd00::1]:29500",
+        absl::CHexEscape(text));
+  }
+  const absl::StatusOr<std::string> normalized = NormalizeHost(host);
+  TANDEM_RETURN_IF_ERROR(Annotate(normalized.status(), "--store"));
+  return StoreAddress{*normalized, port, /*hosted_by_launcher=*/true};
+}
+
+std::string ThisHostName() {
+  std::array<char, HOST_NAME_MAX + 1> name = {};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+// The launcher's poll loop, over the signals, the leaders' exits, the ranks'
+// output and the coordinator's views. It runs on the caller's thread.
+class Supervisor {
  public:
-  explicit RankSupervisor(const LaunchOptions& options) : options_(options) {}
+  // `signals` is a signalfd for the forwarded signals and SIGCHLD.
+  // `coordinator` is null if the launcher has no use for the store.
+  Supervisor(const LaunchOptions& options, const Fd& signals,
+             Coordinator* coordinator)
+      : options_(options), signals_(signals), coordinator_(coordinator) {}
 
-  // Starts the leader of rank `index`. `port` is the store's.
-  absl::Status StartRank(int index, int port) {
-    Process::Options spawn = {
-        .command = options_.command,
-        .environment = RankEnvironment(options_, index, port)};
-    std::vector<LineRelay> relays;
-    OutputChannel output;
-    OutputChannel error;
-    if (options_.prefix_output) {
-      const std::string prefix = absl::StrFormat("[rank %d] ", index);
-      TANDEM_ASSIGN_OR_RETURN(
-          output, OpenTerminalChannel(static_cast<int>(prefix.size())));
-      TANDEM_ASSIGN_OR_RETURN(error, OpenPipeChannel());
-      spawn.outputs = {output.writer.get(), error.writer.get()};
-      relays.emplace_back(std::move(output.reader), outputs_[0], prefix);
-      relays.emplace_back(std::move(error.reader),
-                          outputs_[outputs_are_shared_ ? 0 : 1], prefix);
+  // Waits for the node `self` to get a place in a job, runs its ranks until all
+  // have ended and their output is written, and returns the job's result.
+  absl::Status Run(const Node& self, const StoreAddress& store) {
+    TANDEM_ASSIGN_OR_RETURN(JobView view, AwaitPlace(self));
+    job_.emplace(options_, store, self.id, std::move(view), console_);
+    job_->Start();
+    SendRequest();
+    while (!job_->HasEnded()) Step(Deadline::Never());
+
+    const Deadline report_by = Deadline::After(kLastReportTimeout);
+    while (coordinator_ != nullptr && !job_->IsReported() &&
+           !report_by.Expired()) {
+      Step(report_by);
     }
-    TANDEM_ASSIGN_OR_RETURN(Process process, Process::Spawn(spawn));
-    ranks_.push_back({index, std::move(process), std::move(relays)});
-    return absl::OkStatus();
-  }
-
-  // Runs the poll loop until all ranks have ended and their output is written,
-  // and returns the job's result. `signals` is a signalfd for the forwarded
-  // signals and SIGCHLD.
-  absl::Status Supervise(const Fd& signals) {
-    while (HasRanksLeft() || (HasOutputLeft() && !drop_output_at_.Expired())) {
-      AwaitEvent(signals);
-      // Take the signals before polling the ranks, so that a later exit leaves
-      // its SIGCHLD for the next wait.
-      const std::vector<int> received = TakeSignals(signals);
-      for (Rank& rank : ranks_) PollRank(rank);
-      for (const int number : received) OnSignal(number);
-      if (!failures_.empty() && !options_.keep_going) stopping_ = true;
-      for (Rank& rank : ranks_) AdvanceStopping(rank);
-      if (poll_groups_at_.Expired()) PollGroups();
-      for (OutputBuffer& output : outputs_) output.Flush();
+    console_.Print(job_->Summary());
+    console_.Flush();
+    while (console_.HasOutputLeft() && !drop_output_at_.Expired()) {
+      Step(drop_output_at_);
     }
     // The last write may have raised SIGPIPE, which must not stay pending.
-    for (const int number : TakeSignals(signals)) OnSignal(number);
-    return JobStatus();
+    for (const int number : TakeSignals()) OnSignal(number);
+    return job_->Result();
   }
 
  private:
-  struct Rank {
-    int index;
-    Process process;  // The leader.
-    // For its stdout and stderr, or empty if its output is not prefixed.
-    std::vector<LineRelay> relays;
-    bool leader_exited = false;
-    bool told_to_stop = false;
-    bool killed = false;
-    bool ended = false;
-    Deadline kill_at = Deadline::Never();  // The end of its grace period.
-  };
-
-  // A rank whose leader ended badly before the job was stopped.
-  struct Failure {
-    const Rank* rank;
-    ExitStatus exit;
-  };
-
-  bool HasRanksLeft() const {
-    return !std::ranges::all_of(ranks_, &Rank::ended);
+  // Returns the first view in which the job has started.
+  absl::StatusOr<JobView> AwaitPlace(const Node& self) {
+    if (coordinator_ == nullptr) {
+      return JobView{
+          .record = {.node_count = 1, .started = true, .nodes = {self}}};
+    }
+    bool announced = false;
+    while (true) {
+      AwaitEvent(Deadline::Never());
+      console_.Flush();
+      for (const int number : TakeSignals()) OnSignal(number);
+      if (interrupted_by_ != 0) {
+        return WithExitCode(
+            Cancelled("interrupted by %s before the job started",
+                      SignalName(interrupted_by_)),
+            128 + interrupted_by_);
+      }
+      std::optional<JobView> view = coordinator_->TakeView();
+      if (!view) continue;
+      TANDEM_RETURN_IF_ERROR(view->meeting);
+      if (view->record.started) return *std::move(view);
+      if (view->has_arrived && !std::exchange(announced, true)) {
+        console_.Print(absl::StrFormat("waiting for %d launchers to meet at %s",
+                                       options_.nodes, options_.store));
+      }
+    }
   }
 
-  bool HasOutputLeft() const {
-    return outputs_[0].blocked_fd() >= 0 || outputs_[1].blocked_fd() >= 0;
+  // Waits for an event or for `deadline`, and does all that is due.
+  void Step(Deadline deadline) {
+    AwaitEvent(deadline);
+    // Take the signals before polling the ranks, so that a later exit leaves
+    // its SIGCHLD for the next wait.
+    const std::vector<int> received = TakeSignals();
+    job_->PollRanks();
+    for (const int number : received) OnSignal(number);
+    if (coordinator_ != nullptr) {
+      if (auto view = coordinator_->TakeView()) job_->SetView(*std::move(view));
+    }
+    job_->Advance();
+    SendRequest();
+    console_.Flush();
+  }
+
+  void SendRequest() {
+    if (coordinator_ != nullptr) coordinator_->Request(job_->MakeRequest());
   }
 
   // Blocks until a descriptor or a deadline needs attention.
-  void AwaitEvent(const Fd& signals) const {
-    std::vector<pollfd> watched = {{signals.get(), POLLIN}};
-    Deadline wake_at =
-        HasRanksLeft()
-            ? std::min(poll_groups_at_, Deadline::After(kExitPollInterval))
-            : drop_output_at_;
-    for (const Rank& rank : ranks_) {
-      if (rank.ended) continue;
-      if (!rank.killed) wake_at = std::min(wake_at, rank.kill_at);
-      for (const LineRelay& relay : rank.relays) {
-        watched.push_back({relay.source_fd(), POLLIN});
-        wake_at = std::min(wake_at, relay.pump_at());
-      }
+  void AwaitEvent(Deadline wake_at) const {
+    std::vector<pollfd> watched = {{signals_.get(), POLLIN}};
+    if (coordinator_ != nullptr) {
+      watched.push_back({coordinator_->view_fd(), POLLIN});
     }
-    for (const OutputBuffer& output : outputs_) {
-      watched.push_back({output.blocked_fd(), POLLOUT});
-    }
+    if (job_) wake_at = std::min(wake_at, job_->AddToPoll(watched));
+    console_.AddToPoll(watched);
     poll(watched.data(), watched.size(), wake_at.RemainingPollMillis());
-  }
-
-  // Relays the output that `rank` has produced, and records its result if its
-  // leader has exited.
-  void PollRank(Rank& rank) {
-    for (LineRelay& relay : rank.relays) relay.Pump();
-    if (rank.leader_exited) return;
-    const std::optional<ExitStatus> exit = rank.process.PeekExitStatus();
-    if (!exit) return;
-    rank.leader_exited = true;
-    poll_groups_at_ = Deadline::After(absl::ZeroDuration());
-    // A rank that ends badly after it was told to stop is not a cause of
-    // failure.
-    if (!exit->ok() && !stopping_) failures_.push_back({&rank, *exit});
   }
 
   // Returns the signals that the launcher has received, other than SIGCHLD,
   // which only serves to wake it.
-  static std::vector<int> TakeSignals(const Fd& signals) {
+  std::vector<int> TakeSignals() const {
     std::vector<int> numbers;
     signalfd_siginfo received;
-    while (read(signals.get(), &received, sizeof(received)) > 0) {
+    while (read(signals_.get(), &received, sizeof(received)) > 0) {
       const int number = static_cast<int>(received.ssi_signo);
       if (number != SIGCHLD) numbers.push_back(number);
     }
@@ -242,126 +240,33 @@ class RankSupervisor {
   }
 
   void SignalAll(int number) const {
-    for (const Rank& rank : ranks_) rank.process.Signal(number);
+    if (job_) job_->SignalAll(number);
   }
 
   // Stops the job for an interrupt: tells all ranks to stop, and limits the
   // wait for a stalled reader of the output.
   void StopAll(int number, absl::Duration grace) {
-    stopping_ = true;
-    for (Rank& rank : ranks_) TellToStop(rank, number, grace);
+    if (job_) job_->Interrupt(number, grace);
     drop_output_at_ =
         std::min(drop_output_at_, Deadline::After(grace + kLastOutputTimeout));
   }
 
-  // Sends signal `number` to the group of `rank`, resumes any member that is
-  // suspended so that it can act on it, and gives it at most `grace` to end.
-  static void TellToStop(Rank& rank, int number, absl::Duration grace) {
-    rank.told_to_stop = true;
-    rank.process.Signal(number);
-    rank.process.Signal(SIGCONT);
-    rank.kill_at = std::min(rank.kill_at, Deadline::After(grace));
-  }
-
-  // Takes those steps in stopping `rank` that are due.
-  void AdvanceStopping(Rank& rank) const {
-    if (rank.ended) return;
-    if (!rank.told_to_stop && (stopping_ || rank.leader_exited)) {
-      TellToStop(rank, SIGTERM, options_.grace);
-    }
-    if (!rank.killed && rank.kill_at.Expired()) {
-      rank.killed = true;
-      rank.process.Signal(SIGKILL);
-    }
-    if (rank.killed && rank.leader_exited) EndRank(rank);
-  }
-
-  // Ends each rank whose leader has exited and whose group has no live member,
-  // and sets the time of the next call.
-  void PollGroups() {
-    std::set<pid_t> groups;
-    for (const Rank& rank : ranks_) {
-      if (rank.leader_exited && !rank.ended) groups.insert(rank.process.pid());
-    }
-    const std::set<pid_t> ended = EndedUnixGroups(groups);
-    for (Rank& rank : ranks_) {
-      if (!rank.ended && ended.contains(rank.process.pid())) EndRank(rank);
-    }
-    poll_groups_at_ = ended == groups ? Deadline::Never()
-                                      : Deadline::After(kGroupPollInterval);
-  }
-
-  // Reaps the leader of `rank`, which has exited, and relays the last of the
-  // rank's output.
-  static void EndRank(Rank& rank) {
-    rank.ended = true;
-    rank.process.Wait(Deadline::Never());
-    for (LineRelay& relay : rank.relays) relay.Finish();
-  }
-
-  // Returns the result of the finished job. An error carries the exit code of
-  // the first rank that it names, or 128 plus the signal that interrupted the
-  // job.
-  absl::Status JobStatus() {
-    const auto was_killed = [](const Failure& failure) {
-      return failure.exit.signal != 0;
-    };
-    if (options_.keep_going && std::ssize(failures_) <= options_.max_killed &&
-        std::ranges::all_of(failures_, was_killed)) {
-      failures_.clear();
-    }
-    if (failures_.empty()) {
-      if (interrupted_by_ == 0) return absl::OkStatus();
-      return WithExitCode(Cancelled("interrupted by %s; stopped all ranks",
-                                    SignalName(interrupted_by_)),
-                          128 + interrupted_by_);
-    }
-    // Of ranks that were found dead together, one that was killed by a signal
-    // is the likelier cause, so name it first.
-    if (!options_.keep_going) {
-      std::ranges::sort(failures_, {}, [](const Failure& failure) {
-        return std::pair(failure.exit.signal == 0, failure.rank->index);
-      });
-    }
-    const auto describe = [](std::string* out, const Failure& failure) {
-      absl::StrAppendFormat(out, "rank %d (pid %d) %s", failure.rank->index,
-                            failure.rank->process.pid(),
-                            failure.exit.Describe());
-    };
-    const bool stopped_others = stopping_ && failures_.size() < ranks_.size();
-    return WithExitCode(
-        Unavailable("%s%s", absl::StrJoin(failures_, "; ", describe),
-                    stopped_others ? "; stopped the other ranks" : ""),
-        failures_.front().exit.shell_code());
-  }
-
   const LaunchOptions& options_;
-  std::array<OutputBuffer, 2> outputs_ = {OutputBuffer(STDOUT_FILENO),
-                                          OutputBuffer(STDERR_FILENO)};
-  // Whether both streams go through outputs_[0], so that their lines cannot mix
-  // in the place that they share.
-  const bool outputs_are_shared_ = OutputsAreShared();
-  std::vector<Rank> ranks_;
-  std::vector<Failure> failures_;  // In the order found.
-  // Whether a failure or an interrupt is stopping the job.
-  bool stopping_ = false;
-  int interrupted_by_ = 0;  // The signal that ended the job, or 0.
-  Deadline poll_groups_at_ = Deadline::Never();
+  const Fd& signals_;
+  Coordinator* const coordinator_;
+  Console console_;
+  std::optional<LocalJob> job_;  // Set once the launchers have met.
+  int interrupted_by_ = 0;       // The signal that ended the job, or 0.
   // When to stop waiting for a stalled reader to take the output.
   Deadline drop_output_at_ = Deadline::Never();
 };
 
-}  // namespace
-
-absl::Status Launch(const LaunchOptions& options) {
-  if (options.ranks < 1 || options.ranks > kMaxLocalRanks) {
-    return InvalidArgument("the number of ranks must be from 1 to %d, not %d",
-                           kMaxLocalRanks, options.ranks);
+// Implements Launch.
+absl::Status RunLauncher(LaunchOptions options) {
+  if (!options.heartbeat_timeout) {
+    options.heartbeat_timeout = DefaultHeartbeatTimeout();
   }
-  if (options.grace < absl::ZeroDuration()) {
-    return InvalidArgument("the grace period must not be negative, and is %s",
-                           absl::FormatDuration(options.grace));
-  }
+  TANDEM_RETURN_IF_ERROR(CheckOptions(options));
   InheritedState inherited;
   TANDEM_RETURN_IF_ERROR(inherited.OpenStandardDescriptors());
   if (!options.prefix_output) inherited.MakeOutputsBlocking();
@@ -370,13 +275,36 @@ absl::Status Launch(const LaunchOptions& options) {
                                               SFD_NONBLOCK | SFD_CLOEXEC),
                                      "signalfd"));
 
-  TANDEM_ASSIGN_OR_RETURN(const auto server,
-                          TcpStoreServer::Start(kLoopback, options.port));
-  RankSupervisor supervisor(options);
-  for (int rank = 0; rank < options.ranks; ++rank) {
-    TANDEM_RETURN_IF_ERROR(supervisor.StartRank(rank, server->port()));
+  std::unique_ptr<TcpStoreServer> server;
+  StoreAddress store;
+  if (options.store.empty()) {
+    TANDEM_ASSIGN_OR_RETURN(server,
+                            TcpStoreServer::Start(kLoopback, options.port));
+    store = {kLoopback, server->port(), /*hosted_by_launcher=*/true};
+  } else {
+    TANDEM_ASSIGN_OR_RETURN(store, ParseStoreAddress(options.store));
   }
-  return supervisor.Supervise(signals);
+  const Node self = {
+      .id = UniqueId(), .host = ThisHostName(), .ranks = options.ranks};
+  std::unique_ptr<Coordinator> coordinator;
+  if (server == nullptr || options.replace > 0) {
+    TANDEM_ASSIGN_OR_RETURN(
+        coordinator,
+        Coordinator::Start({.store = store,
+                            .self = self,
+                            .node_count = options.nodes,
+                            .may_join_late = options.replace > 0,
+                            .meeting_timeout = options.meeting_timeout,
+                            .heartbeat_timeout = *options.heartbeat_timeout}));
+  }
+  return Supervisor(options, signals, coordinator.get()).Run(self, store);
+}
+
+}  // namespace
+}  // namespace launcher
+
+absl::Status Launch(const LaunchOptions& options) {
+  return launcher::RunLauncher(options);
 }
 
 }  // namespace tandem::c10d

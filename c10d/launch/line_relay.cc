@@ -13,7 +13,9 @@ namespace {
 
 constexpr size_t kMaxPieceBytes = 65536;
 
-// How much Finish reads at most, which is enough to empty the largest pipe. The
+constexpr size_t kTailBytes = 8192;
+
+// How much Drain reads at most, which is enough to empty the largest pipe. The
 // bound is for a rank's child that has left its group and never stops writing.
 constexpr size_t kMaxFinalBytes = size_t{2} << 20;
 
@@ -53,14 +55,21 @@ void OutputBuffer::Flush() {
   is_full_ = queued_.size() >= kMaxQueuedBytes;
 }
 
+void OutputTail::Append(std::string_view text) {
+  text_.append(text);
+  if (text_.size() > 2 * kTailBytes) text_.erase(0, text_.size() - kTailBytes);
+}
+
 void LineRelay::Pump() {
   if (source_fd() < 0) return;
   Read(kMaxPieceBytes);
   if (show_unfinished_at_.Expired()) ForwardUnfinished();
 }
 
+void LineRelay::Drain() { Read(kMaxFinalBytes); }
+
 void LineRelay::Finish() {
-  Read(kMaxFinalBytes);
+  Drain();
   ForwardUnfinished();
   if (last_byte_ != '\n') Forward("\n");
   source_ = Fd();
@@ -106,6 +115,7 @@ void LineRelay::ForwardUnfinished() {
 }
 
 void LineRelay::Forward(std::string_view piece) {
+  tail_->Append(piece);
   const bool line_is_open = output_->HasOpenLine(writer_);
   if (last_byte_ != '\n' && EndsPiece(piece.front())) {
     // The piece only ends text that was forwarded earlier. It is dropped if

@@ -1,7 +1,7 @@
 // Merges the output of several processes without mixing their lines, and
 // without ever blocking. Each output stream has a LineRelay, and the relays
 // share an OutputBuffer for each destination. The caller polls their
-// descriptors. Both classes are thread-compatible.
+// descriptors. The classes are thread-compatible.
 
 #ifndef TANDEM_C10D_LAUNCH_LINE_RELAY_H_
 #define TANDEM_C10D_LAUNCH_LINE_RELAY_H_
@@ -53,6 +53,16 @@ class OutputBuffer {
   int open_line_writer_ = 0;  // 0 if the last line has its newline.
 };
 
+// Keeps the last 8 to 16 KiB of what a process has written.
+class OutputTail {
+ public:
+  void Append(std::string_view text);
+  const std::string& text() const { return text_; }
+
+ private:
+  std::string text_;
+};
+
 // Copies a pipe or pseudo-terminal to an OutputBuffer in whole pieces, each
 // with a prefix. A piece ends with a newline or a carriage return, so a
 // progress bar is one line of many pieces. A newline or carriage return that
@@ -64,11 +74,13 @@ class OutputBuffer {
 // or gets a line and a prefix of its own if another writer came between.
 class LineRelay {
  public:
-  // `source` must be nonblocking, `prefix` must not be empty, and `output` must
-  // outlive the relay.
-  LineRelay(Fd source, OutputBuffer& output, std::string prefix)
+  // `source` must be nonblocking, `prefix` must not be empty, and `output` and
+  // `tail` must outlive the relay. `tail` gets a copy of each piece.
+  LineRelay(Fd source, OutputBuffer& output, OutputTail& tail,
+            std::string prefix)
       : source_(std::move(source)),
         output_(&output),
+        tail_(&tail),
         writer_(output.AddWriter()),
         prefix_(std::move(prefix)) {}
 
@@ -84,6 +96,13 @@ class LineRelay {
   // Reads what is available, up to about 64 KiB, and forwards the pieces. Does
   // nothing while the output is full.
   void Pump();
+
+  // Reads all that is available and forwards the pieces, even if the output is
+  // full.
+  void Drain();
+
+  // Returns the text that has been read but not forwarded.
+  const std::string& unfinished() const { return unfinished_; }
 
   // Forwards all that is left in the source, ends the last line, and closes the
   // source. Call it when the processes that write to it have exited.
@@ -106,9 +125,10 @@ class LineRelay {
 
   Fd source_;
   OutputBuffer* output_;
+  OutputTail* tail_;
   int writer_;  // This relay's number in `output_`.
   std::string prefix_;
-  std::string unfinished_;  // Text that has been read but not forwarded.
+  std::string unfinished_;
   // The last byte forwarded, which tells whether a line or a piece is open.
   char last_byte_ = '\n';
   Deadline show_unfinished_at_ = Deadline::Never();

@@ -1,6 +1,6 @@
 load("//tools/build:defs.bzl", "tandem_binary")
 
-# Runs a program as the ranks of a job on this host, as torchrun does.
+# Runs a program as this host's ranks of a job, as torchrun does.
 tandem_binary(
     name = "launch",
     srcs = ["main.cc"],

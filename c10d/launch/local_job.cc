@@ -1,0 +1,369 @@
+#include "tandem/c10d/launch/local_job.h"
+
+#include <algorithm>
+#include <csignal>
+#include <set>
+#include <tuple>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "tandem/c10d/launch/job_store.h"
+#include "tandem/c10d/launch/summary.h"
+#include "tandem/c10d/launch/unix_group.h"
+#include "tandem/core/errors/exit_code.h"
+#include "tandem/core/status.h"
+
+namespace tandem::c10d::launcher {
+namespace {
+
+// How often to check on a Unix process group whose leader has exited. The
+// kernel has no notification for the end of a group.
+constexpr absl::Duration kGroupPollInterval = absl::Milliseconds(50);
+
+// How often to check for a leader's exit without a SIGCHLD, which another
+// thread of the caller's may have taken.
+constexpr absl::Duration kExitPollInterval = absl::Milliseconds(250);
+
+// How long to wait for the store to confirm what is known of a member key.
+constexpr absl::Duration kKeyCheckTimeout = absl::Seconds(2);
+
+}  // namespace
+
+LocalJob::LocalJob(const LaunchOptions& options, StoreAddress store,
+                   const std::string& node_id, JobView view, Console& console)
+    : options_(options),
+      store_(std::move(store)),
+      node_(*view.record.Find(node_id)),
+      console_(console),
+      view_(std::move(view)),
+      budget_(options.replace) {}
+
+void LocalJob::Start() {
+  if (node_.late)
+    console_.Print("joining the running job as " + DescribeNode(node_));
+  for (int rank = 0; rank < node_.ranks && start_error_.ok(); ++rank) {
+    start_error_ = StartRank(rank, /*joins=*/node_.late);
+  }
+  if (start_error_.ok()) return;
+  stopping_ = true;
+  for (Rank& rank : ranks_) {
+    rank.process->TellToStop(SIGKILL, absl::ZeroDuration());
+  }
+  // The first group needs this node's ranks, but a running job does not.
+  if (node_.late) return;
+  RecordFatalFailure(
+      {.node_id = node_.id,
+       .description = absl::StrCat(
+           DescribeNode(node_), " could not start: ", start_error_.message())});
+}
+
+absl::Status LocalJob::StartRank(int local_rank, bool joins) {
+  RankRole role = {local_rank, joins};
+  if (options_.replace > 0) {
+    role.member_key = MemberKey(view_.record, node_.id, processes_started_++);
+  }
+  TANDEM_ASSIGN_OR_RETURN(
+      std::unique_ptr<RankProcess> process,
+      RankProcess::Start(
+          options_, node_.first_rank + local_rank,
+          RankEnvironment(options_, store_, view_.record, node_, role),
+          console_));
+  ranks_.push_back({std::move(role), std::move(process)});
+  return absl::OkStatus();
+}
+
+Deadline LocalJob::AddToPoll(std::vector<pollfd>& watched) const {
+  Deadline wake_at =
+      std::min(poll_groups_at_, Deadline::After(kExitPollInterval));
+  for (const Rank& rank : ranks_) {
+    wake_at = std::min(wake_at, rank.process->AddToPoll(watched));
+  }
+  return wake_at;
+}
+
+void LocalJob::PollRanks() {
+  bool found_exit = false;
+  for (Rank& rank : ranks_) {
+    const std::optional<ExitStatus> status = rank.process->Poll();
+    if (!status) continue;
+    found_exit = true;
+    NoteExit(rank, *status);
+  }
+  if (!found_exit || report_.first_failure || view_.record.first_failure)
+    return;
+  for (const Rank* rank : RanksWithPendingExit()) {
+    if (rank->exit->status.ok() || (IsWaiting(*rank) && IsFinishing()))
+      continue;
+    report_.first_failure = rank->exit->failure;
+    return;
+  }
+}
+
+void LocalJob::NoteExit(Rank& rank, ExitStatus status) {
+  ++exits_;
+  since_last_exit_ = Stopwatch();
+  poll_groups_at_ = Deadline::After(absl::ZeroDuration());
+  // How a rank ends after it was told to stop says nothing about the job.
+  if (rank.process->told_to_stop()) return;
+  // Only the store can tell whether the first group has formed, and a
+  // replacement could do nothing without the store anyway.
+  const bool role_is_known = rank.role.joins || HasSetKey(rank);
+  rank.exit = {
+      .status = status,
+      .decide_at = Deadline::After(role_is_known ? kKeyCheckTimeout
+                                                 : options_.meeting_timeout)};
+  if (status.ok()) return;
+  rank.exit->failure = {
+      .node_id = node_.id,
+      .description = DescribeExit(rank, status, /*with_host=*/true),
+      .exit_code = status.shell_code(),
+      .killed = status.signal != 0,
+      .last_lines = LastLines(rank.process->LastOutput())};
+}
+
+std::vector<LocalJob::Rank*> LocalJob::RanksWithPendingExit() {
+  std::vector<Rank*> exited;
+  for (Rank& rank : ranks_) {
+    if (rank.exit) exited.push_back(&rank);
+  }
+  std::ranges::sort(exited, {}, [](const Rank* rank) {
+    const ExitStatus& status = rank->exit->status;
+    return std::tuple(!status.ok(), status.signal == 0, rank->role.local_rank);
+  });
+  return exited;
+}
+
+void LocalJob::Advance() {
+  if (view_.record.fatal_failure) stopping_ = true;
+  ResolveExits();
+  StopRanks();
+}
+
+void LocalJob::ResolveExits() {
+  std::vector<Rank*> to_replace;
+  for (Rank* rank : RanksWithPendingExit()) {
+    const bool may_replace =
+        !rank->exit->status.ok() && budget_ > 0 && !IsFinishing();
+    if ((may_replace || IsWaiting(*rank)) && !stopping_ && !KeysAreCurrent() &&
+        !rank->exit->decide_at.Expired()) {
+      continue;
+    }
+    if (ResolveExit(*rank)) {
+      to_replace.push_back(rank);
+    } else {
+      rank->exit.reset();
+    }
+  }
+
+  // A replacement that starts as an ordinary rank is a member, but one that
+  // joins needs a member to admit it. The exits are set aside meanwhile, since
+  // HasMembers counts a pending one.
+  std::vector<PendingExit> exits;
+  bool starts_member = false;
+  for (Rank* rank : to_replace) {
+    exits.push_back(*std::exchange(rank->exit, std::nullopt));
+    starts_member = starts_member || (!rank->role.joins && !HasSetKey(*rank));
+  }
+  const bool needs_member =
+      !to_replace.empty() || std::ranges::any_of(ranks_, [](const Rank& rank) {
+        return !rank.process->leader_exited();
+      });
+  if (needs_member && !stopping_ && !IsFinishing() && KeysAreCurrent() &&
+      !starts_member && !HasMembers() && !OtherNodesHaveMembers()) {
+    job_is_lost_ = true;
+    stopping_ = true;
+    Failure failure = CurrentRecord().first_failure.value_or(
+        Failure{.description = "the other launchers have ended"});
+    failure.description += "; no member of the job is left";
+    RecordFatalFailure(failure);
+  }
+  for (size_t i = 0; i < to_replace.size() && !stopping_; ++i) {
+    Replace(*to_replace[i], exits[i]);
+  }
+}
+
+bool LocalJob::ResolveExit(const Rank& rank) {
+  const ExitStatus status = rank.exit->status;
+  if (status.ok()) {
+    if (!IsWaiting(rank)) report_.finishing = true;
+    return false;
+  }
+  // A finishing job admits nobody, so a waiting process may well give up.
+  if (IsFinishing() && IsWaiting(rank)) return false;
+  if (budget_ == 0 || (IsFinishing() && status.signal == 0)) {
+    RecordLoss(rank, *rank.exit);
+    return false;
+  }
+  --budget_;
+  return !IsFinishing();
+}
+
+void LocalJob::Replace(const Rank& rank, const PendingExit& exit) {
+  const absl::Status started =
+      StartRank(rank.role.local_rank, rank.role.joins || HasSetKey(rank));
+  if (!started.ok()) {
+    console_.Print(absl::StrCat(exit.failure.description,
+                                "; cannot replace it: ", started.message()));
+    RecordLoss(rank, exit);
+    return;
+  }
+  console_.Print(absl::StrFormat("%s; started replacement %d of at most %d",
+                                 exit.failure.description, ++report_.replaced,
+                                 options_.replace));
+}
+
+void LocalJob::RecordLoss(const Rank& rank, const PendingExit& exit) {
+  losses_.push_back(
+      {DescribeExit(rank, exit.status, /*with_host=*/options_.nodes > 1),
+       exit.status});
+  if (options_.keep_going) return;
+  stopping_ = true;
+  RecordFatalFailure(exit.failure);
+}
+
+void LocalJob::RecordFatalFailure(const Failure& failure) {
+  if (report_.fatal_failure || view_.record.fatal_failure) return;
+  report_.fatal_failure = failure;
+  report_.fatal_failure->last_lines.clear();
+}
+
+void LocalJob::StopRanks() {
+  // A process that seems to be waiting may just have been admitted. So ask the
+  // store first, unless it stays away.
+  const bool stop_waiting =
+      IsFinishing() && (KeysAreCurrent() || since_last_exit_.Elapsed() >
+                                                *options_.heartbeat_timeout);
+  for (Rank& rank : ranks_) {
+    RankProcess& process = *rank.process;
+    if (!process.told_to_stop() && (stopping_ || process.leader_exited() ||
+                                    (stop_waiting && IsWaiting(rank)))) {
+      process.TellToStop(SIGTERM, options_.grace);
+    }
+    process.AdvanceStopping();
+  }
+  if (poll_groups_at_.Expired()) PollGroups();
+  ranks_.remove_if(
+      [](const Rank& rank) { return rank.process->ended() && !rank.exit; });
+}
+
+void LocalJob::PollGroups() {
+  std::set<pid_t> groups;
+  for (const Rank& rank : ranks_) {
+    if (rank.process->leader_exited() && !rank.process->ended()) {
+      groups.insert(rank.process->pid());
+    }
+  }
+  const std::set<pid_t> ended = EndedUnixGroups(groups);
+  for (Rank& rank : ranks_) {
+    RankProcess& process = *rank.process;
+    if (!process.ended() && ended.contains(process.pid())) process.End();
+  }
+  poll_groups_at_ =
+      ended == groups ? Deadline::Never() : Deadline::After(kGroupPollInterval);
+}
+
+void LocalJob::SignalAll(int number) const {
+  for (const Rank& rank : ranks_) rank.process->Signal(number);
+}
+
+void LocalJob::Interrupt(int number, absl::Duration grace) {
+  if (interrupted_by_ == 0) interrupted_by_ = number;
+  stopping_ = true;
+  for (Rank& rank : ranks_) rank.process->TellToStop(number, grace);
+}
+
+bool LocalJob::HasMembers() const {
+  // A pending exit may yet turn out to be a success, or get an ordinary rank as
+  // its replacement.
+  return std::ranges::any_of(ranks_, [this](const Rank& rank) {
+    return !IsWaiting(rank) && (rank.exit || !rank.process->leader_exited());
+  });
+}
+
+bool LocalJob::OtherNodesHaveMembers() const {
+  // A node that reports no members may have had a process admitted since. So
+  // while any is active, wait for the heartbeat timeout, and give it time to
+  // report after the last exit here.
+  const bool timed_out =
+      view_.members_are_silent &&
+      since_last_exit_.Elapsed() > *options_.heartbeat_timeout / 5;
+  return !timed_out &&
+         std::ranges::any_of(view_.record.nodes, [this](const Node& node) {
+           return node.id != node_.id && node.is_active();
+         });
+}
+
+SyncRequest LocalJob::MakeRequest() const {
+  SyncRequest request = {.report = report_, .exits = exits_};
+  if (interrupted_by_ != 0) {
+    request.report.state = NodeState::kInterrupted;
+  } else if (HasEnded()) {
+    request.report.state = NodeState::kEnded;
+  } else if (!HasMembers()) {
+    request.report.state = NodeState::kWaiting;
+  }
+  if (options_.replace == 0) return request;
+  for (const Rank& rank : ranks_) {
+    request.member_keys.insert(rank.role.member_key);
+  }
+  return request;
+}
+
+JobRecord LocalJob::CurrentRecord() const {
+  JobRecord record = view_.record;
+  record.Apply(node_.id, MakeRequest().report);
+  return record;
+}
+
+std::string LocalJob::DescribeExit(const Rank& rank, ExitStatus status,
+                                   bool with_host) const {
+  return absl::StrFormat(
+      "rank %d (pid %d)%s %s", node_.first_rank + rank.role.local_rank,
+      rank.process->pid(), with_host ? " on " + node_.host : "",
+      status.Describe());
+}
+
+std::string LocalJob::Summary() const {
+  const JobRecord record = CurrentRecord();
+  // The launcher's own interruption needs no more than its error.
+  if (record.first_failure && record.first_failure->whole_node &&
+      record.first_failure->node_id == node_.id) {
+    return "";
+  }
+  return Summarize(record, view_.suspects,
+                   /*show_replaced=*/options_.replace > 0);
+}
+
+absl::Status LocalJob::Result() const {
+  TANDEM_RETURN_IF_ERROR(start_error_);
+  const std::optional<Failure> fatal = CurrentRecord().fatal_failure;
+  // The job was lost, or another launcher has stopped it.
+  if (fatal && (job_is_lost_ || fatal != report_.fatal_failure)) {
+    return WithExitCode(
+        Unavailable("%s%s", fatal->description,
+                    job_is_lost_ ? "" : "; stopped the other ranks"),
+        fatal->exit_code);
+  }
+  const auto was_killed = [](const Loss& loss) {
+    return loss.status.signal != 0;
+  };
+  if (losses_.empty() ||
+      (options_.keep_going && std::ssize(losses_) <= options_.max_killed &&
+       std::ranges::all_of(losses_, was_killed))) {
+    if (interrupted_by_ == 0) return absl::OkStatus();
+    return WithExitCode(Cancelled("interrupted by %s; stopped all ranks",
+                                  SignalName(interrupted_by_)),
+                        128 + interrupted_by_);
+  }
+  const auto describe = [](std::string* out, const Loss& loss) {
+    out->append(loss.description);
+  };
+  const bool stopped_others =
+      stopping_ && std::ssize(losses_) < view_.record.InitialSize();
+  return WithExitCode(
+      Unavailable("%s%s", absl::StrJoin(losses_, "; ", describe),
+                  stopped_others ? "; stopped the other ranks" : ""),
+      losses_.front().status.shell_code());
+}
+
+}  // namespace tandem::c10d::launcher
