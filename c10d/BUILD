@@ -56,7 +56,9 @@ tandem_library(
     implementation_deps = [
         ":rendezvous",
         ":scheduler",
+        "//c10d/job",
         "//c10d/store",
+        "@com_google_absl//absl/functional:function_ref",
         "@com_google_absl//absl/strings",
     ],
     private_hdrs = ["group/group_state.h"],

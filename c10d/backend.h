@@ -175,8 +175,8 @@ class Backend {
   virtual absl::Status CheckPeers() = 0;
 
   // Returns whether the peer `rank` is known to have died or closed the group.
-  // ProcessGroup::Regroup calls it after Fail, so as not to wait for that peer.
-  // It is never asked about this rank itself.
+  // ProcessGroup::Regroup and Grow call it, the first after Fail, so as not to
+  // wait for that peer. It is never asked about this rank itself.
   virtual bool HasLeft(int /*rank*/) const { return false; }
 
   // Returns a DeadlineExceeded error that names the ranks which hold up
@@ -254,8 +254,8 @@ class BackendContext {
 
 // Creates one rank's backend. It runs on every rank once all have arrived, on
 // the thread that creates the group, and may block. An error fails the creation
-// on all ranks. Subgroups and Regroup call the factory again, each time with a
-// new context.
+// on all ranks. Subgroups, Regroup and Grow call the factory again, each time
+// with a new context.
 using BackendFactory =
     std::function<absl::StatusOr<std::unique_ptr<Backend>>(BackendContext&)>;
 

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -70,6 +71,12 @@ struct InitOptions {
   // hosts, each rank then listens on the address from which it reaches that
   // host, as it does with MASTER_ADDR: see NetworkOptions.
   std::optional<std::string> store_host;
+
+  // Whether to join a job of this `name` that is already running, in place of
+  // creating its first group. The process waits until the members admit it with
+  // ProcessGroup::Grow, which also decides its rank. By default it joins if
+  // TANDEM_JOIN is 1 and no `rank` is given.
+  std::optional<bool> join;
 };
 
 // Options for ProcessGroup::Subgroup and Split. A subgroup inherits the
@@ -100,6 +107,19 @@ struct RegroupOptions {
 
   // See InitOptions::publish. If a rank is lost while the new group forms, it
   // is called again with the group of the next attempt.
+  std::function<void(ProcessGroup)> publish;
+};
+
+// Options for ProcessGroup::Grow.
+struct GrowOptions {
+  // Processes are admitted only until the group has this many ranks. The rest
+  // go on waiting, as spares.
+  int max_size = std::numeric_limits<int>::max();
+
+  // These are as in RegroupOptions, since members may be lost meanwhile.
+  // `min_size` does not count the processes that join.
+  absl::Duration patience = absl::Seconds(30);
+  int min_size = 1;
   std::function<void(ProcessGroup)> publish;
 };
 
@@ -293,9 +313,30 @@ class ProcessGroup {
   absl::StatusOr<ProcessGroup> Regroup(
       const RegroupOptions& options = {}) const;
 
+  // Admits the processes that are waiting to join: see InitOptions::join. It is
+  // a collective, so every rank must call it at the same point.
+  //
+  // If none is waiting, it returns nullopt. That costs one allreduce of a byte,
+  // and does not wait for the store. Otherwise it closes this group, and
+  // returns a new one: the members in their old order, and then those that
+  // joined. A send or receive that is still pending is cancelled.
+  //
+  // After an error the group has failed, and the survivors may call Regroup.
+  // They then get the same group as the ranks on which Grow has succeeded.
+  absl::StatusOr<std::optional<ProcessGroup>> Grow(
+      const GrowOptions& options = {}) const;
+
   // Returns each member's rank in the parent group, for a group that came from
-  // Subgroup, Split or Regroup. It is empty for any other group.
+  // Subgroup, Split, Regroup or Grow; or -1 for a member that has just joined.
+  // It is empty for any other group, and so in the process that joined.
   absl::Span<const int> parent_ranks() const;
+
+  // Returns this group's number in its job. The first group has epoch 0, and
+  // each group from Regroup or Grow has a higher one than its parent.
+  int64_t epoch() const;
+
+  // Returns the size of the job's first group.
+  int initial_size() const;
 
   // Replaces InitOptions::timeout on this rank, for the operations whose turn
   // has not come yet. Subgroups do not inherit the change.

@@ -37,13 +37,31 @@ absl::StatusOr<std::string> TracePath(const std::string& folder,
 
 }  // namespace
 
+absl::Status RunOnGroupDevice(
+    const ProcessGroup& group, const Tensor& numbers,
+    absl::FunctionRef<absl::Status(const Tensor&)> collective) {
+  const Allocator allocator = group.allocator();
+  if (allocator.device().is_cpu()) return collective(numbers);
+  TANDEM_ASSIGN_OR_RETURN(
+      const Tensor copy,
+      Tensor::Empty(numbers.shape(), numbers.dtype(), allocator));
+  const Stream stream = copy.storage().stream();
+  TANDEM_RETURN_IF_ERROR(copy.CopyFrom(numbers, stream).Wait());
+  TANDEM_RETURN_IF_ERROR(collective(copy));
+  return numbers.CopyFrom(copy, stream).Wait();
+}
+
+absl::Status ProcessGroup::State::CheckSettings(
+    const Rendezvous::Options& options, const Settings& settings) {
+  if (!settings.backend) return InvalidArgument("the options name no backend");
+  return CheckTimeout(std::min(
+      options.timeout, options.creation_timeout.value_or(options.timeout)));
+}
+
 absl::StatusOr<ProcessGroup> ProcessGroup::State::Form(
     Rendezvous::Options rendezvous_options, const Settings& settings,
     const std::function<void(ProcessGroup)>& publish) {
-  if (!settings.backend) return InvalidArgument("the options name no backend");
-  TANDEM_RETURN_IF_ERROR(CheckTimeout(std::min(
-      rendezvous_options.timeout, rendezvous_options.creation_timeout.value_or(
-                                      rendezvous_options.timeout))));
+  TANDEM_RETURN_IF_ERROR(CheckSettings(rendezvous_options, settings));
   TANDEM_ASSIGN_OR_RETURN(const std::shared_ptr<Rendezvous> rendezvous,
                           Rendezvous::Join(std::move(rendezvous_options)));
   const auto state = Create(rendezvous, settings);
@@ -155,6 +173,7 @@ absl::Status ProcessGroup::State::Close(Deadline deadline) {
   scheduler_->Drain();
   std::call_once(close_once_, [&] {
     close_status_ = scheduler_->Close();
+    StopWatchingForJoiners();
     close_status_.Update(rendezvous_->Leave(close_status_, [&] {
       return deadline.Expired() ? DeadlineExceeded("the grace period is over")
                                 : scheduler_->CheckPeers();

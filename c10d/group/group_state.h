@@ -8,14 +8,18 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "tandem/c10d/job/joiner_watcher.h"
+#include "tandem/c10d/job/membership.h"
 #include "tandem/c10d/process_group.h"
 #include "tandem/c10d/rendezvous/rendezvous.h"
 #include "tandem/c10d/schedule/request.h"
 #include "tandem/c10d/schedule/scheduler.h"
 #include "tandem/c10d/schedule/staging.h"
 #include "tandem/core/fork/fork.h"
+#include "tandem/core/threading/mutex.h"
 
 namespace tandem::c10d {
 
@@ -25,7 +29,8 @@ namespace tandem::c10d {
 //
 // Form creates it, Issue is the path of every operation, and Close ends it.
 // When the last handle is dropped, CloseAndDelete closes it if the user has
-// not. FormSubgroup is defined in subgroup.cc, and Regroup in regroup.cc.
+// not. FormSubgroup is defined in subgroup.cc, and the methods that change a
+// job's members in regroup.cc.
 //
 // A child made by fork may use only the accessors: see CheckNotInherited.
 //
@@ -36,7 +41,8 @@ class ProcessGroup::State {
   struct Settings {
     BackendFactory backend;
     std::string flight_record_folder;
-    std::vector<int> parent_ranks;  // See ProcessGroup::parent_ranks.
+    std::vector<int> parent_ranks;   // See ProcessGroup::parent_ranks.
+    std::optional<JobPosition> job;  // Empty in a job's first group.
   };
 
   // Creates a group: waits for all ranks to arrive, creates the backend, calls
@@ -47,16 +53,28 @@ class ProcessGroup::State {
       Rendezvous::Options rendezvous_options, const Settings& settings,
       const std::function<void(ProcessGroup)>& publish);
 
-  // Creates a group of `ranks`, which must be valid and include this rank. Only
-  // Regroup gives the last two arguments: see Rendezvous::Options. Without
-  // `has_left`, the new group is told of the deaths that this one has seen.
-  absl::StatusOr<ProcessGroup> FormSubgroup(
-      absl::Span<const int> ranks, const SubgroupOptions& options,
-      std::optional<absl::Duration> regroup_timeout = {},
-      std::function<bool(int)> has_left = {});
+  // Creates a group of `ranks`, which must be valid and include this rank.
+  absl::StatusOr<ProcessGroup> FormSubgroup(absl::Span<const int> ranks,
+                                            const SubgroupOptions& options);
+
+  // Works like Form for a process that joins a running job. `options` have no
+  // placement, since the job decides that.
+  static absl::StatusOr<ProcessGroup> JoinRunningJob(
+      Rendezvous::Options options, Settings settings,
+      const std::function<void(ProcessGroup)>& publish);
 
   // Implements ProcessGroup::Regroup.
   absl::StatusOr<ProcessGroup> Regroup(const RegroupOptions& options);
+
+  // Takes this rank to a later epoch of the job, and returns that epoch's
+  // group. A group can be replaced only once.
+  absl::StatusOr<ProcessGroup> ReplaceGroup(
+      const EpochChange& change,
+      const std::function<void(ProcessGroup)>& publish);
+
+  // Returns whether a process has lately asked to join. The first call starts
+  // the JoinerWatcher.
+  absl::StatusOr<bool> HasJoiners();
 
   // Returns an error in a child made by fork. Every call that would reach the
   // backend, the store or a lock must check this first.
@@ -81,6 +99,10 @@ class ProcessGroup::State {
  private:
   State(std::shared_ptr<Rendezvous> rendezvous, Settings settings,
         const Backend& backend);
+
+  // Fails unless there is a backend, and the timeouts are valid.
+  static absl::Status CheckSettings(const Rendezvous::Options& options,
+                                    const Settings& settings);
 
   // Runs the backend's factory and starts the scheduler, for a `rendezvous` at
   // which all ranks have arrived.
@@ -107,6 +129,11 @@ class ProcessGroup::State {
   // that peers which accepted the call see a disagreement.
   Future<> Refuse(OpKind kind, const absl::Status& error, Ref<Work> work);
 
+  // Returns this rank's place in its job.
+  JobPosition job_position() const;
+
+  void StopWatchingForJoiners();
+
   // How many of the user's callbacks may block at once before others must wait.
   static constexpr int kMaxCallbackThreads = 64;
 
@@ -119,15 +146,19 @@ class ProcessGroup::State {
   // Runs the callbacks and deleters that become due under the scheduler's lock.
   ThreadPool callbacks_{kMaxCallbackThreads};
   std::shared_ptr<Scheduler> scheduler_;
-  std::atomic_flag regrouping_;  // Set by the one Regroup that is allowed.
+  std::atomic<bool> is_being_replaced_ = false;
+  Mutex watcher_mutex_;
+  std::unique_ptr<JoinerWatcher> watcher_ ABSL_GUARDED_BY(watcher_mutex_);
   std::once_flag close_once_;
   absl::Status close_status_;
 };
 
-// Returns `error`, which is from the subgroup of `ranks`, with the ranks that
-// it blames numbered as in the parent group.
-absl::Status BlameParentRanks(const absl::Status& error,
-                              absl::Span<const int> ranks);
+// Calls `collective` on `numbers`, a tensor on the CPU. A device backend
+// accepts no such tensor, so it gets a copy, from which the result is copied
+// back.
+absl::Status RunOnGroupDevice(
+    const ProcessGroup& group, const Tensor& numbers,
+    absl::FunctionRef<absl::Status(const Tensor&)> collective);
 
 }  // namespace tandem::c10d
 

@@ -1,5 +1,5 @@
-// Implements c10d/process_group.h, except for Subgroup and Split, which are in
-// subgroup.cc. Each operation only packs its arguments into a Request:
+// Implements c10d/process_group.h, except for what is in subgroup.cc and
+// regroup.cc. Each operation only packs its arguments into a Request:
 // State::Issue, in group_state.cc, validates and submits it.
 
 #include "tandem/c10d/process_group.h"
@@ -29,18 +29,36 @@ const Stream* StreamOrNull(const ProcessGroup::MaybeStream& stream) {
 }  // namespace
 
 absl::StatusOr<ProcessGroup> ProcessGroup::Create(const InitOptions& options) {
-  const absl::StatusOr<Placement> placement =
-      ChoosePlacement(options.rank, options.size);
   const State::Settings settings = {
       options.backend, options.flight_record_folder.empty()
                            ? ReadVariable("TANDEM_FLIGHT_RECORD_DIR")
                            : options.flight_record_folder};
-  absl::StatusOr<ProcessGroup> group =
-      placement.ok() ? State::Form({*placement, options.timeout, options.store,
-                                    options.name, options.creation_timeout,
-                                    options.store_host},
-                                   settings, options.publish)
-                     : placement.status();
+  // The launcher's variables are about the group whose ranks it assigns.
+  const bool is_placed_by_launcher = !options.rank && !options.size;
+  Rendezvous::Options rendezvous = {
+      .timeout = options.timeout,
+      .store = options.store,
+      .name = options.name,
+      .creation_timeout = options.creation_timeout,
+      .store_host = options.store_host,
+      .member_key =
+          is_placed_by_launcher ? ReadVariable(kMemberKeyVariable) : ""};
+  const auto create = [&]() -> absl::StatusOr<ProcessGroup> {
+    if (options.join.value_or(is_placed_by_launcher &&
+                              ReadVariable(kJoinVariable) == "1")) {
+      if (!is_placed_by_launcher) {
+        return InvalidArgument(
+            "a process that joins gets its rank and size from the job, so the "
+            "options must give neither");
+      }
+      return State::JoinRunningJob(std::move(rendezvous), settings,
+                                   options.publish);
+    }
+    TANDEM_ASSIGN_OR_RETURN(rendezvous.placement,
+                            ChoosePlacement(options.rank, options.size));
+    return State::Form(std::move(rendezvous), settings, options.publish);
+  };
+  absl::StatusOr<ProcessGroup> group = create();
   TANDEM_RETURN_IF_ERROR(
       Annotate(group.status(), "cannot create the process group"));
   return group;
@@ -305,6 +323,16 @@ absl::StatusOr<ProcessGroup> ProcessGroup::Regroup(
 
 absl::Span<const int> ProcessGroup::parent_ranks() const {
   return state_->settings().parent_ranks;
+}
+
+int64_t ProcessGroup::epoch() const {
+  const std::optional<JobPosition>& job = state_->settings().job;
+  return job ? job->record.epoch : 0;
+}
+
+int ProcessGroup::initial_size() const {
+  const std::optional<JobPosition>& job = state_->settings().job;
+  return job ? job->record.initial_size : size();
 }
 
 absl::Status ProcessGroup::SetTimeout(absl::Duration timeout) const {

@@ -1,145 +1,80 @@
-// Implements ProcessGroup::Regroup, from c10d/process_group.h: how the
-// survivors of a failure agree on a new group.
-//
-// The survivors make numbered attempts, each with three keys of its own in the
-// failed group's part of the store. An attempt has these steps:
-//
-//   1. Each rank appends itself to "present", and waits for the candidates that
-//      may still come. In the first attempt, all the old ranks are candidates.
-//   2. A rank that has waited long enough proposes the ranks that are present,
-//      with a CompareSet on "members". The first proposal stands, and a rank
-//      that is not in it returns Aborted. Steps 1 and 2 are the MembershipVote.
-//   3. The members try to form a group, as a subgroup of the failed one.
-//   4. Each proposes whether that worked, with a CompareSet on "outcome". If
-//      "formed" comes first, Regroup is done. If "failed" does, any rank that
-//      has the new group aborts it, and the members are the next attempt's
-//      candidates.
-//
-// Each decision is made once, in the store, and every rank follows it. So
-// at most one new group survives, however slow any rank is. The keys are never
-// deleted, because a rank that was stopped may resume and read them at any
-// time.
+// Implements ProcessGroup::Regroup, ProcessGroup::Grow and InitOptions::join,
+// from c10d/process_group.h. The protocol is in c10d/job/membership.h, and this
+// file connects it to real groups.
 
 #include <algorithm>
-#include <numeric>
-#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
 #include "tandem/c10d/group/group_state.h"
-#include "tandem/c10d/store/prefix_store.h"
+#include "tandem/c10d/store/tcp_store.h"
+#include "tandem/core/os/unique_id.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d {
 namespace {
 
-// The values of an attempt's "outcome" key.
-constexpr std::string_view kFormed = "formed";
-constexpr std::string_view kFailed = "failed";
-
-// How long to wait for a straggler: a rank that the failure blames for missing
-// a deadline or being unreachable. It is probably lost, but may only be slow.
-constexpr absl::Duration kStragglerTimeout = absl::Seconds(1);
-
-// One rank's part in deciding the members of one attempt.
-class MembershipVote {
+// A Participant on the real clock, which forms its group with a function.
+class RealParticipant final : public Participant {
  public:
-  // `store` holds the attempt's keys. `cause` is why the old group or the
-  // previous attempt failed, and `has_left` tells whether a rank is known to
-  // have died or closed. All ranks here are numbered as in the old group, which
-  // had `size` of them.
-  MembershipVote(Store& store, int size, int rank, const absl::Status& cause,
-                 absl::FunctionRef<bool(int)> has_left)
-      : store_(store), size_(size), rank_(rank), has_left_(has_left) {
-    if (absl::IsUnavailable(cause) || absl::IsDeadlineExceeded(cause)) {
-      stragglers_ = RanksAtFault(cause);
-    }
+  using Former =
+      std::function<absl::StatusOr<ProcessGroup>(const JobPosition&)>;
+
+  RealParticipant(Store& store, std::function<bool(int)> has_left, Former form)
+      : store_(store), has_left_(std::move(has_left)), form_(std::move(form)) {}
+
+  Store& store() override { return store_; }
+  absl::Duration Now() override { return clock_.Elapsed(); }
+  void Sleep(absl::Duration time) override { absl::SleepFor(time); }
+  bool HasLeft(int rank) override { return has_left_(rank); }
+  absl::Status FormGroup(const JobPosition& position) override {
+    group_ = form_(position);
+    return group_.status();
   }
 
-  // Marks this rank as present, and blocks until the members are decided.
-  // Returns them in ascending order; they might not include this rank. Fails if
-  // fewer than `options.min_size` ranks can go on.
-  absl::StatusOr<std::vector<int>> Run(absl::Span<const int> candidates,
-                                       const RegroupOptions& options) {
-    TANDEM_RETURN_IF_ERROR(
-        store_.Append("present", absl::StrFormat("%d ", rank_)));
-    const Stopwatch waited;
-    for (absl::Duration pause; true;
-         pause = std::clamp(waited.Elapsed() / 8, absl::Milliseconds(1),
-                            absl::Milliseconds(100))) {
-      // Waiting for another rank's decision doubles as the pause between polls.
-      const absl::StatusOr<std::string> decided = store_.Get("members", pause);
-      if (!absl::IsDeadlineExceeded(decided.status())) {
-        return ParseRanks(decided);
-      }
-
-      TANDEM_ASSIGN_OR_RETURN(
-          std::vector<int> present,
-          ParseRanks(store_.Get("present", options.patience)));
-      const auto may_still_come = [&](int rank) {
-        return !std::ranges::binary_search(present, rank) &&
-               waited.Elapsed() < TimeoutFor(rank, options);
-      };
-      std::vector<int> remaining(candidates.begin(), candidates.end());
-      std::erase_if(remaining, has_left_);
-      const bool may_be_enough = std::ssize(remaining) >= options.min_size;
-      if (may_be_enough && std::ranges::any_of(remaining, may_still_come)) {
-        continue;
-      }
-      std::erase_if(present, has_left_);
-      if (std::ssize(present) >= options.min_size) {
-        return ParseRanks(
-            store_.CompareSet("members", "", absl::StrJoin(present, " ")));
-      }
-      // Before giving up, check for a decision once more: ranks also leave the
-      // old group because they have formed a new one.
-      if ((!may_be_enough || waited.Elapsed() >= options.patience) &&
-          !store_.Check({"members"}).value_or(false)) {
-        return FailedPrecondition(
-            "only %s can go on, and at least %d must",
-            DescribeRanks(may_be_enough ? present : remaining),
-            options.min_size);
-      }
-    }
-  }
+  // Returns the result of the last FormGroup.
+  const absl::StatusOr<ProcessGroup>& group() const { return group_; }
 
  private:
-  // Returns how long to wait for `rank` to become present.
-  absl::Duration TimeoutFor(int rank, const RegroupOptions& options) const {
-    return std::ranges::binary_search(stragglers_, rank)
-               ? std::min(kStragglerTimeout, options.patience)
-               : options.patience;
-  }
-
-  // Parses a store's reply that lists ranks separated by spaces, and returns
-  // them in ascending order. An error in `list` is passed on.
-  absl::StatusOr<std::vector<int>> ParseRanks(
-      const absl::StatusOr<std::string>& list) const {
-    TANDEM_RETURN_IF_ERROR(list.status());
-    std::set<int> ranks;
-    for (const auto word : absl::StrSplit(*list, ' ', absl::SkipEmpty())) {
-      int rank = 0;
-      if (!absl::SimpleAtoi(word, &rank) || rank < 0 || rank >= size_) {
-        return DataLoss("the store holds a damaged list of ranks");
-      }
-      ranks.insert(rank);
-    }
-    return std::vector(ranks.begin(), ranks.end());
-  }
-
   Store& store_;
-  const int size_;
-  const int rank_;
-  const absl::FunctionRef<bool(int)> has_left_;
-  std::vector<int> stragglers_;  // Ascending.
+  const std::function<bool(int)> has_left_;
+  const Former form_;
+  const Stopwatch clock_;
+  absl::StatusOr<ProcessGroup> group_;
 };
 
+// Returns how long the `size` ranks of a group with joiners wait for each other
+// to arrive. It is short, since all were present in the vote a moment ago, and
+// the members have no other way to notice that a joiner has died since.
+absl::Duration ArrivalTimeout(int size) {
+  return absl::Seconds(2) + size * absl::Milliseconds(2);
+}
+
+absl::Status AlreadyReplaced() {
+  return FailedPrecondition(
+      "it was called on this group before, or the group has grown");
+}
+
+// Returns whether any rank of `group` has set `flag`, once all have called it.
+absl::StatusOr<bool> IsSetOnAnyRank(const ProcessGroup& group, bool flag) {
+  uint8_t value = flag ? 1 : 0;
+  const Tensor on_host = Tensor::Borrow(absl::MakeSpan(&value, 1));
+  TANDEM_RETURN_IF_ERROR(
+      RunOnGroupDevice(group, on_host, [&](const Tensor& tensor) {
+        return group.AllReduce(tensor, ReduceOp::kMax).Wait();
+      }));
+  return value != 0;
+}
+
 }  // namespace
+
+JobPosition ProcessGroup::State::job_position() const {
+  if (settings_.job) return *settings_.job;
+  return {
+      {rendezvous_->name(), rendezvous_->id()}, JobRecord::First(size_), rank_};
+}
 
 absl::StatusOr<ProcessGroup> ProcessGroup::State::Regroup(
     const RegroupOptions& options) {
@@ -148,69 +83,154 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::Regroup(
         "patience and min_size must be positive, not %s and %d",
         absl::FormatDuration(options.patience), options.min_size);
   }
-  TANDEM_ASSIGN_OR_RETURN(const std::shared_ptr<Store> store,
-                          rendezvous_->PrefixStoreFor("regroup"));
-  absl::Status cause = scheduler_->EnsureFailed(
+  const absl::Status cause = scheduler_->EnsureFailed(
       Blame(Cancelled("%s began to regroup", rendezvous_->self().Describe()),
             {rank_}));
-  TANDEM_RETURN_IF_ERROR(Annotate(
-      rendezvous_->BlameStoreHost(rendezvous_->CheckStore(options.patience)),
-      "it needs a live store"));
-  TANDEM_ASSIGN_OR_RETURN(const absl::Span<const Member> members,
-                          rendezvous_->members());
-  if (regrouping_.test_and_set()) {
-    return FailedPrecondition("it was called on this group before");
+  return ReplaceGroup({cause, options.patience, options.min_size},
+                      options.publish);
+}
+
+absl::StatusOr<bool> ProcessGroup::State::HasJoiners() {
+  const MutexLock lock(watcher_mutex_);
+  if (watcher_ == nullptr) {
+    TANDEM_ASSIGN_OR_RETURN(std::shared_ptr<Store> store,
+                            rendezvous_->whole_store());
+    TANDEM_ASSIGN_OR_RETURN(
+        watcher_, JoinerWatcher::Start(std::move(store), job_position().keys));
   }
+  return watcher_->has_joiners();
+}
+
+void ProcessGroup::State::StopWatchingForJoiners() {
+  const MutexLock lock(watcher_mutex_);
+  watcher_.reset();
+}
+
+absl::StatusOr<std::optional<ProcessGroup>> ProcessGroup::Grow(
+    const GrowOptions& options) const {
+  TANDEM_RETURN_IF_ERROR(Annotate(state_->CheckNotInherited(), "Grow"));
+  // An error that may be this rank's alone must fail the group, or the peers
+  // would wait.
+  const auto fail = [&](const absl::Status& error) {
+    Abort(MessageOf(error));
+    return Annotate(error, "Grow");
+  };
+  if (options.patience <= absl::ZeroDuration() || options.min_size < 1 ||
+      options.max_size < options.min_size) {
+    return fail(InvalidArgument(
+        "patience must be positive, and min_size from 1 to max_size; they are "
+        "%s, %d and %d",
+        absl::FormatDuration(options.patience), options.min_size,
+        options.max_size));
+  }
+  const int max_size = std::min(options.max_size, kMaxRanks);
+  const absl::StatusOr<bool> has_joiners =
+      rank() == 0 && size() < max_size ? state_->HasJoiners() : false;
+  if (!has_joiners.ok()) return fail(has_joiners.status());
+  const absl::StatusOr<bool> grows = IsSetOnAnyRank(*this, *has_joiners);
+  if (!grows.ok()) return fail(grows.status());
+  if (!*grows) return std::nullopt;
+
+  // This group stays open meanwhile, so that it shows which members die.
+  absl::StatusOr<ProcessGroup> group = state_->ReplaceGroup(
+      {absl::OkStatus(), options.patience, options.min_size, max_size},
+      options.publish);
+  if (!group.ok()) return fail(group.status());
+  CloseOrAbort(absl::ZeroDuration()).IgnoreError();
+  return *std::move(group);
+}
+
+absl::StatusOr<ProcessGroup> ProcessGroup::State::ReplaceGroup(
+    const EpochChange& change,
+    const std::function<void(ProcessGroup)>& publish) {
+  StopWatchingForJoiners();
+  if (is_being_replaced_.load()) return AlreadyReplaced();
+  TANDEM_ASSIGN_OR_RETURN(const std::shared_ptr<Store> store,
+                          rendezvous_->whole_store());
+  const JobPosition from = job_position();
+  // This group's keys are gone if the job has left this rank behind, which the
+  // job's record then shows. They are also gone if the store has restarted.
+  absl::Status store_status = rendezvous_->CheckStore(change.timeout);
+  const bool is_left_behind =
+      absl::IsUnavailable(store_status) &&
+      store->Wait({from.keys.Record()}, absl::ZeroDuration()).ok();
+  absl::Span<const Member> members;
+  if (!is_left_behind) {
+    TANDEM_RETURN_IF_ERROR(Annotate(rendezvous_->BlameStoreHost(store_status),
+                                    "it needs a live store"));
+    TANDEM_ASSIGN_OR_RETURN(members, rendezvous_->members());
+  }
+  if (is_being_replaced_.exchange(true)) return AlreadyReplaced();
+
   // The new group keeps a copy of this function, which may outlive `this`. That
   // is safe because the group calls it only while it forms.
   const auto has_left = [this, members](int rank) {
-    return rank != rank_ && (members[rank_].SeesDead(members[rank]) ||
-                             scheduler_->backend().HasLeft(rank));
+    return rank >= 0 && rank != rank_ &&
+           ((!members.empty() && members[rank_].SeesDead(members[rank])) ||
+            scheduler_->backend().HasLeft(rank));
   };
-
-  std::vector<int> ranks(size_);
-  std::iota(ranks.begin(), ranks.end(), 0);
-  // An attempt may fail although no rank was lost, as when file descriptors
-  // have run out. Such attempts would repeat for ever, so their number in a row
-  // is limited.
-  constexpr int kMaxAttemptsWithNoLoss = 3;
-  for (int attempt = 0, with_no_loss = 0; with_no_loss < kMaxAttemptsWithNoLoss;
-       ++attempt) {
-    PrefixStore keys(std::to_string(attempt), store);
-    const size_t candidates = ranks.size();
-    absl::StatusOr<std::vector<int>> voted =
-        MembershipVote(keys, size_, rank_, cause, has_left).Run(ranks, options);
-    TANDEM_RETURN_IF_ERROR(rendezvous_->BlameStoreHost(voted.status()));
-    ranks = *std::move(voted);
-    if (!std::ranges::binary_search(ranks, rank_)) {
-      return absl::AbortedError(
-          absl::StrFormat("rank %d was left out: %s went on without it", rank_,
-                          DescribeRanks(ranks)));
-    }
-    with_no_loss = ranks.size() == candidates ? with_no_loss + 1 : 0;
-
-    absl::StatusOr<ProcessGroup> group = FormSubgroup(
-        ranks,
-        {.publish = options.publish,
-         .name = absl::StrFormat("/regroup/%d", attempt)},
-        options.patience, [has_left, ranks](int index) {
-          return index < std::ssize(ranks) && has_left(ranks[index]);
-        });
-    const absl::StatusOr<std::string> outcome =
-        keys.CompareSet("outcome", "", group.ok() ? kFormed : kFailed);
-    if (outcome.value_or("") == kFormed) return group;
-    if (group.ok()) {
-      group->Abort("the ranks did not all learn that it had formed");
-    }
-    TANDEM_RETURN_IF_ERROR(rendezvous_->BlameStoreHost(outcome.status()));
-    // The attempt failed. The next vote needs the old numbers of the ranks that
-    // its error blames.
-    cause = group.ok() ? Unavailable("a rank could not form the group")
-                       : Annotate(BlameParentRanks(group.status(), ranks),
-                                  absl::StrFormat("with %s numbered from 0",
-                                                  DescribeRanks(ranks)));
+  RealParticipant self(
+      *store, has_left,
+      [&](const JobPosition& to) -> absl::StatusOr<ProcessGroup> {
+        const std::vector<int> ranks = to.record.RanksIn(from.record);
+        TANDEM_ASSIGN_OR_RETURN(Rendezvous::Options options,
+                                rendezvous_->ForSubgroup(ranks, ""));
+        options.name = to.keys.GroupName(to.record.epoch);
+        options.regroup_timeout = change.timeout;
+        if (std::ranges::count(ranks, -1) > 0) {
+          options.arrival_timeout = ArrivalTimeout(to.record.size());
+        }
+        options.has_left = [has_left, ranks](int rank) {
+          return has_left(ranks[rank]);
+        };
+        return Form(
+            std::move(options),
+            {settings_.backend, settings_.flight_record_folder, ranks, to},
+            publish);
+      });
+  const absl::Status status = ChangeEpoch(self, from, change);
+  // An error that blames no rank is from the store.
+  if (!status.ok()) {
+    return RanksAtFault(status).empty() ? rendezvous_->BlameStoreHost(status)
+                                        : status;
   }
-  return cause;
+  rendezvous_->MarkReplaced();
+  return self.group();
+}
+
+absl::StatusOr<ProcessGroup> ProcessGroup::State::JoinRunningJob(
+    Rendezvous::Options options, Settings settings,
+    const std::function<void(ProcessGroup)>& publish) {
+  const absl::Duration timeout =
+      options.creation_timeout.value_or(options.timeout);
+  TANDEM_RETURN_IF_ERROR(CheckSettings(options, settings));
+  if (options.store == nullptr) {
+    TANDEM_ASSIGN_OR_RETURN(const StoreAddress address,
+                            StoreAddressFromEnvironment());
+    TANDEM_ASSIGN_OR_RETURN(
+        options.store,
+        TcpStore::Connect(address.host, address.port, {.timeout = timeout}));
+    options.store_host = address.host;
+  }
+  RealParticipant self(*options.store, nullptr, [&](const JobPosition& to) {
+    settings.job = to;
+    absl::StatusOr<ProcessGroup> group =
+        Form({.placement = {to.rank, to.record.size()},
+              .timeout = options.timeout,
+              .store = options.store,
+              .name = to.keys.GroupName(to.record.epoch),
+              .creation_timeout = options.creation_timeout,
+              .store_host = options.store_host,
+              .member_key = options.member_key,
+              .arrival_timeout = ArrivalTimeout(to.record.size())},
+             settings, publish);
+    if (!group.ok() && !options.member_key.empty()) {
+      options.store->Delete(options.member_key).IgnoreError();
+    }
+    return group;
+  });
+  TANDEM_RETURN_IF_ERROR(JoinJob(self, options.name, UniqueId(), timeout));
+  return self.group();
 }
 
 }  // namespace tandem::c10d

@@ -1,5 +1,4 @@
-// Implements ProcessGroup::Subgroup and Split, from c10d/process_group.h, and
-// State::FormSubgroup, which Regroup uses too.
+// Implements ProcessGroup::Subgroup and Split, from c10d/process_group.h.
 
 #include <algorithm>
 #include <array>
@@ -28,29 +27,23 @@ std::string DigestOfRanks(absl::Span<const int> ranks) {
 }
 
 // Gathers `own` from every rank, and returns all the values in order of rank.
-// They go through a tensor from the group's allocator, because a device backend
-// accepts no CPU tensor.
 absl::StatusOr<std::vector<int64_t>> AllGatherIntegers(
     const ProcessGroup& group, absl::Span<const int64_t> own) {
   const auto count = static_cast<int64_t>(own.size());
   std::vector<int64_t> numbers(count * group.size());
   std::ranges::copy(own, numbers.begin() + count * group.rank());
-  const Tensor on_host = Tensor::Borrow(absl::MakeSpan(numbers));
-  TANDEM_ASSIGN_OR_RETURN(
-      const Tensor all,
-      Tensor::Empty(on_host.shape(), DType::kInt64, group.allocator()));
-  TANDEM_ASSIGN_OR_RETURN(
-      const Tensor part,
-      all.Slice(0, count * group.rank(), count * (group.rank() + 1)));
-  const Stream stream = all.storage().stream();
-  TANDEM_RETURN_IF_ERROR(all.CopyFrom(on_host, stream).Wait());
-  TANDEM_RETURN_IF_ERROR(group.AllGather(part, all).Wait());
-  TANDEM_RETURN_IF_ERROR(on_host.CopyFrom(all, stream).Wait());
+  TANDEM_RETURN_IF_ERROR(RunOnGroupDevice(
+      group, Tensor::Borrow(absl::MakeSpan(numbers)), [&](const Tensor& all) {
+        TANDEM_ASSIGN_OR_RETURN(
+            const Tensor part,
+            all.Slice(0, count * group.rank(), count * (group.rank() + 1)));
+        return group.AllGather(part, all).Wait();
+      }));
   return numbers;
 }
 
-}  // namespace
-
+// Returns `error`, which is from the subgroup of `ranks`, with the ranks that
+// it blames numbered as in the parent group.
 absl::Status BlameParentRanks(const absl::Status& error,
                               absl::Span<const int> ranks) {
   std::vector<int> blamed;
@@ -60,16 +53,15 @@ absl::Status BlameParentRanks(const absl::Status& error,
   return Blame(error, std::move(blamed));
 }
 
+}  // namespace
+
 absl::StatusOr<ProcessGroup> ProcessGroup::State::FormSubgroup(
-    absl::Span<const int> ranks, const SubgroupOptions& options,
-    std::optional<absl::Duration> regroup_timeout,
-    std::function<bool(int)> has_left) {
+    absl::Span<const int> ranks, const SubgroupOptions& options) {
   TANDEM_ASSIGN_OR_RETURN(
       Rendezvous::Options rendezvous_options,
       rendezvous_->ForSubgroup(ranks, DigestOfRanks(ranks) + options.name));
   rendezvous_options.timeout =
       options.timeout.value_or(rendezvous_options.timeout);
-  rendezvous_options.regroup_timeout = regroup_timeout;
   // A rank may close this group while the new one forms, so only a death
   // counts. The rendezvous asks about the ranks in ascending order, and one
   // answer from the backend serves for each such pass.
@@ -81,7 +73,7 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::FormSubgroup(
     }
     return std::ranges::count(dead, ranks[index]) > 0;
   };
-  rendezvous_options.has_left = has_left ? std::move(has_left) : has_died;
+  rendezvous_options.has_left = has_died;
   return Form(std::move(rendezvous_options),
               {options.backend ? options.backend : settings_.backend,
                settings_.flight_record_folder,

@@ -133,9 +133,16 @@ Rendezvous::Rendezvous(Options options)
           options.creation_timeout.value_or(timeout_)),
       creation_timeout_(
           options.regroup_timeout.value_or(creation_timeout_of_subgroups_)),
-      deadline_(Deadline::After(creation_timeout_)),
+      arrival_timeout_(
+          std::min(options.arrival_timeout.value_or(creation_timeout_),
+                   creation_timeout_)),
+      creation_deadline_(Deadline::After(creation_timeout_)),
+      deadline_(
+          std::min(creation_deadline_, Deadline::After(arrival_timeout_))),
       expected_(std::move(options.expected)),
       has_left_(std::move(options.has_left)),
+      name_(options.name),
+      member_key_(std::move(options.member_key)),
       prefix_(absl::StrFormat("tandem/%s/", options.name)),
       is_subgroup_(options.self.has_value()),
       claim_id_(UniqueId()),
@@ -196,12 +203,15 @@ absl::StatusOr<Rendezvous::Options> Rendezvous::ForSubgroup(
       .name = absl::StrFormat("%s/%s", attempt_id_, name),
       .creation_timeout = creation_timeout_of_subgroups_,
       .store_host = store_host_,
-      .hosted = hosted_ ? hosted_->Share() : nullptr,
-      .self = self_};
-  if (const auto host = std::ranges::find(ranks, store_rank_.value_or(-1));
+      .hosted = hosted_ ? hosted_->Share() : nullptr};
+  if (const auto host = std::ranges::find(ranks, store_rank_);
       host != ranks.end()) {
     options.store_rank = static_cast<int>(host - ranks.begin());
   }
+  // A process from outside may be on a clone of a member's machine, so all
+  // ranks must find out anew where they are.
+  if (std::ranges::count(ranks, -1) > 0) return options;
+  options.self = self_;
   for (size_t i = 0; i < ranks.size() && !members_.empty(); ++i) {
     options.expected.emplace_back(members_[ranks[i]]).rank =
         static_cast<int>(i);
@@ -209,11 +219,17 @@ absl::StatusOr<Rendezvous::Options> Rendezvous::ForSubgroup(
   return options;
 }
 
-absl::StatusOr<std::shared_ptr<Store>> Rendezvous::PrefixStoreFor(
-    std::string_view purpose) {
+absl::StatusOr<std::shared_ptr<Store>> Rendezvous::whole_store() {
   const MutexLock lock(mutex_);
   if (!attempt_) return FailedPrecondition("the group is closed");
-  return std::make_shared<PrefixStore>(attempt_->Key(purpose), store_);
+  return store_;
+}
+
+void Rendezvous::MarkReplaced() {
+  const MutexLock lock(leave_mutex_);
+  is_replaced_ = true;
+  const MutexLock inner_lock(mutex_);
+  hosted_.reset();
 }
 
 absl::Status Rendezvous::CheckStore(absl::Duration timeout) {
@@ -228,6 +244,9 @@ absl::Status Rendezvous::CheckStore(absl::Duration timeout) {
 absl::Status Rendezvous::PassFinalBarrier() {
   const MutexLock lock(leave_mutex_);
   if (!attempt_) return ClosedDuringCreation();
+  if (!member_key_.empty()) {
+    TANDEM_RETURN_IF_ERROR(store_->Set(member_key_, "1"));
+  }
   TANDEM_RETURN_IF_ERROR(PassBarrier(std::nullopt));
   complete_ = true;
   vote_.reset();
@@ -255,7 +274,7 @@ absl::Status Rendezvous::Leave(absl::Status cause,
   // A store that is gone needs no cleaning up, and one that hangs must not hold
   // this rank for its whole timeout. A wait for no keys serves as a ping.
   const bool store_answers =
-      attempt_ && !store_is_lost_ &&
+      attempt_ && !store_is_lost_ && !is_replaced_ &&
       store_->Wait({}, cause.ok() ? kStoreResponseTimeout : kLingerAfterError)
           .ok();
   if (store_answers) LeaveAttempt(cause);
@@ -377,6 +396,7 @@ absl::Status Rendezvous::AwaitAllRanks() {
   TANDEM_RETURN_IF_ERROR(outcome.status());
   TANDEM_RETURN_IF_ERROR(DecodeStatus(*outcome));
   barriers_passed_ = 1;
+  deadline_ = creation_deadline_;
   if (conflict_.ok()) {
     return size() == 1 ? absl::OkStatus() : vote_->StartAnswering();
   }
@@ -390,10 +410,10 @@ absl::StatusOr<std::string> Rendezvous::RunAttemptAsRankZero() {
   const std::string id = UniqueId();
   BeginAttempt(id);
   if (shortage_.ok()) TANDEM_RETURN_IF_ERROR(liveness_->ListenLocally());
-  // A subgroup learns of deaths on other hosts from its parent, and a store
-  // that was given in the options has no known address.
-  const std::string endpoint =
-      address_ && size() > 1 ? liveness_->ListenOnTcp(address_->host) : "";
+  // A subgroup learns of deaths on other hosts from its parent.
+  const std::string endpoint = store_host_ && !is_subgroup_ && size() > 1
+                                   ? liveness_->ListenOnTcp(*store_host_)
+                                   : "";
   TANDEM_RETURN_IF_ERROR(EnterAttempt(placement_.size, endpoint));
   const std::string announcement =
       absl::StrFormat("%s %d", id, placement_.size);
@@ -505,7 +525,7 @@ absl::StatusOr<std::string> Rendezvous::AwaitOutcome() {
 
 absl::Status Rendezvous::RankZeroDidNotArrive() const {
   return Blame(DeadlineExceeded("rank 0 did not arrive within %s",
-                                absl::FormatDuration(creation_timeout_)),
+                                absl::FormatDuration(arrival_timeout_)),
                {0});
 }
 

@@ -79,9 +79,13 @@ class Rendezvous final : public BackendContext {
     // The rank that hosts the store, if one does.
     std::optional<int> store_rank;
 
-    // Subgroups inherit neither of the last two fields. Only Regroup sets this
-    // one, which replaces `creation_timeout` for this group alone.
+    // Subgroups inherit none of the remaining fields. This one, unless it is
+    // empty, is a key to set before the final barrier: see kMemberKeyVariable.
+    std::string member_key;
+    // For a later epoch of a job: replaces `creation_timeout` for this group
+    // alone, and limits the part of it in which the ranks arrive.
     std::optional<absl::Duration> regroup_timeout;
+    std::optional<absl::Duration> arrival_timeout;
     // Returns whether the parent group knows a rank of the new one is lost.
     std::function<bool(int rank)> has_left;
   };
@@ -106,6 +110,9 @@ class Rendezvous final : public BackendContext {
   // Returns the attempt's id, which is unique and the same on every rank.
   const std::string& id() const { return attempt_id_; }
 
+  // Returns Options::name.
+  const std::string& name() const { return name_; }
+
   const Member& self() const { return self_; }
 
   // Returns the members if members() has already read them, and otherwise an
@@ -115,14 +122,17 @@ class Rendezvous final : public BackendContext {
 
   // Returns the options with which to Join a subgroup of `ranks`, which must
   // include this rank. No other subgroup of this group may be in creation with
-  // the same `name`.
+  // the same `name`. A rank of -1 stands for a process from outside this group.
   absl::StatusOr<Options> ForSubgroup(absl::Span<const int> ranks,
                                       std::string_view name);
 
-  // Returns a view of the store whose keys belong to this group and to
-  // `purpose`. Leave does not delete them.
-  absl::StatusOr<std::shared_ptr<Store>> PrefixStoreFor(
-      std::string_view purpose);
+  // Returns the store with no prefix, or an error once this rank has left.
+  absl::StatusOr<std::shared_ptr<Store>> whole_store();
+
+  // Records that a later group of the job has formed with this process. That
+  // group deletes this one's keys and keeps a hosted store running, so Leave
+  // need not use the store.
+  void MarkReplaced();
 
   // Fails unless the store answers within `timeout` and still has this rank's
   // claim, which a restarted store would not.
@@ -251,9 +261,14 @@ class Rendezvous final : public BackendContext {
   const absl::Duration timeout_;
   const absl::Duration creation_timeout_of_subgroups_;
   const absl::Duration creation_timeout_;
-  const Deadline deadline_;  // For the whole of the group's creation.
+  const absl::Duration arrival_timeout_;
+  const Deadline creation_deadline_;
+  // For the ranks' arrival until barrier 0, and then `creation_deadline_`.
+  Deadline deadline_;
   const std::vector<Member> expected_;
   const std::function<bool(int rank)> has_left_;
+  const std::string name_;
+  const std::string member_key_;
   const std::string prefix_;  // Of all the group's keys.
   const bool is_subgroup_;
   const std::string claim_id_;
@@ -265,13 +280,15 @@ class Rendezvous final : public BackendContext {
   Mutex leave_mutex_;
   bool complete_ = false;       // Whether PassFinalBarrier has succeeded.
   bool store_is_lost_ = false;  // Whether Diagnose has found it gone or silent.
+  bool is_replaced_ = false;    // See MarkReplaced.
 
   // These two exist from the start of an attempt until creation ends.
   std::optional<LivenessSockets> liveness_;
   std::optional<FailureVote> vote_;
 
-  // Once Join has returned, only Leave changes the three members after this
-  // mutex. It holds both locks to do so, so either is enough to read them.
+  // Once Join has returned, only Leave and MarkReplaced change the three
+  // members after this mutex. They hold both locks to do so, so either is
+  // enough to read them.
   Mutex mutex_ ABSL_ACQUIRED_AFTER(leave_mutex_);
   std::unique_ptr<HostedStore> hosted_;       // Null unless this process hosts.
   std::shared_ptr<Store> store_;              // Null once this rank has left.

@@ -2,7 +2,7 @@
 
 _CORE = ["core", "core/os"]
 _STORE = _CORE + ["c10d/store"]
-_GROUP = _STORE + ["allocator", "c10d"]
+_GROUP = _STORE + ["allocator", "c10d", "c10d/job"]
 _NET = _GROUP + ["c10d/algorithms", "c10d/net"]
 _SHM = _NET + ["c10d/shm", "core/kernels", "@hwy"]
 _NETWORK_BACKEND = _NET + ["core/kernels", "@hwy"]
@@ -18,6 +18,7 @@ PUBLIC_LIBRARIES = {
     "//autograd:variable": _VARIABLE,
     "//autograd/ddp": _VARIABLE + _GROUP + ["autograd/ddp"],
     "//autograd/ddp:checkpoint_folder": _VARIABLE + _GROUP + ["autograd/ddp", "@json"],
+    "//autograd/ddp:elastic_trainer": _VARIABLE + _GROUP + ["autograd/ddp", "@json"],
     "//autograd/ddp:reducer": _GROUP + ["autograd", "autograd/ddp", "core/kernels", "@hwy"],
     "//autograd/distributed": _VARIABLE + _NET + ["autograd/distributed", "c10d/rpc"],
     "//autograd/engine": _CORE + ["autograd/engine"],
