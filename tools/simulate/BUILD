@@ -6,6 +6,7 @@ tandem_binary(
     srcs = ["main.cc"],
     visibility = ["//visibility:public"],
     deps = [
+        ":job_simulator",
         ":simulator",
         "//core:program",
         "@com_google_absl//absl/flags:flag",
@@ -41,4 +42,28 @@ tandem_library(
         "@com_google_absl//absl/functional:function_ref",
         "@com_google_absl//absl/strings:str_format",
     ],
+)
+
+# Runs the membership protocol through seeded faults, on a virtual clock.
+tandem_library(
+    name = "job_simulator",
+    srcs = [
+        "job/simulated_job.cc",
+        "job/simulated_process.cc",
+        "job/virtual_time.cc",
+    ],
+    hdrs = ["job/simulated_job.h"],
+    implementation_deps = [
+        "//c10d:backend",
+        "//c10d/job",
+        "//c10d/store",
+        "//core",
+        "@com_google_absl//absl/functional:function_ref",
+    ],
+    private_hdrs = [
+        "job/simulated_process.h",
+        "job/virtual_time.h",
+        "job/world.h",
+    ],
+    visibility = ["//:internal"],
 )
