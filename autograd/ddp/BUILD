@@ -51,9 +51,11 @@ tandem_library(
     ],
     hdrs = ["checkpoint_folder.h"],
     implementation_deps = [
+        ":reducer_private",
         "//core",
         "//core:safetensors",
         "//core/os",
+        "//core/os:back_off",
         "//core/os:files",
         "@com_google_absl//absl/strings",
         "@com_google_absl//absl/time",
@@ -65,6 +67,33 @@ tandem_library(
         "//c10d:process_group",
         "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/types:span",
+    ],
+)
+
+# A training loop that goes on when ranks are lost, and takes in their replacements.
+tandem_library(
+    name = "elastic_trainer",
+    srcs = [
+        "elastic/elastic_trainer.cc",
+        "elastic/state_transfer.cc",
+    ],
+    hdrs = ["elastic_trainer.h"],
+    implementation_deps = [
+        ":reducer_private",
+        "//autograd:variable_private",
+        "//core",
+        "//core/os:back_off",
+        "@com_google_absl//absl/strings",
+    ],
+    private_hdrs = ["elastic/state_transfer.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":checkpoint_folder",
+        ":ddp",
+        "//c10d:process_group",
+        "@com_google_absl//absl/status",
+        "@com_google_absl//absl/status:statusor",
+        "@com_google_absl//absl/time",
     ],
 )
 

@@ -51,6 +51,12 @@ class CheckpointFolder {
                                                const std::string& path,
                                                int keep = 2);
 
+  // Works like Open, for a job that had the folder open in an earlier group. It
+  // goes on without the lock if that is taken, since a rank 0 that was lost may
+  // only be stopped or cut off, and so still have it.
+  static absl::StatusOr<CheckpointFolder> Reopen(
+      const c10d::ProcessGroup& group, const std::string& path, int keep = 2);
+
   // Writes a new checkpoint, with rank 0's metadata. Every rank must give the
   // same step and names, and together their parts must hold each element once.
   // A replicated tensor may be listed several times, for copies with equal
@@ -68,6 +74,10 @@ class CheckpointFolder {
 
  private:
   class State;
+
+  static absl::StatusOr<CheckpointFolder> OpenAndLock(
+      const c10d::ProcessGroup& group, const std::string& path, int keep,
+      bool needs_lock);
 
   explicit CheckpointFolder(std::shared_ptr<const State> state)
       : state_(std::move(state)) {}

@@ -278,6 +278,19 @@ absl::StatusOr<DataParallel> DataParallel::Create(
     const c10d::ProcessGroup& group,
     // NOLINTNEXTLINE(performance-unnecessary-value-param): as released.
     Variables parameters, ReducerOptions options) {
+  TANDEM_ASSIGN_OR_RETURN(
+      DataParallel parallel,
+      CreateWithoutBroadcast(group, parameters, std::move(options)));
+  TANDEM_RETURN_IF_ERROR(Annotate(
+      AbortGroupOnError(group, parallel.state_->Broadcast(0)), "DataParallel"));
+  // Strided tensors were packed in the group's memory for their broadcast.
+  group.TrimMemory();
+  return parallel;
+}
+
+absl::StatusOr<DataParallel> DataParallel::CreateWithoutBroadcast(
+    const c10d::ProcessGroup& group, const Variables& parameters,
+    ReducerOptions options) {
   const auto abort_on_error = [&](const absl::Status& error) {
     return Annotate(AbortGroupOnError(group, error), "DataParallel");
   };
@@ -300,9 +313,6 @@ absl::StatusOr<DataParallel> DataParallel::Create(
   auto state =
       std::make_shared<State>(group, *std::move(replica), *std::move(reducer));
   TANDEM_RETURN_IF_ERROR(abort_on_error(state->TakeOverGradients()));
-  TANDEM_RETURN_IF_ERROR(abort_on_error(state->Broadcast(0)));
-  // Strided tensors were packed in the group's memory for their broadcast.
-  group.TrimMemory();
   return DataParallel(std::move(state));
 }
 

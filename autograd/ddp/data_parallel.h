@@ -60,6 +60,13 @@ class [[nodiscard]] DataParallel {
                                              Variables parameters,
                                              ReducerOptions options = {});
 
+  // Works like Create, but overwrites nothing. It is for replicas that are
+  // already identical, as after Regroup: a broadcast that failed would leave
+  // their values unspecified.
+  static absl::StatusOr<DataParallel> CreateWithoutBroadcast(
+      const c10d::ProcessGroup& group, const Variables& parameters,
+      ReducerOptions options = {});
+
   DataParallel(DataParallel&&) = default;
   DataParallel& operator=(DataParallel&&) = default;
 

@@ -69,12 +69,24 @@ class DataParallelOptimizer {
   absl::StatusOr<std::vector<TensorPart>> state() const;
 
  protected:
-  explicit DataParallelOptimizer(std::unique_ptr<Optimizer> optimizer)
+  explicit DataParallelOptimizer(std::shared_ptr<Optimizer> optimizer)
       : optimizer_(std::move(optimizer)) {}
 
   Optimizer& optimizer() const { return *optimizer_; }
 
  private:
+  friend class ElasticTrainer;
+
+  // Fails if `optimizer` is null, has a wrong option, or has made a step.
+  static absl::Status CheckUnused(const Optimizer* optimizer);
+
+  // Works like Create, but overwrites nothing, and so takes an optimizer that
+  // has been used.
+  static absl::StatusOr<std::unique_ptr<DataParallelOptimizer>>
+  CreateWithoutBroadcast(const c10d::ProcessGroup& group,
+                         const std::shared_ptr<Optimizer>& optimizer,
+                         const DataParallelOptimizerOptions& options);
+
   // Returns what this rank holds of the optimizer's state for one parameter.
   // Each part has only the name of its kind, such as "exp_avg".
   virtual std::vector<TensorPart> StateOf(size_t index) const = 0;
@@ -83,7 +95,7 @@ class DataParallelOptimizer {
   // memory shows at once, and no later step needs more than the first.
   virtual absl::Status AllocateState() = 0;
 
-  const std::unique_ptr<Optimizer> optimizer_;
+  const std::shared_ptr<Optimizer> optimizer_;
 };
 
 }  // namespace tandem::autograd::ddp

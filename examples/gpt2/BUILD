@@ -7,8 +7,7 @@ tandem_binary(
     deps = [
         ":parts",
         "//allocator",
-        "//autograd/ddp",
-        "//autograd/ddp:checkpoint_folder",
+        "//autograd/ddp:elastic_trainer",
         "//c10d",
         "//core",
         "//core:program",
@@ -35,6 +34,7 @@ tandem_library(
         "//autograd/ddp:checkpoint_folder",
         "//core",
         "//core:safetensors",
+        "//examples/train:parts",
         "@com_google_absl//absl/flags:flag",
         "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/strings",

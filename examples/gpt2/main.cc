@@ -11,12 +11,11 @@
 #include <algorithm>
 #include <cmath>
 #include <memory>
-#include <optional>
+#include <utility>
 
 #include "examples/train/report.h"
 #include "tandem/allocator/caching_allocator.h"
-#include "tandem/autograd/ddp/checkpoint_folder.h"
-#include "tandem/autograd/ddp/optimizer.h"
+#include "tandem/autograd/ddp/elastic_trainer.h"
 #include "tandem/c10d/c10d.h"
 #include "tandem/core/program.h"
 #include "tandem/core/status.h"
@@ -31,8 +30,7 @@ namespace example {
 namespace {
 
 namespace autograd = tandem::autograd;
-using autograd::ddp::CheckpointFolder;
-using autograd::ddp::DataParallelOptimizer;
+using autograd::ddp::ElasticTrainer;
 using tandem::Tensor;
 using tandem::allocator::CachingAllocator;
 using tandem::c10d::ProcessGroup;
@@ -64,12 +62,33 @@ struct Inputs {
   int64_t steps;
 };
 
-// Makes step number `step`, and returns its mean loss over the ranks.
-absl::StatusOr<double> TrainStep(const ProcessGroup& group,
-                                 const Settings& settings, const Gpt2& model,
-                                 DataParallelOptimizer& optimizer,
-                                 TokenFile& tokens, int64_t step) {
-  const int64_t batch_index = step * group.size() + group.rank();
+// What one rank loads before it trains.
+struct Loaded {
+  static absl::StatusOr<Loaded> For(const ProcessGroup& group,
+                                    const Settings& settings) {
+    TANDEM_ASSIGN_OR_RETURN(
+        Inputs inputs,
+        Inputs::Open(settings, group.initial_size(), group.rank() == 0));
+    // Results come from the allocator of their operands, so the whole step uses
+    // this one.
+    TANDEM_ASSIGN_OR_RETURN(const auto allocator,
+                            CachingAllocator::Create(tandem::Device::Cpu()));
+    TANDEM_ASSIGN_OR_RETURN(Gpt2 model, inputs.folder.Load(allocator));
+    return Loaded{std::move(inputs), allocator, std::move(model)};
+  }
+
+  Inputs inputs;
+  CachingAllocator allocator;
+  Gpt2 model;
+};
+
+// Computes the averaged gradients of the trainer's next step, and returns its
+// mean loss over the ranks.
+absl::StatusOr<double> ComputeGradients(const ElasticTrainer& trainer,
+                                        const Settings& settings,
+                                        const Gpt2& model, TokenFile& tokens) {
+  const ProcessGroup& group = trainer.group();
+  const int64_t batch_index = trainer.step() * group.size() + group.rank();
   TANDEM_ASSIGN_OR_RETURN(
       const Tensor sequences,
       tokens.ReadSequences(batch_index * settings.batch, settings.batch,
@@ -90,77 +109,106 @@ absl::StatusOr<double> TrainStep(const ProcessGroup& group,
     return absl::OutOfRangeError(absl::StrFormat(
         "the loss of step %d is not finite; start again with a lower "
         "--learning_rate, and without any checkpoint of this run",
-        step + 1));
+        trainer.step() + 1));
   }
   if (settings.clip > 0) {
-    TANDEM_RETURN_IF_ERROR(optimizer.ClipGradientNorm(settings.clip).status());
+    TANDEM_RETURN_IF_ERROR(
+        trainer.optimizer().ClipGradientNorm(settings.clip).status());
   }
-  TANDEM_RETURN_IF_ERROR(optimizer.Step());
-  optimizer.ClearGrads();
   return mean;
 }
 
-// Trains `model` up to the last step, from the latest checkpoint if there is
-// one.
-absl::StatusOr<Progress> Train(const ProcessGroup& group,
-                               const Settings& settings, const Gpt2& model,
-                               Inputs& inputs,
-                               const CachingAllocator& allocator) {
-  auto adamw = std::make_unique<autograd::AdamW>(
-      model.parameters().variables(),
-      autograd::AdamWOptions{.learning_rate = settings.learning_rate,
-                             .weight_decay = settings.weight_decay});
+// Returns the trainer for the model. The job heals only if something replaces
+// its lost ranks, since it never trains with fewer.
+std::unique_ptr<ElasticTrainer> NewTrainer(ProcessGroup group,
+                                           const Settings& settings,
+                                           const Loaded& loaded) {
   // Buckets in the group's memory would make a step 1% faster, and a rank's
   // resident size 10% larger.
-  TANDEM_ASSIGN_OR_RETURN(
-      const auto optimizer,
-      DataParallelOptimizer::Create(
-          group, std::move(adamw),
-          {.shard = settings.shard, .reducer = {.allocator = allocator}}));
+  autograd::ddp::ElasticOptions options = {
+      .data_parallel = {.shard = settings.shard,
+                        .reducer = {.allocator = loaded.allocator}},
+      .checkpoint_folder = settings.checkpoint,
+      .checkpoint_every = settings.checkpoint_every,
+      .max_size = group.initial_size(),
+      .patience = settings.timeout};
+  if (!tandem::c10d::LauncherReplacesRanks()) options.max_failures_in_a_row = 0;
+  return std::make_unique<ElasticTrainer>(
+      std::move(group),
+      std::make_unique<autograd::AdamW>(
+          loaded.model.parameters().variables(),
+          autograd::AdamWOptions{.learning_rate = settings.learning_rate,
+                                 .weight_decay = settings.weight_decay}),
+      std::move(options));
+}
 
-  Progress progress = {.tokens_checksum = inputs.tokens.checksum(),
-                       .tokens_per_step = int64_t{group.size()} *
-                                          settings.batch * settings.context};
-  std::optional<CheckpointFolder> checkpoints;
-  std::vector<autograd::ddp::TensorPart> state;
-  if (!settings.checkpoint.empty()) {
-    TANDEM_ASSIGN_OR_RETURN(checkpoints,
-                            CheckpointFolder::Open(group, settings.checkpoint));
-    TANDEM_ASSIGN_OR_RETURN(state, optimizer->state());
-    TANDEM_ASSIGN_OR_RETURN(const auto latest,
-                            checkpoints->RestoreLatest(state));
-    if (latest) {
-      TANDEM_RETURN_IF_ERROR(progress.Resume(*latest, group.rank() == 0));
-    }
-    if (progress.step() > inputs.steps) {
-      return tandem::InvalidArgument(
-          "the checkpoint is of step %d, after the last, %d", progress.step(),
-          inputs.steps);
-    }
-  }
-
-  if (progress.step() == inputs.steps && group.rank() == 0) {
-    absl::PrintF("no steps are left; raise --steps or --epochs for more\n");
-  }
-
+// Trains up to the last step, from the latest checkpoint if there is one, and
+// fills in `report`.
+absl::StatusOr<Progress> Train(ElasticTrainer& trainer,
+                               const Settings& settings, Loaded& loaded,
+                               Report& report) {
+  const int full_size = trainer.group().initial_size();
+  const int64_t steps = loaded.inputs.steps;
+  Progress progress = {.tokens_checksum = loaded.inputs.tokens.checksum(),
+                       .tokens_per_step = int64_t{full_size} * settings.batch *
+                                          settings.context};
+  Recovery& recovery = report.recovery.emplace();
+  const auto is_rank_zero = [&] { return trainer.group().rank() == 0; };
   const auto backing_calls = [&] {
-    return allocator.stats().backing_calls + group.memory_stats().backing_calls;
+    return loaded.allocator.stats().backing_calls +
+           trainer.group().memory_stats().backing_calls;
   };
-  while (progress.step() < inputs.steps) {
-    const size_t calls_before = backing_calls();
-    const tandem::Stopwatch stopwatch;
-    TANDEM_ASSIGN_OR_RETURN(const double loss,
-                            TrainStep(group, settings, model, *optimizer,
-                                      inputs.tokens, progress.step()));
+  // Of the step that is under way.
+  tandem::Stopwatch stopwatch;
+  size_t calls_before = 0;
+  double loss = 0;
+
+  autograd::ddp::TrainingLoop loop = {.steps = steps};
+  loop.compute_gradients = [&]() -> absl::Status {
+    // A step needs every rank, so that a job reads the same text in the same
+    // order, and ends with the same bits, whatever it loses on the way.
+    TANDEM_ASSIGN_OR_RETURN(const bool is_full,
+                            trainer.AwaitRanks(full_size, settings.timeout));
+    if (!is_full) {
+      return tandem::DeadlineExceeded(
+          "no process replaced a lost rank within %s",
+          absl::FormatDuration(settings.timeout));
+    }
+    stopwatch = {};
+    calls_before = backing_calls();
+    TANDEM_ASSIGN_OR_RETURN(loss,
+                            ComputeGradients(trainer, settings, loaded.model,
+                                             loaded.inputs.tokens));
+    return absl::OkStatus();
+  };
+  loop.after_step = [&] {
     progress.losses.push_back(loss);
     progress.step_seconds.push_back(absl::ToDoubleSeconds(stopwatch.Elapsed()));
-    progress.backing_calls.push_back(backing_calls() - calls_before);
-    if (group.rank() == 0) progress.Print(inputs.steps);
-    if (checkpoints && (progress.step() % settings.checkpoint_every == 0 ||
-                        progress.step() == inputs.steps)) {
-      TANDEM_RETURN_IF_ERROR(checkpoints->Save(state, progress.ToCheckpoint()));
+    // A new group counts its own calls from 0.
+    progress.backing_calls.push_back(backing_calls() -
+                                     std::min(calls_before, backing_calls()));
+    recovery.OnStep();
+    if (is_rank_zero()) progress.Print(steps);
+  };
+  loop.after_new_group = [&](const absl::Status& cause) {
+    tandem::kernels::LimitThreads(trainer.group().cores_per_rank());
+    if (trainer.group().epoch() > 0) {
+      recovery.OnNewGroup(trainer.group(), trainer.step(), cause);
+    } else if (trainer.step() == steps && is_rank_zero()) {
+      absl::PrintF("no steps are left; raise --steps or --epochs for more\n");
     }
-  }
+    return absl::OkStatus();
+  };
+  loop.finish = [&] {
+    TANDEM_RETURN_IF_ERROR(recovery.Finish(trainer.group()));
+    return report.Inspect(trainer.group(),
+                          loaded.model.parameters().variables());
+  };
+  loop.save_metadata = [&] { return progress.ToMetadata(); };
+  loop.load_metadata = [&](const autograd::ddp::CheckpointInfo& info) {
+    return progress.Resume(info, is_rank_zero());
+  };
+  TANDEM_RETURN_IF_ERROR(trainer.Run(loop));
   return progress;
 }
 
@@ -179,37 +227,36 @@ absl::Status PrintSample(const Settings& settings, const Gpt2& model,
   return absl::OkStatus();
 }
 
-// Runs one rank. Only rank 0 prints and writes the results, once the group is
-// closed.
-absl::Status RunRank(const ProcessGroup& group, const Settings& settings) {
-  TANDEM_ASSIGN_OR_RETURN(
-      Inputs inputs, Inputs::Open(settings, group.size(), group.rank() == 0));
-  tandem::kernels::LimitThreads(group.cores_per_rank());
-  // Results come from the allocator of their operands, so the whole step uses
-  // this one.
-  TANDEM_ASSIGN_OR_RETURN(const auto allocator,
-                          CachingAllocator::Create(tandem::Device::Cpu()));
-  TANDEM_ASSIGN_OR_RETURN(const Gpt2 model, inputs.folder.Load(allocator));
+// Runs one rank, which is in the job's first group or has joined a later one.
+// Only rank 0 of the last group writes the results, once that group is closed.
+absl::Status RunRank(ProcessGroup group, const Settings& settings) {
+  absl::StatusOr<Loaded> loaded =
+      tandem::CatchExceptions([&] { return Loaded::For(group, settings); });
+  if (!loaded.ok()) {
+    group.Abort(tandem::MessageOf(loaded.status()));  // Tells the peers why.
+    return loaded.status();
+  }
+  auto trainer = NewTrainer(std::move(group), settings, *loaded);
+  Report report;
   TANDEM_ASSIGN_OR_RETURN(const Progress progress,
-                          Train(group, settings, model, inputs, allocator));
-  Report replicas;
-  TANDEM_RETURN_IF_ERROR(
-      replicas.Inspect(group, model.parameters().variables()));
-  TANDEM_RETURN_IF_ERROR(group.Close());
-  if (group.rank() != 0) return absl::OkStatus();
+                          Train(*trainer, settings, *loaded, report));
+  const bool writes_results = trainer->group().rank() == 0;
+  trainer.reset();  // Closes the group, and frees the optimizer's state.
+  if (!writes_results) return absl::OkStatus();
 
   if (!settings.output.empty()) {
-    TANDEM_RETURN_IF_ERROR(inputs.folder.SaveAs(model, settings.output));
+    TANDEM_RETURN_IF_ERROR(
+        loaded->inputs.folder.SaveAs(loaded->model, settings.output));
     absl::PrintF("saved the model in %s\n", settings.output);
   }
-  TANDEM_RETURN_IF_ERROR(Report::WriteText(
-      settings.report,
-      progress.ToJson(replicas.replicas_identical, replicas.peak_rss_bytes)));
-  if (!replicas.replicas_identical) {
+  TANDEM_RETURN_IF_ERROR(
+      Report::WriteText(settings.report, progress.ToJson(report)));
+  if (!report.replicas_identical) {
     return tandem::DataLoss("the ranks' models have drifted apart");
   }
-  return settings.sample > 0 ? PrintSample(settings, model, inputs)
-                             : absl::OkStatus();
+  return settings.sample > 0
+             ? PrintSample(settings, loaded->model, loaded->inputs)
+             : absl::OkStatus();
 }
 
 // Runs first in the process that the user started, and then in each rank.
@@ -224,18 +271,14 @@ absl::Status Main(const tandem::CommandLine& line) {
             .status());
     return tandem::c10d::Launch({.command = line.command,
                                  .ranks = settings.ranks,
-                                 .prefix_output = false});
+                                 .prefix_output = false,
+                                 .replace = settings.replace});
   }
-  TANDEM_ASSIGN_OR_RETURN(
-      const ProcessGroup group,
-      tandem::c10d::InitProcessGroup(
-          {.timeout = settings.timeout, .backend = backend}));
-  absl::Status status =
-      tandem::CatchExceptions([&] { return RunRank(group, settings); });
-  if (!status.ok()) {
-    group.Abort(tandem::MessageOf(status));  // Tells the peers why.
-  }
-  return status;
+  // In a replacement, this waits until the running job admits the process.
+  TANDEM_ASSIGN_OR_RETURN(ProcessGroup group, tandem::c10d::InitProcessGroup(
+                                                  {.timeout = settings.timeout,
+                                                   .backend = backend}));
+  return RunRank(std::move(group), settings);
 }
 
 }  // namespace

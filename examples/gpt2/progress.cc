@@ -27,14 +27,20 @@ void Progress::Print(int64_t steps) const {
   std::fflush(stdout);
 }
 
-CheckpointInfo Progress::ToCheckpoint() const {
+std::map<std::string, std::string> Progress::ToMetadata() const {
   const Json json = {{"tokens_checksum", tokens_checksum},
                      {"tokens_per_step", tokens_per_step},
                      {"losses", losses}};
-  return {.step = step(), .metadata = {{"gpt2", json.dump()}}};
+  return {{"gpt2", json.dump()}};
 }
 
 absl::Status Progress::Resume(const CheckpointInfo& info, bool prints) {
+  // A sharded job that goes back to a checkpoint will time those steps again.
+  const int64_t first_step = step() - std::ssize(step_seconds);
+  const int64_t timed =
+      info.step <= step() ? std::max<int64_t>(info.step - first_step, 0) : 0;
+  step_seconds.resize(timed);
+  backing_calls.resize(timed);
   Progress earlier;
   try {
     const Json json = Json::parse(info.metadata.at("gpt2"));
@@ -62,14 +68,15 @@ absl::Status Progress::Resume(const CheckpointInfo& info, bool prints) {
   return absl::OkStatus();
 }
 
-std::string Progress::ToJson(bool replicas_identical,
-                             int64_t peak_rss_bytes) const {
+std::string Progress::ToJson(const Report& report) const {
   const Json json = {{"losses", losses},
                      {"first_step", losses.size() - step_seconds.size()},
                      {"step_seconds", step_seconds},
                      {"backing_calls", backing_calls},
-                     {"replicas_identical", replicas_identical},
-                     {"peak_rss_bytes", peak_rss_bytes}};
+                     {"replicas_identical", report.replicas_identical},
+                     {"peak_rss_bytes", report.peak_rss_bytes},
+                     {"final_ranks", report.recovery->final_ranks},
+                     {"recovery_seconds", report.recovery->recovery_seconds}};
   return json.dump(2);
 }
 

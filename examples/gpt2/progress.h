@@ -3,10 +3,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "examples/train/report.h"
 #include "tandem/autograd/ddp/checkpoint_folder.h"
 
 namespace example {
@@ -22,15 +24,17 @@ struct Progress {
   // time that is left until `steps`.
   void Print(int64_t steps) const;
 
-  tandem::autograd::ddp::CheckpointInfo ToCheckpoint() const;
+  // Returns what a checkpoint keeps of it, and a process that joins gets.
+  std::map<std::string, std::string> ToMetadata() const;
 
-  // Takes the losses so far from a checkpoint. Fails if that was made from
-  // other tokens, and prints a warning if its steps had another size.
+  // Takes the losses so far from a checkpoint, or from a live rank. Fails if
+  // that was made from other tokens, and prints a warning if its steps had
+  // another size.
   absl::Status Resume(const tandem::autograd::ddp::CheckpointInfo& info,
                       bool prints);
 
-  // Returns the text for --report.
-  std::string ToJson(bool replicas_identical, int64_t peak_rss_bytes) const;
+  // Returns the text for --report. `report` must have a `recovery`.
+  std::string ToJson(const Report& report) const;
 
   uint32_t tokens_checksum = 0;
   int64_t tokens_per_step = 0;  // On all ranks together.

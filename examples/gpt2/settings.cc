@@ -16,6 +16,10 @@ ABSL_FLAG(
     int, ranks, 2,
     "How many processes to start. Under a launcher, this is one of its ranks "
     "instead.");
+ABSL_FLAG(
+    int, replace, 0,
+    "How many lost ranks to replace, unless a launcher decides that. With "
+    "--shard it needs --checkpoint.");
 ABSL_FLAG(int, steps, -1,
           "The step to stop after. With -1, as many steps as --epochs has "
           "tokens for.");
@@ -52,8 +56,7 @@ namespace {
 using tandem::InvalidArgument;
 
 // Returns the flag's path with a leading "~/" expanded, which a shell does not
-// do after
-// "--flag=".
+// do after "--flag=".
 std::string PathOf(const absl::Flag<std::string>& flag) {
   std::string path = absl::GetFlag(flag);
   const char* const home = std::getenv("HOME");
@@ -87,6 +90,7 @@ absl::StatusOr<Settings> Settings::FromFlags() {
                        .backend = absl::GetFlag(FLAGS_backend),
                        .timeout = absl::GetFlag(FLAGS_timeout),
                        .ranks = number(FLAGS_ranks, 1),
+                       .replace = number(FLAGS_replace, 0),
                        .steps = number(FLAGS_steps, -1),
                        .epochs = number(FLAGS_epochs, 1, 1e6),
                        .batch = number(FLAGS_batch, 1),
@@ -100,6 +104,12 @@ absl::StatusOr<Settings> Settings::FromFlags() {
                        .seed = absl::GetFlag(FLAGS_seed),
                        .shard = absl::GetFlag(FLAGS_shard)};
   TANDEM_RETURN_IF_ERROR(status);
+  if (settings.shard && settings.replace > 0 && settings.checkpoint.empty()) {
+    return InvalidArgument(
+        "--replace with --shard needs --checkpoint, since a lost rank takes "
+        "its "
+        "shard with it");
+  }
   if (!settings.model.empty() && !settings.tokens.empty()) return settings;
   return InvalidArgument(
       "--model and --tokens are required; examples/gpt2/finetune makes both "

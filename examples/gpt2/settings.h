@@ -30,6 +30,7 @@ struct Settings {
   std::string backend;
   absl::Duration timeout;
   int ranks;
+  int replace;
   int steps;
   int epochs;
   int batch;

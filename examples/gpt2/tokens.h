@@ -34,8 +34,8 @@ class TokenFile {
   // Returns `count` ids from number `first` on.
   absl::StatusOr<std::vector<uint16_t>> Read(int64_t first, int64_t count);
 
-  // Returns `count` sequences from number `first` on, as int64 [count, context
-  // + 1]. After the last sequence comes the first again.
+  // Returns `count` sequences from number `first` on, as an int64 tensor of
+  // [count, context + 1]. After the last sequence comes the first again.
   absl::StatusOr<tandem::Tensor> ReadSequences(int64_t first, int64_t count,
                                                int64_t context);
 

@@ -6,7 +6,7 @@ tandem_binary(
     visibility = ["//tests:__subpackages__"],
     deps = [
         "//autograd",
-        "//autograd/ddp",
+        "//autograd/ddp:elastic_trainer",
         "//c10d",
         "//core",
         "//core:program",

@@ -38,9 +38,8 @@ absl::Status Report::Inspect(
   constexpr int64_t kPiece = 1 << 18;
   replicas_identical = true;
   for (const auto& parameter : parameters) {
-    TANDEM_ASSIGN_OR_RETURN(
-        const Tensor flat,
-        parameter.value().Reshape({parameter.value().numel()}));
+    TANDEM_ASSIGN_OR_RETURN(const Tensor value, parameter.value().Contiguous());
+    TANDEM_ASSIGN_OR_RETURN(const Tensor flat, value.Reshape({value.numel()}));
     for (int64_t first = 0; first < flat.numel(); first += kPiece) {
       const Tensor own =
           *flat.Slice(0, first, std::min(first + kPiece, flat.numel()));
@@ -67,11 +66,16 @@ absl::Status Report::Inspect(
 }
 
 absl::Status Report::Write(const std::string& path) const {
-  const nlohmann::json json = {{"epoch_seconds", epoch_seconds},
-                               {"backing_calls", backing_calls},
-                               {"test_accuracy", test_accuracy},
-                               {"replicas_identical", replicas_identical},
-                               {"peak_rss_bytes", peak_rss_bytes}};
+  nlohmann::json json = {{"epoch_seconds", epoch_seconds},
+                         {"backing_calls", backing_calls},
+                         {"test_accuracy", test_accuracy},
+                         {"replicas_identical", replicas_identical},
+                         {"peak_rss_bytes", peak_rss_bytes}};
+  if (recovery) {
+    json["final_ranks"] = recovery->final_ranks;
+    json["recovery_seconds"] = recovery->recovery_seconds;
+    json["full_size_seconds"] = recovery->full_size_seconds;
+  }
   return WriteText(path, json.dump(2));
 }
 

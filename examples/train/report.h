@@ -1,11 +1,13 @@
 #ifndef TANDEM_EXAMPLES_TRAIN_REPORT_H_
 #define TANDEM_EXAMPLES_TRAIN_REPORT_H_
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
+#include "recovery.h"
 #include "tandem/autograd/autograd.h"
 #include "tandem/c10d/c10d.h"
 
@@ -41,6 +43,8 @@ struct Report {
   bool replicas_identical = false;
   // The peak resident memory of the rank that used the most.
   int64_t peak_rss_bytes = 0;
+  // Only for a job that heals.
+  std::optional<Recovery> recovery;
 };
 
 }  // namespace example

@@ -54,6 +54,7 @@ cc_library(
         "//autograd",
         "//autograd/ddp",
         "//autograd/ddp:checkpoint_folder",
+        "//autograd/ddp:elastic_trainer",
         "//autograd/distributed",
         "//autograd/engine",
         "//core:safetensors",

@@ -22,8 +22,9 @@
 #include <vector>
 
 #include "absl/strings/numbers.h"
-#include "absl/time/clock.h"
 #include "tandem/autograd/ddp/checkpoint/rank_file.h"
+#include "tandem/autograd/ddp/reducer/metadata_collectives.h"
+#include "tandem/core/os/back_off.h"
 #include "tandem/core/os/fd.h"
 #include "tandem/core/os/files.h"
 #include "tandem/core/os/unique_id.h"
@@ -47,18 +48,6 @@ std::string CheckpointName(int64_t number) {
 
 absl::Status FileError(const std::error_code& error, const fs::path& path) {
   return error ? SystemError(path.string(), error.value()) : absl::OkStatus();
-}
-
-// Returns the text that rank `root` gives.
-absl::StatusOr<std::string> BroadcastText(const c10d::ProcessGroup& group,
-                                          std::string text, int root) {
-  uint64_t size = text.size();
-  TANDEM_RETURN_IF_ERROR(
-      group.Broadcast(Tensor::Borrow(absl::MakeSpan(&size, 1)), root).Wait());
-  text.resize(size);
-  TANDEM_RETURN_IF_ERROR(
-      group.Broadcast(Tensor::Borrow(absl::MakeSpan(text)), root).Wait());
-  return text;
 }
 
 // Returns the same status on every rank: the error of the lowest rank that
@@ -91,8 +80,9 @@ class CheckpointFolder::State {
 
   const fs::path& path() const { return path_; }
 
-  absl::Status OpenOnAll() {
-    TANDEM_RETURN_IF_ERROR(ByRankZeroOnAll([&] { return CreateAndLock(); }));
+  absl::Status OpenOnAll(bool needs_lock) {
+    TANDEM_RETURN_IF_ERROR(
+        ByRankZeroOnAll([&] { return CreateAndLock(needs_lock); }));
     TANDEM_ASSIGN_OR_RETURN(const fs::path scratch, NewScratchOnAll());
     absl::Status writable;
     if (access(scratch.c_str(), W_OK) != 0) {
@@ -133,9 +123,11 @@ class CheckpointFolder::State {
     if (name.empty()) return std::nullopt;
     absl::StatusOr<CheckpointInfo> info =
         CatchExceptions([&] { return ReadRankFiles(path_ / name, parts); });
-    TANDEM_RETURN_IF_ERROR(
-        Annotate(AgreeOnStatus(group_, info.status()),
-                 name + " (delete it to resume from any earlier one)"));
+    const absl::Status status = AgreeOnStatus(group_, info.status());
+    TANDEM_RETURN_IF_ERROR(Annotate(
+        status, absl::IsDataLoss(status) || absl::IsNotFound(status)
+                    ? name + " (delete it to resume from any earlier one)"
+                    : name));
     return *std::move(info);
   }
 
@@ -162,7 +154,7 @@ class CheckpointFolder::State {
     return std::string(kScratchPrefix) + UniqueId();
   }
 
-  absl::Status CreateAndLock() {
+  absl::Status CreateAndLock(bool needs_lock) {
     if (keep_ < 1) {
       return InvalidArgument("it must keep at least 1 checkpoint, not %d",
                              keep_);
@@ -177,13 +169,15 @@ class CheckpointFolder::State {
         Fd::FromCall(open(lock.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666),
                      lock.string()));
     const Deadline deadline = Deadline::After(kLockTimeout);
+    const BackOff back_off(absl::Milliseconds(1), absl::Milliseconds(20));
     // Any other error means that the file system has no locks, as on some
     // clusters. The job then goes on without one.
-    while (flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    while (flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK &&
+           needs_lock) {
       if (deadline.Expired()) {
         return FailedPrecondition("another job is using it");
       }
-      absl::SleepFor(absl::Milliseconds(10));
+      back_off.Sleep(deadline);
     }
     return absl::OkStatus();
   }
@@ -252,9 +246,20 @@ class CheckpointFolder::State {
 
 absl::StatusOr<CheckpointFolder> CheckpointFolder::Open(
     const c10d::ProcessGroup& group, const std::string& path, int keep) {
+  return OpenAndLock(group, path, keep, /*needs_lock=*/true);
+}
+
+absl::StatusOr<CheckpointFolder> CheckpointFolder::Reopen(
+    const c10d::ProcessGroup& group, const std::string& path, int keep) {
+  return OpenAndLock(group, path, keep, /*needs_lock=*/false);
+}
+
+absl::StatusOr<CheckpointFolder> CheckpointFolder::OpenAndLock(
+    const c10d::ProcessGroup& group, const std::string& path, int keep,
+    bool needs_lock) {
   auto state = std::make_shared<State>(group, path, keep);
-  TANDEM_RETURN_IF_ERROR(
-      Annotate(state->OpenOnAll(), "cannot keep checkpoints in " + path));
+  TANDEM_RETURN_IF_ERROR(Annotate(state->OpenOnAll(needs_lock),
+                                  "cannot keep checkpoints in " + path));
   return CheckpointFolder(std::move(state));
 }
 

@@ -7,6 +7,7 @@
 #include "tandem/autograd/ddp/data_parallel.h"
 #include "tandem/autograd/ddp/optimizer/sharded_optimizer.h"
 #include "tandem/autograd/ddp/reducer/metadata_collectives.h"
+#include "tandem/autograd/ddp/replica/replica.h"
 #include "tandem/autograd/graph/leaf.h"
 #include "tandem/autograd/graph/variable_access.h"
 #include "tandem/autograd/optim/optimizer_access.h"
@@ -18,7 +19,7 @@ namespace {
 // Every rank has all the averaged gradients, and makes the whole step.
 class ReplicatedOptimizer final : public DataParallelOptimizer {
  public:
-  ReplicatedOptimizer(std::unique_ptr<Optimizer> optimizer,
+  ReplicatedOptimizer(std::shared_ptr<Optimizer> optimizer,
                       DataParallel parallel)
       : DataParallelOptimizer(std::move(optimizer)),
         parallel_(std::move(parallel)) {}
@@ -48,15 +49,6 @@ class ReplicatedOptimizer final : public DataParallelOptimizer {
   const DataParallel parallel_;
 };
 
-absl::Status CheckUnused(const Optimizer* optimizer) {
-  if (optimizer == nullptr) return InvalidArgument("the optimizer is null");
-  const OptimizerAccess access(*optimizer);
-  TANDEM_RETURN_IF_ERROR(Annotate(access.Check(), access.name()));
-  if (access.states().empty()) return absl::OkStatus();
-  return FailedPrecondition(
-      "the optimizer has been used, so its state may differ between the ranks");
-}
-
 // Fails on all ranks unless they agree on whether to shard.
 absl::Status CheckAllShardOrNone(const c10d::ProcessGroup& group, bool shard) {
   TANDEM_ASSIGN_OR_RETURN(const MetadataCollectives metadata,
@@ -70,29 +62,64 @@ absl::Status CheckAllShardOrNone(const c10d::ProcessGroup& group, bool shard) {
 }
 
 absl::StatusOr<std::unique_ptr<DataParallelOptimizer>> CreateOptimizer(
-    const c10d::ProcessGroup& group, std::unique_ptr<Optimizer> optimizer,
+    const c10d::ProcessGroup& group,
+    const std::shared_ptr<Optimizer>& optimizer,
     const DataParallelOptimizerOptions& options) {
-  TANDEM_RETURN_IF_ERROR(
-      AbortGroupOnError(group, CheckUnused(optimizer.get())));
   TANDEM_RETURN_IF_ERROR(CheckAllShardOrNone(group, options.shard));
   if (options.shard) {
-    return CreateShardedOptimizer(group, std::move(optimizer),
-                                  options.piece_bytes);
+    return CreateShardedOptimizer(group, optimizer, options.piece_bytes);
   }
-  TANDEM_ASSIGN_OR_RETURN(
-      DataParallel parallel,
-      DataParallel::Create(group, optimizer->parameters(), options.reducer));
-  return std::make_unique<ReplicatedOptimizer>(std::move(optimizer),
-                                               std::move(parallel));
+  TANDEM_ASSIGN_OR_RETURN(DataParallel parallel,
+                          DataParallel::CreateWithoutBroadcast(
+                              group, optimizer->parameters(), options.reducer));
+  return std::make_unique<ReplicatedOptimizer>(optimizer, std::move(parallel));
+}
+
+// Overwrites `parameters` with the values of rank 0.
+absl::Status BroadcastParameters(const c10d::ProcessGroup& group,
+                                 const Variables& parameters) {
+  TANDEM_ASSIGN_OR_RETURN(const Replica replica, Replica::Of(parameters, {}));
+  for (const Tensor& weight : replica.weights) {
+    TANDEM_RETURN_IF_ERROR(group.Broadcast(weight, 0).Wait());
+  }
+  // Strided tensors were packed in the group's memory for their broadcast.
+  group.TrimMemory();
+  return absl::OkStatus();
 }
 
 }  // namespace
+
+absl::Status DataParallelOptimizer::CheckUnused(const Optimizer* optimizer) {
+  if (optimizer == nullptr) return InvalidArgument("the optimizer is null");
+  const OptimizerAccess access(*optimizer);
+  TANDEM_RETURN_IF_ERROR(Annotate(access.Check(), access.name()));
+  if (access.states().empty()) return absl::OkStatus();
+  return FailedPrecondition(
+      "the optimizer has been used, so its state may differ between the ranks");
+}
 
 absl::StatusOr<std::unique_ptr<DataParallelOptimizer>>
 DataParallelOptimizer::Create(const c10d::ProcessGroup& group,
                               std::unique_ptr<Optimizer> optimizer,
                               const DataParallelOptimizerOptions& options) {
-  auto created = CreateOptimizer(group, std::move(optimizer), options);
+  const auto abort_on_error = [&](const absl::Status& error) {
+    return Annotate(AbortGroupOnError(group, error), "DataParallelOptimizer");
+  };
+  TANDEM_RETURN_IF_ERROR(abort_on_error(CheckUnused(optimizer.get())));
+  TANDEM_ASSIGN_OR_RETURN(
+      auto created,
+      CreateWithoutBroadcast(group, std::move(optimizer), options));
+  TANDEM_RETURN_IF_ERROR(abort_on_error(
+      BroadcastParameters(group, created->optimizer().parameters())));
+  return created;
+}
+
+absl::StatusOr<std::unique_ptr<DataParallelOptimizer>>
+DataParallelOptimizer::CreateWithoutBroadcast(
+    const c10d::ProcessGroup& group,
+    const std::shared_ptr<Optimizer>& optimizer,
+    const DataParallelOptimizerOptions& options) {
+  auto created = CreateOptimizer(group, optimizer, options);
   TANDEM_RETURN_IF_ERROR(Annotate(
       created.ok() ? AbortGroupOnError(group, (*created)->AllocateState())
                    : created.status(),

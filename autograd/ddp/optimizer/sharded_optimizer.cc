@@ -20,7 +20,7 @@ namespace {
 class ShardedOptimizer final : public DataParallelOptimizer {
  public:
   ShardedOptimizer(c10d::ProcessGroup group,
-                   std::unique_ptr<Optimizer> optimizer,
+                   std::shared_ptr<Optimizer> optimizer,
                    std::shared_ptr<ShardReducer> reducer)
       : DataParallelOptimizer(std::move(optimizer)),
         group_(std::move(group)),
@@ -171,7 +171,7 @@ absl::Status CheckShardable(const c10d::ProcessGroup& group,
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<DataParallelOptimizer>> CreateShardedOptimizer(
-    const c10d::ProcessGroup& group, std::unique_ptr<Optimizer> optimizer,
+    const c10d::ProcessGroup& group, std::shared_ptr<Optimizer> optimizer,
     size_t piece_bytes) {
   TANDEM_RETURN_IF_ERROR(
       AbortGroupOnError(group, CheckShardable(group, *optimizer)));
@@ -181,9 +181,6 @@ absl::StatusOr<std::unique_ptr<DataParallelOptimizer>> CreateShardedOptimizer(
   TANDEM_RETURN_IF_ERROR(AbortGroupOnError(group, metadata.status()));
   TANDEM_RETURN_IF_ERROR(
       metadata->CheckParametersMatch(replica->values, replica->names));
-  for (const Tensor& weight : replica->weights) {
-    TANDEM_RETURN_IF_ERROR(group.Broadcast(weight, 0).Wait());
-  }
   TANDEM_ASSIGN_OR_RETURN(const MetadataCollectives::Numbers agreed_bytes,
                           metadata->BroadcastFromRankZero({static_cast<int64_t>(
                               std::clamp<size_t>(piece_bytes, 1, INT64_MAX))}));

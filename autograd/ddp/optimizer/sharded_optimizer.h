@@ -11,7 +11,7 @@ namespace tandem::autograd::ddp {
 
 // Implements DataParallelOptimizer::Create for the option `shard`.
 absl::StatusOr<std::unique_ptr<DataParallelOptimizer>> CreateShardedOptimizer(
-    const c10d::ProcessGroup& group, std::unique_ptr<Optimizer> optimizer,
+    const c10d::ProcessGroup& group, std::shared_ptr<Optimizer> optimizer,
     size_t piece_bytes);
 
 }  // namespace tandem::autograd::ddp

@@ -72,13 +72,16 @@ MetadataCollectives::AllReduceAndWait(Numbers numbers, ReduceOp op) const {
   return numbers;
 }
 
+Future<> MetadataCollectives::Broadcast(const Tensor& numbers, int root) const {
+  return RunOnGroupDevice(numbers, [&](const Tensor& tensor) {
+    return group_.Broadcast(tensor, root);
+  });
+}
+
 absl::StatusOr<MetadataCollectives::Numbers>
 MetadataCollectives::BroadcastFromRankZero(Numbers numbers) const {
   TANDEM_RETURN_IF_ERROR(
-      RunOnGroupDevice(
-          Tensor::Borrow(absl::MakeSpan(numbers)),
-          [&](const Tensor& tensor) { return group_.Broadcast(tensor, 0); })
-          .Wait());
+      Broadcast(Tensor::Borrow(absl::MakeSpan(numbers)), 0).Wait());
   return numbers;
 }
 
@@ -113,6 +116,20 @@ absl::Status MetadataCollectives::CheckParametersMatch(
       "ranks disagree on parameter %d%s: rank %d has %s%s", *index,
       has_name ? " (" + names[*index] + ")" : "", group_.rank(),
       DescribeWithDevice(parameters[*index]), role_suffix(*index));
+}
+
+absl::StatusOr<std::string> BroadcastText(const c10d::ProcessGroup& group,
+                                          std::string text, int root) {
+  TANDEM_ASSIGN_OR_RETURN(const MetadataCollectives metadata,
+                          MetadataCollectives::Create(group));
+  uint64_t size = text.size();
+  TANDEM_RETURN_IF_ERROR(
+      metadata.Broadcast(Tensor::Borrow(absl::MakeSpan(&size, 1)), root)
+          .Wait());
+  text.resize(size);
+  TANDEM_RETURN_IF_ERROR(
+      metadata.Broadcast(Tensor::Borrow(absl::MakeSpan(text)), root).Wait());
+  return text;
 }
 
 }  // namespace tandem::autograd::ddp

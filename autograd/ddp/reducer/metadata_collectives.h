@@ -41,6 +41,9 @@ class MetadataCollectives {
   // Returns the elementwise reduction of all the ranks' `numbers`. Blocks.
   absl::StatusOr<Numbers> AllReduceAndWait(Numbers numbers, ReduceOp op) const;
 
+  // Starts a broadcast, in place, of `numbers`, which is a tensor on the CPU.
+  Future<> Broadcast(const Tensor& numbers, int root) const;
+
   // Returns rank 0's `numbers`. Every rank must pass equally many. Blocks.
   absl::StatusOr<Numbers> BroadcastFromRankZero(Numbers numbers) const;
 
@@ -68,6 +71,10 @@ class MetadataCollectives {
   // never wait behind computation.
   OpContext op_context_;
 };
+
+// Returns the `text` that rank `root` gives. Blocks.
+absl::StatusOr<std::string> BroadcastText(const c10d::ProcessGroup& group,
+                                          std::string text, int root);
 
 }  // namespace tandem::autograd::ddp
 
