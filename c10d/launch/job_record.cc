@@ -7,7 +7,6 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "tandem/c10d/launch/placement.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d::launcher {
@@ -15,6 +14,9 @@ namespace {
 
 // A serialized record has one field on each line. The first line is this one.
 constexpr char kRecordFormat[] = "tandem launch 1";
+
+// No number in a record is larger, the number of nodes included.
+constexpr int kMaxField = 1 << 20;
 
 // Appends fields to a text. Strings are escaped, and numbers are decimal.
 struct FieldWriter {
@@ -32,18 +34,23 @@ struct FieldWriter {
 // Reads what FieldWriter wrote. `ok` becomes false at the first bad field.
 struct FieldReader {
   void Field(std::string& value) {
-    ok = ok && next < lines.size() && absl::CUnescape(lines[next++], &value);
+    if (!absl::CUnescape(TakeLine(), &value)) ok = false;
   }
   template <typename Number>
   void Field(Number& value) {
-    constexpr int kMax = std::is_enum_v<Number>
-                             ? static_cast<int>(NodeState::kLost)
-                             : kMaxRanks * 32;
+    constexpr int kMax =
+        std::is_enum_v<Number> ? static_cast<int>(NodeState::kLost) : kMaxField;
     int number = 0;
-    ok = ok && next < lines.size() &&
-         absl::SimpleAtoi(lines[next++], &number) && number >= 0 &&
-         number <= kMax;
+    if (!absl::SimpleAtoi(TakeLine(), &number) || number < 0 || number > kMax) {
+      ok = false;
+    }
     value = static_cast<Number>(ok ? number : 0);
+  }
+
+  std::string TakeLine() {
+    if (next < lines.size()) return lines[next++];
+    ok = false;
+    return "";
   }
 
   std::vector<std::string> lines;

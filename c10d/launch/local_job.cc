@@ -39,8 +39,9 @@ LocalJob::LocalJob(const LaunchOptions& options, StoreAddress store,
       budget_(options.replace) {}
 
 void LocalJob::Start() {
-  if (node_.late)
+  if (node_.late) {
     console_.Print("joining the running job as " + DescribeNode(node_));
+  }
   for (int rank = 0; rank < node_.ranks && start_error_.ok(); ++rank) {
     start_error_ = StartRank(rank, /*joins=*/node_.late);
   }
@@ -89,11 +90,13 @@ void LocalJob::PollRanks() {
     found_exit = true;
     NoteExit(rank, *status);
   }
-  if (!found_exit || report_.first_failure || view_.record.first_failure)
+  if (!found_exit || report_.first_failure || view_.record.first_failure) {
     return;
+  }
   for (const Rank* rank : RanksWithPendingExit()) {
-    if (rank->exit->status.ok() || (IsWaiting(*rank) && IsFinishing()))
+    if (rank->exit->status.ok() || (IsWaiting(*rank) && IsFinishing())) {
       continue;
+    }
     report_.first_failure = rank->exit->failure;
     return;
   }

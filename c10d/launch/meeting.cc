@@ -27,7 +27,7 @@ void StartJob(JobRecord& record, std::vector<Node> nodes) {
 
 absl::StatusOr<std::optional<JobRecord>> Meeting::Poll(Store& store) {
   while (true) {
-    TANDEM_ASSIGN_OR_RETURN(const std::optional<JobRecord> current,
+    TANDEM_ASSIGN_OR_RETURN(std::optional<JobRecord> current,
                             ReadRecord(store));
     if (current && current->started && current->Find(self_.id) != nullptr) {
       return current;
