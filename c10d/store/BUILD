@@ -31,6 +31,7 @@ tandem_library(
         "@asio//:asio_no_openssl",
         "@com_google_absl//absl/strings",
     ],
+    private_hdrs = ["server/server_connection.h"],
     visibility = ["//visibility:public"],
     deps = [
         "@com_google_absl//absl/status",
@@ -40,13 +41,17 @@ tandem_library(
     ],
 )
 
-# What the stores are built from: the protocol, client connections, the key table and the journal.
+# What the stores are built from: the protocol, client connections, the key table and the journals.
 tandem_library(
     name = "wire",
     srcs = [
         "client/barrier_fallback.cc",
         "client/connection.cc",
         "client/connection_pool.cc",
+        "journal/file_io.cc",
+        "journal/record_file.cc",
+        "journal/session_table.cc",
+        "journal/table_journal.cc",
         "local/journal.cc",
         "local/local_table.cc",
         "server/key_table.cc",
@@ -57,6 +62,10 @@ tandem_library(
         "client/barrier_fallback.h",
         "client/connection.h",
         "client/connection_pool.h",
+        "journal/file_io.h",
+        "journal/record_file.h",
+        "journal/session_table.h",
+        "journal/table_journal.h",
         "local/journal.h",
         "local/local_table.h",
         "server/input_buffer.h",
@@ -70,6 +79,7 @@ tandem_library(
         "//core",
         "//core/os",
         "//core/os:back_off",
+        "//core/os:files",
         "@com_google_absl//absl/cleanup",
         "@com_google_absl//absl/container:flat_hash_set",
         "@com_google_absl//absl/container:node_hash_map",
@@ -118,14 +128,21 @@ tandem_test(
     srcs = [
         "client/host_test.cc",
         "client/old_server_test.cc",
+        "client/retry_test.cc",
         "client/store_test.cc",
         "client/tcp_store_test.cc",
+        "journal/journal_file_test.cc",
+        "journal/restart_test.cc",
         "local/file_store_test.cc",
         "server/accounting_test.cc",
         "server/overload_test.cc",
         "wire/wire_test.cc",
     ],
-    data = ["testdata/version_1.store"],
+    data = [
+        "testdata/version_1.journal",
+        "testdata/version_1.store",
+        "//tools/store_server",
+    ],
     deps = [
         ":store",
         ":testing",
@@ -139,7 +156,8 @@ tandem_test(
     ],
 )
 
-# Doubles for tests: a name service, an older PyTorch server, and another grace period.
+# Doubles for tests: a name service, an older PyTorch server, a server to restart, and another
+# grace period.
 tandem_test_library(
     name = "testing",
     srcs = [
@@ -148,6 +166,7 @@ tandem_test_library(
     ],
     hdrs = [
         "testing/fake_network.h",
+        "testing/journaled_server.h",
         "testing/old_server.h",
         "testing/scoped_grace_period.h",
     ],
@@ -158,6 +177,7 @@ tandem_test_library(
         ":store",
         "//core/os",
         "//core/os:network",
+        "//tests/harness:reserved_port",
     ],
 )
 

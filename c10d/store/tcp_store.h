@@ -31,6 +31,11 @@ struct TcpStoreOptions {
 // A client of a TcpStoreServer, or of PyTorch's TCPStore server. Calls return
 // Unavailable if the server has gone.
 //
+// If the server has a journal, a call instead reconnects and repeats itself,
+// and no write is applied twice. It returns DeadlineExceeded if the server does
+// not come back within the call's timeout, Unavailable if it comes back without
+// its journal, and Unknown if it has forgotten what became of the write.
+//
 // Thread-safe.
 class TcpStore final : public WireStore {
  public:

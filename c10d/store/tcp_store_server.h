@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
@@ -22,6 +23,17 @@ struct TcpStoreServerOptions {
   // disconnecting clients, starting with those that have stalled. The default
   // is lowered if need be, to a quarter of the memory of the host or container.
   size_t max_bytes = size_t{1} << 30;
+
+  // The path of a file in which the server logs every write before it answers,
+  // or empty for none. A server that is started with the same file and address
+  // continues the store, even after kill -9. TcpStore clients then reconnect,
+  // and repeat their calls without applying any twice. A missing or empty file
+  // is a new store.
+  std::string journal = {};
+
+  // Whether the server also waits for the journal to reach the disk before it
+  // answers, so that the store survives a loss of power.
+  bool sync_journal = false;
 };
 
 // Serves a store over PyTorch's TCPStore protocol, from one thread of its own.
@@ -35,6 +47,8 @@ class TcpStoreServer {
  public:
   // Starts a server that listens on the address of `host` and nowhere else.
   // Port 0 lets the kernel choose. Returns AlreadyExists if the port is taken.
+  // Returns DataLoss if the journal is damaged, and FailedPrecondition if it is
+  // another kind of file, has a newer version or is in use by another server.
   static absl::StatusOr<std::unique_ptr<TcpStoreServer>> Start(
       std::string_view host = "127.0.0.1", int port = 0,
       const TcpStoreServerOptions& options = {});

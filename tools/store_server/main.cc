@@ -25,6 +25,13 @@ ABSL_FLAG(int, max_connections,
 ABSL_FLAG(size_t, max_bytes, tandem::c10d::TcpStoreServerOptions().max_bytes,
           "How many bytes the store's keys and values may take. Requests "
           "and replies in transit may take as many again.");
+ABSL_FLAG(std::string, journal, "",
+          "A file in which every write is logged. A server that is restarted "
+          "with the same file and address continues the store, even after "
+          "kill -9.");
+ABSL_FLAG(bool, sync_journal, false,
+          "Whether to wait for the journal to reach the disk before each "
+          "reply, so that the store also survives a loss of power.");
 
 namespace tandem {
 namespace {
@@ -60,9 +67,12 @@ absl::Status Main(const CommandLine& /*line*/) {
   const std::string host = absl::GetFlag(FLAGS_host);
   TANDEM_ASSIGN_OR_RETURN(
       const auto server,
-      c10d::TcpStoreServer::Start(host, absl::GetFlag(FLAGS_port),
-                                  {absl::GetFlag(FLAGS_max_connections),
-                                   absl::GetFlag(FLAGS_max_bytes)}));
+      c10d::TcpStoreServer::Start(
+          host, absl::GetFlag(FLAGS_port),
+          {.max_connections = absl::GetFlag(FLAGS_max_connections),
+           .max_bytes = absl::GetFlag(FLAGS_max_bytes),
+           .journal = absl::GetFlag(FLAGS_journal),
+           .sync_journal = absl::GetFlag(FLAGS_sync_journal)}));
   absl::PrintF("serving a store at %s\n", HostPort(host, server->port()));
   std::fflush(stdout);
   int signal_number = 0;

@@ -58,7 +58,76 @@ absl::Status StoreConnection::Handshake() {
   return SendAndConfirm(std::move(request));
 }
 
+absl::StatusOr<std::optional<uint64_t>>
+StoreConnection::HandshakeAndFindJournal() {
+  std::string request;
+  Put(request, Opcode::kValidate);
+  Put(request, protocol::kMagic);
+  Put(request, Opcode::kPing);
+  Put(request, id_);
+  // Every server answers a CHECK, whereas some hang up on GET of a missing key.
+  Put(request, Opcode::kCheck);
+  Put<uint64_t>(request, 1);
+  protocol::PutBytes(request, protocol::kJournalKey);
+  TANDEM_RETURN_IF_ERROR(Send(request));
+  TANDEM_ASSIGN_OR_RETURN(const uint32_t echo, Read<uint32_t>());
+  if (echo != id_) return NotAStore();
+  TANDEM_ASSIGN_OR_RETURN(const uint8_t presence, Read<uint8_t>());
+  if (presence != protocol::kAllPresent) return std::nullopt;
+
+  request.clear();
+  Put(request, Opcode::kGet);
+  protocol::PutBytes(request, protocol::kJournalKey);
+  TANDEM_RETURN_IF_ERROR(Send(request));
+  TANDEM_ASSIGN_OR_RETURN(const uint64_t length, Read<uint64_t>());
+  if (length != 2 * sizeof(uint64_t)) return NotAStore();
+  TANDEM_ASSIGN_OR_RETURN(const uint64_t store_id, Read<uint64_t>());
+  TANDEM_ASSIGN_OR_RETURN(const uint64_t position, Read<uint64_t>());
+  session_ = WriteSession{.tag = {.session = protocol::RandomId()},
+                          .server_position = position};
+  return store_id;
+}
+
+bool StoreConnection::NeedsTag(std::string_view request) const {
+  return session_ && !request.empty() &&
+         protocol::Writes(static_cast<Opcode>(request[0]));
+}
+
+absl::Status StoreConnection::SendRequest(std::string_view request) {
+  if (!NeedsTag(request)) return Send(request);
+  // A barrier gets its receipt even if its timeout is zero.
+  const Deadline deadline =
+      std::exchange(deadline_, WithGracePeriod(deadline_));
+  const bool is_repeated = std::exchange(session_->is_unanswered, true);
+  do {
+    if (!is_repeated) {
+      ++session_->tag.sequence;
+      session_->tag.seen_position = session_->server_position;
+    }
+    std::string tagged;
+    protocol::PutTag(tagged, session_->tag);
+    TANDEM_RETURN_IF_ERROR(Send(tagged.append(request)));
+    TANDEM_ASSIGN_OR_RETURN(const uint8_t receipt, Read<uint8_t>());
+    TANDEM_ASSIGN_OR_RETURN(session_->server_position, Read<uint64_t>());
+    if (receipt == protocol::kWriteApplied) {
+      if (request[0] == static_cast<char>(Opcode::kBarrier))
+        deadline_ = deadline;
+      return absl::OkStatus();
+    }
+    if (receipt != protocol::kWriteForgotten) return NotAStore();
+    if (is_repeated) {
+      return absl::UnknownError(
+          "outcome unknown: the connection broke, and the store no longer "
+          "remembers what became of this write");
+    }
+    // The server has forgotten this session while it was idle. It has ignored
+    // the only copy of the write, so a new tag with the new position is safe.
+  } while (!deadline_.Expired());
+  return absl::DeadlineExceededError("timed out");
+}
+
 absl::Status StoreConnection::SendAndConfirm(std::string request) {
+  if (NeedsTag(request)) return SendRequest(request);
   Put(request, Opcode::kPing);
   Put(request, id_);
   TANDEM_RETURN_IF_ERROR(Send(request));
@@ -80,7 +149,7 @@ absl::StatusOr<bool> StoreConnection::ReadsMissingKeys() {
 }
 
 absl::StatusOr<bool> StoreConnection::Wait(std::string_view request) {
-  TANDEM_RETURN_IF_ERROR(Send(request));
+  TANDEM_RETURN_IF_ERROR(SendRequest(request));
   return AwaitEndOfWait();
 }
 

@@ -10,14 +10,28 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "tandem/c10d/store/wire/protocol.h"
 #include "tandem/core/deadline.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d {
 
+// A client's state for its writes to a server with a journal. Each connection
+// starts a session. If it breaks during a write, its session moves to the
+// connection on which the write is sent again.
+struct WriteSession {
+  // The tag of the latest write.
+  protocol::WriteTag tag;
+  // The position that the server reported last.
+  uint64_t server_position = 0;
+  // Whether the latest write has been sent, and its reply not yet read in full.
+  bool is_unanswered = false;
+};
+
 // A client's connection to something that answers the TCPStore protocol: a
 // server over a socket, or a LocalTable. Subclasses move the bytes. This class
-// adds the handshake, cancellable waits and the reading of replies.
+// adds the handshake, the tags of writes, cancellable waits and the reading of
+// replies.
 //
 // After any error, replies may no longer line up with requests, so the
 // connection must be discarded.
@@ -39,11 +53,35 @@ class StoreConnection {
   // Returns DataLoss if something else does.
   absl::Status Handshake();
 
+  // Works like Handshake, and also asks whether the server has a journal. If
+  // so, starts a session and returns the store's id. Only that case takes a
+  // second round trip.
+  absl::StatusOr<std::optional<uint64_t>> HandshakeAndFindJournal();
+
   // Sends the bytes of one or more requests.
   virtual absl::Status Send(std::string_view request) = 0;
 
+  // Sends a request. If it is a write and this connection has a session, tags
+  // it and reads the server's receipt. While has_unanswered_write(), `request`
+  // must be that write, and gets the same tag. Returns Unknown if the server
+  // has forgotten what became of it.
+  absl::Status SendRequest(std::string_view request);
+
+  // Empty unless the server has a journal.
+  std::optional<WriteSession>& session() { return session_; }
+
+  bool has_unanswered_write() const {
+    return session_ && session_->is_unanswered;
+  }
+
+  // Records that the whole reply to the latest write has been read.
+  void MarkWriteAnswered() {
+    if (session_) session_->is_unanswered = false;
+  }
+
   // Sends a request that has no reply, and blocks until the server has handled
-  // it. It learns that from the reply to a PING sent after the request.
+  // it. It learns that from the receipt for a tagged write, and otherwise from
+  // the reply to a PING sent after the request.
   absl::Status SendAndConfirm(std::string request);
 
   // Returns whether the server allows MULTI_GET of a missing key. The first
@@ -71,6 +109,9 @@ class StoreConnection {
   // Reads a length-prefixed key or value from the reply.
   absl::StatusOr<std::string> ReadBytes();
 
+  // Returns whether the server is known to have hung up. Does not wait.
+  virtual bool HasHungUp() const { return false; }
+
   // Makes a call that is waiting for the server, and any later such call, fail.
   // Thread-safe.
   virtual void Interrupt() = 0;
@@ -89,6 +130,9 @@ class StoreConnection {
   // Returns a number that is very likely to differ between connections.
   static uint32_t NewId();
 
+  // Returns whether SendRequest gives `request` a tag.
+  bool NeedsTag(std::string_view request) const;
+
   // Reads exactly `count` bytes of the reply.
   absl::Status ReadInto(char* destination, size_t count);
 
@@ -98,6 +142,7 @@ class StoreConnection {
   // Bytes that have been received but not yet read.
   std::string input_;
   std::optional<bool> reads_missing_keys_;  // Empty until the server is asked.
+  std::optional<WriteSession> session_;
 };
 
 }  // namespace tandem::c10d

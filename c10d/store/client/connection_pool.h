@@ -2,8 +2,10 @@
 #define TANDEM_C10D_STORE_CLIENT_CONNECTION_POOL_H_
 
 #include <atomic>
+#include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -19,7 +21,10 @@ namespace tandem::c10d {
 // The connections of one store client. The protocol allows only one pending
 // wait on a connection, so every call in progress has a connection to itself.
 // Connections are opened on demand, and reused after a call that succeeds. A
-// child made by fork opens its own.
+// child made by fork opens its own, and so has its own sessions.
+//
+// If the server has a journal, a call whose connection breaks is repeated on a
+// new one. Otherwise it fails, since the keys have gone with the server.
 //
 // Thread-safe. The mutex is not held while a connection is opened or used.
 class ConnectionPool {
@@ -29,8 +34,10 @@ class ConnectionPool {
       std::function<absl::StatusOr<std::unique_ptr<StoreConnection>>(Deadline)>;
 
   // `first` is a connection that has already made its handshake, or null.
+  // `store_id` is the id of the server's journal, if it has one.
   explicit ConnectionPool(Connect connect,
-                          std::unique_ptr<StoreConnection> first = nullptr);
+                          std::unique_ptr<StoreConnection> first = nullptr,
+                          std::optional<uint64_t> store_id = std::nullopt);
 
   // Returns `error`, which came from the connection `dropped`, or a better one.
   // If `error` is Unavailable, this opens a connection with `connect` to ask
@@ -41,6 +48,9 @@ class ConnectionPool {
 
   // Calls `use` with a connection whose deadline is `deadline`, and returns its
   // status. If `use` fails, the connection is discarded.
+  //
+  // If server_has_journal(), `use` may be called again with another connection.
+  // If that one has_unanswered_write(), `use` must send that write again.
   absl::Status WithConnection(
       Deadline deadline, absl::FunctionRef<absl::Status(StoreConnection&)> use);
 
@@ -50,11 +60,38 @@ class ConnectionPool {
   // Returns Cancelled if Close has been called.
   absl::Status CheckOpen();
 
+  bool server_has_journal() const { return store_id_.has_value(); }
+
   // Whether the server has been found to have no BARRIER opcode.
   bool server_lacks_barrier() const { return server_lacks_barrier_.load(); }
   void set_server_lacks_barrier() { server_lacks_barrier_.store(true); }
 
  private:
+  using Use = absl::FunctionRef<absl::Status(StoreConnection&)>;
+
+  // What one call to a server with a journal keeps between its attempts.
+  struct RetryState {
+    // The session of a write that has been sent and not answered, if any.
+    std::optional<WriteSession> unanswered;
+    // Whether a server with another journal, or with none, has answered.
+    bool found_other_store = false;
+  };
+
+  // Implements WithConnection for a server with a journal.
+  absl::Status UseWithRetries(Deadline deadline, Use use);
+
+  // Makes one attempt at such a call. Returns Unavailable if the connection
+  // could not be opened, or broke.
+  absl::Status TryOnce(Deadline deadline, Use use, RetryState& retry);
+
+  // Calls `use` with `connection`, so that Close can interrupt it. Keeps the
+  // connection for later calls if `use` succeeds.
+  absl::Status UseAndRelease(std::unique_ptr<StoreConnection> connection,
+                             Deadline deadline, Use use);
+
+  // Takes an idle connection. Returns null if there is none.
+  absl::StatusOr<std::unique_ptr<StoreConnection>> TakeIdle();
+
   // In a child made by fork, drops the parent's connections.
   void ResetIfInherited() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -62,6 +99,7 @@ class ConnectionPool {
   absl::StatusOr<std::unique_ptr<StoreConnection>> Acquire(Deadline deadline);
 
   const Connect connect_;
+  const std::optional<uint64_t> store_id_;
   std::atomic<bool> server_lacks_barrier_ = false;
 
   ForkSafeMutex mutex_;

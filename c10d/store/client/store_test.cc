@@ -39,7 +39,7 @@ class StoreTest : public ::testing::TestWithParam<std::string> {
 
   // Returns a handle to this test's store.
   std::shared_ptr<Store> Open() const {
-    if (GetParam() == "Tcp") {
+    if (GetParam() == "Tcp" || GetParam() == "Journaled") {
       return TcpStore::Connect("127.0.0.1", server_->port()).value();
     }
     if (GetParam() == "File") return FileStore::Open(path_).value();
@@ -49,9 +49,11 @@ class StoreTest : public ::testing::TestWithParam<std::string> {
     return std::make_shared<PrefixStore>("job", memory_);
   }
 
-  const std::unique_ptr<TcpStoreServer> server_ =
-      TcpStoreServer::Start().value();
   const std::string path_ = ::testing::TempDir() + UniqueId();
+  const std::unique_ptr<TcpStoreServer> server_ =
+      TcpStoreServer::Start("127.0.0.1", 0,
+                            {.journal = GetParam() == "Journaled" ? path_ : ""})
+          .value();
   const std::shared_ptr<Store> memory_ = std::make_shared<MemoryStore>();
 
   // Two handles to the same keys.
@@ -59,7 +61,8 @@ class StoreTest : public ::testing::TestWithParam<std::string> {
   const std::shared_ptr<Store> other_ = Open();
 };
 INSTANTIATE_TEST_SUITE_P(, StoreTest,
-                         ::testing::Values("Tcp", "File", "Memory", "Prefix"),
+                         ::testing::Values("Tcp", "Journaled", "File", "Memory",
+                                           "Prefix"),
                          [](const auto& test) { return test.param; });
 
 TEST_P(StoreTest, KeepsValues) {

@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -31,6 +32,7 @@ class SocketConnection final : public StoreConnection {
   absl::Status Send(std::string_view request) override {
     return tandem::Send(socket_, request, deadline());
   }
+  bool HasHungUp() const override { return tandem::HasHungUp(socket_); }
   void Interrupt() override { shutdown(socket_.get(), SHUT_RDWR); }
 
  private:
@@ -75,6 +77,8 @@ struct FoundServer {
   // The numeric address at which it answered.
   std::string address;
   std::unique_ptr<StoreConnection> connection;
+  // The id of its journal, if it has one.
+  std::optional<uint64_t> store_id;
 };
 
 // Tries each address of `host` until a store answers, and keeps retrying until
@@ -114,10 +118,13 @@ absl::StatusOr<FoundServer> FindServer(std::string_view host, int port,
                                     Deadline::After(options.handshake_timeout));
       auto connection = std::make_unique<SocketConnection>(*std::move(socket));
       connection->set_deadline(std::min(deadline, handshake_deadline));
+      const auto store_id = connection->HandshakeAndFindJournal();
       last_error = ConnectionPool::WithRefusalReason(
-          connection->Handshake(), *connection, Connector(address, port));
+          store_id.status(), *connection, Connector(address, port));
       if (absl::IsResourceExhausted(last_error)) return last_error;
-      if (last_error.ok()) return FoundServer{address, std::move(connection)};
+      if (last_error.ok()) {
+        return FoundServer{address, std::move(connection), *store_id};
+      }
       if (absl::IsDataLoss(last_error) || handshake_deadline.Expired()) {
         return FailedPrecondition(
             "the port is taken by something that does not answer as a store "
@@ -146,7 +153,7 @@ absl::Status CountAsWorker(StoreConnection& connection) {
   protocol::Put(request, protocol::Opcode::kAdd);
   protocol::PutBytes(request, "init/");
   protocol::Put<int64_t>(request, 1);
-  TANDEM_RETURN_IF_ERROR(connection.Send(request));
+  TANDEM_RETURN_IF_ERROR(connection.SendRequest(request));
   return connection.Read<int64_t>().status();
 }
 
@@ -163,16 +170,22 @@ absl::StatusOr<std::shared_ptr<TcpStore>> TcpStore::Connect(
   }
   absl::StatusOr<FoundServer> server = FindServer(host, port, options);
   TANDEM_RETURN_IF_ERROR(Annotate(server.status(), context));
-  if (options.counts_as_worker) {
+  // Without a journal nothing is retried: the server has answered once, so a
+  // later failure to connect means that it has gone.
+  if (options.counts_as_worker && !server->store_id) {
     TANDEM_RETURN_IF_ERROR(
         Annotate(CountAsWorker(*server->connection), context));
   }
-  // The pool does not retry: the server has answered once, so a later failure
-  // to connect means that it has gone.
-  return std::shared_ptr<TcpStore>(new TcpStore(
-      location, options.timeout,
-      std::make_unique<ConnectionPool>(Connector(server->address, port),
-                                       std::move(server->connection))));
+  auto pool = std::make_unique<ConnectionPool>(Connector(server->address, port),
+                                               std::move(server->connection),
+                                               server->store_id);
+  if (options.counts_as_worker && server->store_id) {
+    TANDEM_RETURN_IF_ERROR(Annotate(
+        pool->WithConnection(Deadline::After(options.timeout), CountAsWorker),
+        context));
+  }
+  return std::shared_ptr<TcpStore>(
+      new TcpStore(location, options.timeout, std::move(pool)));
 }
 
 }  // namespace tandem::c10d

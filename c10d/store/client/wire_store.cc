@@ -117,6 +117,7 @@ class WireStore::Call {
 
   // Calls `exchange` with a connection from the pool, and returns its result, a
   // StatusOr<T>. The connection is discarded if that is an error.
+  // If the server has a journal, `exchange` may be called again after that.
   template <typename T, typename F>
   absl::StatusOr<T> Run(Deadline deadline, F exchange) {
     if (!error_.ok()) return AnnotateError(error_);
@@ -127,12 +128,19 @@ class WireStore::Call {
           return result.status();
         });
     if (status.ok()) return result;
-    if (has_optional_opcode_ && absl::IsUnavailable(status)) {
+    if (has_optional_opcode_ && MayBeRefusal(status)) {
       return AnnotateError(Unavailable(
           "%s (a PyTorch server also hangs up if it lacks this operation)",
           status.message()));
     }
     return AnnotateError(status);
+  }
+
+  // Returns whether `status` may stand for a hang-up by which the server
+  // refused the request. With a journal, a call is retried after such a
+  // hang-up.
+  bool MayBeRefusal(const absl::Status& status) const {
+    return absl::IsUnavailable(status) && !store_.pool_->server_has_journal();
   }
 
   // Ends a call that has nothing to ask the server. It fails only if the client
@@ -153,7 +161,7 @@ class WireStore::Call {
   absl::StatusOr<T> SendAndRead(F read) {
     return Run<T>(Deadline::After(store_.timeout_),
                   [&](StoreConnection& connection) -> absl::StatusOr<T> {
-                    TANDEM_RETURN_IF_ERROR(connection.Send(request_));
+                    TANDEM_RETURN_IF_ERROR(connection.SendRequest(request_));
                     return std::invoke(read, connection);
                   });
   }
@@ -164,8 +172,9 @@ class WireStore::Call {
   absl::Status SendAndConfirm(absl::Duration timeout) {
     return Run<bool>(Deadline::After(timeout),
                      [&](StoreConnection& connection) -> absl::StatusOr<bool> {
-                       TANDEM_RETURN_IF_ERROR(
-                           connection.SendAndConfirm(TakeRequest()));
+                       // Keep the request only if it may be sent again.
+                       TANDEM_RETURN_IF_ERROR(connection.SendAndConfirm(
+                           connection.session() ? request_ : TakeRequest()));
                        return true;
                      })
         .status();
@@ -211,14 +220,19 @@ class WireStore::Call {
       }
       do {
         connection.set_deadline(deadline);
-        TANDEM_ASSIGN_OR_RETURN(const bool ready,
-                                std::exchange(is_wait_sent, false)
-                                    ? connection.AwaitEndOfWait()
-                                    : connection.Wait(wait));
-        if (!ready) break;
-        TANDEM_RETURN_IF_ERROR(connection.Send(request_));
+        // A pop whose reply was lost may have emptied the queue, so it is sent
+        // again without a wait.
+        if (!connection.has_unanswered_write()) {
+          TANDEM_ASSIGN_OR_RETURN(const bool ready,
+                                  std::exchange(is_wait_sent, false)
+                                      ? connection.AwaitEndOfWait()
+                                      : connection.Wait(wait));
+          if (!ready) break;
+        }
+        TANDEM_RETURN_IF_ERROR(connection.SendRequest(request_));
         Attempt<T> attempt = read(connection);
         if (!attempt.ok() || attempt->has_value()) return attempt;
+        connection.MarkWriteAnswered();
       } while (!deadline.Expired());
       return std::nullopt;
     };
@@ -343,7 +357,7 @@ absl::StatusOr<int64_t> WireStore::Add(std::string_view key, int64_t amount) {
           .Key(key)
           .Integer(amount)
           .SendAndRead<int64_t>(&StoreConnection::Read<int64_t>);
-  if (!absl::IsUnavailable(total.status())) return total;
+  if (!call.MayBeRefusal(total.status())) return total;
   return Unavailable("%s (a store also hangs up if the value is not a number)",
                      total.status().message());
 }
@@ -396,7 +410,7 @@ absl::Status WireStore::Barrier(std::string_view key, int64_t size,
     absl::Status status = call.SendAndAwait(timeout, "not complete");
     // Only a server that lacks the opcode is sure not to have counted this
     // arrival before it hung up.
-    if (!absl::IsUnavailable(status) || !HangsUpOnBarrier(*pool_, deadline)) {
+    if (!call.MayBeRefusal(status) || !HangsUpOnBarrier(*pool_, deadline)) {
       return status;
     }
     pool_->set_server_lacks_barrier();

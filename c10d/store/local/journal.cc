@@ -4,12 +4,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <filesystem>
 
+#include "tandem/c10d/store/journal/file_io.h"
 #include "tandem/core/os/back_off.h"
-#include "tandem/core/os/limits.h"
+#include "tandem/core/os/files.h"
 #include "tandem/core/os/memory.h"
 #include "tandem/core/status.h"
 
@@ -31,50 +31,7 @@ struct flock LockOn(off_t byte, int type) {
           .l_len = 1};
 }
 
-// Returns the 64-bit FNV-1a hash `checksum`, continued over `bytes`.
-uint64_t ExtendChecksum(uint64_t checksum, std::string_view bytes) {
-  for (const char byte : bytes) {
-    checksum = (checksum ^ static_cast<uint8_t>(byte)) * 0x100000001B3;
-  }
-  return checksum;
-}
-
 absl::Status Damaged() { return DataLoss("the file is damaged"); }
-
-// Returns the size of `file`, or InvalidArgument if it is not a regular file.
-absl::StatusOr<uint64_t> FileSize(const Fd& file) {
-  struct stat file_status = {};
-  if (fstat(file.get(), &file_status) != 0) return SystemError("fstat");
-  if (!S_ISREG(file_status.st_mode)) {
-    return InvalidArgument("it is no regular file");
-  }
-  return file_status.st_size;
-}
-
-// Reads exactly `bytes` bytes at `offset`. Returns DataLoss if the file ends
-// first.
-absl::Status ReadAt(const Fd& file, uint64_t offset, void* to, size_t bytes) {
-  for (size_t done = 0; done < bytes;) {
-    const ssize_t count =
-        pread(file.get(), static_cast<char*>(to) + done, bytes - done,
-              static_cast<off_t>(offset + done));
-    if (count == 0) return Damaged();
-    if (count < 0 && errno != EINTR) return SystemError("read");
-    done += std::max<ssize_t>(count, 0);
-  }
-  return absl::OkStatus();
-}
-
-absl::Status WriteAt(const Fd& file, uint64_t offset, std::string_view bytes) {
-  // Writing past the limit would raise SIGXFSZ, which kills the process.
-  if (offset + bytes.size() > MaxFileBytes()) {
-    return ResourceExhausted("the file would exceed ulimit -f");
-  }
-  if (lseek(file.get(), static_cast<off_t>(offset), SEEK_SET) < 0) {
-    return SystemError("lseek");
-  }
-  return WriteAll(file.get(), bytes);
-}
 
 }  // namespace
 
@@ -146,7 +103,7 @@ absl::StatusOr<std::string> Journal::ReadNew() {
   TANDEM_ASSIGN_OR_RETURN(const Header header, ReadHeader());
   if (header.bytes < seen_.bytes) return Damaged();
   std::string requests(header.bytes - seen_.bytes, '\0');
-  TANDEM_RETURN_IF_ERROR(ReadAt(file_, sizeof(Header) + seen_.bytes,
+  TANDEM_RETURN_IF_ERROR(ReadAt(file_.get(), sizeof(Header) + seen_.bytes,
                                 requests.data(), requests.size()));
   if (ExtendChecksum(seen_.checksum, requests) != header.checksum) {
     return Damaged();
@@ -201,7 +158,7 @@ absl::StatusOr<Journal::Header> Journal::ReadHeader() const {
   TANDEM_ASSIGN_OR_RETURN(const uint64_t size, FileSize(file_));
   Header header = {.magic = {}};
   if (size >= sizeof(Header)) {
-    TANDEM_RETURN_IF_ERROR(ReadAt(file_, 0, &header, sizeof(header)));
+    TANDEM_RETURN_IF_ERROR(ReadAt(file_.get(), 0, &header, sizeof(header)));
   }
   if (header.magic != Header().magic) {
     return FailedPrecondition("it holds something other than a store");

@@ -13,6 +13,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "tandem/c10d/store/journal/file_io.h"
 #include "tandem/core/deadline.h"
 #include "tandem/core/fork_stamp.h"
 #include "tandem/core/os/fd.h"
@@ -76,8 +77,8 @@ class Journal {
     uint32_t version = 1;
     // The length of the log.
     uint64_t bytes = 0;
-    // The 64-bit FNV-1a hash of the log. It starts as FNV's offset basis.
-    uint64_t checksum = 0xCBF29CE484222325;
+    // The 64-bit FNV-1a hash of the log.
+    uint64_t checksum = kEmptyChecksum;
     // How many users have opened the file and not closed it, killed ones
     // included.
     uint64_t users = 0;

@@ -60,8 +60,8 @@ void KeyTable::Client::ForgetWait() {
   missing_keys_ = awaited_bytes_ = 0;
 }
 
-absl::Status KeyTable::Handle(const protocol::Request& request,
-                              Client& client) {
+absl::Status KeyTable::Handle(const protocol::Request& request, Client& client,
+                              BeforeWrite before_write) {
   if (client.validated_ == (request.opcode == Opcode::kValidate)) {
     return InvalidArgument("a connection must validate first, and only once");
   }
@@ -82,23 +82,26 @@ absl::Status KeyTable::Handle(const protocol::Request& request,
       break;
     case Opcode::kSet:
     case Opcode::kMultiSet:
+      TANDEM_RETURN_IF_ERROR(before_write());
       for (size_t i = 0; i < keys.size(); ++i) Set(keys[i], values[i]);
       break;
     case Opcode::kGet:
     case Opcode::kMultiGet:
       return PutValues(keys, client);
     case Opcode::kCompareSet:
-      return CompareSet(keys[0], values[0], values[1], client);
+      return CompareSet(keys[0], values[0], values[1], client, before_write);
     case Opcode::kAppend:
-      return Append(keys[0], values[0], client);
+      return Append(keys[0], values[0], client, before_write);
     case Opcode::kAdd: {
-      TANDEM_ASSIGN_OR_RETURN(const int64_t total,
-                              AddToCounter(keys[0], request.number));
+      TANDEM_ASSIGN_OR_RETURN(
+          const int64_t total,
+          AddToCounter(keys[0], request.number, before_write));
       Put(reply, total);
       WakeWaiters(keys[0]);
       break;
     }
     case Opcode::kDelete:
+      TANDEM_RETURN_IF_ERROR(before_write());
       Put<int64_t>(reply, Delete(keys[0]) ? 1 : 0);
       break;
     case Opcode::kCheck: {
@@ -111,7 +114,7 @@ absl::Status KeyTable::Handle(const protocol::Request& request,
     case Opcode::kWait:
       return Wait(keys, client);
     case Opcode::kBarrier:
-      return JoinBarrier(keys[0], request.number, client);
+      return JoinBarrier(keys[0], request.number, client, before_write);
     case Opcode::kCancelWait:
       CancelWait(client);
       Put(reply, protocol::kWaitCancelled);
@@ -122,18 +125,34 @@ absl::Status KeyTable::Handle(const protocol::Request& request,
     case Opcode::kListKeys:
       return PutKeys(client);
     case Opcode::kQueuePush:
+      TANDEM_RETURN_IF_ERROR(before_write());
       if (!queues_.contains(keys[0])) bytes_ += CostOf(keys[0]);
       queues_[std::string(keys[0])].emplace_back(values[0]);
       bytes_ += CostOf(keys[0], values[0]);
       WakeWaiters(keys[0]);
       break;
     case Opcode::kQueuePop:
-      return Pop(keys[0], client);
+      return Pop(keys[0], client, before_write);
     case Opcode::kQueueLength: {
       const auto queue = queues_.find(keys[0]);
       Put<int64_t>(reply,
                    queue == queues_.end() ? 0 : std::ssize(queue->second));
       break;
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status KeyTable::ForEachValue(
+    absl::FunctionRef<absl::Status(std::string_view key, std::string_view value,
+                                   bool is_queued)>
+        visit) const {
+  for (const auto& [key, value] : values_) {
+    TANDEM_RETURN_IF_ERROR(visit(key, value, /*is_queued=*/false));
+  }
+  for (const auto& [name, queue] : queues_) {
+    for (const std::string& value : queue) {
+      TANDEM_RETURN_IF_ERROR(visit(name, value, /*is_queued=*/true));
     }
   }
   return absl::OkStatus();
@@ -217,19 +236,21 @@ void KeyTable::Set(std::string_view key, std::string_view value) {
 
 absl::Status KeyTable::CompareSet(std::string_view key,
                                   std::string_view expected,
-                                  std::string_view desired, Client& client) {
+                                  std::string_view desired, Client& client,
+                                  BeforeWrite before_write) {
   const bool matches = Find(key) == expected;
   const std::string_view result = matches                 ? desired
                                   : values_.contains(key) ? Find(key)
                                                           : expected;
   TANDEM_RETURN_IF_ERROR(ReserveReply(client, EncodedSize(result)));
+  TANDEM_RETURN_IF_ERROR(before_write());
   if (matches) Set(key, desired);
   PutBytes(client.output_, result);
   return absl::OkStatus();
 }
 
 absl::Status KeyTable::Append(std::string_view key, std::string_view value,
-                              Client& client) {
+                              Client& client, BeforeWrite before_write) {
   const size_t size = Find(key).size() + value.size();
   if (size > protocol::kMaxMessageBytes) {
     return ResourceExhausted("a value exceeds %d bytes",
@@ -244,6 +265,7 @@ absl::Status KeyTable::Append(std::string_view key, std::string_view value,
     grown.reserve(size + size / 8);
     grown.append(entry->second).swap(entry->second);
   }
+  TANDEM_RETURN_IF_ERROR(before_write());
   FindOrCreate(key).append(value);
   bytes_ += value.size();
   WakeWaiters(key);
@@ -253,7 +275,8 @@ absl::Status KeyTable::Append(std::string_view key, std::string_view value,
 // The parsing is as lenient as PyTorch's: text may follow the number, and the
 // sum wraps around on overflow.
 absl::StatusOr<int64_t> KeyTable::AddToCounter(std::string_view key,
-                                               int64_t amount) {
+                                               int64_t amount,
+                                               BeforeWrite before_write) {
   const auto found = values_.find(key);
   const char* const text = found == values_.end() ? "0" : found->second.c_str();
   char* end = nullptr;
@@ -264,6 +287,7 @@ absl::StatusOr<int64_t> KeyTable::AddToCounter(std::string_view key,
   }
   const auto total = static_cast<int64_t>(static_cast<uint64_t>(current) +
                                           static_cast<uint64_t>(amount));
+  TANDEM_RETURN_IF_ERROR(before_write());
   std::string& entry = FindOrCreate(key);
   bytes_ -= std::exchange(entry, std::to_string(total)).size();
   bytes_ += entry.size();
@@ -271,9 +295,10 @@ absl::StatusOr<int64_t> KeyTable::AddToCounter(std::string_view key,
 }
 
 absl::Status KeyTable::JoinBarrier(std::string_view key, int64_t size,
-                                   Client& client) {
+                                   Client& client, BeforeWrite before_write) {
   CancelWait(client);
-  TANDEM_ASSIGN_OR_RETURN(const int64_t arrived, AddToCounter(key, 1));
+  TANDEM_ASSIGN_OR_RETURN(const int64_t arrived,
+                          AddToCounter(key, 1, before_write));
   if (arrived >= size) {
     Put(client.output_, protocol::kWaitEnded);
     WakeWaiters(key);
@@ -305,15 +330,18 @@ absl::Status KeyTable::Wait(const std::vector<std::string_view>& keys,
   return absl::OkStatus();
 }
 
-absl::Status KeyTable::Pop(std::string_view key, Client& client) {
+absl::Status KeyTable::Pop(std::string_view key, Client& client,
+                           BeforeWrite before_write) {
   const auto entry = queues_.find(key);
   if (entry == queues_.end()) {
+    TANDEM_RETURN_IF_ERROR(before_write());
     Put<int64_t>(client.output_, 0);
     return absl::OkStatus();
   }
   std::list<std::string>& queue = entry->second;
   TANDEM_RETURN_IF_ERROR(
       ReserveReply(client, sizeof(int64_t) + EncodedSize(queue.front())));
+  TANDEM_RETURN_IF_ERROR(before_write());
   Put<int64_t>(client.output_, std::ssize(queue));
   PutBytes(client.output_, queue.front());
   bytes_ -= CostOf(key, queue.front());

@@ -11,6 +11,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/container/node_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "absl/hash/hash.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -38,6 +39,9 @@ class KeyTable {
     // Returns the replies that have not been sent yet. The table appends to
     // them, and the subclass removes what it sends.
     std::string& output() { return output_; }
+
+    // Returns whether the client has sent VALIDATE.
+    bool validated() const { return validated_; }
 
     // Returns an estimate of the memory that the pending wait takes.
     size_t awaited_bytes() const { return awaited_bytes_; }
@@ -72,10 +76,32 @@ class KeyTable {
   // `max_bytes` limits bytes(). See TcpStoreServerOptions::max_bytes.
   explicit KeyTable(size_t max_bytes = SIZE_MAX) : max_bytes_(max_bytes) {}
 
+  size_t max_bytes() const { return max_bytes_; }
+  void set_max_bytes(size_t max_bytes) { max_bytes_ = max_bytes; }
+
+  // Called once for a write that has passed every check, before it changes
+  // anything. An error refuses the write. It may read the table, and Disconnect
+  // other clients.
+  using BeforeWrite = absl::FunctionRef<absl::Status()>;
+
   // Applies `request`, and appends its reply, if it has one, to the client's
   // output. The protocol has no error reply, so after an error the caller
   // should hang up and Disconnect the client.
-  absl::Status Handle(const protocol::Request& request, Client& client);
+  absl::Status Handle(const protocol::Request& request, Client& client,
+                      BeforeWrite before_write = absl::OkStatus);
+
+  // Makes `client`, which has no wait pending, wait for the barrier at `key` to
+  // open, without counting it as an arrival.
+  void AwaitBarrier(std::string_view key, Client& client) {
+    AddWaiter(key, client);
+  }
+
+  // Calls `visit` with each key and its value, and then with the values of each
+  // queue, oldest first. Stops at the first error.
+  absl::Status ForEachValue(
+      absl::FunctionRef<absl::Status(std::string_view key,
+                                     std::string_view value, bool is_queued)>
+          visit) const;
 
   // Cancels the client's pending wait. Must be called before a client is
   // destroyed.
@@ -129,17 +155,20 @@ class KeyTable {
   bool Delete(std::string_view key);
   void Set(std::string_view key, std::string_view value);
   absl::Status CompareSet(std::string_view key, std::string_view expected,
-                          std::string_view desired, Client& client);
+                          std::string_view desired, Client& client,
+                          BeforeWrite before_write);
   absl::Status Append(std::string_view key, std::string_view value,
-                      Client& client);
+                      Client& client, BeforeWrite before_write);
 
   // Adds `amount` to the decimal counter at `key`, and returns the total. It
   // wakes no one, since a barrier's waiters must wait for the last arrival.
-  absl::StatusOr<int64_t> AddToCounter(std::string_view key, int64_t amount);
+  absl::StatusOr<int64_t> AddToCounter(std::string_view key, int64_t amount,
+                                       BeforeWrite before_write);
 
   // Counts the client's arrival at a barrier. Ends the wait of all its clients
   // if `size` have arrived, and otherwise makes this client wait.
-  absl::Status JoinBarrier(std::string_view key, int64_t size, Client& client);
+  absl::Status JoinBarrier(std::string_view key, int64_t size, Client& client,
+                           BeforeWrite before_write);
 
   // Makes the client wait for those of `keys` that are missing, or replies at
   // once if none is.
@@ -147,7 +176,8 @@ class KeyTable {
 
   // Replies with the queue's length and, unless that is zero, its oldest value,
   // which is removed.
-  absl::Status Pop(std::string_view key, Client& client);
+  absl::Status Pop(std::string_view key, Client& client,
+                   BeforeWrite before_write);
 
   // Replies with the FindValueOrRefusal of each of `keys`.
   absl::Status PutValues(const std::vector<std::string_view>& keys,
@@ -166,7 +196,7 @@ class KeyTable {
   // Drops the client's pending wait, if any, without a reply.
   void CancelWait(Client& client);
 
-  const size_t max_bytes_;
+  size_t max_bytes_;
   size_t bytes_ = 0;
   // Refusal keys and their values, oldest first.
   std::deque<std::pair<std::string, std::string>> refusals_;

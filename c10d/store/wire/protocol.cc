@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "tandem/core/os/unique_id.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d::protocol {
@@ -48,9 +49,10 @@ class Reader {
   size_t length() const { return length_; }
 
   // Returns the length that ParseRequest reports, or the first error.
-  absl::StatusOr<size_t> result() const {
+  // `tag_bytes` of it do not count towards the limit.
+  absl::StatusOr<size_t> result(size_t tag_bytes) const {
     if (!error_.ok()) return error_;
-    if (length_ > kMaxMessageBytes) {
+    if (length_ > kMaxMessageBytes + tag_bytes) {
       return InvalidArgument("a request exceeds %d bytes", kMaxMessageBytes);
     }
     return length_;
@@ -93,7 +95,17 @@ class Reader {
 absl::StatusOr<size_t> ParseRest(std::string_view bytes, Request& request,
                                  ParseProgress& progress) {
   Reader reader(bytes);
-  const auto opcode = reader.ReadInteger<uint8_t>();
+  auto opcode = reader.ReadInteger<uint8_t>();
+  request.tag.reset();
+  if (opcode == kTagOpcode) {
+    request.tag = {.session = reader.ReadInteger<uint64_t>(),
+                   .sequence = reader.ReadInteger<uint64_t>(),
+                   .seen_position = reader.ReadInteger<uint64_t>()};
+    opcode = reader.ReadInteger<uint8_t>();
+    if (reader.can_continue() && !Writes(static_cast<Opcode>(opcode))) {
+      return InvalidArgument("opcode %d has a tag, but is no write", opcode);
+    }
+  }
   if (opcode >= kFields.size()) {
     return InvalidArgument("%d is not an opcode", opcode);
   }
@@ -125,10 +137,14 @@ absl::StatusOr<size_t> ParseRest(std::string_view bytes, Request& request,
       }
     }
   }
-  return reader.result();
+  return reader.result(request.tag ? kTagBytes : 0);
 }
 
 }  // namespace
+
+uint64_t RandomId() {
+  return std::stoull(UniqueId().substr(0, 16), nullptr, /*base=*/16);
+}
 
 absl::StatusOr<size_t> ParseRequest(std::string_view bytes, Request& request) {
   ParseProgress none;

@@ -12,6 +12,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -89,6 +90,37 @@ inline std::string RefusalKey(uint32_t client) {
 inline constexpr std::string_view kReadsMissingKeys =
     "feature/reads-missing-keys";
 
+// A key that only a server with a journal reports to CHECK as present. GET of
+// it returns two u64: the store's id, which stays the same across restarts, and
+// the position of the latest tagged write. See SessionTable.
+inline constexpr std::string_view kJournalKey = "feature/journal";
+
+// Identifies a write to a server with a journal, so that the client can send it
+// again without its being applied twice. On the wire, kTagOpcode and these
+// fields come directly before the write's own opcode.
+struct WriteTag {
+  // A random number. A session has one write in progress at most.
+  uint64_t session = 0;
+  // Grows with each new write of the session.
+  uint64_t sequence = 0;
+  // A position that the server reported before the write was first sent.
+  uint64_t seen_position = 0;
+};
+
+// Only Tandem has this opcode. It is far from PyTorch's, which may grow.
+inline constexpr uint8_t kTagOpcode = 0x80;
+inline constexpr size_t kTagBytes = sizeof(kTagOpcode) + sizeof(WriteTag);
+
+// The server answers a tagged write with a receipt: one of these bytes, and its
+// latest position as a u64. After kWriteApplied comes the write's usual reply,
+// if it has one. kWriteForgotten means that the server has ignored this copy of
+// the write, and no longer knows what became of any earlier copy.
+inline constexpr uint8_t kWriteApplied = 0;
+inline constexpr uint8_t kWriteForgotten = 1;
+
+// Returns 64 random bits, as the id of a session or of a store.
+uint64_t RandomId();
+
 // The one-byte replies to CHECK.
 inline constexpr uint8_t kAllPresent = 0;
 inline constexpr uint8_t kSomeMissing = 1;
@@ -103,7 +135,7 @@ inline constexpr size_t kMaxKeyBytes = 8192;
 inline constexpr size_t kMaxValueBytes = size_t{8} << 20;
 inline constexpr size_t kMaxKeysPerRequest = 131072;
 
-// Tandem's own limit on a whole request or reply.
+// Tandem's own limit on a whole request or reply. A tag does not count.
 inline constexpr size_t kMaxMessageBytes = size_t{64} << 20;
 
 // Appends an integer or an opcode to `message`, in host byte order.
@@ -119,6 +151,14 @@ inline void PutBytes(std::string& message, std::string_view bytes) {
   message.append(bytes);
 }
 
+// Appends `tag` to `message`. A write must follow.
+inline void PutTag(std::string& message, const WriteTag& tag) {
+  Put(message, kTagOpcode);
+  Put(message, tag.session);
+  Put(message, tag.sequence);
+  Put(message, tag.seen_position);
+}
+
 // The fields of a request, as views of the bytes that it was parsed from.
 struct Request {
   Opcode opcode = Opcode::kValidate;
@@ -127,6 +167,8 @@ struct Request {
   // The integer field, if there is one: the magic number of VALIDATE, the nonce
   // of PING, the amount of ADD or the size of BARRIER.
   int64_t number = 0;
+  // Only a write may have a tag.
+  std::optional<WriteTag> tag;
 };
 
 // Parses the request at the start of `bytes` into `request`, and returns its
