@@ -6,6 +6,7 @@ Usage: pytorch_store.py STORE_SERVER STORE_CLIENT, the paths of Tandem's two pro
 import socket
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -23,6 +24,30 @@ def use_tandems_server(program: str) -> None:
         finally:
             server.terminate()
     assert server.returncode == 0
+
+
+def restart_tandems_server(program: str) -> None:
+    """Checks that one PyTorch client's writes reach another across kill -9 of a journaled server."""
+    port = 0
+    with tempfile.TemporaryDirectory() as folder:
+        for use in (make_every_call, find_earlier_writes):
+            command = [program, f"--port={port}", f"--journal={folder}/journal"]
+            with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+                try:
+                    assert server.stdout is not None
+                    port = int(server.stdout.readline().rsplit(":")[-1])
+                    use(port)
+                finally:
+                    server.kill()
+
+
+def find_earlier_writes(port: int) -> None:
+    """Checks that the server on `port` holds what make_every_call has left."""
+    store = dist.TCPStore("127.0.0.1", port, timeout=AMPLE)
+    assert sorted(store.list_keys()) == ["a", "b", "end", "key"]
+    assert store.get("key") == b"ab" and len(store.get("b")) == 8 << 20
+    assert store.add("end", 1) == 3
+    assert store.queue_pop("queue") == b"second" and store.queue_len("queue") == 0
 
 
 def make_every_call(port: int) -> None:
@@ -70,4 +95,5 @@ def serve_tandems_client(program: str) -> None:
 
 if __name__ == "__main__":
     use_tandems_server(sys.argv[1])
+    restart_tandems_server(sys.argv[1])
     serve_tandems_client(sys.argv[2])
