@@ -86,8 +86,9 @@ def serve_tandems_client(program: str) -> None:
     with subprocess.Popen([program, f"--port={port}"]) as client:
         store = dist.TCPStore("127.0.0.1", port, 2, True, AMPLE, master_listen_fd=listener.detach())
         store.set("from pytorch", "hello")
-        # The barrier adds a key, so wait until the client has counted the keys and made its queue.
-        store.wait(["queue"])
+        # The barrier adds a key, so wait until the client has counted the keys and used its queue.
+        # With a wait for the queue itself, PyTorch's barrier often returns before the client's.
+        store.wait(["ready"])
         store.barrier("end", 2)
         assert store.get("from tandem") == b"hello" and store.queue_pop("queue") == b"second"
     assert client.returncode == 0

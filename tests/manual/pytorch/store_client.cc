@@ -61,6 +61,7 @@ absl::Status Main(const CommandLine& /*line*/) {
   TANDEM_RETURN_IF_ERROR(store->QueuePush("queue", "second"));
   TANDEM_REQUIRE(store->QueueLength("queue"), 2);
   TANDEM_REQUIRE(store->QueuePop("queue", kTimeout), "first");
+  TANDEM_RETURN_IF_ERROR(store->Set("ready", ""));
   return store->Barrier("end", 2, kTimeout);
 }
 
