@@ -110,8 +110,9 @@ absl::Status StoreConnection::SendRequest(std::string_view request) {
     TANDEM_ASSIGN_OR_RETURN(const uint8_t receipt, Read<uint8_t>());
     TANDEM_ASSIGN_OR_RETURN(session_->server_position, Read<uint64_t>());
     if (receipt == protocol::kWriteApplied) {
-      if (request[0] == static_cast<char>(Opcode::kBarrier))
+      if (request[0] == static_cast<char>(Opcode::kBarrier)) {
         deadline_ = deadline;
+      }
       return absl::OkStatus();
     }
     if (receipt != protocol::kWriteForgotten) return NotAStore();

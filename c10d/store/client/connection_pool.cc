@@ -57,8 +57,9 @@ absl::Status ConnectionPool::UseWithRetries(Deadline deadline, Use use) {
     back_off.Sleep(give_up);
     status = TryOnce(deadline, use, retry);
   }
-  if (status.ok() || absl::IsUnknown(status) || !retry.unanswered)
+  if (status.ok() || absl::IsUnknown(status) || !retry.unanswered) {
     return status;
+  }
   return {status.code(),
           absl::StrFormat("%s; the write may or may not have taken effect",
                           status.message())};

@@ -1,8 +1,5 @@
 #include "tandem/c10d/store/journal/table_journal.h"
 
-#include <cstring>
-#include <optional>
-
 #include "absl/cleanup/cleanup.h"
 #include "tandem/core/status.h"
 
@@ -36,9 +33,11 @@ absl::Status TakeFields(std::string_view& record, Fields&... fields) {
   if (record.size() < (sizeof(fields) + ...)) {
     return DataLoss("it is too short for its type");
   }
-  ((std::memcpy(&fields, record.data(), sizeof(fields)),
-    record.remove_prefix(sizeof(fields))),
-   ...);
+  const auto take = [&](auto& field) {
+    record.remove_prefix(
+        record.copy(reinterpret_cast<char*>(&field), sizeof(field)));
+  };
+  (take(fields), ...);
   return absl::OkStatus();
 }
 

@@ -238,8 +238,9 @@ absl::StatusOr<std::unique_ptr<TcpStoreServer>> TcpStoreServer::Start(
   TANDEM_RETURN_IF_ERROR(Annotate(addresses.status(), context));
   const auto state = std::make_shared<ServerState>(limits);
   const bool has_journal = !options.journal.empty();
-  if (has_journal)
+  if (has_journal) {
     TANDEM_RETURN_IF_ERROR(Annotate(OpenJournal(*state), context));
+  }
   const Deadline port_deadline =
       Deadline::After(has_journal ? kPortReleaseTimeout : absl::ZeroDuration());
   const BackOff back_off(absl::Milliseconds(1), absl::Milliseconds(20));
