@@ -172,7 +172,7 @@ TEST_P(RetryEveryWriteTest, LostReplyIsReturnedAndTheWriteIsNotRepeated) {
   EXPECT_THAT(store_.CompareSet("key", "expected", "x"), IsOkAndHolds("newer"));
   LoseNextReply(overwrite);
   EXPECT_THAT(store_.Delete("key"), IsOkAndHolds(true));
-  EXPECT_THAT(store_.Get("key"), IsOkAndHolds("newer"));
+  EXPECT_THAT(store_.Get("key", absl::ZeroDuration()), IsOkAndHolds("newer"));
   LoseNextReply();
   EXPECT_THAT(store_.Add("second", 5), IsOkAndHolds(7));
   EXPECT_THAT(store_.Get("second"), IsOkAndHolds("7"));
