@@ -69,7 +69,9 @@ def main() -> None:
     grown = []
     for name in samples[0]:
         first, second, last = (
-            statistics.median(sample[name] for sample in samples[kills * i // 3 : kills * (i + 1) // 3])
+            statistics.median(
+                sample[name] for sample in samples[kills * i // 3 : kills * (i + 1) // 3]
+            )
             for i in range(3)
         )
         print(f"{name:>22} {first:8.0f} {second:8.0f} {last:8.0f}")

@@ -223,16 +223,28 @@ TEST(ResilientTrainTest, TwoRanksFinishWhatThreeBegan) {
   for (const std::string flag : {"--kill_rank=0", "--backend=gloo"}) {
     const Command::Ending ending =
         Command({"examples/resilient_train/resilient_train", "--steps=12",
-                 "--kill_step=5", flag})
+                 "--kill_step=5", "--replace=0", flag})
             .Finish();
     EXPECT_EQ(ending.code, 0);
-    EXPECT_THAT(
-        ending.output,
-        ::testing::ContainsRegex("of 3 trains from step 0\n.*rank [01] .* "
-                                 "died.*\na group of 2 trains from step [45]\n"
-                                 "a group of 2 finished step 12 with "
-                                 "identical replicas"));
+    EXPECT_THAT(ending.output, ::testing::ContainsRegex(
+                                   "of 3 trains from step 0\n.*rank [01] .* "
+                                   "died.*\na group of 2 trains from step 5\n"
+                                   "a group of 2 finished step 12 with "
+                                   "identical replicas"));
   }
+}
+
+TEST_F(TrainTest, AReplacementBringsTheJobBackToFullSize) {
+  ASSERT_EQ(Command({"examples/resilient_train/resilient_train", data_,
+                     "--steps=12", "--kill_step=5", "--kill_rank=0",
+                     "--final_wait=1m", "--report=" + report_.string()})
+                .Finish()
+                .code,
+            0);
+  const auto report = nlohmann::json::parse(Read(report_));
+  EXPECT_EQ(report["final_ranks"], 3);
+  EXPECT_EQ(report["replicas_identical"], true);
+  EXPECT_GT(report["recovery_seconds"], 0);
 }
 
 TEST_F(TrainTest, APipelineGivesOneProcesssGradients) {

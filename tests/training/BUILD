@@ -9,7 +9,10 @@ tandem_test(
         "sharding_test.cc",
         "small_job.h",
     ],
-    data = glob(["testdata/**"]) + ["//examples/gpt2"],
+    data = glob(["testdata/**"]) + [
+        "//examples/gpt2",
+        "//tools/launch",
+    ],
     linkopts = ["-Wl,--wrap=fsync,--wrap=rename"],
     deps = [
         "//allocator",

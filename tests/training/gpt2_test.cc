@@ -145,6 +145,37 @@ TEST_F(Gpt2Test, ResumesBitForBitWithDropout) {
                 "other tokens.*\n.*");
 }
 
+TEST_F(Gpt2Test, EndsWithTheSameBitsThoughRankZeroIsReplaced) {
+  // Rank 0 prints to a file that reaches its limit in step 3 or 4, when SIGXFSZ
+  // kills the process. The limit is too high to affect any other file.
+  constexpr char kKillRankZero[] = R"(
+    if [[ $RANK == 0 && -z $TANDEM_JOIN ]]; then
+      truncate --size=$((2 ** 40 - 140)) "$0" && ulimit -c 0 -f $((2 ** 30))
+      exec >>"$0"
+    fi
+    exec "$@")";
+  for (const std::string shard : {"--noshard", "--shard"}) {
+    const Flags flags = {shard, "--dropout=0.1", "--output=" + folder_ + "/a"};
+    const std::vector<double> losses = Losses(flags);
+    const std::string weights = ContentOf(folder_ + "/a/model.safetensors");
+    fs::remove_all(folder_ + "/a");
+
+    Flags command = {
+        "tools/launch/launch", "--replace=1",      "--", "bash", "-c",
+        kKillRankZero,         folder_ + "/output"};
+    std::ranges::copy(CommandWith(flags), std::back_inserter(command));
+    command.push_back(checkpoint_ + shard);
+    command.push_back("--checkpoint_every=2");
+    EXPECT_THAT(Command(command).Finish(),
+                testing::FieldsAre(0, ContainsRegex("killed by SIGXFSZ")));
+    const Json report = Json::parse(ContentOf(folder_ + "/report.json"));
+    EXPECT_EQ(report["losses"].get<std::vector<double>>(), losses);
+    EXPECT_EQ(report["final_ranks"], 2);
+    EXPECT_GT(report["recovery_seconds"], 0);
+    EXPECT_TRUE(ContentOf(folder_ + "/a/model.safetensors") == weights);
+  }
+}
+
 // The sample was saved by two sharded ranks after step 4. It must open in every
 // later release.
 TEST_F(Gpt2Test, ResumesFromVersionOneOfTheFormat) {
