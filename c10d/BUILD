@@ -231,6 +231,7 @@ tandem_library(
 tandem_library(
     name = "rendezvous",
     srcs = [
+        "rendezvous/arrival.cc",
         "rendezvous/attempt.cc",
         "rendezvous/diagnosis.cc",
         "rendezvous/failure_vote.cc",

@@ -164,6 +164,17 @@ class Rendezvous final : public BackendContext {
                      absl::FunctionRef<absl::Status()> check_peers);
 
  private:
+  static constexpr std::string_view kOutcomeKey = "outcome";
+
+  // After an error or a missed deadline, the limit on each remaining wait, such
+  // as rank 0 staying for the other ranks to learn of the error.
+  static constexpr absl::Duration kLingerAfterError = absl::Seconds(1);
+
+  // Polls `condition`, less and less often, until it holds or `deadline`
+  // passes. Returns whether it held. It is for conditions that no wait for a
+  // key can express.
+  static bool PollUntil(Deadline deadline, absl::FunctionRef<bool()> condition);
+
   explicit Rendezvous(Options options);
 
   // Does the work of Join once there is a store: takes this rank through
