@@ -158,6 +158,8 @@ tandem_test(
         "fork/local_test.cc",
         "fork/ranks_test.cc",
     ],
+    # So that the parent has kernel threads when it forks.
+    env = {"OMP_NUM_THREADS": "2"},
     tags = ["unsanitized"],
     deps = [
         ":fork_child",

@@ -30,9 +30,10 @@
 // - Declare it in autograd/nn.h. A new name in ops.h could make a call in a
 //   user's program ambiguous, through argument-dependent lookup.
 // - Define it in a file of the folder nn. elementwise.h has Map.
-// - Add a case to EveryOperation in ops_test.cc, which checks its first and
-//   second derivatives numerically. Add one to special_values_test.cc too,
-//   which checks zeros, subnormals, huge values, infinities and NaN.
+// - Add its cases to nn/layers_test.cc. The operations of ops.h have theirs in
+//   ops_test.cc, which checks first and second derivatives numerically, and in
+//   special_values_test.cc, which checks zeros, subnormals, huge values,
+//   infinities and NaN.
 
 #ifndef TANDEM_AUTOGRAD_OPS_OPERATION_H_
 #define TANDEM_AUTOGRAD_OPS_OPERATION_H_

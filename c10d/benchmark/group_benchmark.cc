@@ -1,6 +1,7 @@
-// Measures the latency of a barrier, and the CPU load of a group that is idle
-// or waiting. The group has two ranks, which are threads of this process. Each
-// benchmark's argument picks the backend: 0 for shm and 1 for gloo.
+// Measures the latency of a barrier and of Grow, and the CPU load of a group
+// that is idle or waiting. The group has two ranks, which are threads of this
+// process. Each benchmark's argument picks the backend: 0 for shm and 1 for
+// gloo.
 // //tools/collective_bench measures every operation, between processes.
 
 #include <ctime>
@@ -29,6 +30,20 @@ void Barrier(benchmark::State& state) {
   }
 }
 BENCHMARK(Barrier)->Arg(0)->Arg(1)->UseRealTime();
+
+// Measures the time of a Grow while no process waits to join.
+void GrowWithNoJoiner(benchmark::State& state) {
+  const auto groups = NewPair(state);
+  const std::jthread other([&] {
+    for (int64_t i = 0; i < state.max_iterations; ++i) {
+      groups.second.Grow().IgnoreError();
+    }
+  });
+  for (auto iteration : state) {
+    if (!groups.first.Grow().ok()) return state.SkipWithError("Grow failed");
+  }
+}
+BENCHMARK(GrowWithNoJoiner)->Arg(0)->Arg(1)->UseRealTime();
 
 // Sleeps, and reports the percentage of a core that the whole process uses
 // meanwhile. It skips the first few milliseconds, in which threads still spin.

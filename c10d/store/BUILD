@@ -188,5 +188,8 @@ tandem_benchmark(
         "benchmark/method.h",
         "benchmark/store_benchmark.cc",
     ],
-    deps = [":store"],
+    deps = [
+        ":store",
+        "//core/os",
+    ],
 )

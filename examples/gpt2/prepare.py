@@ -14,7 +14,7 @@ from huggingface_hub import snapshot_download
 
 MODEL_FILES = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json"]
 
-# The tokenizer takes over a hundred bytes of memory for each byte of text, so a long text is
+# The tokenizer takes many times as much memory as the text that it is given, so a long text is
 # given to it in pieces of about this many characters.
 PIECE_CHARACTERS = 1 << 20
 

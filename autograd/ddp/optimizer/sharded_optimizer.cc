@@ -91,9 +91,9 @@ class ShardedOptimizer final : public DataParallelOptimizer {
     TANDEM_RETURN_IF_ERROR(access_.Check());
     std::vector<Future<>> gathers;
     absl::Status status;
-    for (size_t index = 0; index < num_parameters(); ++index) {
+    for (size_t index = 0; index < num_parameters() && status.ok(); ++index) {
       const std::vector<Tensor>& gradients = reducer_->shards(index);
-      for (size_t i = 0; i < gradients.size() && status.ok(); ++i) {
+      for (size_t i = 0; i < gradients.size(); ++i) {
         const Piece& piece = reducer_->pieces(index)[i];
         const Tensor shard = piece.ShardOf(piece.rows);
         status = access_.UpdateParameter(index, shard, gradients[i],
