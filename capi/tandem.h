@@ -315,7 +315,8 @@ typedef struct tandem_group_options {
 } tandem_group_options;
 
 // Joins a group, and returns once it is usable on every rank. `options` may be
-// NULL.
+// NULL. If TANDEM_JOIN is 1 and the options give no rank and size, it works
+// like tandem_group_join.
 tandem_error* tandem_group_create(const tandem_group_options* options,
                                   tandem_group** group);
 
@@ -339,6 +340,12 @@ const char* tandem_group_backend(const tandem_group* group);
 tandem_error* tandem_group_allocator(tandem_group* group,
                                      tandem_allocator** allocator);
 
+// Returns a store that only the group's members share, inside the store through
+// which they met. When regrouping or growing replaces the group, its keys are
+// deleted, except in a subgroup or a store of callbacks. This call fails after
+// tandem_group_close.
+tandem_error* tandem_group_store(tandem_group* group, tandem_store** store);
+
 // Replaces this rank's timeout, for the operations whose turn has not come yet.
 tandem_error* tandem_group_set_timeout(tandem_group* group,
                                        tandem_milliseconds timeout);
@@ -356,6 +363,62 @@ tandem_error* tandem_group_close(tandem_group* group,
 // Closes the group if need be, and releases the handle. It waits up to five
 // seconds for pending operations and callbacks, which then go on without it.
 void tandem_group_release(tandem_group* group);
+
+// ---------------------------------------------------------------------------
+// Healing: a job replaces its group when ranks are lost or processes join
+// ---------------------------------------------------------------------------
+
+typedef struct tandem_regroup_options {
+  size_t struct_size;
+  // How long to wait for a rank that is not known to be lost, and then again
+  // for the new group to form. It must cover the computation between two of a
+  // rank's calls. The default is 30 seconds.
+  tandem_milliseconds patience;
+  // The call fails with TANDEM_FAILED_PRECONDITION if fewer of the group's
+  // ranks than this go on. The default is 1.
+  int min_size;
+  // tandem_group_grow admits processes only until the group has this many
+  // ranks. By default there is no limit. tandem_group_regroup ignores it.
+  int max_size;
+} tandem_regroup_options;
+
+// Creates a group of the survivors of this group's failure, in their old order
+// and with the old settings. If `group` has not failed, this call fails it.
+// Each survivor calls it once, before it closes or releases `group`. A rank
+// that comes too late gets TANDEM_ABORTED. `options` may be NULL.
+tandem_error* tandem_group_regroup(tandem_group* group,
+                                   const tandem_regroup_options* options,
+                                   tandem_group** new_group);
+
+// Admits the processes that are waiting to join. It is a collective. If none is
+// waiting, it costs one allreduce of a byte, and `*new_group` is NULL.
+// Otherwise it closes `group`, which the caller still releases, and
+// `*new_group` has the members in their old order and then those that joined.
+//
+// After an error `group` has failed, and the survivors may regroup. `options`
+// may be NULL.
+tandem_error* tandem_group_grow(tandem_group* group,
+                                const tandem_regroup_options* options,
+                                tandem_group** new_group);
+
+// Waits, for at most the options' timeout, until the running job of the
+// options' name admits this process with tandem_group_grow. The job decides the
+// rank and size, so the options must give neither. `options` may be NULL.
+tandem_error* tandem_group_join(const tandem_group_options* options,
+                                tandem_group** group);
+
+// Returns the group's number in its job. The first group has epoch 0, and each
+// group that replaces another has a higher one.
+int64_t tandem_group_epoch(const tandem_group* group);
+
+// Returns the size of the job's first group.
+int tandem_group_initial_size(const tandem_group* group);
+
+// Returns the group's size if this process made it from another group, and
+// otherwise 0, as in a process that has just joined. Unless `ranks` is NULL, it
+// points `*ranks` at each member's rank in that parent, or -1 for a member that
+// has just joined. The array lasts as long as the handle.
+size_t tandem_group_parent_ranks(const tandem_group* group, const int** ranks);
 
 // ---------------------------------------------------------------------------
 // Operations on arrays

@@ -1,17 +1,21 @@
-// The functions of the C ABI that create, describe and end process groups.
+// The functions of the C ABI that create, describe, replace and end process
+// groups.
 
+#include <memory>
 #include <optional>
 #include <string_view>
 #include <utility>
 
 #include "tandem/c10d/c10d.h"
 #include "tandem/capi/bindings/boundary.h"
+#include "tandem/capi/bindings/group_store.h"
 #include "tandem/capi/gpu/gpu.h"
 
 namespace tandem::capi {
 namespace {
 
 using c10d::ProcessGroup;
+using MaybeGroup = absl::StatusOr<std::optional<ProcessGroup>>;
 
 absl::StatusOr<c10d::BackendFactory> ChooseBackend(
     const tandem_group_options& options) {
@@ -38,7 +42,8 @@ absl::StatusOr<c10d::BackendFactory> ChooseBackend(
 absl::StatusOr<c10d::InitOptions> ToInitOptions(
     const tandem_group_options& given) {
   c10d::InitOptions options;
-  TANDEM_ASSIGN_OR_RETURN(options.backend, ChooseBackend(given));
+  TANDEM_ASSIGN_OR_RETURN(c10d::BackendFactory backend, ChooseBackend(given));
+  options.backend = RecordingGroupStore(std::move(backend));
   if (given.timeout != 0) options.timeout = ToDuration(given.timeout);
   // A rank with no size is passed on too, to be refused.
   if (given.size != 0 || given.rank != 0) options.rank = given.rank;
@@ -49,19 +54,53 @@ absl::StatusOr<c10d::InitOptions> ToInitOptions(
   return options;
 }
 
-// Works like MakeHandle for a subgroup of `parent`, which this rank may not be
-// in. `make` takes the parent and returns what ProcessGroup::Subgroup does.
+absl::StatusOr<c10d::GrowOptions> ToGrowOptions(
+    const tandem_regroup_options* pointer) {
+  TANDEM_ASSIGN_OR_RETURN(const tandem_regroup_options given,
+                          ReadStruct(pointer, "tandem_regroup_options"));
+  c10d::GrowOptions options;
+  if (given.patience != 0) options.patience = ToDuration(given.patience);
+  if (given.min_size != 0) options.min_size = given.min_size;
+  if (given.max_size != 0) options.max_size = given.max_size;
+  return options;
+}
+
+// Works like MakeHandle for a group. `make` returns a MaybeGroup, and the
+// result is NULL if that holds no group. `name` is the name of `result`.
 template <typename F>
-tandem_error* MakeSubgroup(tandem_group* parent, tandem_group** result,
-                           F make) {
+tandem_error* MakeGroup(tandem_group** result, const char* name, F make) {
   return Guard([&]() -> absl::Status {
-    if (result == nullptr) return NullArgument("subgroup");
+    if (result == nullptr) return NullArgument(name);
     *result = nullptr;
+    MaybeGroup group = CatchExceptions(make);
+    std::shared_ptr<c10d::Store> store = TakeGroupStore();
+    if (group.ok() && group->has_value()) {
+      *result = new tandem_group{**std::move(group), std::move(store)};
+      return absl::OkStatus();
+    }
+    return group.status();
+  });
+}
+
+// Works like MakeGroup for a group that `make` derives from `parent`.
+template <typename F>
+tandem_error* DeriveGroup(tandem_group* parent, tandem_group** result,
+                          const char* name, F make) {
+  return MakeGroup(result, name, [&]() -> MaybeGroup {
     TANDEM_RETURN_IF_ERROR(CheckNotNull({{parent, "group"}}));
-    TANDEM_ASSIGN_OR_RETURN(std::optional<ProcessGroup> subgroup,
-                            make(parent->group));
-    if (subgroup) *result = new tandem_group{*std::move(subgroup)};
-    return absl::OkStatus();
+    return make(parent->group);
+  });
+}
+
+// Implements tandem_group_create and tandem_group_join. See InitOptions::join.
+tandem_error* CreateGroup(const tandem_group_options* options,
+                          std::optional<bool> join, tandem_group** result) {
+  return MakeGroup(result, "result", [&]() -> MaybeGroup {
+    TANDEM_ASSIGN_OR_RETURN(const tandem_group_options given,
+                            ReadStruct(options, "tandem_group_options"));
+    TANDEM_ASSIGN_OR_RETURN(c10d::InitOptions init, ToInitOptions(given));
+    init.join = join;
+    return ProcessGroup::Create(init);
   });
 }
 
@@ -71,20 +110,19 @@ extern "C" {
 
 tandem_error* tandem_group_create(const tandem_group_options* options,
                                   tandem_group** group) {
-  return MakeHandle(group, [&]() -> absl::StatusOr<ProcessGroup> {
-    TANDEM_ASSIGN_OR_RETURN(const tandem_group_options given,
-                            ReadStruct(options, "tandem_group_options"));
-    TANDEM_ASSIGN_OR_RETURN(const c10d::InitOptions init, ToInitOptions(given));
-    return ProcessGroup::Create(init);
-  });
+  return CreateGroup(options, /*join=*/std::nullopt, group);
+}
+
+tandem_error* tandem_group_join(const tandem_group_options* options,
+                                tandem_group** group) {
+  return CreateGroup(options, /*join=*/true, group);
 }
 
 tandem_error* tandem_group_subgroup(tandem_group* group, const int* ranks,
                                     size_t count, tandem_group** subgroup) {
-  return MakeSubgroup(
-      group, subgroup,
-      [&](const ProcessGroup& parent)
-          -> absl::StatusOr<std::optional<ProcessGroup>> {
+  return DeriveGroup(
+      group, subgroup, "subgroup",
+      [&](const ProcessGroup& parent) -> MaybeGroup {
         TANDEM_RETURN_IF_ERROR(CheckNotNull({{ranks, "ranks", count > 0}}));
         return parent.Subgroup({ranks, count});
       });
@@ -92,9 +130,54 @@ tandem_error* tandem_group_subgroup(tandem_group* group, const int* ranks,
 
 tandem_error* tandem_group_split(tandem_group* group, int color, int key,
                                  tandem_group** subgroup) {
-  return MakeSubgroup(group, subgroup, [&](const ProcessGroup& parent) {
-    return parent.Split(color >= 0 ? std::optional(color) : std::nullopt, key);
-  });
+  return DeriveGroup(
+      group, subgroup, "subgroup", [&](const ProcessGroup& parent) {
+        return parent.Split(color >= 0 ? std::optional(color) : std::nullopt,
+                            key);
+      });
+}
+
+tandem_error* tandem_group_regroup(tandem_group* group,
+                                   const tandem_regroup_options* options,
+                                   tandem_group** new_group) {
+  return DeriveGroup(group, new_group, "new_group",
+                     [&](const ProcessGroup& parent) -> MaybeGroup {
+        TANDEM_ASSIGN_OR_RETURN(const c10d::GrowOptions given, ToGrowOptions(options));
+                       return parent.Regroup({.patience = given.patience,
+                                              .min_size = given.min_size});
+                     });
+}
+
+tandem_error* tandem_group_grow(tandem_group* group,
+                                const tandem_regroup_options* options,
+                                tandem_group** new_group) {
+  tandem_error* const error =
+      DeriveGroup(group, new_group, "new_group",
+                  [&](const ProcessGroup& parent) -> MaybeGroup {
+        TANDEM_ASSIGN_OR_RETURN(const c10d::GrowOptions given, ToGrowOptions(options));
+                    return parent.Grow(given);
+                  });
+  // An argument that was refused here must fail the group too, as Grow's own
+  // errors have, or the other ranks would wait for this one.
+  if (error != nullptr) {
+    tandem_error_free(tandem_group_abort(group, tandem_error_message(error)));
+  }
+  return error;
+}
+
+int64_t tandem_group_epoch(const tandem_group* group) {
+  return group != nullptr ? group->group.epoch() : -1;
+}
+
+int tandem_group_initial_size(const tandem_group* group) {
+  return group != nullptr ? group->group.initial_size() : 0;
+}
+
+size_t tandem_group_parent_ranks(const tandem_group* group, const int** ranks) {
+  const absl::Span<const int> all =
+      group != nullptr ? group->group.parent_ranks() : absl::Span<const int>();
+  if (ranks != nullptr) *ranks = all.data();
+  return all.size();
 }
 
 int tandem_group_rank(const tandem_group* group) {
@@ -117,6 +200,17 @@ tandem_error* tandem_group_allocator(tandem_group* group,
   });
 }
 
+tandem_error* tandem_group_store(tandem_group* group, tandem_store** store) {
+  return MakeHandle(store,
+                    [&]() -> absl::StatusOr<std::shared_ptr<c10d::Store>> {
+                      TANDEM_RETURN_IF_ERROR(CheckNotNull({{group, "group"}}));
+                      const MutexLock lock(group->mutex);
+                      if (group->store == nullptr)
+                        return FailedPrecondition("the group is closed");
+                      return group->store;
+                    });
+}
+
 tandem_error* tandem_group_set_timeout(tandem_group* group,
                                        tandem_milliseconds timeout) {
   return Guard([&]() -> absl::Status {
@@ -137,6 +231,10 @@ tandem_error* tandem_group_close(tandem_group* group,
                                  tandem_milliseconds grace_period) {
   return Guard([&]() -> absl::Status {
     TANDEM_RETURN_IF_ERROR(CheckNotNull({{group, "group"}}));
+    {
+      const MutexLock lock(group->mutex);
+      group->store.reset();
+    }
     return group->group.CloseOrAbort(ToDuration(grace_period));
   });
 }

@@ -11,15 +11,26 @@ tandem_test_library(
     ],
 )
 
+tandem_test_library(
+    name = "forwarding_store",
+    hdrs = ["forwarding_store.h"],
+    deps = [
+        ":c_handles",
+        "//tests/harness:matchers",
+    ],
+)
+
 tandem_test(
     name = "capi_test",
     srcs = [
         "groups_test.cc",
+        "healing_test.cc",
         "memory_test.cc",
         "stores_test.cc",
     ],
     deps = [
         ":c_handles",
+        ":forwarding_store",
         "//tests/harness",
         "//tests/harness:matchers",
     ],
