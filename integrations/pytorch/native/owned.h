@@ -11,6 +11,7 @@ namespace tandem::pytorch {
 struct Release {
   void operator()(tandem_allocator* it) const { tandem_allocator_release(it); }
   void operator()(tandem_block* it) const { tandem_block_free(it); }
+  void operator()(tandem_bytes* it) const { tandem_bytes_free(it); }
   void operator()(tandem_error* it) const { tandem_error_free(it); }
   void operator()(tandem_future* it) const { tandem_future_release(it); }
   void operator()(tandem_group* it) const { tandem_group_release(it); }

@@ -19,8 +19,19 @@ Backend::Backend(const c10::intrusive_ptr<c10d::Store>& store, int rank,
     : c10d::Backend(rank, size),
       global_ranks_(
           std::make_shared<std::vector<int64_t>>(std::move(global_ranks))),
-      group_(Group::Join(store, rank, size, timeout)),
+      group_(Group::Join(store, rank, size, timeout, *global_ranks_)),
       timeout_(timeout) {
+  init();
+}
+
+Backend::Backend(std::shared_ptr<Group> group,
+                 std::chrono::milliseconds timeout)
+    : c10d::Backend(tandem_group_rank(group->handle().get()),
+                    tandem_group_size(group->handle().get())),
+      global_ranks_(std::make_shared<std::vector<int64_t>>()),
+      group_(std::move(group)),
+      timeout_(timeout) {
+  Check(tandem_group_set_timeout(group_->handle().get(), timeout.count()));
   init();
 }
 

@@ -41,6 +41,12 @@ class Backend final : public c10d::Backend {
   Backend(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
           std::chrono::milliseconds timeout, std::vector<int64_t> global_ranks);
 
+  // Makes the default group's backend from a group that exists already.
+  Backend(std::shared_ptr<Group> group, std::chrono::milliseconds timeout);
+
+  const std::shared_ptr<Group>& group() const { return group_; }
+  std::chrono::milliseconds timeout() const { return timeout_; }
+
   // Returns the name of the group's own backend, such as "shm" or "tcp".
   std::string transport() const;
 

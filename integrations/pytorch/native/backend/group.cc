@@ -25,13 +25,22 @@ Registry& TheRegistry() {
   return registry;
 }
 
+void Register(const std::shared_ptr<Group>& group) {
+  Registry& registry = TheRegistry();
+  const std::lock_guard lock(registry.mutex);
+  std::erase_if(registry.groups, [](const auto& it) { return it.expired(); });
+  registry.groups.push_back(group);
+}
+
 }  // namespace
 
 std::shared_ptr<Group> Group::Join(const c10::intrusive_ptr<c10d::Store>& store,
                                    int rank, int size,
-                                   std::chrono::milliseconds timeout) {
+                                   std::chrono::milliseconds timeout,
+                                   c10::IntArrayRef global_ranks) {
   if (timeout.count() <= 0) Fail("the timeout must be at least a millisecond");
-  std::shared_ptr<Group> group(new Group(store));
+  std::shared_ptr<Group> group(
+      new Group(std::make_shared<StoreAdapter>(store)));
   const Owned<tandem_store> adapted = StoreAdapter::Wrap(group->store_);
   const tandem_group_options options = {.struct_size = sizeof options,
                                         .timeout = timeout.count(),
@@ -43,19 +52,23 @@ std::shared_ptr<Group> Group::Join(const c10::intrusive_ptr<c10d::Store>& store,
   Owned<tandem_error> error(tandem_group_create(&options, Out(handle)));
   group->handle_ = std::move(handle);
   group->store_->RethrowInterrupt();
-  Check(error.release());
+  Check(error.release(), global_ranks, rank);
 
   // The rank that hosts the store may exit as soon as it returns, so it must
   // not return while another still polls the store for the end of the creation.
   Owned<tandem_future> barrier;
   Check(tandem_barrier(group->handle_.get(), Out(barrier)));
   AwaitFinal(barrier.get());
-  Check(tandem_future_wait(barrier.get()));
+  Check(tandem_future_wait(barrier.get()), global_ranks, rank);
 
-  Registry& registry = TheRegistry();
-  const std::lock_guard lock(registry.mutex);
-  std::erase_if(registry.groups, [](const auto& it) { return it.expired(); });
-  registry.groups.push_back(group);
+  Register(group);
+  return group;
+}
+
+std::shared_ptr<Group> Group::Adopt(Owned<tandem_group> handle) {
+  std::shared_ptr<Group> group(new Group(nullptr));
+  group->handle_ = std::move(handle);
+  Register(group);
   return group;
 }
 
@@ -92,7 +105,7 @@ void Group::Close() {
     std::unique_lock lock(mutex_);
     const std::shared_ptr<tandem_group> handle = std::move(handle_);
     lock.unlock();
-    store_->Detach();
+    if (store_) store_->Detach();
     // The operations themselves report the group's failure, if it had one.
     if (handle) {
       tandem_error_free(tandem_group_close(handle.get(), kGracePeriod));

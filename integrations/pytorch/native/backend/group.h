@@ -14,16 +14,20 @@
 namespace tandem::pytorch {
 
 // The life of one of Tandem's groups inside a Python process: from its creation
-// on PyTorch's store until the first of destroy_process_group, the backend's
+// until the first of destroy_process_group, the backend's
 // destruction and the interpreter's exit.
 //
 // Thread-safe.
 class Group {
  public:
-  // Blocks until all ranks have arrived. Ctrl-C ends the wait.
+  // Creates a group on PyTorch's store. Blocks until all ranks have arrived.
+  // Ctrl-C ends the wait. See GlobalRanks for `global_ranks`.
   static std::shared_ptr<Group> Join(
       const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-      std::chrono::milliseconds timeout);
+      std::chrono::milliseconds timeout, c10::IntArrayRef global_ranks);
+
+  // Takes over a group that was created on Tandem's own store: see job.h.
+  static std::shared_ptr<Group> Adopt(Owned<tandem_group> handle);
 
   // Closes every group that this process has created. It runs at exit, so that
   // peers see an orderly end and no callback enters a finalised interpreter.
@@ -34,6 +38,9 @@ class Group {
   // Returns the group's handle. Throws if the group is closed.
   std::shared_ptr<tandem_group> handle() const;
 
+  // Returns whether the group came from Adopt.
+  bool is_adopted() const { return store_ == nullptr; }
+
   // Fails the group on all ranks, unless it is closed.
   void Abort();
 
@@ -42,11 +49,11 @@ class Group {
   void Close();
 
  private:
-  explicit Group(c10::intrusive_ptr<c10d::Store> store)
-      : store_(std::make_shared<StoreAdapter>(std::move(store))) {}
+  explicit Group(std::shared_ptr<StoreAdapter> store)
+      : store_(std::move(store)) {}
 
   const pid_t creator_ = getpid();
-  const std::shared_ptr<StoreAdapter> store_;
+  const std::shared_ptr<StoreAdapter> store_;  // Null if it is adopted.
   mutable std::mutex mutex_;
   std::shared_ptr<tandem_group> handle_;  // Null once the group is closed.
 };

@@ -74,15 +74,15 @@ void AllReduceDense(Call& call, TensorList tensors, const c10d::ReduceOp& op) {
 // Returns the error of a monitored barrier. It starts with the words that
 // programs which are written for Gloo look for.
 std::string DescribeMonitoredFailure(const tandem_error* error,
-                                     c10::IntArrayRef global_ranks,
+                                     c10::IntArrayRef global_ranks, int rank,
                                      bool names_all_ranks) {
   const int* first = nullptr;
   const size_t count = tandem_error_ranks(error, &first);
   if (count == 0) return Describe(error);
   const c10::ArrayRef<int> ranks(first, names_all_ranks ? count : 1);
-  return c10::str(
-      names_all_ranks ? "Ranks " : "Rank ", c10::Join(", ", ranks),
-      " failed to pass monitoredBarrier: ", Describe(error, global_ranks));
+  return c10::str(names_all_ranks ? "Ranks " : "Rank ", c10::Join(", ", ranks),
+                  " failed to pass monitoredBarrier: ",
+                  Describe(error, global_ranks, rank));
 }
 
 }  // namespace
@@ -106,8 +106,8 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options,
   AwaitFinal(future);
   const Owned<tandem_error> error(tandem_future_wait(future));
   if (error) {
-    Fail(
-        DescribeMonitoredFailure(error.get(), *global_ranks_, names_all_ranks));
+    Fail(DescribeMonitoredFailure(error.get(), *global_ranks_, rank_,
+                                  names_all_ranks));
   }
   work->wait();
 }

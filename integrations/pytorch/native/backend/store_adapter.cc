@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "tandem/integrations/pytorch/native/backend/errors.h"
+#include "tandem/integrations/pytorch/native/backend/group_store.h"
 #include "tandem/integrations/pytorch/native/backend/interpreter.h"
 
 namespace tandem::pytorch {
@@ -145,9 +146,13 @@ void StoreAdapter::RethrowInterrupt() {
 
 const char* HostOf(c10d::Store& store) {
   auto* const prefixed = dynamic_cast<c10d::PrefixStore*>(&store);
-  const auto* const tcp = dynamic_cast<c10d::TCPStore*>(
+  const c10d::Store* const base =
       prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore().get()
-                          : &store);
+                          : &store;
+  if (const auto* const own = dynamic_cast<const GroupStore*>(base)) {
+    return own->host().c_str();
+  }
+  const auto* const tcp = dynamic_cast<const c10d::TCPStore*>(base);
   return tcp != nullptr ? tcp->getHost().c_str() : nullptr;
 }
 

@@ -44,7 +44,7 @@ class StoreAdapter {
   std::exception_ptr interrupt_;
 };
 
-// Returns the host of the TCPStore behind `store`, or null if there is none.
+// Returns the host of the TCP store behind `store`, or null if there is none.
 // The text lasts as long as `store`.
 const char* HostOf(c10d::Store& store);
 

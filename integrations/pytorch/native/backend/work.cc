@@ -57,7 +57,7 @@ void Work::FinishBy(std::function<void()> last_step) {
 void Work::AwaitSuccess() const {
   AwaitEnd();
   for (const auto& future : futures_) {
-    Check(tandem_future_wait(future.get()), *global_ranks_);
+    Check(tandem_future_wait(future.get()), *global_ranks_, rank_);
   }
 }
 

@@ -9,7 +9,6 @@ docs/guides/pytorch.md, in Tandem's repository, is the guide.
 import ctypes
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -17,47 +16,34 @@ import torch.distributed as dist
 from tandem.torch import _version_check  # noqa: F401  It must come before the extension.
 
 # isort: split
-from tandem.torch import _exit, _native
-
-if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Backend, _DistributedBackendOptions
+from tandem.torch import _backend, _native
+from tandem.torch._job import epoch, grow, init_job, initial_size, lost_ranks, parent_ranks, regroup
 
 __all__ = [
     "cuda_memory_stats",
     "empty",
+    "epoch",
+    "grow",
+    "init_job",
+    "initial_size",
+    "lost_ranks",
+    "parent_ranks",
     "register",
+    "regroup",
     "transport",
     "use_cuda_allocator",
     "use_group_memory_for_ddp",
 ]
 
 
-def _create_backend(group: "_DistributedBackendOptions", pg_options: object) -> "Backend":
-    """The factory that PyTorch calls for each group. Tandem takes no `pg_options`."""
-    _exit.close_groups_at_exit(os.getpid())
-    return _native.create_backend(
-        group.store, group.group_rank, group.group_size, group.timeout, group.global_ranks_in_group
-    )
-
-
 def register() -> None:
     """Registers the backend "tandem". Importing this module calls it."""
-    dist.Backend.register_backend("tandem", _create_backend, extended_api=True, devices=["cpu"])
-
-
-def _cpu_backend(group: dist.ProcessGroup | None) -> "Backend":
-    """Returns what carries the CPU tensors of `group`, or by default those of the whole job."""
-    group = group or dist.distributed_c10d._get_default_group()
-    if group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise ValueError("this rank is not in the group")
-    backend = group._get_backend(torch.device("cpu"))
-    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps each backend in one that checks its calls.
-    return getattr(backend, "wrapped_pg", backend)
+    dist.Backend.register_backend("tandem", _backend.create, extended_api=True, devices=["cpu"])
 
 
 def transport(group: dist.ProcessGroup | None = None) -> str:
     """Returns how `group` moves its data: "shm", "tcp", "hybrid" or "ucx"."""
-    return _native.transport(_cpu_backend(group))
+    return _native.transport(_backend.cpu_backend(group))
 
 
 def empty(
@@ -72,7 +58,7 @@ def empty(
     """
     # A tensor with no memory lets PyTorch check the arguments, and count the elements.
     layout = torch.empty(*size, dtype=dtype, device="meta")
-    elements = _native.allocate(_cpu_backend(group), layout.numel(), layout.dtype)
+    elements = _native.allocate(_backend.cpu_backend(group), layout.numel(), layout.dtype)
     return elements.resize_(layout.shape)
 
 

@@ -1,0 +1,130 @@
+"""Lets a job regroup after the loss of a rank, and admit processes that join.
+
+A process that joins has no rank until it is admitted, and PyTorch's groups cannot change size. So
+Tandem forms each group first, and this module then makes it PyTorch's default process group.
+"""
+
+import os
+import re
+import sys
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+import torch.distributed as dist
+
+from tandem.torch import _backend, _native
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Backend
+
+_DEFAULT_TIMEOUT = timedelta(minutes=30)
+_DEFAULT_PATIENCE = timedelta(seconds=30)
+_NO_MAX_SIZE = 2**31 - 1
+
+# The sentence that native/backend/errors.h adds to the message of a loss.
+_LOST_RANKS = re.compile(r"The group has lost ranks \[([0-9, ]+)\]")
+
+# The value of sys.excepthook before and after the last init_process_group that this module made.
+_hook_before = _hook_after = sys.excepthook
+
+
+def init_job(timeout: timedelta = _DEFAULT_TIMEOUT) -> None:
+    """Works like init_process_group("tandem"), for a job that can regroup and grow.
+
+    It reads the launcher's variables. With TANDEM_JOIN=1 it waits until the running job admits
+    this process with grow(). `timeout` limits that wait, and each operation.
+    """
+    if dist.is_initialized():
+        raise dist.DistBackendError("tandem: init_job: the default process group exists already")
+    _make_default(_native.create_job(timeout))
+
+
+def regroup(*, patience: timedelta = _DEFAULT_PATIENCE, min_size: int = 1) -> None:
+    """Replaces the default process group with one of its survivors, in their old order.
+
+    Every survivor calls it. It waits up to `patience` for a rank that is not known to be lost, and
+    fails if fewer than `min_size` go on. The old group and its subgroups are destroyed.
+    """
+    current = _job_backend("regroup")
+    # A peer that waits for this rank in a subgroup must get an error, so that it regroups too.
+    for group in dist.distributed_c10d._world.pg_map:
+        if group is not dist.group.WORLD:
+            group.abort()
+    _make_default(_native.regroup(current, patience, min_size))
+
+
+def grow(
+    *, max_size: int | None = None, patience: timedelta = _DEFAULT_PATIENCE, min_size: int = 1
+) -> bool:
+    """Admits waiting processes, up to `max_size` ranks in all. It is a collective.
+
+    If none is waiting, it costs one allreduce of a byte and returns False. Otherwise it replaces
+    the default process group as regroup() does, with the new ranks last, and returns True.
+    """
+    limit = _NO_MAX_SIZE if max_size is None else max_size
+    grown = _native.grow(_job_backend("grow"), patience, min_size, limit)
+    if grown is not None:
+        _make_default(grown)
+    return grown is not None
+
+
+def lost_ranks(error: BaseException) -> list[int]:
+    """Returns the ranks whose loss caused `error`, numbered as in the default group of that time.
+
+    A rank counts as lost if it died, timed out, or left the group, as by calling regroup(). For
+    any other error, such as a mismatch or this rank's own abort, the list is empty.
+    """
+    found = _LOST_RANKS.search(str(error))
+    return sorted(map(int, found[1].split(","))) if found else []
+
+
+def epoch() -> int:
+    """Returns the default group's number in the job: 0 at first, and higher after each change."""
+    return _native.epoch(_backend.cpu_backend(None))
+
+
+def initial_size() -> int:
+    """Returns the size of the job's first group."""
+    return _native.initial_size(_backend.cpu_backend(None))
+
+
+def parent_ranks() -> list[int]:
+    """Returns each rank's number in the previous default group, or -1 if it has just joined.
+
+    The list is empty in this process's first group.
+    """
+    return _native.parent_ranks(_backend.cpu_backend(None))
+
+
+def _job_backend(caller: str) -> "Backend":
+    """Returns the default group's backend, or raises an error if init_job did not start it."""
+    if dist.is_initialized() and dist.get_backend() == "tandem":
+        backend = _backend.cpu_backend(None)
+        if _native.is_from_job(backend):
+            return backend
+    raise dist.DistBackendError(
+        f"tandem: {caller} needs the default process group from tandem.torch.init_job(); "
+        "call that in place of init_process_group"
+    )
+
+
+def _make_default(backend: "Backend") -> None:
+    """Makes `backend` that of a new default process group. It sends no request to the store."""
+    global _hook_before, _hook_after
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    # Each init_process_group wraps the hook in one that prints the rank before every line. Remove
+    # the last wrapper, or a traceback would show every rank that this process has ever had.
+    if sys.excepthook is _hook_after:
+        sys.excepthook = _hook_before
+    _hook_before = sys.excepthook
+    store = _native.group_store(backend, os.environ["MASTER_ADDR"].strip().strip("[]"))
+    dist.init_process_group(
+        "tandem",
+        store=store,
+        rank=backend.rank(),
+        world_size=backend.size(),
+        timeout=store.timeout,
+        pg_options=_backend.Existing(backend),
+    )
+    _hook_after = sys.excepthook
