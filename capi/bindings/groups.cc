@@ -205,8 +205,9 @@ tandem_error* tandem_group_store(tandem_group* group, tandem_store** store) {
                     [&]() -> absl::StatusOr<std::shared_ptr<c10d::Store>> {
                       TANDEM_RETURN_IF_ERROR(CheckNotNull({{group, "group"}}));
                       const MutexLock lock(group->mutex);
-                      if (group->store == nullptr)
+                      if (group->store == nullptr) {
                         return FailedPrecondition("the group is closed");
+                      }
                       return group->store;
                     });
 }

@@ -49,8 +49,9 @@ int64_t CountInGroupStore(tandem_group* group) {
 // admit process 3.
 absl::StatusOr<Position> Heal(const Rank& rank, bool through_callbacks) {
   Owned<tandem_store> store;
-  if (through_callbacks)
+  if (through_callbacks) {
     store = ConnectThroughCallbacks(std::stoi(std::getenv("MASTER_PORT")));
+  }
   tandem_group_options options = {
       .struct_size = sizeof options, .timeout = 60'000, .store = store.get()};
   Owned<tandem_group> group;
