@@ -57,7 +57,6 @@ tandem_library(
         ":rendezvous",
         ":scheduler",
         "//c10d/job",
-        "//c10d/store",
         "@com_google_absl//absl/functional:function_ref",
         "@com_google_absl//absl/strings",
     ],
@@ -66,6 +65,7 @@ tandem_library(
     deps = [
         ":backend",
         "//allocator",
+        "//c10d/store",
         "//core",
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",

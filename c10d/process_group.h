@@ -22,6 +22,7 @@
 #include "tandem/c10d/collective.h"     // IWYU pragma: export
 #include "tandem/c10d/flight_record.h"  // IWYU pragma: export
 #include "tandem/c10d/peer_op.h"        // IWYU pragma: export
+#include "tandem/c10d/store/store.h"
 #include "tandem/core/future.h"
 #include "tandem/core/storage.h"
 #include "tandem/core/tensor.h"
@@ -121,6 +122,10 @@ struct GrowOptions {
   absl::Duration patience = absl::Seconds(30);
   int min_size = 1;
   std::function<void(ProcessGroup)> publish;
+
+  // Called on every rank once a process is known to wait, while the old group
+  // still works. It may issue collectives, as for saving a checkpoint.
+  std::function<absl::Status()> before_admitting;
 };
 
 // A set of processes, called ranks, that run collectives together and send
@@ -175,6 +180,11 @@ class ProcessGroup {
   // Returns the group's members, indexed by rank. The first call reads them
   // from the store, unless the backend has already done so.
   absl::StatusOr<absl::Span<const Member>> members() const;
+
+  // Returns a view of the store with keys that only this group's members see.
+  // They are deleted when Regroup or Grow replaces the group, and are otherwise
+  // the program's to delete.
+  absl::StatusOr<std::shared_ptr<Store>> store() const;
 
   // Returns how many threads this rank can keep busy without taking cores from
   // the other ranks on its host. The result is at least 1.
@@ -321,8 +331,10 @@ class ProcessGroup {
   // returns a new one: the members in their old order, and then those that
   // joined. A send or receive that is still pending is cancelled.
   //
-  // After an error the group has failed, and the survivors may call Regroup.
-  // They then get the same group as the ranks on which Grow has succeeded.
+  // After an error the group has failed. If that was in the allreduce or in
+  // `before_admitting`, call Regroup, which gives the same group as Grow does
+  // on other ranks. Later on Grow itself does without lost ranks, so its errors
+  // are those of Regroup, and as final.
   absl::StatusOr<std::optional<ProcessGroup>> Grow(
       const GrowOptions& options = {}) const;
 

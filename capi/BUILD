@@ -9,7 +9,6 @@ tandem_library(
         "bindings/boundary.cc",
         "bindings/callback_store.cc",
         "bindings/futures.cc",
-        "bindings/group_store.cc",
         "bindings/groups.cc",
         "bindings/memory.cc",
         "bindings/operations.cc",
@@ -27,7 +26,6 @@ tandem_library(
     private_hdrs = [
         "bindings/boundary.h",
         "bindings/callback_store.h",
-        "bindings/group_store.h",
     ],
     visibility = ["//:internal"],
     deps = [":header"],

@@ -53,7 +53,7 @@ class CheckpointFolder {
 
   // Works like Open, for a job that had the folder open in an earlier group. It
   // goes on without the lock if that is taken, since a rank 0 that was lost may
-  // only be stopped or cut off, and so still have it.
+  // only be stopped or cut off, and so still have it. Each Save tries again.
   static absl::StatusOr<CheckpointFolder> Reopen(
       const c10d::ProcessGroup& group, const std::string& path, int keep = 2);
 

@@ -79,7 +79,7 @@ struct TrainingLoop {
 // learning rate and the step from a live rank.
 //
 // With sharded state, a lost rank takes its shard with it, so the job goes back
-// to its last checkpoint. It admits processes only just after a checkpoint.
+// to its last checkpoint. It saves one whenever it admits a process.
 //
 // Thread-compatible. The callbacks run on the thread that calls Run.
 class ElasticTrainer {

@@ -77,6 +77,11 @@ absl::StatusOr<absl::Span<const Member>> ProcessGroup::members() const {
   return state_->rendezvous().members();
 }
 
+absl::StatusOr<std::shared_ptr<Store>> ProcessGroup::store() const {
+  TANDEM_RETURN_IF_ERROR(state_->CheckNotInherited());
+  return state_->rendezvous().ProgramStore();
+}
+
 int ProcessGroup::cores_per_rank() const {
   const auto all = members();
   return all.ok() ? std::max(static_cast<int>(CoreShare(*all, rank())), 1) : 1;

@@ -54,7 +54,8 @@ absl::Duration ArrivalTimeout(int size) {
 
 absl::Status AlreadyReplaced() {
   return FailedPrecondition(
-      "it was called on this group before, or the group has grown");
+      "it was called on this group before, or Grow has begun to replace the "
+      "group");
 }
 
 // Returns whether any rank of `group` has set `flag`, once all have called it.
@@ -130,6 +131,10 @@ absl::StatusOr<std::optional<ProcessGroup>> ProcessGroup::Grow(
   const absl::StatusOr<bool> grows = IsSetOnAnyRank(*this, *has_joiners);
   if (!grows.ok()) return fail(grows.status());
   if (!*grows) return std::nullopt;
+  if (options.before_admitting) {
+    const absl::Status status = CatchExceptions(options.before_admitting);
+    if (!status.ok()) return fail(status);
+  }
 
   // This group stays open meanwhile, so that it shows which members die.
   absl::StatusOr<ProcessGroup> group = state_->ReplaceGroup(
@@ -176,6 +181,7 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::ReplaceGroup(
         TANDEM_ASSIGN_OR_RETURN(Rendezvous::Options options,
                                 rendezvous_->ForSubgroup(ranks, ""));
         options.name = to.keys.GroupName(to.record.epoch);
+        options.member_key = rendezvous_->member_key();
         options.regroup_timeout = change.timeout;
         if (std::ranges::count(ranks, -1) > 0) {
           options.arrival_timeout = ArrivalTimeout(to.record.size());
@@ -193,6 +199,9 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::ReplaceGroup(
   if (!status.ok()) {
     return RanksAtFault(status).empty() ? rendezvous_->BlameStoreHost(status)
                                         : status;
+  }
+  if (self.group()->rank() == 0) {
+    rendezvous_->MarkLeftOut(self.group()->parent_ranks());
   }
   rendezvous_->MarkReplaced();
   return self.group();

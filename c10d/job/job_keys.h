@@ -47,7 +47,8 @@ struct JobKeys {
   std::string job_id;  // Rendezvous::id of the first group.
 };
 
-// Returns the ids in the list at `key`, and none if the key is missing.
+// Returns the ids in the list at `key`, and none if the key is missing. A
+// store that does not answer gives none too, since every caller asks again.
 absl::StatusOr<std::set<std::string>> ReadIds(Store& store,
                                               const std::string& key);
 

@@ -16,7 +16,7 @@ constexpr int kRecordVersion = 1;
 }  // namespace
 
 JobRecord JobRecord::First(int size) {
-  JobRecord record = {.initial_size = size};
+  JobRecord record = {.initial_size = size, .has_formed = true};
   for (int rank = 0; rank < size; ++rank) {
     record.members.push_back(std::to_string(rank));
   }
@@ -24,7 +24,7 @@ JobRecord JobRecord::First(int size) {
 }
 
 absl::StatusOr<JobRecord> JobRecord::Parse(const std::string& text) {
-  constexpr size_t kNumbers = 3;
+  constexpr size_t kNumbers = 4;
   const std::vector<std::string> words = absl::StrSplit(text, ' ');
   int version = 0;
   if (absl::SimpleAtoi(words[0], &version) && version > kRecordVersion) {
@@ -34,7 +34,8 @@ absl::StatusOr<JobRecord> JobRecord::Parse(const std::string& text) {
   JobRecord record;
   if (version != kRecordVersion || words.size() <= kNumbers ||
       !absl::SimpleAtoi(words[1], &record.epoch) ||
-      !absl::SimpleAtoi(words[2], &record.initial_size)) {
+      !absl::SimpleAtoi(words[2], &record.initial_size) ||
+      !absl::SimpleAtob(words[3], &record.has_formed)) {
     return DataLoss("the store holds a damaged record of the job");
   }
   record.members.assign(words.begin() + kNumbers, words.end());
@@ -42,8 +43,8 @@ absl::StatusOr<JobRecord> JobRecord::Parse(const std::string& text) {
 }
 
 std::string JobRecord::Serialize() const {
-  return absl::StrFormat("%d %d %d %s", kRecordVersion, epoch, initial_size,
-                         absl::StrJoin(members, " "));
+  return absl::StrFormat("%d %d %d %d %s", kRecordVersion, epoch, initial_size,
+                         has_formed, absl::StrJoin(members, " "));
 }
 
 std::optional<int> JobRecord::RankOf(std::string_view id) const {

@@ -15,7 +15,8 @@ namespace tandem::c10d {
 // which replaces the one before, and an epoch is a group's number in it.
 //
 // The store holds the latest record of each job, as the text "<version> <epoch>
-// <initial size>" followed by each member's id, all separated by spaces.
+// <initial size> <1 if formed, or 0>" followed by each member's id, all
+// separated by spaces.
 struct JobRecord {
   // Returns the record of a job's first group, which has `size` ranks.
   static JobRecord First(int size);
@@ -41,6 +42,9 @@ struct JobRecord {
   // The members' ids, by rank. A process keeps its id for life. It is its rank
   // in the first group, or a random text if it joined later.
   std::vector<std::string> members;
+
+  // Whether some member has seen the epoch's group form.
+  bool has_formed = false;
 };
 
 }  // namespace tandem::c10d

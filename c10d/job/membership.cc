@@ -36,6 +36,37 @@ std::vector<int> Stragglers(const absl::Status& error) {
              : std::vector<int>();
 }
 
+// Replaces the record `expected` with `desired`, unless another process has
+// replaced it first. Returns the record that stands.
+absl::StatusOr<JobRecord> SwapRecord(Store& store, const JobKeys& keys,
+                                     const JobRecord& expected,
+                                     const JobRecord& desired) {
+  const std::string expected_text = expected.Serialize();
+  TANDEM_ASSIGN_OR_RETURN(
+      const std::string text,
+      store.CompareSet(keys.Record(), expected_text, desired.Serialize()));
+  // CompareSet returns the expected value if the key is missing.
+  if (text == expected_text) return Unavailable("the store has lost the job");
+  return JobRecord::Parse(text);
+}
+
+// Returns `record` as it is once its group has formed.
+JobRecord AsFormed(JobRecord record) {
+  record.has_formed = true;
+  return record;
+}
+
+// Forms the group at `position`, and marks its record as formed.
+absl::Status FormAndMark(Participant& self, const JobPosition& position) {
+  TANDEM_RETURN_IF_ERROR(self.FormGroup(position));
+  TANDEM_ASSIGN_OR_RETURN(
+      const JobRecord latest,
+      SwapRecord(self.store(), position.keys, position.record,
+                 AsFormed(position.record)));
+  if (latest.epoch == position.record.epoch) return absl::OkStatus();
+  return Unavailable("the other ranks have given up on the new group");
+}
+
 // One member's way from the group that it has to the next one that forms. All
 // ranks here are numbered as in the group that it has.
 class EpochChanger {
@@ -46,7 +77,7 @@ class EpochChanger {
         from_(from),
         id_(from.record.members[from.rank]),
         change_(std::move(change)),
-        record_(from.record) {}
+        record_(AsFormed(from.record)) {}
 
   absl::Status Run() {
     if (record_.epoch == 0) {
@@ -58,14 +89,20 @@ class EpochChanger {
       const size_t candidates = Members().size();
       // Ranks that all reach the store may still be cut off from each other.
       // The last try therefore goes without those that are blamed for it.
+      const int64_t epoch = record_.epoch;
       TANDEM_ASSIGN_OR_RETURN(record_,
                               Vote(/*excludes_stragglers=*/with_no_loss ==
                                    kMaxFailuresWithNoLoss - 1));
+      if (record_.epoch == epoch) {
+        return Annotate(change_.cause,
+                        "the new group has formed, but not on this rank");
+      }
       const std::optional<int> rank = record_.RankOf(id_);
       if (!rank) return LeftOut();
       with_no_loss = Members().size() == candidates ? with_no_loss + 1 : 0;
 
-      const absl::Status formed = self_.FormGroup({from_.keys, record_, *rank});
+      const absl::Status formed =
+          FormAndMark(self_, {from_.keys, record_, *rank});
       if (*rank == 0) CleanUp(formed.ok());
       if (formed.ok()) return formed;
       change_.cause = InOwnNumbers(formed);
@@ -84,7 +121,7 @@ class EpochChanger {
     return ranks;
   }
 
-  // Lists this member as present, and blocks until the job has a later record
+  // Lists this member as present, and blocks until the job has another record
   // than `record_`. Returns that record, which might not include this member.
   absl::StatusOr<JobRecord> Vote(bool excludes_stragglers) {
     TANDEM_ASSIGN_OR_RETURN(const std::set<std::string> invited, Invite());
@@ -104,7 +141,7 @@ class EpochChanger {
       std::erase_if(candidates, [&](int rank) { return self_.HasLeft(rank); });
       const absl::Duration waited = self_.Now() - start;
       TANDEM_ASSIGN_OR_RETURN(JobRecord latest, ReadRecord());
-      if (latest.epoch != record_.epoch) return latest;
+      if (latest != record_) return latest;
       TANDEM_ASSIGN_OR_RETURN(
           const std::set<std::string> present,
           EnsureListed(store_, from_.keys.Present(record_.epoch + 1), id_));
@@ -141,7 +178,7 @@ class EpochChanger {
       }
       may_come |= joiner_is_absent && next.size() < change_.max_size &&
                   !stragglers_timed_out;
-      if (!may_come) return Propose(next);
+      if (!may_come) return SwapRecord(store_, from_.keys, record_, next);
     }
   }
 
@@ -164,18 +201,6 @@ class EpochChanger {
   absl::StatusOr<JobRecord> ReadRecord() {
     TANDEM_ASSIGN_OR_RETURN(const std::string text,
                             store_.Get(from_.keys.Record(), change_.timeout));
-    return JobRecord::Parse(text);
-  }
-
-  // Replaces `record_` with `next` in the store, unless another member has
-  // replaced it first. Returns the record that stands.
-  absl::StatusOr<JobRecord> Propose(const JobRecord& next) {
-    const std::string expected = record_.Serialize();
-    TANDEM_ASSIGN_OR_RETURN(
-        const std::string text,
-        store_.CompareSet(from_.keys.Record(), expected, next.Serialize()));
-    // CompareSet returns the expected value if the key is missing.
-    if (text == expected) return Unavailable("the store has lost the job");
     return JobRecord::Parse(text);
   }
 
@@ -232,7 +257,7 @@ struct Invitation {
   int64_t epoch = 0;
 };
 
-// Returns the invitation in the store, if there is one.
+// Returns the invitation in the store, if there is one and the store answers.
 absl::StatusOr<std::optional<Invitation>> ReadInvitation(Store& store,
                                                          const JobKeys& keys) {
   const auto text = store.Get(keys.Invitation(), absl::ZeroDuration());
@@ -306,7 +331,7 @@ absl::Status JoinJob(Participant& self, const std::string& name,
           "must be running, and call Grow",
           name, absl::FormatDuration(timeout));
     }
-    formed = self.FormGroup(*position);
+    formed = FormAndMark(self, *position);
     if (formed.ok()) return formed;
   }
   return Annotate(formed,

@@ -12,6 +12,9 @@
 //      proposal stands, and a member that is not in it is left out for good.
 //   3. The processes in the new record form a group. If that fails, the members
 //      among them go on to epoch n + 2, and the joiners ask again.
+//   4. Each process on which it succeeds marks the record as formed, before it
+//      closes its old group. One on which it alone has failed finds that mark
+//      and gives up, where it would take the others for dead and go on alone.
 //
 // At most one group of a job can work, however slow any process is. Each epoch
 // has one record, and so one group. Epoch n + 1 begins only after a member of
@@ -71,13 +74,14 @@ struct EpochChange {
   int max_size = 0;
 };
 
-// Takes a member from the epoch of `from` to a later one. It returns once
-// FormGroup has succeeded, or with Aborted if the job went on without it.
+// Takes a member from the epoch of `from` to a later one. It succeeds if the
+// group of the last FormGroup is the job's, and fails with Aborted if the job
+// went on without it.
 absl::Status ChangeEpoch(Participant& self, const JobPosition& from,
                          const EpochChange& change);
 
 // Asks any job called `name` to admit this process, whose unique id is `id`. It
-// returns once FormGroup has succeeded, or with DeadlineExceeded if no job has
+// succeeds as ChangeEpoch does, and fails with DeadlineExceeded if no job has
 // admitted the process within `timeout`.
 absl::Status JoinJob(Participant& self, const std::string& name,
                      const std::string& id, absl::Duration timeout);

@@ -30,6 +30,12 @@ inline constexpr char kReplacesVariable[] = "TANDEM_REPLACES_RANKS";
 // then fails to form. The launcher thus knows which processes are members.
 inline constexpr char kMemberKeyVariable[] = "TANDEM_MEMBER_KEY";
 
+// The values of that key. Rank 0 of a group that has formed without the process
+// changes the first to the second, so that the launcher can end a rank that
+// hangs.
+inline constexpr char kMemberIsIn[] = "1";
+inline constexpr char kMemberIsOut[] = "out";
+
 // A process's rank, and the number of ranks in its group.
 struct Placement {
   int rank;

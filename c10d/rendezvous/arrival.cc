@@ -310,7 +310,8 @@ absl::Status Rendezvous::TellClonesApart(
 
 absl::Status Rendezvous::EnterAttempt(int announced_size,
                                       const std::string& endpoint) {
-  const std::string claim = Claim{claim_id_, endpoint, self_}.Serialize();
+  const std::string claim =
+      Claim{claim_id_, endpoint, self_, member_key_}.Serialize();
   TANDEM_ASSIGN_OR_RETURN(const std::string first_claim,
                           attempt_->ClaimRank(claim));
   conflict_ = Annotate(shortage_, self_.Describe());

@@ -23,6 +23,7 @@
 //                 encoded Status.
 //   <id>/left     How many ranks have left that attempt.
 //   <id>/backend  The prefix of the backend's own keys.
+//   <id>/program  The prefix of the program's own keys.
 //   <id>/failure  The prefix of the keys that failure_vote.cc lists.
 //   <id>/host/<boot id>/<network namespace>
 //                 "<rank> " for each rank that has those ids and is not on the
@@ -114,13 +115,15 @@ absl::StatusOr<absl::Span<const Member>> Rendezvous::members() {
   TANDEM_ASSIGN_OR_RETURN(const std::vector<std::string> claims,
                           attempt_->ReadValues(0));
   std::vector<Member> members;
-  for (const std::string& claim : claims) {
-    std::optional<Member> member = Claim::Parse(claim).member;
-    if (!member) {
+  member_keys_.clear();
+  for (const std::string& text : claims) {
+    Claim claim = Claim::Parse(text);
+    if (!claim.member) {
       return DataLoss("the store holds a damaged record of rank %d",
                       members.size());
     }
-    members.push_back(*std::move(member));
+    members.push_back(*std::move(claim.member));
+    member_keys_.push_back(std::move(claim.member_key));
   }
   return members_ = std::move(members);
 }
@@ -177,6 +180,27 @@ absl::StatusOr<std::shared_ptr<Store>> Rendezvous::whole_store() {
   return store_;
 }
 
+void Rendezvous::MarkLeftOut(absl::Span<const int> survivors) {
+  const MutexLock lock(mutex_);
+  if (!attempt_) return;
+  std::vector<std::string> keys = member_keys_;
+  for (const int rank : survivors) {
+    if (rank >= 0) keys[rank].clear();
+  }
+  for (const std::string& key : keys) {
+    // The launcher has deleted the key of a process that has ended.
+    if (!key.empty())
+      store_->CompareSet(key, kMemberIsIn, kMemberIsOut).IgnoreError();
+  }
+}
+
+absl::StatusOr<std::shared_ptr<Store>> Rendezvous::ProgramStore() {
+  const MutexLock lock(mutex_);
+  if (!attempt_) return FailedPrecondition("the group is closed");
+  return std::make_shared<BackendStore>(attempt_->Key("program"), store_,
+                                        std::max(store_->timeout(), timeout_));
+}
+
 void Rendezvous::MarkReplaced() {
   const MutexLock lock(leave_mutex_);
   is_replaced_ = true;
@@ -197,7 +221,8 @@ absl::Status Rendezvous::PassFinalBarrier() {
   const MutexLock lock(leave_mutex_);
   if (!attempt_) return ClosedDuringCreation();
   if (!member_key_.empty()) {
-    TANDEM_RETURN_IF_ERROR(store_->Set(member_key_, "1"));
+    TANDEM_RETURN_IF_ERROR(
+        store_->CompareSet(member_key_, "", kMemberIsIn).status());
   }
   TANDEM_RETURN_IF_ERROR(PassBarrier(std::nullopt));
   complete_ = true;

@@ -113,6 +113,8 @@ class Rendezvous final : public BackendContext {
   // Returns Options::name.
   const std::string& name() const { return name_; }
 
+  const std::string& member_key() const { return member_key_; }
+
   const Member& self() const { return self_; }
 
   // Returns the members if members() has already read them, and otherwise an
@@ -128,6 +130,13 @@ class Rendezvous final : public BackendContext {
 
   // Returns the store with no prefix, or an error once this rank has left.
   absl::StatusOr<std::shared_ptr<Store>> whole_store();
+
+  // Implements ProcessGroup::store.
+  absl::StatusOr<std::shared_ptr<Store>> ProgramStore();
+
+  // Tells the launchers that the job has gone on without the ranks that are not
+  // in `survivors`: see kMemberIsOut. members() must have succeeded.
+  void MarkLeftOut(absl::Span<const int> survivors);
 
   // Records that a later group of the job has formed with this process. That
   // group deletes this one's keys and keeps a hosted store running, so Leave
@@ -316,7 +325,8 @@ class Rendezvous final : public BackendContext {
   // joins the attempt, in order to tell the other ranks.
   absl::Status shortage_;
   int barriers_passed_ = 0;  // Also the number of the next barrier.
-  std::vector<Member> members_ ABSL_GUARDED_BY(mutex_);  // Set once.
+  std::vector<Member> members_ ABSL_GUARDED_BY(mutex_);           // Set once.
+  std::vector<std::string> member_keys_ ABSL_GUARDED_BY(mutex_);  // With those.
 };
 
 }  // namespace tandem::c10d

@@ -21,7 +21,6 @@
 #include "tandem/core/future.h"
 #include "tandem/core/status.h"
 #include "tandem/core/storage.h"
-#include "tandem/core/threading/mutex.h"
 #include "tandem/tandem.h"
 
 // NOLINTBEGIN(readability-identifier-naming): tandem.h fixes these names.
@@ -56,10 +55,6 @@ struct tandem_future {
 };
 struct tandem_group {
   tandem::c10d::ProcessGroup group;
-  // What tandem_group_store returns. Null once the group is closed, so that a
-  // closed group keeps no connection.
-  std::shared_ptr<tandem::c10d::Store> store ABSL_GUARDED_BY(mutex);
-  tandem::Mutex mutex;
   std::string backend_name{group.backend_name()};
 };
 // NOLINTEND(readability-identifier-naming)

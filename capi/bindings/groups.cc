@@ -8,7 +8,6 @@
 
 #include "tandem/c10d/c10d.h"
 #include "tandem/capi/bindings/boundary.h"
-#include "tandem/capi/bindings/group_store.h"
 #include "tandem/capi/gpu/gpu.h"
 
 namespace tandem::capi {
@@ -42,8 +41,7 @@ absl::StatusOr<c10d::BackendFactory> ChooseBackend(
 absl::StatusOr<c10d::InitOptions> ToInitOptions(
     const tandem_group_options& given) {
   c10d::InitOptions options;
-  TANDEM_ASSIGN_OR_RETURN(c10d::BackendFactory backend, ChooseBackend(given));
-  options.backend = RecordingGroupStore(std::move(backend));
+  TANDEM_ASSIGN_OR_RETURN(options.backend, ChooseBackend(given));
   if (given.timeout != 0) options.timeout = ToDuration(given.timeout);
   // A rank with no size is passed on too, to be refused.
   if (given.size != 0 || given.rank != 0) options.rank = given.rank;
@@ -72,13 +70,9 @@ tandem_error* MakeGroup(tandem_group** result, const char* name, F make) {
   return Guard([&]() -> absl::Status {
     if (result == nullptr) return NullArgument(name);
     *result = nullptr;
-    MaybeGroup group = CatchExceptions(make);
-    std::shared_ptr<c10d::Store> store = TakeGroupStore();
-    if (group.ok() && group->has_value()) {
-      *result = new tandem_group{**std::move(group), std::move(store)};
-      return absl::OkStatus();
-    }
-    return group.status();
+    TANDEM_ASSIGN_OR_RETURN(std::optional<ProcessGroup> group, make());
+    if (group) *result = new tandem_group{*std::move(group)};
+    return absl::OkStatus();
   });
 }
 
@@ -204,11 +198,7 @@ tandem_error* tandem_group_store(tandem_group* group, tandem_store** store) {
   return MakeHandle(store,
                     [&]() -> absl::StatusOr<std::shared_ptr<c10d::Store>> {
                       TANDEM_RETURN_IF_ERROR(CheckNotNull({{group, "group"}}));
-                      const MutexLock lock(group->mutex);
-                      if (group->store == nullptr) {
-                        return FailedPrecondition("the group is closed");
-                      }
-                      return group->store;
+                      return group->group.store();
                     });
 }
 
@@ -232,10 +222,6 @@ tandem_error* tandem_group_close(tandem_group* group,
                                  tandem_milliseconds grace_period) {
   return Guard([&]() -> absl::Status {
     TANDEM_RETURN_IF_ERROR(CheckNotNull({{group, "group"}}));
-    {
-      const MutexLock lock(group->mutex);
-      group->store.reset();
-    }
     return group->group.CloseOrAbort(ToDuration(grace_period));
   });
 }

@@ -246,27 +246,34 @@ TEST(ElasticTrainerTest, AShardedJobGoesBackToItsCheckpoint) {
   EXPECT_THAT(ranks.outcome(2), IsOkAndHolds("l3 g2 c3 a3 "));
   std::filesystem::remove_all(folder);
 
-  EXPECT_THAT(Ranks(2, LoseAShard, "").outcome(1),
-              FailsWith(StatusCode::kUnavailable, "rank 0 .* died"));
+  EXPECT_THAT(
+      Ranks(2, LoseAShard, "").outcome(1),
+      FailsWith(StatusCode::kUnavailable, "no checkpoints .* rank 0 .* died"));
 }
 
-// Lets in a process that would make another number of steps.
-absl::StatusOr<std::string> AdmitAMisfit(const Rank& rank) {
-  TrainingRank job = {rank, 1, /*steps=*/4 + rank.index()};
-  job.before_computing = [&](ElasticTrainer& trainer) {
-    rank.Open("join");
-    return trainer.AwaitRanks(trainer.group().epoch() == 0 ? 2 : 1, kPatience)
-        .status();
-  };
-  return job.Run();
+// Has rank 0 wait for a second rank before its first step, and lets in
+// processes 1 to 3 one after another. Only the last would make as many steps as
+// rank 0.
+absl::StatusOr<std::string> AdmitMisfits(const Rank& rank) {
+  const bool is_misfit = rank.index() == 1 || rank.index() == 2;
+  TrainingRank job = {rank, 1, /*steps=*/is_misfit ? 5 : 1};
+  job.options.max_failures_in_a_row = 1;
+  job.AwaitRanksAt(0, 2);
+  if (rank.index() > 1) {
+    TANDEM_RETURN_IF_ERROR(rank.Await(std::to_string(rank.index() - 1)));
+  }
+  absl::StatusOr<std::string> log = job.Run();
+  rank.Open(std::to_string(rank.index()));
+  return log;
 }
 
-TEST(ElasticTrainerTest, AJoinerThatDiffersFailsAlone) {
-  EXPECT_THAT(RunRanks(2, AdmitAMisfit),
-              ::testing::ElementsAre(
-                  IsOkAndHolds("g1 g1 c0 a0 c1 a1 c2 a2 c3 a3 "),
-                  FailsWith(StatusCode::kFailedPrecondition,
-                            "it has 5 steps, where rank 0 has 4 steps")));
+TEST(ElasticTrainerTest, JoinersThatDifferFailAloneHoweverManyCome) {
+  const auto differs = FailsWith(StatusCode::kFailedPrecondition,
+                                 "it has 5 steps, where rank 0 has 1 steps");
+  EXPECT_THAT(
+      RunRanks(4, AdmitMisfits),
+      ::testing::ElementsAre(IsOkAndHolds("g1 g1 g1 g2 c0 a0 "), differs,
+                             differs, IsOkAndHolds("g2 c0 a0 ")));
 }
 
 // Fails every step with an error that looks like the loss of a rank.
@@ -281,8 +288,9 @@ absl::StatusOr<std::string> FailEveryStep(const Rank& rank) {
 }
 
 TEST(ElasticTrainerTest, GivesUpWhenRecoveringDoesNotHelp) {
-  EXPECT_THAT(RunRanks(1, FailEveryStep),
-              Each(FailsWith(StatusCode::kUnavailable, "failure in epoch 2")));
+  EXPECT_THAT(
+      RunRanks(1, FailEveryStep),
+      Each(FailsWith(StatusCode::kUnavailable, "after 3 failures .* epoch 2")));
 }
 
 }  // namespace

@@ -3,6 +3,8 @@
 
 #include <unistd.h>
 
+#include <cstdlib>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -251,14 +253,81 @@ TEST(GrowTest, ARankThatReachesOnlyTheStoreIsLeftOutInTheEnd) {
                           FailsWith(StatusCode::kAborted, "left out")));
 }
 
+// A store on which reading the verdict of a later epoch's last barrier fails.
+class LosesAVerdict final : public c10d::PrefixStore {
+ public:
+  LosesAVerdict(std::shared_ptr<c10d::Store> base, bool loses)
+      : PrefixStore("job", std::move(base)), loses_(loses) {}
+
+  absl::StatusOr<std::string> Get(std::string_view key,
+                                  absl::Duration timeout) override {
+    absl::StatusOr<std::string> value = PrefixStore::Get(key, timeout);
+    if (!value.ok() || !has_published || !key.ends_with("/verdict") ||
+        !std::exchange(loses_, false)) {
+      return value;
+    }
+    // Fail only once the others have closed their old group.
+    TANDEM_RETURN_IF_ERROR(Wait({"closed 0", "closed 1"}, kPatience));
+    return Unavailable("the reply was lost");
+  }
+
+  bool has_published = false;
+
+ private:
+  bool loses_;
+};
+
+absl::StatusOr<std::vector<int>> RegroupWhileOneMissesTheVerdict(
+    const Rank& rank) {
+  const auto store =
+      std::make_shared<LosesAVerdict>(rank.store(), rank.index() == 2);
+  TANDEM_ASSIGN_OR_RETURN(ProcessGroup group, rank.Join({.store = store}));
+  TANDEM_RETURN_IF_ERROR(store->Barrier("joined", 3, kPatience));
+  TANDEM_ASSIGN_OR_RETURN(group, group.Regroup({.publish =
+                                                    [&](const ProcessGroup&) {
+                                                      store->has_published =
+                                                          true;
+                                                    }}));
+  TANDEM_RETURN_IF_ERROR(
+      store->Set("closed " + std::to_string(rank.index()), ""));
+  if (!group.Barrier().Wait().ok()) {
+    TANDEM_ASSIGN_OR_RETURN(group, group.Regroup());
+  }
+  return IndicesIn(group, rank);
+}
+
+TEST(GrowTest, ARankOnWhichAloneAGroupFailsDoesNotEvictTheOthers) {
+  EXPECT_THAT(
+      RunRanks(3, RegroupWhileOneMissesTheVerdict),
+      ElementsAre(IsOkAndHolds(ElementsAre(0, 1)),
+                  IsOkAndHolds(ElementsAre(0, 1)),
+                  FailsWith(StatusCode::kUnavailable, "but not on this rank")));
+}
+
+// Has rank 0 regroup without rank 1, which hangs. Returns their member keys.
+absl::StatusOr<std::vector<std::string>> LeaveOutOneThatHangs(
+    const Rank& rank) {
+  setenv("TANDEM_MEMBER_KEY", rank.index() == 0 ? "key 0" : "key@1", 1);
+  TANDEM_ASSIGN_OR_RETURN(const ProcessGroup group, rank.Join());
+  if (rank.index() == 1) return rank.Await("never");
+  TANDEM_RETURN_IF_ERROR(
+      group.Regroup({.patience = absl::Seconds(1)}).status());
+  return rank.store()->MultiGet({"key 0", "key@1"}, kPatience);
+}
+
+TEST(GrowTest, TellsTheLauncherWhichProcessesAreOut) {
+  EXPECT_THAT(Ranks(2, LeaveOutOneThatHangs).outcome(0),
+              IsOkAndHolds(ElementsAre("1", "out")));
+}
+
 TEST(JobRecordTest, ReadsVersionOneAndRefusesWhatItCannot) {
-  const std::string sample = "1 7 3 0 2 5f1c0e9a.0";
-  const c10d::JobRecord record = {7, 3, {"0", "2", "5f1c0e9a.0"}};
+  const std::string sample = "1 7 3 1 0 2 5f1c0e9a.0";
+  const c10d::JobRecord record = {7, 3, {"0", "2", "5f1c0e9a.0"}, true};
   EXPECT_THAT(c10d::JobRecord::Parse(sample), IsOkAndHolds(record));
   EXPECT_EQ(record.Serialize(), sample);
   EXPECT_THAT(c10d::JobRecord::Parse("2 7 3 0"),
               FailsWith(StatusCode::kFailedPrecondition, "newer Tandem"));
-  for (const char* damaged : {"", "1 7 3", "1 x 3 0"}) {
+  for (const char* damaged : {"", "1 7 3 1", "1 x 3 1 0"}) {
     EXPECT_THAT(c10d::JobRecord::Parse(damaged),
                 FailsWith(StatusCode::kDataLoss, "damaged"));
   }

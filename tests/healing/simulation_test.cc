@@ -12,7 +12,7 @@ TEST(JobSimulationTest, NoJobSplitsHangsOrLeavesKeys) {
     EXPECT_EQ(simulate::RunJob(seed, totals), "") << "seed " << seed;
   }
   EXPECT_GT(totals.joins, 200);
-  EXPECT_LT(totals.lost, 25);
+  EXPECT_LT(totals.lost, 50);
 }
 
 }  // namespace

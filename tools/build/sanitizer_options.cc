@@ -11,17 +11,14 @@ extern "C" const char* __tsan_default_suppressions() {
 }
 
 extern "C" const char* __tsan_default_options() {
-  return "halt_on_error=1:atexit_sleep_ms=0:allocator_may_return_null=1:"
-         "allow_addr2line=1";
+  return "halt_on_error=1:atexit_sleep_ms=0:allocator_may_return_null=1";
 }
 
 // LeakSanitizer can crash on its own record of the thread-local blocks of a
 // library that was loaded at run time, such as UCX. It finds those blocks
-// without it. With allow_addr2line, reports name functions even where LLVM's
-// own symbolizer is not installed.
+// without it.
 extern "C" const char* __asan_default_options() {
-  return "allocator_may_return_null=1:intercept_tls_get_addr=0:"
-         "allow_addr2line=1";
+  return "allocator_may_return_null=1:intercept_tls_get_addr=0";
 }
 
 extern "C" const char* __ubsan_default_options() {

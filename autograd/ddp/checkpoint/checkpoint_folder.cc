@@ -214,6 +214,7 @@ class CheckpointFolder::State {
   // Makes `scratch` the latest checkpoint, and gives those that are no longer
   // kept scratch names.
   absl::Status Commit(const fs::path& scratch) const {
+    flock(lock_.get(), LOCK_EX | LOCK_NB);  // Reopen may not have got it.
     TANDEM_RETURN_IF_ERROR(CheckRankFiles(scratch));
     TANDEM_ASSIGN_OR_RETURN(std::vector<int64_t> numbers, Checkpoints());
     numbers.push_back(numbers.empty() ? 1 : numbers.back() + 1);

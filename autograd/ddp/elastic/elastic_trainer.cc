@@ -93,12 +93,6 @@ class ElasticTrainer::Impl {
  private:
   bool is_sharded() const { return options_.data_parallel.shard; }
 
-  // Returns whether the job can do without a rank's share of the state.
-  bool can_recover() const {
-    return options_.max_failures_in_a_row > 0 &&
-           (!is_sharded() || !options_.checkpoint_folder.empty());
-  }
-
   absl::Status CheckArguments() const {
     TANDEM_RETURN_IF_ERROR(
         DataParallelOptimizer::CheckUnused(local_optimizer_.get()));
@@ -118,10 +112,8 @@ class ElasticTrainer::Impl {
     while (true) {
       absl::Status status = StartOnGroup(failure);
       if (status.ok()) status = TrainToTheEnd();
-      if (!IsLossOfARank(status, group_.rank()) || !can_recover() ||
-          ++failures_in_a_row_ > options_.max_failures_in_a_row) {
-        return status;
-      }
+      TANDEM_RETURN_IF_ERROR(CheckRecoverable(status));
+      if (status.ok()) return status;
       failure = std::move(status);
       absl::StatusOr<c10d::ProcessGroup> survivors = group_.Regroup(
           {.patience = options_.patience, .min_size = options_.min_size});
@@ -132,17 +124,43 @@ class ElasticTrainer::Impl {
     }
   }
 
+  // Returns `status`, unless it is a failure from which the job can recover.
+  absl::Status CheckRecoverable(const absl::Status& status) {
+    if (!IsLossOfARank(status, group_.rank()) ||
+        options_.max_failures_in_a_row <= 0) {
+      return status;
+    }
+    if (is_sharded() && options_.checkpoint_folder.empty()) {
+      return Annotate(status, "a sharded job with no checkpoints cannot heal");
+    }
+    // Processes that join and then fail must not wear the members out.
+    const absl::Span<const int> parent_ranks = group_.parent_ranks();
+    const auto has_just_joined = [&](int rank) {
+      return rank < std::ssize(parent_ranks) && parent_ranks[rank] < 0;
+    };
+    if (std::ranges::all_of(c10d::RanksAtFault(status), has_just_joined) ||
+        ++failures_in_a_row_ <= options_.max_failures_in_a_row) {
+      return absl::OkStatus();
+    }
+    return Annotate(
+        status,
+        absl::StrFormat("gave up after %d failures with no step between",
+                        failures_in_a_row_));
+  }
+
   // Every rank of a new group enters this loop at its top, and so all issue the
   // same collectives whichever way they came.
   absl::Status TrainToTheEnd() {
     while (true) {
-      if (IsCheckpointDue()) {
-        TANDEM_RETURN_IF_ERROR(Save());
-        if (is_sharded()) TANDEM_RETURN_IF_ERROR(Admit().status());
-      }
+      if (IsCheckpointDue()) TANDEM_RETURN_IF_ERROR(Save());
       if (step_ >= loop_->steps) break;
       TANDEM_RETURN_IF_ERROR(loop_->compute_gradients());
-      TANDEM_RETURN_IF_ERROR(is_sharded() ? ApplyStep() : CommitStep());
+      if (is_sharded()) {
+        TANDEM_RETURN_IF_ERROR(ApplyStep());
+        TANDEM_RETURN_IF_ERROR(Admit().status());
+      } else {
+        TANDEM_RETURN_IF_ERROR(CommitStep());
+      }
     }
     if (loop_->finish) TANDEM_RETURN_IF_ERROR(loop_->finish());
     // No rank may leave before all have applied the last step.
@@ -177,22 +195,25 @@ class ElasticTrainer::Impl {
   }
 
   // Admits the waiting processes and gives them the state, and returns whether
-  // the group has changed. Sharded state reaches them only through a
-  // checkpoint, so that is saved first.
+  // the group has changed.
   absl::StatusOr<bool> Admit() {
-    if (is_sharded() && !checkpoints_) return false;
-    if (is_sharded()) TANDEM_RETURN_IF_ERROR(Save());
     TANDEM_ASSIGN_OR_RETURN(const bool has_grown, Grow());
     if (has_grown) TANDEM_RETURN_IF_ERROR(StartOnGroup(absl::OkStatus()));
     return has_grown;
   }
 
-  // Calls Grow on `group_`, and returns whether that has replaced it.
+  // Calls Grow on `group_`, and returns whether that has replaced it. Sharded
+  // state reaches a new group only through a checkpoint.
   absl::StatusOr<bool> Grow() {
+    if (is_sharded() && !checkpoints_) return false;
+    const auto save = [this] {
+      return is_sharded() ? Save() : absl::OkStatus();
+    };
     TANDEM_ASSIGN_OR_RETURN(std::optional<c10d::ProcessGroup> grown,
                             group_.Grow({.max_size = options_.max_size,
                                          .patience = options_.patience,
-                                         .min_size = options_.min_size}));
+                                         .min_size = options_.min_size,
+                                         .before_admitting = save}));
     if (grown) group_ = *std::move(grown);
     return grown.has_value();
   }
@@ -336,8 +357,8 @@ class ElasticTrainer::Impl {
 
   // Before the first step only a sharded job needs a checkpoint, to go back to.
   bool IsCheckpointDue() const {
-    if (!checkpoints_ || saved_step_ == step_) return false;
-    if (step_ == 0) return is_sharded() && can_recover();
+    if (!checkpoints_) return false;
+    if (step_ == 0) return is_sharded() && options_.max_failures_in_a_row > 0;
     return step_ % options_.checkpoint_every == 0 || step_ == loop_->steps;
   }
 

@@ -17,6 +17,7 @@ constexpr absl::Duration kHangTime = absl::Minutes(5);
 
 enum class Fault {
   kKill,
+  kKillAndMissVerdict,  // Another process misses that of the next group.
   kStop,
   kStoreRestart,
   kCutFromStore,
@@ -54,7 +55,8 @@ class SimulatedJob {
       ProcessState& state = world_.processes.emplace_back();
       SimulatedProcess process(world_, state);
       const absl::Status error = RunRank(process, rank);
-      if (process.Exit() && state.is_member && are_faults_brief_) {
+      if (process.Exit() && state.is_member && !state.has_missed_verdict &&
+          are_faults_brief_) {
         world_.Violate("a healthy member was lost: " + error.ToString());
       }
       if (!world_.is_over) StartProcess(std::nullopt);
@@ -73,6 +75,7 @@ class SimulatedJob {
                   2 * kJobTimeout));
       ++totals_.joins;
     }
+    process.AdoptGroup();
     while (true) {
       process.Sleep(absl::Milliseconds(5) +
                     world_.TimeBelow(absl::Milliseconds(50)));
@@ -83,6 +86,7 @@ class SimulatedJob {
                                          {.cause = grows.status(),
                                           .timeout = kJobTimeout,
                                           .max_size = grows.ok() ? size_ : 0}));
+      process.AdoptGroup();
     }
   }
 
@@ -117,9 +121,12 @@ class SimulatedJob {
     faults_end_at_ = std::max(faults_end_at_, until);
     const auto fault = static_cast<Fault>(world_.Below(static_cast<size_t>(
         are_faults_brief_ ? Fault::kHostVanishes : Fault::kCount)));
-    if (fault == Fault::kKill || fault == Fault::kHostVanishes) {
+    if (fault <= Fault::kKillAndMissVerdict || fault == Fault::kHostVanishes) {
       victim.has_ended = true;
-      victim.end_shows_at = fault == Fault::kKill ? now() : until;
+      victim.end_shows_at = fault == Fault::kHostVanishes ? until : now();
+    }
+    if (fault == Fault::kKillAndMissVerdict) {
+      living[world_.Below(living.size())]->will_miss_verdict = true;
     }
     if (fault == Fault::kStop) victim.stopped_until = until;
     if (fault == Fault::kStoreRestart) world_.store_down_until = until;

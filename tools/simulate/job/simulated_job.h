@@ -26,8 +26,9 @@ struct JobTotals {
 //
 // The job has 2 to 6 ranks, and a launcher that replaces any process that ends.
 // Up to five faults hit it, often within milliseconds of each other: a kill, a
-// host that vanishes, a stop, a restart of the store, or a link that is cut to
-// the store, the peers or both. These must hold:
+// host that vanishes, a stop, a lost verdict on a new group, a restart of the
+// store, or a link that is cut to the store, the peers or both. These must
+// hold:
 //
 //   - No epoch has two groups, and no group works after a later one has.
 //   - The job gets back to full size, unless it has no member left.

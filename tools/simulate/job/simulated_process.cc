@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "tandem/c10d/fault.h"
 #include "tandem/c10d/store/prefix_store.h"
@@ -180,14 +181,22 @@ absl::Status SimulatedProcess::FormGroup(const c10d::JobPosition& position) {
   absl::Status status = store_->Set(
       "tandem/" + position.keys.GroupName(record.epoch) + "/verdict", "");
   if (!group.has_formed) status.Update(group.failure);
+  if (std::exchange(state_.will_miss_verdict, false)) {
+    state_.has_missed_verdict = true;
+    status.Update(Unavailable("the reply was lost"));
+  }
   if (!status.ok()) {
     if (is_running()) group.closed.insert(position.rank);
     return status;
   }
-  if (position_) this->group().closed.insert(position_->rank);
-  position_ = position;
-  state_.is_member = true;
+  formed_ = position;
   return absl::OkStatus();
+}
+
+void SimulatedProcess::AdoptGroup() {
+  if (position_) group().closed.insert(position_->rank);
+  position_ = formed_;
+  state_.is_member = true;
 }
 
 absl::StatusOr<bool> SimulatedProcess::AskForJoiners(int max_size) {

@@ -27,6 +27,9 @@ class SimulatedProcess final : public c10d::Participant {
   bool HasLeft(int rank) override;
   absl::Status FormGroup(const c10d::JobPosition& position) override;
 
+  // Closes the current group, if any, for that of the last FormGroup.
+  void AdoptGroup();
+
   // Runs the collective of ProcessGroup::Grow, and returns whether rank 0 saw a
   // joiner while the group had fewer than `max_size` ranks.
   absl::StatusOr<bool> AskForJoiners(int max_size);
@@ -58,6 +61,7 @@ class SimulatedProcess final : public c10d::Participant {
   ProcessState& state_;
   const std::unique_ptr<c10d::Store> store_;
   std::optional<c10d::JobPosition> position_;
+  std::optional<c10d::JobPosition> formed_;  // By the last FormGroup.
 };
 
 }  // namespace tandem::simulate

@@ -30,6 +30,9 @@ struct ProcessState {
   absl::Duration stopped_until;
   absl::Duration cut_from_store_until;
   absl::Duration cut_from_peers_until;
+  // Whether its next group will fail on it alone, and whether one has.
+  bool will_miss_verdict = false;
+  bool has_missed_verdict = false;
   bool is_member = false;  // Whether it has been in a group.
 };
 
