@@ -102,7 +102,7 @@ void Coordinator::Run() {
     const MutexLock lock(mutex_);
     store_ = *store;
   }
-  absl::StatusOr<JobRecord> record = Meet(**store, deadline);
+  absl::StatusOr<LaunchRecord> record = Meet(**store, deadline);
   if (!record.ok()) {
     return Publish({.meeting = Annotate(record.status(),
                                         "cannot join a job at " +
@@ -153,14 +153,16 @@ absl::StatusOr<std::shared_ptr<TcpStore>> Coordinator::Connect(
   }
 }
 
-absl::StatusOr<JobRecord> Coordinator::Meet(Store& store, Deadline deadline) {
+absl::StatusOr<LaunchRecord> Coordinator::Meet(Store& store,
+                                               Deadline deadline) {
   Meeting meeting(options_.self, options_.node_count, options_.may_join_late,
                   heartbeats_);
   // Poll often, so that the job starts promptly, but less so in a large job.
   const absl::Duration interval = std::min(
       heartbeats_.interval(), absl::Milliseconds(50 + options_.node_count));
   while (!closing_) {
-    const absl::StatusOr<std::optional<JobRecord>> record = meeting.Poll(store);
+    const absl::StatusOr<std::optional<LaunchRecord>> record =
+        meeting.Poll(store);
     if (record.ok() && *record) return **record;
     if (!record.ok() && !absl::IsUnavailable(record.status()) &&
         !absl::IsDeadlineExceeded(record.status())) {
@@ -205,7 +207,7 @@ absl::Status Coordinator::Sync(Store& store) {
 absl::Status Coordinator::SyncRecord(Store& store, const NodeReport& report) {
   const std::string& id = options_.self.id;
   while (true) {
-    TANDEM_ASSIGN_OR_RETURN(const std::optional<JobRecord> current,
+    TANDEM_ASSIGN_OR_RETURN(const std::optional<LaunchRecord> current,
                             ReadRecord(store));
     if (current && current->generation != record_.generation) {
       // The store has gone on to another job, so the rest of this one is over.
@@ -216,7 +218,7 @@ absl::Status Coordinator::SyncRecord(Store& store, const NodeReport& report) {
       return absl::OkStatus();
     }
     // A store that has restarted may have lost the record, or its last changes.
-    JobRecord desired = current && current->started ? *current : record_;
+    LaunchRecord desired = current && current->started ? *current : record_;
     if (desired.Find(id) == nullptr) desired.nodes.push_back(*record_.Find(id));
     TANDEM_RETURN_IF_ERROR(heartbeats_.Send(store, desired));
     TANDEM_RETURN_IF_ERROR(heartbeats_.Observe(store, desired));

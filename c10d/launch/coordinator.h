@@ -11,8 +11,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "tandem/c10d/launch/job_record.h"
 #include "tandem/c10d/launch/job_store.h"
+#include "tandem/c10d/launch/launch_record.h"
 #include "tandem/c10d/launch/placement.h"
 #include "tandem/c10d/store/tcp_store.h"
 #include "tandem/core/os/fd.h"
@@ -36,7 +36,7 @@ struct SyncRequest {
 struct JobView {
   absl::Status meeting;      // An error if the launcher gets no place in a job.
   bool has_arrived = false;  // Whether it is waiting for other launchers.
-  JobRecord record;          // `record.started` is false until it has a place.
+  LaunchRecord record;       // `record.started` is false until it has a place.
   std::optional<SyncRequest> answers;  // The request that this view answers.
   // Those of its member keys that were set, after `record` was read.
   std::set<std::string> set_keys;
@@ -83,7 +83,7 @@ class Coordinator {
   // These run on the thread.
   void Run();
   absl::StatusOr<std::shared_ptr<TcpStore>> Connect(Deadline deadline);
-  absl::StatusOr<JobRecord> Meet(Store& store, Deadline deadline);
+  absl::StatusOr<LaunchRecord> Meet(Store& store, Deadline deadline);
   absl::Status Sync(Store& store);
   absl::Status SyncRecord(Store& store, const NodeReport& report);
   absl::Status DeleteRetiredKeys(Store& store);
@@ -98,7 +98,7 @@ class Coordinator {
 
   // Only the thread uses these.
   Heartbeats heartbeats_;
-  JobRecord record_;
+  LaunchRecord record_;
 
   Mutex mutex_;
   std::shared_ptr<TcpStore> store_ ABSL_GUARDED_BY(mutex_);

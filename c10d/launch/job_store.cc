@@ -16,11 +16,12 @@ constexpr char kRecordKey[] = "tandem/launch/job";
 // this process was suspended.
 constexpr absl::Duration kMaxObservationGap = absl::Seconds(2);
 
-std::string GenerationPrefix(const JobRecord& record) {
+std::string GenerationPrefix(const LaunchRecord& record) {
   return absl::StrCat(kKeyPrefix, record.generation, "/");
 }
 
-std::string HeartbeatKey(const JobRecord& record, const std::string& node_id) {
+std::string HeartbeatKey(const LaunchRecord& record,
+                         const std::string& node_id) {
   return absl::StrCat(GenerationPrefix(record), "heartbeat/", node_id);
 }
 
@@ -39,17 +40,17 @@ absl::StatusOr<std::vector<std::string>> ReadCounters(
 
 }  // namespace
 
-absl::StatusOr<std::optional<JobRecord>> ReadRecord(Store& store) {
+absl::StatusOr<std::optional<LaunchRecord>> ReadRecord(Store& store) {
   // Unlike Get, this does not wait for a missing key.
   TANDEM_ASSIGN_OR_RETURN(const std::string text,
                           store.CompareSet(kRecordKey, "", ""));
   if (text.empty()) return std::nullopt;
-  return JobRecord::Parse(text);
+  return LaunchRecord::Parse(text);
 }
 
 absl::StatusOr<bool> ReplaceRecord(Store& store,
-                                   const std::optional<JobRecord>& expected,
-                                   const JobRecord& desired) {
+                                   const std::optional<LaunchRecord>& expected,
+                                   const LaunchRecord& desired) {
   if (expected == desired) return true;
   const std::string text = desired.Serialize();
   TANDEM_ASSIGN_OR_RETURN(
@@ -59,13 +60,14 @@ absl::StatusOr<bool> ReplaceRecord(Store& store,
   return result == text;
 }
 
-std::string MemberKey(const JobRecord& record, const std::string& node_id,
+std::string MemberKey(const LaunchRecord& record, const std::string& node_id,
                       int serial) {
   return absl::StrCat(GenerationPrefix(record), "member/", node_id, "/",
                       serial);
 }
 
-absl::Status DeleteEarlierGenerations(Store& store, const JobRecord& record) {
+absl::Status DeleteEarlierGenerations(Store& store,
+                                      const LaunchRecord& record) {
   TANDEM_ASSIGN_OR_RETURN(const std::vector<std::string> keys,
                           store.ListKeys());
   const std::string current = GenerationPrefix(record);
@@ -82,11 +84,11 @@ absl::Duration Heartbeats::interval() const {
   return std::min(absl::Milliseconds(500), timeout_ / 30);
 }
 
-absl::Status Heartbeats::Send(Store& store, const JobRecord& record) const {
+absl::Status Heartbeats::Send(Store& store, const LaunchRecord& record) const {
   return store.Add(HeartbeatKey(record, own_id_), 1).status();
 }
 
-absl::Status Heartbeats::Observe(Store& store, const JobRecord& record) {
+absl::Status Heartbeats::Observe(Store& store, const LaunchRecord& record) {
   std::vector<const Node*> others;
   std::vector<std::string> keys;
   for (const Node& node : record.nodes) {

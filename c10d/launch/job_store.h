@@ -1,6 +1,6 @@
 // The launchers' keys in the store:
 //
-//   tandem/launch/job                          the JobRecord
+//   tandem/launch/job                          the LaunchRecord
 //   tandem/launch/GENERATION/heartbeat/NODE    a counter for each launcher
 //   tandem/launch/GENERATION/member/NODE/N     a member key for each process
 
@@ -14,27 +14,27 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "tandem/c10d/launch/job_record.h"
+#include "tandem/c10d/launch/launch_record.h"
 #include "tandem/c10d/store/store.h"
 #include "tandem/core/deadline.h"
 
 namespace tandem::c10d::launcher {
 
 // Returns the store's record of the job, or nullopt if it has none.
-absl::StatusOr<std::optional<JobRecord>> ReadRecord(Store& store);
+absl::StatusOr<std::optional<LaunchRecord>> ReadRecord(Store& store);
 
 // Writes `desired` if the store's record is still `expected`. Returns whether
 // the record is now `desired`.
 absl::StatusOr<bool> ReplaceRecord(Store& store,
-                                   const std::optional<JobRecord>& expected,
-                                   const JobRecord& desired);
+                                   const std::optional<LaunchRecord>& expected,
+                                   const LaunchRecord& desired);
 
 // Returns the member key of process number `serial` of the node `node_id`.
-std::string MemberKey(const JobRecord& record, const std::string& node_id,
+std::string MemberKey(const LaunchRecord& record, const std::string& node_id,
                       int serial);
 
 // Deletes the keys that the launchers of jobs before `record` have left.
-absl::Status DeleteEarlierGenerations(Store& store, const JobRecord& record);
+absl::Status DeleteEarlierGenerations(Store& store, const LaunchRecord& record);
 
 // Sends one launcher's heartbeats, and watches those of the others.
 //
@@ -51,10 +51,10 @@ class Heartbeats {
   // Returns how often to call Send and Observe.
   absl::Duration interval() const;
 
-  absl::Status Send(Store& store, const JobRecord& record) const;
+  absl::Status Send(Store& store, const LaunchRecord& record) const;
 
   // Reads the counters of the other active nodes of `record`.
-  absl::Status Observe(Store& store, const JobRecord& record);
+  absl::Status Observe(Store& store, const LaunchRecord& record);
 
   // Returns whether `node` has been silent for the timeout.
   bool IsLost(const Node& node) const { return Silence(node) >= timeout_; }

@@ -312,8 +312,8 @@ SyncRequest LocalJob::MakeRequest() const {
   return request;
 }
 
-JobRecord LocalJob::CurrentRecord() const {
-  JobRecord record = view_.record;
+LaunchRecord LocalJob::CurrentRecord() const {
+  LaunchRecord record = view_.record;
   record.Apply(node_.id, MakeRequest().report);
   return record;
 }
@@ -327,7 +327,7 @@ std::string LocalJob::DescribeExit(const Rank& rank, ExitStatus status,
 }
 
 std::string LocalJob::Summary() const {
-  const JobRecord record = CurrentRecord();
+  const LaunchRecord record = CurrentRecord();
   // The launcher's own interruption needs no more than its error.
   if (record.first_failure && record.first_failure->whole_node &&
       record.first_failure->node_id == node_.id) {

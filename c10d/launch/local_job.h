@@ -117,7 +117,7 @@ class LocalJob {
   void PollGroups();
 
   // Returns the view's record, with this node's latest report applied.
-  JobRecord CurrentRecord() const;
+  LaunchRecord CurrentRecord() const;
 
   // Returns text like "rank 3 (pid 71) exited with code 1".
   std::string DescribeExit(const Rank& rank, ExitStatus status,

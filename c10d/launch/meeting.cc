@@ -11,7 +11,7 @@ namespace tandem::c10d::launcher {
 namespace {
 
 // Starts the job of `record` with `nodes`, and numbers them and their ranks.
-void StartJob(JobRecord& record, std::vector<Node> nodes) {
+void StartJob(LaunchRecord& record, std::vector<Node> nodes) {
   record.started = true;
   record.nodes = std::move(nodes);
   int index = 0;
@@ -25,14 +25,14 @@ void StartJob(JobRecord& record, std::vector<Node> nodes) {
 
 }  // namespace
 
-absl::StatusOr<std::optional<JobRecord>> Meeting::Poll(Store& store) {
+absl::StatusOr<std::optional<LaunchRecord>> Meeting::Poll(Store& store) {
   while (true) {
-    TANDEM_ASSIGN_OR_RETURN(std::optional<JobRecord> current,
+    TANDEM_ASSIGN_OR_RETURN(std::optional<LaunchRecord> current,
                             ReadRecord(store));
     if (current && current->started && current->Find(self_.id) != nullptr) {
       return current;
     }
-    JobRecord desired = NewGeneration();
+    LaunchRecord desired = NewGeneration();
     if (current) {
       TANDEM_RETURN_IF_ERROR(heartbeats_.Observe(store, *current));
       TANDEM_ASSIGN_OR_RETURN(desired, current->started
@@ -53,7 +53,7 @@ absl::StatusOr<std::optional<JobRecord>> Meeting::Poll(Store& store) {
   }
 }
 
-absl::StatusOr<JobRecord> Meeting::ArriveBeforeStart(JobRecord record) {
+absl::StatusOr<LaunchRecord> Meeting::ArriveBeforeStart(LaunchRecord record) {
   // A launcher that is removed by mistake adds itself again.
   std::erase_if(record.nodes, [this](const Node& node) {
     return heartbeats_.IsSuspect(node);
@@ -92,7 +92,7 @@ absl::StatusOr<JobRecord> Meeting::ArriveBeforeStart(JobRecord record) {
   return record;
 }
 
-absl::StatusOr<JobRecord> Meeting::ArriveAfterStart(JobRecord record) {
+absl::StatusOr<LaunchRecord> Meeting::ArriveAfterStart(LaunchRecord record) {
   bool has_ended = true;
   bool all_accounted_for = true;  // Each node was heard, or is suspect.
   const Node* running = nullptr;  // A live node that has members.
@@ -122,12 +122,12 @@ absl::StatusOr<JobRecord> Meeting::ArriveAfterStart(JobRecord record) {
   return record;
 }
 
-JobRecord Meeting::NewGeneration() const {
+LaunchRecord Meeting::NewGeneration() const {
   return {
       .generation = UniqueId(), .node_count = node_count_, .nodes = {self_}};
 }
 
-void Meeting::JoinLate(JobRecord& record) const {
+void Meeting::JoinLate(LaunchRecord& record) const {
   Node self = self_;
   self.late = true;
   self.state = NodeState::kWaiting;
@@ -152,7 +152,7 @@ void Meeting::JoinLate(JobRecord& record) const {
   record.nodes.push_back(std::move(self));
 }
 
-absl::Status Meeting::CheckNodeCount(const JobRecord& record,
+absl::Status Meeting::CheckNodeCount(const LaunchRecord& record,
                                      const Node& other) const {
   if (record.node_count == node_count_) return absl::OkStatus();
   return FailedPrecondition(

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "tandem/c10d/launch/job_record.h"
 #include "tandem/c10d/launch/job_store.h"
+#include "tandem/c10d/launch/launch_record.h"
 #include "tandem/c10d/store/store.h"
 
 namespace tandem::c10d::launcher {
@@ -40,7 +40,7 @@ class Meeting {
   // launcher. Returns the record once the job has started and includes this
   // node, and nullopt until then. Returns FailedPrecondition if the launcher is
   // refused. After an error of the store, it may be called again.
-  absl::StatusOr<std::optional<JobRecord>> Poll(Store& store);
+  absl::StatusOr<std::optional<LaunchRecord>> Poll(Store& store);
 
   // Returns whether this node is on the list of a job that has not started.
   bool has_arrived() const { return has_arrived_; }
@@ -50,17 +50,18 @@ class Meeting {
 
  private:
   // Each returns what the record should become, which may be `record` itself.
-  absl::StatusOr<JobRecord> ArriveBeforeStart(JobRecord record);
-  absl::StatusOr<JobRecord> ArriveAfterStart(JobRecord record);
+  absl::StatusOr<LaunchRecord> ArriveBeforeStart(LaunchRecord record);
+  absl::StatusOr<LaunchRecord> ArriveAfterStart(LaunchRecord record);
 
   // Returns the record of a new job that has only this node.
-  JobRecord NewGeneration() const;
+  LaunchRecord NewGeneration() const;
 
   // Adds this node to a running job. It takes the numbers of a node that has
   // gone and had as many ranks, or else the next unused ones.
-  void JoinLate(JobRecord& record) const;
+  void JoinLate(LaunchRecord& record) const;
 
-  absl::Status CheckNodeCount(const JobRecord& record, const Node& other) const;
+  absl::Status CheckNodeCount(const LaunchRecord& record,
+                              const Node& other) const;
 
   const Node self_;
   const int node_count_;

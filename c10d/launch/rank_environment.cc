@@ -10,7 +10,7 @@ namespace tandem::c10d::launcher {
 
 std::map<std::string, std::string> RankEnvironment(const LaunchOptions& options,
                                                    const StoreAddress& store,
-                                                   const JobRecord& record,
+                                                   const LaunchRecord& record,
                                                    const Node& node,
                                                    const RankRole& role) {
   const int rank = node.first_rank + role.local_rank;

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "tandem/c10d/launch.h"
-#include "tandem/c10d/launch/job_record.h"
+#include "tandem/c10d/launch/launch_record.h"
 #include "tandem/c10d/launch/placement.h"
 
 namespace tandem::c10d::launcher {
@@ -22,7 +22,7 @@ struct RankRole {
 // Returns the variables to set for a process of `node`, in the job of `record`.
 std::map<std::string, std::string> RankEnvironment(const LaunchOptions& options,
                                                    const StoreAddress& store,
-                                                   const JobRecord& record,
+                                                   const LaunchRecord& record,
                                                    const Node& node,
                                                    const RankRole& role);
 

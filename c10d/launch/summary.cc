@@ -67,7 +67,7 @@ std::string LastLines(const std::string& output) {
   return text;
 }
 
-std::string Summarize(const JobRecord& record,
+std::string Summarize(const LaunchRecord& record,
                       const std::set<std::string>& suspects,
                       bool show_replaced) {
   if (!record.first_failure) return "";

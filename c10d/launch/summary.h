@@ -6,7 +6,7 @@
 #include <set>
 #include <string>
 
-#include "tandem/c10d/launch/job_record.h"
+#include "tandem/c10d/launch/launch_record.h"
 
 namespace tandem::c10d::launcher {
 
@@ -18,7 +18,7 @@ std::string LastLines(const std::string& output);
 // Returns the lines of the summary, or nothing if the job had no failure.
 // `suspects` are the ids of nodes that have been silent for a short time.
 // `show_replaced` asks for the number of replaced ranks even if that is 0.
-std::string Summarize(const JobRecord& record,
+std::string Summarize(const LaunchRecord& record,
                       const std::set<std::string>& suspects,
                       bool show_replaced);
 

@@ -1,4 +1,4 @@
-#include "tandem/c10d/launch/job_record.h"
+#include "tandem/c10d/launch/launch_record.h"
 
 #include <algorithm>
 #include <type_traits>
@@ -61,7 +61,7 @@ struct FieldReader {
 // Passes every field of `record` to a FieldWriter or a FieldReader, so that
 // their order is written down once.
 template <typename Codec>
-void VisitFields(Codec& codec, JobRecord& record) {
+void VisitFields(Codec& codec, LaunchRecord& record) {
   const auto fields = [&codec](auto&... values) { (codec.Field(values), ...); };
   size_t size = record.nodes.size();
   fields(record.generation, record.node_count, record.started, record.finishing,
@@ -100,11 +100,11 @@ Failure NodeFailure(const Node& node, const char* what_happened) {
 
 }  // namespace
 
-absl::StatusOr<JobRecord> JobRecord::Parse(std::string_view text) {
+absl::StatusOr<LaunchRecord> LaunchRecord::Parse(std::string_view text) {
   FieldReader reader = {absl::StrSplit(std::string(text), '\n')};
   std::string format;
   reader.Field(format);
-  JobRecord record;
+  LaunchRecord record;
   VisitFields(reader, record);
   if (reader.ok && format == kRecordFormat) return record;
   return DataLoss(
@@ -112,26 +112,26 @@ absl::StatusOr<JobRecord> JobRecord::Parse(std::string_view text) {
       "of the launcher; start a new store");
 }
 
-std::string JobRecord::Serialize() const {
+std::string LaunchRecord::Serialize() const {
   FieldWriter writer;
   writer.Field(std::string(kRecordFormat));
-  JobRecord copy = *this;
+  LaunchRecord copy = *this;
   VisitFields(writer, copy);
   return writer.text;
 }
 
-const Node* JobRecord::Find(std::string_view id) const {
+const Node* LaunchRecord::Find(std::string_view id) const {
   const auto found = std::ranges::find(nodes, id, &Node::id);
   return found == nodes.end() ? nullptr : &*found;
 }
 
-int JobRecord::InitialSize() const {
+int LaunchRecord::InitialSize() const {
   int size = 0;
   for (const Node& node : nodes) size += node.late ? 0 : node.ranks;
   return size;
 }
 
-void JobRecord::Apply(std::string_view id, const NodeReport& report) {
+void LaunchRecord::Apply(std::string_view id, const NodeReport& report) {
   const auto node = std::ranges::find(nodes, id, &Node::id);
   if (node == nodes.end()) return;
   // A node that was taken for lost has turned out to be alive.
@@ -149,7 +149,7 @@ void JobRecord::Apply(std::string_view id, const NodeReport& report) {
   }
 }
 
-void JobRecord::MarkLost(Node& node) {
+void LaunchRecord::MarkLost(Node& node) {
   node.state = NodeState::kLost;
   if (!first_failure) {
     first_failure = NodeFailure(node, "stopped sending heartbeats");

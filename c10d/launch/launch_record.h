@@ -2,8 +2,8 @@
 // store, which they change with CompareSet. Every change can be applied twice,
 // so a launcher simply repeats one whose reply an outage has lost.
 
-#ifndef TANDEM_C10D_LAUNCH_JOB_RECORD_H_
-#define TANDEM_C10D_LAUNCH_JOB_RECORD_H_
+#ifndef TANDEM_C10D_LAUNCH_LAUNCH_RECORD_H_
+#define TANDEM_C10D_LAUNCH_LAUNCH_RECORD_H_
 
 #include <optional>
 #include <string>
@@ -70,11 +70,11 @@ struct NodeReport {
 };
 
 // A plain value.
-struct JobRecord {
-  bool operator==(const JobRecord&) const = default;
+struct LaunchRecord {
+  bool operator==(const LaunchRecord&) const = default;
 
   // Decodes the result of Serialize. Returns DataLoss for any other text.
-  static absl::StatusOr<JobRecord> Parse(std::string_view text);
+  static absl::StatusOr<LaunchRecord> Parse(std::string_view text);
   std::string Serialize() const;
 
   // Returns the node with this id, or null.
@@ -104,4 +104,4 @@ std::string DescribeNode(const Node& node);
 
 }  // namespace tandem::c10d::launcher
 
-#endif  // TANDEM_C10D_LAUNCH_JOB_RECORD_H_
+#endif  // TANDEM_C10D_LAUNCH_LAUNCH_RECORD_H_
