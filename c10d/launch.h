@@ -51,13 +51,16 @@ struct LaunchOptions {
 
   // How many failed ranks this launcher replaces with a new process, while the
   // others keep running. If it is above 0 and the job already has its `nodes`,
-  // all this launcher's ranks join the running job.
+  // all this launcher's ranks join the running job; one that fails before it is
+  // admitted fails only this launcher. A rank that the job has left out is
+  // killed and replaced too.
   int replace = 0;
 
   // How long to wait for the store and the other launchers.
   absl::Duration meeting_timeout = absl::Minutes(5);
 
   // How long another launcher may send no heartbeat before it counts as lost.
+  // The store has as long to answer once no member is left on this host.
   // The default is 1.5 times TANDEM_HOST_TIMEOUT, or 15 s without that.
   std::optional<absl::Duration> heartbeat_timeout;
 };

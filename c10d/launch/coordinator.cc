@@ -29,23 +29,6 @@ void ClearEvent(const Fd& event) {
   eventfd_read(event.get(), &count);
 }
 
-// Returns those of `keys` that exist.
-absl::StatusOr<std::set<std::string>> ExistingKeys(
-    Store& store, const std::set<std::string>& keys) {
-  if (keys.empty()) return keys;
-  // Usually all do, which takes only one call to find out.
-  TANDEM_ASSIGN_OR_RETURN(
-      const bool all_exist,
-      store.Check(std::vector<std::string>(keys.begin(), keys.end())));
-  if (all_exist) return keys;
-  std::set<std::string> existing;
-  for (const std::string& key : keys) {
-    TANDEM_ASSIGN_OR_RETURN(const bool exists, store.Check({key}));
-    if (exists) existing.insert(key);
-  }
-  return existing;
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(
@@ -174,7 +157,9 @@ absl::StatusOr<LaunchRecord> Coordinator::Meet(Store& store,
           absl::FormatDuration(options_.meeting_timeout),
           record.ok() ? meeting.obstacle() : MessageOf(record.status()));
     }
-    Publish({.has_arrived = meeting.has_arrived()});
+    Publish({.stage = !record.ok()            ? MeetingStage::kStore
+                      : meeting.has_arrived() ? MeetingStage::kLaunchers
+                                              : MeetingStage::kEarlierJob});
     Pause(interval);
   }
   return Cancelled("the launcher is exiting");
@@ -189,8 +174,11 @@ absl::Status Coordinator::Sync(Store& store) {
   if (!view.answers) return heartbeats_.Send(store, record_);
   TANDEM_RETURN_IF_ERROR(DeleteRetiredKeys(store));
   TANDEM_RETURN_IF_ERROR(SyncRecord(store, view.answers->report));
-  TANDEM_ASSIGN_OR_RETURN(view.set_keys,
-                          ExistingKeys(store, view.answers->member_keys));
+  TANDEM_ASSIGN_OR_RETURN(view.member_keys,
+                          ReadMemberKeys(store, view.answers->member_keys));
+  // A process stays a member when the store loses its key.
+  if (record_.lost_by_store) view.member_keys.merge(member_keys_);
+  member_keys_ = view.member_keys;
   view.record = record_;
   for (const Node& node : record_.nodes) {
     if (node.is_active() && heartbeats_.IsSuspect(node)) {
@@ -214,11 +202,14 @@ absl::Status Coordinator::SyncRecord(Store& store, const NodeReport& report) {
       for (Node& node : record_.nodes) {
         if (node.is_active()) node.state = NodeState::kEnded;
       }
+      record_.lost_by_store = true;
       record_.Apply(id, report);
       return absl::OkStatus();
     }
     // A store that has restarted may have lost the record, or its last changes.
-    LaunchRecord desired = current && current->started ? *current : record_;
+    const bool has_record = current && current->started;
+    LaunchRecord desired = has_record ? *current : record_;
+    if (!has_record) desired.lost_by_store = true;
     if (desired.Find(id) == nullptr) desired.nodes.push_back(*record_.Find(id));
     TANDEM_RETURN_IF_ERROR(heartbeats_.Send(store, desired));
     TANDEM_RETURN_IF_ERROR(heartbeats_.Observe(store, desired));

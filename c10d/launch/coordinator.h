@@ -2,6 +2,7 @@
 #define TANDEM_C10D_LAUNCH_COORDINATOR_H_
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -25,21 +26,29 @@ struct SyncRequest {
   bool operator==(const SyncRequest&) const = default;
 
   NodeReport report;
-  // The member keys to check. A key that leaves this set is deleted.
+  // The member keys to read. A key that leaves this set is deleted.
   std::set<std::string> member_keys;
   // How many processes have exited. It comes back in JobView::answers, and so
-  // shows whether the keys were checked after the latest exit.
+  // shows whether the keys were read after the latest exit.
   int exits = 0;
+};
+
+// What a launcher is waiting for until it has a place in a job.
+enum class MeetingStage {
+  kStore,       // An answer from the store.
+  kEarlierJob,  // The end of the job on the store, or a sign that it runs.
+  kLaunchers,   // The other launchers of its job.
 };
 
 // What the launcher last learned from the store.
 struct JobView {
-  absl::Status meeting;      // An error if the launcher gets no place in a job.
-  bool has_arrived = false;  // Whether it is waiting for other launchers.
-  LaunchRecord record;       // `record.started` is false until it has a place.
+  absl::Status meeting;  // An error if the launcher gets no place in a job.
+  MeetingStage stage = MeetingStage::kStore;
+  LaunchRecord record;  // `record.started` is false until it has a place.
   std::optional<SyncRequest> answers;  // The request that this view answers.
-  // Those of its member keys that were set, after `record` was read.
-  std::set<std::string> set_keys;
+  // The values of those of its member keys that were set, after `record` was
+  // read. A key that the store has lost keeps its last known value.
+  std::map<std::string, std::string> member_keys;
   std::set<std::string> suspects;   // The ids of nodes that seem to be lost.
   bool members_are_silent = false;  // See Heartbeats::MembersAreSilent.
 };
@@ -99,6 +108,7 @@ class Coordinator {
   // Only the thread uses these.
   Heartbeats heartbeats_;
   LaunchRecord record_;
+  std::map<std::string, std::string> member_keys_;  // As last published.
 
   Mutex mutex_;
   std::shared_ptr<TcpStore> store_ ABSL_GUARDED_BY(mutex_);

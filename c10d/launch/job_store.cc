@@ -66,6 +66,33 @@ std::string MemberKey(const LaunchRecord& record, const std::string& node_id,
                       serial);
 }
 
+absl::StatusOr<std::map<std::string, std::string>> ReadMemberKeys(
+    Store& store, const std::set<std::string>& keys) {
+  std::map<std::string, std::string> values;
+  if (keys.empty()) return values;
+  // Usually all the keys exist, and two calls read them. MultiGet times out if
+  // one is deleted between the calls.
+  const std::vector<std::string> list(keys.begin(), keys.end());
+  TANDEM_ASSIGN_OR_RETURN(const bool all_exist, store.Check(list));
+  if (all_exist) {
+    const absl::StatusOr<std::vector<std::string>> all =
+        store.MultiGet(list, absl::Milliseconds(250));
+    if (all.ok()) {
+      for (size_t i = 0; i < list.size(); ++i) values[list[i]] = (*all)[i];
+      return values;
+    }
+  }
+  for (const std::string& key : keys) {
+    // CompareSet returns the expected value for a missing key, and neither
+    // waits for that key nor creates it.
+    constexpr char kMissing[] = "missing";
+    TANDEM_ASSIGN_OR_RETURN(std::string value,
+                            store.CompareSet(key, kMissing, kMissing));
+    if (value != kMissing) values[key] = std::move(value);
+  }
+  return values;
+}
+
 absl::Status DeleteEarlierGenerations(Store& store,
                                       const LaunchRecord& record) {
   TANDEM_ASSIGN_OR_RETURN(const std::vector<std::string> keys,

@@ -9,6 +9,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -19,6 +20,10 @@
 #include "tandem/core/deadline.h"
 
 namespace tandem::c10d::launcher {
+
+// The value of the member key of a process without which the job has formed a
+// new group.
+inline constexpr char kMemberLeftOut[] = "out";
 
 // Returns the store's record of the job, or nullopt if it has none.
 absl::StatusOr<std::optional<LaunchRecord>> ReadRecord(Store& store);
@@ -32,6 +37,10 @@ absl::StatusOr<bool> ReplaceRecord(Store& store,
 // Returns the member key of process number `serial` of the node `node_id`.
 std::string MemberKey(const LaunchRecord& record, const std::string& node_id,
                       int serial);
+
+// Returns the values of those of `keys` that exist, by key.
+absl::StatusOr<std::map<std::string, std::string>> ReadMemberKeys(
+    Store& store, const std::set<std::string>& keys);
 
 // Deletes the keys that the launchers of jobs before `record` have left.
 absl::Status DeleteEarlierGenerations(Store& store, const LaunchRecord& record);

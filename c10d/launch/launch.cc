@@ -12,6 +12,7 @@
 #include <csignal>
 #include <memory>
 #include <optional>
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -44,6 +45,10 @@ constexpr absl::Duration kLastOutputTimeout = absl::Seconds(1);
 
 // Once the ranks have ended, how long the store has to take the node's report.
 constexpr absl::Duration kLastReportTimeout = absl::Seconds(2);
+
+// How long the launcher waits for the store, or for an earlier job on it,
+// before it says so. Such a wait is usually shorter.
+constexpr absl::Duration kAnnounceWaitAfter = absl::Seconds(1);
 
 absl::Status CheckOptions(const LaunchOptions& options) {
   for (const auto& [what, value, min, max] :
@@ -156,9 +161,16 @@ class Supervisor {
       return JobView{
           .record = {.node_count = 1, .started = true, .nodes = {self}}};
     }
-    bool announced = false;
+    const Deadline announce_at = Deadline::After(kAnnounceWaitAfter);
+    MeetingStage stage = MeetingStage::kStore;
+    std::set<MeetingStage> announced;
     while (true) {
-      AwaitEvent(Deadline::Never());
+      const bool is_overdue = announce_at.Expired();
+      if ((is_overdue || stage == MeetingStage::kLaunchers) &&
+          !options_.store.empty() && announced.insert(stage).second) {
+        console_.Print(DescribeWait(stage));
+      }
+      AwaitEvent(is_overdue ? Deadline::Never() : announce_at);
       console_.Flush();
       for (const int number : TakeSignals()) OnSignal(number);
       if (interrupted_by_ != 0) {
@@ -171,11 +183,24 @@ class Supervisor {
       if (!view) continue;
       TANDEM_RETURN_IF_ERROR(view->meeting);
       if (view->record.started) return *std::move(view);
-      if (view->has_arrived && !std::exchange(announced, true)) {
-        console_.Print(absl::StrFormat("waiting for %d launchers to meet at %s",
-                                       options_.nodes, options_.store));
-      }
+      stage = view->stage;
     }
+  }
+
+  std::string DescribeWait(MeetingStage stage) const {
+    if (stage == MeetingStage::kStore) {
+      return absl::StrFormat("waiting up to %s for the store at %s to answer",
+                             absl::FormatDuration(options_.meeting_timeout),
+                             options_.store);
+    }
+    if (stage == MeetingStage::kEarlierJob) {
+      return absl::StrFormat(
+          "the store at %s has an earlier job; waiting until that can be "
+          "joined, has ended, or has sent no heartbeat for %s",
+          options_.store, absl::FormatDuration(*options_.heartbeat_timeout));
+    }
+    return absl::StrFormat("waiting for %d launchers to meet at %s",
+                           options_.nodes, options_.store);
   }
 
   // Waits for an event or for `deadline`, and does all that is due.

@@ -13,7 +13,7 @@ namespace tandem::c10d::launcher {
 namespace {
 
 // A serialized record has one field on each line. The first line is this one.
-constexpr char kRecordFormat[] = "tandem launch 1";
+constexpr char kRecordFormat[] = "tandem launch 2";
 
 // No number in a record is larger, the number of nodes included.
 constexpr int kMaxField = 1 << 20;
@@ -65,7 +65,7 @@ void VisitFields(Codec& codec, LaunchRecord& record) {
   const auto fields = [&codec](auto&... values) { (codec.Field(values), ...); };
   size_t size = record.nodes.size();
   fields(record.generation, record.node_count, record.started, record.finishing,
-         size);
+         record.lost_by_store, size);
   record.nodes.resize(size);
   for (Node& node : record.nodes) {
     fields(node.id, node.host, node.ranks, node.index, node.first_rank,

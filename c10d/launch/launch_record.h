@@ -54,7 +54,9 @@ struct Node {
   int first_rank = 0;
   bool late = false;  // Whether it arrived after the job had started.
   NodeState state = NodeState::kHasMembers;
-  int replaced = 0;  // How many replacements it has started.
+  // How many replacements it has started. A late node counts its processes
+  // that the job has admitted instead, since a spare may never be needed.
+  int replaced = 0;
 };
 
 // What a launcher tells the others about its own node.
@@ -95,6 +97,9 @@ struct LaunchRecord {
   bool started = false;     // Whether that many have met.
   bool finishing = false;   // Whether some member has exited with code 0.
   std::vector<Node> nodes;  // In order of arrival.
+  // Whether the store has lost this record, and with it the keys that the job
+  // needs to admit a process. The launchers then write the record again.
+  bool lost_by_store = false;
   std::optional<Failure> first_failure;  // Whether or not it was replaced.
   std::optional<Failure> fatal_failure;  // The one that stops the job.
 };

@@ -4,6 +4,7 @@
 #include <csignal>
 #include <set>
 #include <tuple>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -11,6 +12,7 @@
 #include "tandem/c10d/launch/summary.h"
 #include "tandem/c10d/launch/unix_group.h"
 #include "tandem/core/errors/exit_code.h"
+#include "tandem/core/os/socket.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d::launcher {
@@ -36,7 +38,8 @@ LocalJob::LocalJob(const LaunchOptions& options, StoreAddress store,
       node_(*view.record.Find(node_id)),
       console_(console),
       view_(std::move(view)),
-      budget_(options.replace) {}
+      group_has_formed_(node_.late),
+      early_restarts_(node_.ranks) {}
 
 void LocalJob::Start() {
   if (node_.late) {
@@ -73,6 +76,18 @@ absl::Status LocalJob::StartRank(int local_rank, bool joins) {
   return absl::OkStatus();
 }
 
+void LocalJob::SetView(JobView view) {
+  view_ = std::move(view);
+  store_silence_ = absl::ZeroDuration();
+  since_advance_ = Stopwatch();
+  for (Rank& rank : ranks_) {
+    if (rank.was_admitted || !HasSetKey(rank)) continue;
+    rank.was_admitted = true;
+    group_has_formed_ = true;
+    if (node_.late) ++report_.replaced;
+  }
+}
+
 Deadline LocalJob::AddToPoll(std::vector<pollfd>& watched) const {
   Deadline wake_at =
       std::min(poll_groups_at_, Deadline::After(kExitPollInterval));
@@ -90,15 +105,13 @@ void LocalJob::PollRanks() {
     found_exit = true;
     NoteExit(rank, *status);
   }
-  if (!found_exit || report_.first_failure || view_.record.first_failure) {
-    return;
-  }
+  if (!found_exit || IsFinishing()) return;
+  // Report a member's failure at once, ahead of the failures that it causes on
+  // other hosts. Whether any other exit is a failure depends on the member key.
   for (const Rank* rank : RanksWithPendingExit()) {
-    if (rank->exit->status.ok() || (IsWaiting(*rank) && IsFinishing())) {
-      continue;
+    if (!rank->exit->status.ok() && IsMember(*rank)) {
+      RecordFirstFailure(rank->exit->failure);
     }
-    report_.first_failure = rank->exit->failure;
-    return;
   }
 }
 
@@ -108,13 +121,8 @@ void LocalJob::NoteExit(Rank& rank, ExitStatus status) {
   poll_groups_at_ = Deadline::After(absl::ZeroDuration());
   // How a rank ends after it was told to stop says nothing about the job.
   if (rank.process->told_to_stop()) return;
-  // Only the store can tell whether the first group has formed, and a
-  // replacement could do nothing without the store anyway.
-  const bool role_is_known = rank.role.joins || HasSetKey(rank);
-  rank.exit = {
-      .status = status,
-      .decide_at = Deadline::After(role_is_known ? kKeyCheckTimeout
-                                                 : options_.meeting_timeout)};
+  rank.exit = {.status = status,
+               .decide_at = Deadline::After(kKeyCheckTimeout)};
   if (status.ok()) return;
   rank.exit->failure = {
       .node_id = node_.id,
@@ -137,42 +145,124 @@ std::vector<LocalJob::Rank*> LocalJob::RanksWithPendingExit() {
 }
 
 void LocalJob::Advance() {
+  // Advance runs at least every kExitPollInterval, unless this process is
+  // suspended.
+  store_silence_ +=
+      std::min(std::exchange(since_advance_, {}).Elapsed(), kExitPollInterval);
   if (view_.record.fatal_failure) stopping_ = true;
-  ResolveExits();
+  KillLeftOutRanks();
+  const std::vector<Replacement> replacements = ResolveExits();
+  FailIfNobodyCanAdmit(/*about_to_start=*/!replacements.empty());
+  for (const Replacement& replacement : replacements) {
+    if (!stopping_) Replace(replacement);
+  }
   StopRanks();
 }
 
-void LocalJob::ResolveExits() {
-  std::vector<Rank*> to_replace;
-  for (Rank* rank : RanksWithPendingExit()) {
-    const bool may_replace =
-        !rank->exit->status.ok() && budget_ > 0 && !IsFinishing();
-    if ((may_replace || IsWaiting(*rank)) && !stopping_ && !KeysAreCurrent() &&
-        !rank->exit->decide_at.Expired()) {
+void LocalJob::KillLeftOutRanks() {
+  for (Rank& rank : ranks_) {
+    if (!IsLeftOut(rank) || rank.killed_left_out ||
+        rank.process->leader_exited()) {
       continue;
     }
-    if (ResolveExit(*rank)) {
-      to_replace.push_back(rank);
-    } else {
-      rank->exit.reset();
-    }
+    rank.killed_left_out = true;
+    rank.process->Signal(SIGKILL);
+    console_.Print(
+        absl::StrFormat("the job left out rank %d (pid %d) on %s; killing it",
+                        node_.first_rank + rank.role.local_rank,
+                        rank.process->pid(), node_.host));
   }
+}
 
-  // A replacement that starts as an ordinary rank is a member, but one that
-  // joins needs a member to admit it. The exits are set aside meanwhile, since
-  // HasMembers counts a pending one.
-  std::vector<PendingExit> exits;
-  bool starts_member = false;
-  for (Rank* rank : to_replace) {
-    exits.push_back(*std::exchange(rank->exit, std::nullopt));
-    starts_member = starts_member || (!rank->role.joins && !HasSetKey(*rank));
+std::vector<LocalJob::Replacement> LocalJob::ResolveExits() {
+  std::vector<Replacement> replacements;
+  for (Rank* rank : RanksWithPendingExit()) {
+    if (ExitAwaitsStore(*rank)) continue;
+    const PendingExit exit = *std::exchange(rank->exit, std::nullopt);
+    if (!ResolveExit(*rank, exit)) continue;
+    replacements.push_back({rank, exit, BudgetUsedWith(*rank)});
+    ChargeBudget(*rank);
   }
-  const bool needs_member =
-      !to_replace.empty() || std::ranges::any_of(ranks_, [](const Rank& rank) {
-        return !rank.process->leader_exited();
-      });
-  if (needs_member && !stopping_ && !IsFinishing() && KeysAreCurrent() &&
-      !starts_member && !HasMembers() && !OtherNodesHaveMembers()) {
+  return replacements;
+}
+
+bool LocalJob::ExitAwaitsStore(const Rank& rank) const {
+  if (options_.replace == 0 || stopping_ || KeysAreCurrent()) return false;
+  if (rank.exit->status.ok()) {
+    return !IsMember(rank) && !rank.exit->decide_at.Expired();
+  }
+  // A replacement can do nothing without the store, so wait for as long as the
+  // store may come back.
+  if (MayReplace(rank)) return CheckStore().ok();
+  return !rank.exit->decide_at.Expired();
+}
+
+bool LocalJob::ResolveExit(const Rank& rank, const PendingExit& exit) {
+  if (exit.status.ok()) {
+    if (IsMember(rank)) report_.finishing = true;
+    return false;
+  }
+  // A finishing job needs only its members.
+  if (IsFinishing() && !IsMember(rank)) return false;
+  if (!IsSpare(rank)) RecordFirstFailure(exit.failure);
+  if (!MayReplace(rank)) {
+    RecordLoss(rank, exit);
+    return false;
+  }
+  if (stopping_) return false;
+  const absl::Status store = CheckStore();
+  if (store.ok()) return true;
+  console_.Print(absl::StrCat(exit.failure.description,
+                              "; cannot replace it: ", store.message()));
+  store_error_.Update(store);
+  stopping_waiting_ = true;
+  return false;
+}
+
+bool LocalJob::MayReplace(const Rank& rank) const {
+  return !IsFinishing() && BudgetUsedWith(rank) <= options_.replace;
+}
+
+int LocalJob::BudgetUsedWith(const Rank& rank) const {
+  const int rounds = std::ranges::max(early_restarts_);
+  if (group_has_formed_) return rounds + joiners_started_ + 1;
+  return std::max(rounds, early_restarts_[rank.role.local_rank] + 1);
+}
+
+void LocalJob::ChargeBudget(const Rank& rank) {
+  ++(group_has_formed_ ? joiners_started_
+                       : early_restarts_[rank.role.local_rank]);
+}
+
+absl::Status LocalJob::CheckStore() const {
+  if (view_.record.lost_by_store) {
+    return Unavailable(
+        "the store at %s has lost the job's record, as by a restart without a "
+        "journal",
+        HostPort(store_.host, store_.port));
+  }
+  if (StoreIsSilent() && !HasLiveMembers()) {
+    return Unavailable(
+        "the store at %s has not answered for %s, and no member of the job is "
+        "left on this host",
+        HostPort(store_.host, store_.port),
+        absl::FormatDuration(*options_.heartbeat_timeout));
+  }
+  return absl::OkStatus();
+}
+
+void LocalJob::FailIfNobodyCanAdmit(bool about_to_start) {
+  if (stopping_ || stopping_waiting_ || IsFinishing()) return;
+  if (!group_has_formed_ || HasMembers()) return;
+  const auto is_waiting = [this](const Rank& rank) {
+    return IsWaiting(rank) && !rank.process->leader_exited();
+  };
+  if (!about_to_start && std::ranges::none_of(ranks_, is_waiting)) return;
+
+  if (const absl::Status store = CheckStore(); !store.ok()) {
+    store_error_.Update(store);
+    stopping_waiting_ = true;
+  } else if (KeysAreCurrent() && !OtherNodesHaveMembers()) {
     job_is_lost_ = true;
     stopping_ = true;
     Failure failure = CurrentRecord().first_failure.value_or(
@@ -180,39 +270,27 @@ void LocalJob::ResolveExits() {
     failure.description += "; no member of the job is left";
     RecordFatalFailure(failure);
   }
-  for (size_t i = 0; i < to_replace.size() && !stopping_; ++i) {
-    Replace(*to_replace[i], exits[i]);
-  }
 }
 
-bool LocalJob::ResolveExit(const Rank& rank) {
-  const ExitStatus status = rank.exit->status;
-  if (status.ok()) {
-    if (!IsWaiting(rank)) report_.finishing = true;
-    return false;
-  }
-  // A finishing job admits nobody, so a waiting process may well give up.
-  if (IsFinishing() && IsWaiting(rank)) return false;
-  if (budget_ == 0 || (IsFinishing() && status.signal == 0)) {
-    RecordLoss(rank, *rank.exit);
-    return false;
-  }
-  --budget_;
-  return !IsFinishing();
-}
-
-void LocalJob::Replace(const Rank& rank, const PendingExit& exit) {
+void LocalJob::Replace(const Replacement& replacement) {
+  const auto& [failed, exit, number] = replacement;
   const absl::Status started =
-      StartRank(rank.role.local_rank, rank.role.joins || HasSetKey(rank));
+      StartRank(failed->role.local_rank, /*joins=*/group_has_formed_);
   if (!started.ok()) {
     console_.Print(absl::StrCat(exit.failure.description,
                                 "; cannot replace it: ", started.message()));
-    RecordLoss(rank, exit);
+    RecordLoss(*failed, exit);
     return;
   }
+  if (!node_.late) ++report_.replaced;
   console_.Print(absl::StrFormat("%s; started replacement %d of at most %d",
-                                 exit.failure.description, ++report_.replaced,
+                                 exit.failure.description, number,
                                  options_.replace));
+}
+
+void LocalJob::RecordFirstFailure(const Failure& failure) {
+  if (report_.first_failure || view_.record.first_failure) return;
+  report_.first_failure = failure;
 }
 
 void LocalJob::RecordLoss(const Rank& rank, const PendingExit& exit) {
@@ -220,6 +298,10 @@ void LocalJob::RecordLoss(const Rank& rank, const PendingExit& exit) {
       {DescribeExit(rank, exit.status, /*with_host=*/options_.nodes > 1),
        exit.status});
   if (options_.keep_going) return;
+  if (IsSpare(rank)) {
+    stopping_waiting_ = true;
+    return;
+  }
   stopping_ = true;
   RecordFatalFailure(exit.failure);
 }
@@ -233,9 +315,8 @@ void LocalJob::RecordFatalFailure(const Failure& failure) {
 void LocalJob::StopRanks() {
   // A process that seems to be waiting may just have been admitted. So ask the
   // store first, unless it stays away.
-  const bool stop_waiting =
-      IsFinishing() && (KeysAreCurrent() || since_last_exit_.Elapsed() >
-                                                *options_.heartbeat_timeout);
+  const bool stop_waiting = (IsFinishing() || stopping_waiting_) &&
+                            (KeysAreCurrent() || StoreIsSilent());
   for (Rank& rank : ranks_) {
     RankProcess& process = *rank.process;
     if (!process.told_to_stop() && (stopping_ || process.leader_exited() ||
@@ -275,11 +356,22 @@ void LocalJob::Interrupt(int number, absl::Duration grace) {
   for (Rank& rank : ranks_) rank.process->TellToStop(number, grace);
 }
 
+bool LocalJob::IsLeftOut(const Rank& rank) const {
+  const auto key = view_.member_keys.find(rank.role.member_key);
+  return key != view_.member_keys.end() && key->second == kMemberLeftOut;
+}
+
+bool LocalJob::HasLiveMembers() const {
+  return std::ranges::any_of(ranks_, [this](const Rank& rank) {
+    return IsMember(rank) && !rank.process->leader_exited();
+  });
+}
+
 bool LocalJob::HasMembers() const {
   // A pending exit may yet turn out to be a success, or get an ordinary rank as
   // its replacement.
   return std::ranges::any_of(ranks_, [this](const Rank& rank) {
-    return !IsWaiting(rank) && (rank.exit || !rank.process->leader_exited());
+    return IsMember(rank) && (rank.exit || !rank.process->leader_exited());
   });
 }
 
@@ -321,9 +413,9 @@ LaunchRecord LocalJob::CurrentRecord() const {
 std::string LocalJob::DescribeExit(const Rank& rank, ExitStatus status,
                                    bool with_host) const {
   return absl::StrFormat(
-      "rank %d (pid %d)%s %s", node_.first_rank + rank.role.local_rank,
+      "rank %d (pid %d)%s %s%s", node_.first_rank + rank.role.local_rank,
       rank.process->pid(), with_host ? " on " + node_.host : "",
-      status.Describe());
+      IsLeftOut(rank) ? "was left out by the job and " : "", status.Describe());
 }
 
 std::string LocalJob::Summary() const {
@@ -347,6 +439,7 @@ absl::Status LocalJob::Result() const {
                     job_is_lost_ ? "" : "; stopped the other ranks"),
         fatal->exit_code);
   }
+  TANDEM_RETURN_IF_ERROR(store_error_);
   const auto was_killed = [](const Loss& loss) {
     return loss.status.signal != 0;
   };

@@ -7,7 +7,6 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -23,9 +22,10 @@ namespace tandem::c10d::launcher {
 // starts replacements, and gives the launcher's result.
 //
 // A process is waiting if it was started to join the running job and has not
-// set its member key. Every other live process is a member. The job is
-// finishing once a member on any host has exited with code 0, and is lost if no
-// member is left before that.
+// set its member key. It is left out if the job has changed that key to
+// kMemberLeftOut. Every other live process is a member. The job is finishing
+// once a member on any host has exited with code 0, and is lost if no member is
+// left before that.
 //
 // Nothing here blocks or calls the store: it is given each new JobView, and
 // says what it needs in a SyncRequest. Thread-compatible.
@@ -39,7 +39,7 @@ class LocalJob {
   // Starts the ranks. If one cannot start, the job stops with that error.
   void Start();
 
-  void SetView(JobView view) { view_ = std::move(view); }
+  void SetView(JobView view);
 
   // Appends the descriptors to poll, and returns when PollRanks and Advance
   // must be called even if none is ready.
@@ -76,7 +76,8 @@ class LocalJob {
   struct PendingExit {
     ExitStatus status;
     Failure failure;  // Describes it, if `status` is not OK.
-    // When to act on it without the store's word on the member key.
+    // When to act on it without a new reading of the member key, unless the
+    // rank is to be replaced.
     Deadline decide_at;
   };
 
@@ -84,6 +85,15 @@ class LocalJob {
     RankRole role;
     std::unique_ptr<RankProcess> process;
     std::optional<PendingExit> exit;
+    bool was_admitted = false;     // Whether its member key was ever seen set.
+    bool killed_left_out = false;  // Whether KillLeftOutRanks has killed it.
+  };
+
+  // A failed rank whose replacement has been charged to the budget.
+  struct Replacement {
+    const Rank* failed;
+    PendingExit exit;
+    int number;  // How much of the budget is used, with this replacement.
   };
 
   // A failure that was not replaced.
@@ -99,13 +109,37 @@ class LocalJob {
   // deaths by a signal, which are the likelier cause of the others.
   std::vector<Rank*> RanksWithPendingExit();
 
-  // Acts on the pending exits, as far as the view allows.
-  void ResolveExits();
+  // Kills the processes that the job has left out, since one that hangs or is
+  // suspended would never exit. Their exits are then resolved like any other.
+  void KillLeftOutRanks();
 
-  // Acts on the pending exit of `rank`. Returns whether to replace it.
-  bool ResolveExit(const Rank& rank);
+  // Acts on the pending exits that need no answer from the store. Returns the
+  // replacements to start.
+  std::vector<Replacement> ResolveExits();
 
-  void Replace(const Rank& rank, const PendingExit& exit);
+  // Returns whether the pending exit of `rank` must wait for the store.
+  bool ExitAwaitsStore(const Rank& rank) const;
+
+  // Acts on `exit`, which is that of `rank`. Returns whether to replace it.
+  bool ResolveExit(const Rank& rank, const PendingExit& exit);
+
+  // Returns whether the job and the budget allow a replacement for `rank`.
+  bool MayReplace(const Rank& rank) const;
+
+  // Returns how much of the budget is used if `rank` is replaced too.
+  int BudgetUsedWith(const Rank& rank) const;
+  void ChargeBudget(const Rank& rank);
+
+  // Returns an error that names the store if a replacement cannot work: the
+  // store has lost the job, or is silent while this host has no live member.
+  absl::Status CheckStore() const;
+
+  // Fails this launcher, or the whole job, if nobody can admit the processes
+  // that are waiting or `about_to_start`.
+  void FailIfNobodyCanAdmit(bool about_to_start);
+
+  void Replace(const Replacement& replacement);
+  void RecordFirstFailure(const Failure& failure);
   void RecordLoss(const Rank& rank, const PendingExit& exit);
   void RecordFatalFailure(const Failure& failure);
 
@@ -124,18 +158,30 @@ class LocalJob {
                            bool with_host) const;
 
   bool HasSetKey(const Rank& rank) const {
-    return view_.set_keys.contains(rank.role.member_key);
+    return view_.member_keys.contains(rank.role.member_key);
   }
+  bool IsLeftOut(const Rank& rank) const;
+  bool IsMember(const Rank& rank) const {
+    return !IsWaiting(rank) && !IsLeftOut(rank);
+  }
+  // Returns whether `rank` is a waiting process of a late launcher. The job
+  // does not depend on it, so its failure is only this launcher's.
+  bool IsSpare(const Rank& rank) const { return node_.late && IsWaiting(rank); }
   bool IsWaiting(const Rank& rank) const {
     return rank.role.joins && !HasSetKey(rank);
   }
   bool IsFinishing() const {
     return report_.finishing || view_.record.finishing;
   }
-  // Returns whether the member keys were checked after the latest exit.
+  // Returns whether the member keys were read after the latest exit.
   bool KeysAreCurrent() const {
     return view_.answers && view_.answers->exits == exits_;
   }
+  bool StoreIsSilent() const {
+    return store_silence_ >= *options_.heartbeat_timeout;
+  }
+  bool HasLiveMembers() const;
+  // Also counts a member whose exit is pending.
   bool HasMembers() const;
   bool OtherNodesHaveMembers() const;
 
@@ -150,9 +196,24 @@ class LocalJob {
   int processes_started_ = 0;
   int exits_ = 0;
   Stopwatch since_last_exit_;
-  int budget_;                // How many more failures may be replaced.
+  // The time since the last view, without any for which this process was
+  // suspended.
+  absl::Duration store_silence_;
+  Stopwatch since_advance_;
+  // Whether any member key has been seen set. Replacements then join the job,
+  // whatever becomes of the keys, since an ordinary rank would start it afresh.
+  bool group_has_formed_;
+  // The budget used is the most restarts of any one rank before the first
+  // group, plus the replacements after it. One failure before the first group
+  // fails every rank that has arrived, and should cost only one replacement.
+  std::vector<int> early_restarts_;  // By local rank.
+  int joiners_started_ = 0;
   std::vector<Loss> losses_;  // In the order found.
   absl::Status start_error_;
+  absl::Status store_error_;  // Why the launcher gave up on replacements.
+  // Whether this launcher has failed in a way that stops only its waiting
+  // processes.
+  bool stopping_waiting_ = false;
   // Whether a failure or an interrupt is stopping the ranks.
   bool stopping_ = false;
   bool job_is_lost_ = false;

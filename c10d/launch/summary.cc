@@ -80,7 +80,7 @@ std::string Summarize(const LaunchRecord& record,
   }
   int replaced = 0;
   for (const Node& node : record.nodes) {
-    replaced += node.replaced + (node.late ? node.ranks : 0);
+    replaced += node.replaced;
     if (first.whole_node && first.node_id == node.id) continue;
     if (node.state == NodeState::kLost || suspects.contains(node.id)) {
       absl::StrAppend(&text, DescribeNode(node),

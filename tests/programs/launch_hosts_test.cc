@@ -17,13 +17,14 @@ using ::testing::AllOf;
 using ::testing::ContainsRegex;
 using ::testing::FieldsAre;
 using ::testing::HasSubstr;
+using ::testing::Not;
 
 // For the tests that wait for a launcher's silence to be noticed.
 constexpr char kShortTimeout[] = "--heartbeat_timeout=1s";
 
 class LaunchHostsTest : public ::testing::Test {
  protected:
-  void SetUp() override { ASSERT_TRUE(server_.ReadUntil("serving a store")); }
+  void SetUp() override { StartServer(); }
 
   // Starts a launcher of one worker in a job of two nodes, unless `flags` say
   // otherwise.
@@ -57,9 +58,20 @@ class LaunchHostsTest : public ::testing::Test {
     Worker on_b;
   };
 
+  std::string StoreName() const {
+    return absl::StrFormat("the store at 127.0.0.1:%d", port_.number());
+  }
+
+  // Kills the store server if there is one, and starts an empty one.
+  void StartServer() {
+    server_.emplace(
+        std::vector<std::string>{"tools/store_server/store_server",
+                                 "--port=" + std::to_string(port_.number())});
+    ASSERT_TRUE(server_->ReadUntil("serving a store"));
+  }
+
   const ReservedPort port_;
-  Command server_{{"tools/store_server/store_server",
-                   "--port=" + std::to_string(port_.number())}};
+  std::optional<Command> server_;
 };
 
 TEST_F(LaunchHostsTest, NumbersNodesAndRanksAsTheyArrive) {
@@ -162,7 +174,7 @@ TEST_F(LaunchHostsTest, LateLauncherTakesThePlaceOfALostHost) {
           launcher->Finish(),
           FieldsAre(
               0, ContainsRegex("first failure: node 0 \\(rank 0\\) on [^\n]*\n"
-                               "launch: ranks replaced: 1\n$")));
+                               "launch: ranks replaced: 0\n$")));
     }
   }
 }
@@ -190,9 +202,81 @@ TEST_F(LaunchHostsTest, JobWhoseLaunchersAreAllSilentGivesWayToTheNext) {
   EXPECT_FALSE(next.on_a.joins() || next.on_b.joins());
 }
 
+TEST_F(LaunchHostsTest, LauncherSaysWhatItIsWaitingFor) {
+  {
+    // Its destructor kills both launchers.
+    const Job job(*this, {});
+  }
+  const ReservedPort unused;
+  const std::string address = absl::StrFormat("127.0.0.1:%d", unused.number());
+  Command wrong_port = Launcher({"--store=" + address});
+  Command relaunched = Launcher({"--heartbeat_timeout=1m"});
+  EXPECT_TRUE(wrong_port.ReadUntil("for the store at " + address));
+  EXPECT_TRUE(relaunched.ReadUntil(StoreName() + " has an earlier job"));
+}
+
+TEST_F(LaunchHostsTest, SpareThatFailsWhileWaitingFailsOnlyItsLauncher) {
+  Job job(*this, {"--replace=1"});
+  Command spare = Launcher({"--replace=1", "--ranks=2"});
+  Worker(spare, 0).Fail();
+  Worker(spare, 2).Fail();
+  EXPECT_EQ(spare.Finish().code, 3);
+  job.on_a.Succeed();
+  job.on_b.Succeed();
+  for (Command* launcher : {&job.a, &job.b}) {
+    EXPECT_THAT(launcher->Finish(), FieldsAre(0, Not(HasSubstr("failure"))));
+  }
+}
+
+TEST_F(LaunchHostsTest, AdmittedSpareCountsAsAReplacementAndAsAMember) {
+  Job job(*this, {"--replace=1"});
+  Command spare = Launcher({"--replace=1"});
+  for (const int serial : {0, 1}) {
+    const Worker worker(spare, serial);
+    worker.BecomeMember();
+    worker.Fail();
+  }
+  EXPECT_THAT(job.a.Finish(), FieldsAre(3, HasSubstr("ranks replaced: 2\n")));
+}
+
+TEST_F(LaunchHostsTest, StoreThatLostTheJobEndsReplacementsButNotMembers) {
+  Job job(*this, {"--replace=5"});
+  StartServer();
+  job.on_a.Kill();
+  EXPECT_THAT(
+      job.a.Finish(),
+      FieldsAre(1, AllOf(HasSubstr(StoreName() + " has lost the job's record"),
+                         Not(HasSubstr("started replacement")))));
+  job.on_b.Succeed();
+  EXPECT_EQ(job.b.Finish().code, 0);
+}
+
+TEST_F(LaunchHostsTest, SilentStoreFailsOnlyTheLaunchersWithoutMembers) {
+  Job job(*this, {"--replace=5", kShortTimeout});
+  Command spare = Launcher({"--replace=5", kShortTimeout});
+  const Worker waiting(spare, 0);
+  server_->process().Stop();
+  job.on_a.Kill();
+  for (Command* launcher : {&job.a, &spare}) {
+    ASSERT_THAT(launcher->Finish(),
+                FieldsAre(1, HasSubstr(StoreName() + " has not answered")));
+  }
+  server_->process().Signal(SIGCONT);
+  job.on_b.Succeed();
+  EXPECT_EQ(job.b.Finish().code, 0);
+}
+
+TEST_F(LaunchHostsTest, ReplacementStartsWhenTheStoreAnswersAgain) {
+  Job job(*this, {"--replace=1", "--heartbeat_timeout=1m"});
+  server_->process().Stop();
+  job.on_a.Kill();
+  server_->process().Signal(SIGCONT);
+  EXPECT_TRUE(Worker(job.a, 1).joins());
+}
+
 TEST_F(LaunchHostsTest, StoreThatDoesNotAnswerStallsNeitherOutputNorExit) {
   Job job(*this, {"--replace=1"});
-  server_.process().Stop();
+  server_->process().Stop();
   job.on_a.Succeed();
   job.on_b.Fail();
   ASSERT_TRUE(job.b.ReadUntil("giving up\n"));

@@ -109,14 +109,74 @@ TEST(ReplaceTest, AdmittedReplacementOutlivesTheMemberThatFinishes) {
               FieldsAre(3, HasSubstr("ranks replaced: 1\n")));
 }
 
-TEST(ReplaceTest, SignalInAFinishingJobIsNeitherReplacedNorFatal) {
+TEST(ReplaceTest, MemberThatIsKilledInAFinishingJobFailsIt) {
   Command launcher(LaunchCommand(kWorker, {"--replace=1"}));
   const Worker first(launcher, 0);
   const Worker second(launcher, 1);
   first.Succeed();
   second.Kill();
   EXPECT_THAT(launcher.Finish(),
-              FieldsAre(0, ContainsRegex("SIGKILL\n.*ranks replaced: 0\n$")));
+              FieldsAre(128 + SIGKILL,
+                        ContainsRegex("SIGKILL\n.*ranks replaced: 0\n")));
+}
+
+TEST(ReplaceTest, RankThatIsLeftOutIsKilledAndReplaced) {
+  Command launcher(LaunchCommand(kWorker, {"--replace=1"}));
+  const Worker member(launcher, 0);
+  const Worker hung(launcher, 1);
+  member.BecomeMember();
+  hung.LeaveOut();
+  ASSERT_TRUE(launcher.ReadUntil("the job left out rank 1 "));
+  EXPECT_TRUE(Worker(launcher, 2).joins());
+  member.Succeed();
+  EXPECT_THAT(launcher.Finish(),
+              FieldsAre(0, HasSubstr("was left out by the job and was killed "
+                                     "by SIGKILL; started replacement 1")));
+}
+
+TEST(ReplaceTest, EndOfALeftOutRankDoesNotFailAFinishingJob) {
+  for (const bool exits_by_itself : {true, false}) {
+    Command launcher(LaunchCommand(kWorker, {"--replace=1"}));
+    const Worker member(launcher, 0);
+    const Worker hung(launcher, 1);
+    const auto store = member.ConnectToStore();
+    member.BecomeMember();
+    hung.BecomeMember();
+    member.Succeed();
+    AwaitDeletion(*store, member.key());
+    // The launcher may exit, with its store, before it replies.
+    store->Set(hung.key(), "out").IgnoreError();
+    if (exits_by_itself) hung.Fail();
+    EXPECT_THAT(launcher.Finish(),
+                FieldsAre(0, ::testing::Not(HasSubstr("first failure"))));
+  }
+}
+
+TEST(ReplaceTest, RestartsBeforeTheFirstGroupAreChargedAsRounds) {
+  Command launcher(LaunchCommand(kWorker, {"--ranks=3", "--replace=2"}));
+  for (int serial = 0; serial < 3; ++serial) {
+    Worker(launcher, serial).Fail();
+    EXPECT_FALSE(Worker(launcher, serial + 3).joins());
+  }
+  // The round has cost one replacement, so exactly one is left.
+  const Worker member(launcher, 3);
+  member.BecomeMember();
+  member.Kill();
+  Worker(launcher, 6).Fail();
+  EXPECT_THAT(launcher.Finish(),
+              FieldsAre(3, HasSubstr("SIGKILL; started replacement 2 of")));
+}
+
+TEST(ReplaceTest, EveryReplacementJoinsOnceAnyMemberKeyWasSeen) {
+  Command launcher(LaunchCommand(kWorker, {"--ranks=3", "--replace=2"}));
+  const Worker first(launcher, 0);
+  const Worker without_key(launcher, 1);
+  const auto store = first.ConnectToStore();
+  first.BecomeMember();
+  first.Kill();
+  AwaitDeletion(*store, first.key());
+  without_key.Kill();
+  EXPECT_TRUE(Worker(launcher, 4).joins());
 }
 
 TEST(ReplaceTest, KeysAndDescriptorsDoNotGrowWithReplacements) {

@@ -125,6 +125,10 @@ class Worker {
   // Sets the member key, as a process does when its group forms.
   void BecomeMember() const { EXPECT_OK(ConnectToStore()->Set(key(), "1")); }
 
+  // Changes the member key, as the job does when it regroups without this
+  // process.
+  void LeaveOut() const { EXPECT_OK(ConnectToStore()->Set(key(), "out")); }
+
   // Each ends the process, and waits for that: with code 0, with code 3, or by
   // SIGKILL.
   void Succeed() const { End(SIGUSR1); }
