@@ -167,6 +167,7 @@ tandem_library(
         "launch/unix_group.cc",
     ],
     hdrs = ["launch.h"],
+    friends = ["//tests:__pkg__"],
     implementation_deps = [
         ":launcher_environment_private",
         ":line_relay",

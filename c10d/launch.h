@@ -56,7 +56,8 @@ struct LaunchOptions {
   // killed and replaced too.
   int replace = 0;
 
-  // How long to wait for the store and the other launchers.
+  // How long to wait for the other launchers, and for a store that does not
+  // answer, at the start or when a rank is to be replaced.
   absl::Duration meeting_timeout = absl::Minutes(5);
 
   // How long another launcher may send no heartbeat before it counts as lost.

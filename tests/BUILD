@@ -98,6 +98,7 @@ tandem_test(
     deps = [
         ":launch_support",
         "//c10d:launch",
+        "//c10d:launch_private",
         "//tests/harness:command",
         "@com_google_absl//absl/cleanup",
         "@com_google_absl//absl/strings",

@@ -21,10 +21,6 @@
 
 namespace tandem::c10d::launcher {
 
-// The value of the member key of a process without which the job has formed a
-// new group.
-inline constexpr char kMemberLeftOut[] = "out";
-
 // Returns the store's record of the job, or nullopt if it has none.
 absl::StatusOr<std::optional<LaunchRecord>> ReadRecord(Store& store);
 

@@ -13,7 +13,7 @@ namespace tandem::c10d::launcher {
 namespace {
 
 // A serialized record has one field on each line. The first line is this one.
-constexpr char kRecordFormat[] = "tandem launch 2";
+constexpr char kRecordFormat[] = "tandem launch 1";
 
 // No number in a record is larger, the number of nodes included.
 constexpr int kMaxField = 1 << 20;

@@ -241,12 +241,12 @@ absl::Status LocalJob::CheckStore() const {
         "journal",
         HostPort(store_.host, store_.port));
   }
-  if (StoreIsSilent() && !HasLiveMembers()) {
+  if (store_silence_ >= options_.meeting_timeout && !HasLiveMembers()) {
     return Unavailable(
         "the store at %s has not answered for %s, and no member of the job is "
         "left on this host",
         HostPort(store_.host, store_.port),
-        absl::FormatDuration(*options_.heartbeat_timeout));
+        absl::FormatDuration(options_.meeting_timeout));
   }
   return absl::OkStatus();
 }
@@ -358,7 +358,7 @@ void LocalJob::Interrupt(int number, absl::Duration grace) {
 
 bool LocalJob::IsLeftOut(const Rank& rank) const {
   const auto key = view_.member_keys.find(rank.role.member_key);
-  return key != view_.member_keys.end() && key->second == kMemberLeftOut;
+  return key != view_.member_keys.end() && key->second == kMemberIsOut;
 }
 
 bool LocalJob::HasLiveMembers() const {

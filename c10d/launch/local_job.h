@@ -23,7 +23,7 @@ namespace tandem::c10d::launcher {
 //
 // A process is waiting if it was started to join the running job and has not
 // set its member key. It is left out if the job has changed that key to
-// kMemberLeftOut. Every other live process is a member. The job is finishing
+// kMemberIsOut. Every other live process is a member. The job is finishing
 // once a member on any host has exited with code 0, and is lost if no member is
 // left before that.
 //

@@ -60,6 +60,10 @@ class Run:
     def inject(self, fault: str) -> Undo | None:
         """Injects `fault`, and returns how to undo it if it does not end by itself."""
         pids = self.victims()
+        if fault == "hang":
+            # Nothing can tell a process that hangs before it has joined from one that is slow.
+            members = {int(fields[0]) for fields in self.events("group")}
+            pids = [pid for pid in pids if pid in members]
         index, seconds = self.rng.random(), self.duration()
         others = [host for host in self.hosts if host is not self.safe_host]
         host = others[int(index * len(others))] if others else None
@@ -68,10 +72,11 @@ class Run:
             return seconds, self.job.start_store
         if fault in ("kill", "kill newest") and pids:
             send_signal(pids[int(index * len(pids)) if fault == "kill" else -1], signal.SIGKILL)
-        if fault == "stop" and pids:
+        if fault in ("stop", "hang") and pids:
             pid = pids[int(index * len(pids))]
             send_signal(pid, signal.SIGSTOP)
-            return seconds, lambda: send_signal(pid, signal.SIGCONT)
+            if fault == "stop":
+                return seconds, lambda: send_signal(pid, signal.SIGCONT)
         if fault == "lose host" and host in self.job.launchers:
             self.job.kill_launcher(host)
             return seconds / 10, lambda: self.job.launch(host)
@@ -82,7 +87,7 @@ class Run:
 
     def burst(self, counts: Counter[str]) -> None:
         """Injects one to three faults in quick succession, and returns once all are undone."""
-        faults = ["kill", "kill", "kill newest", "stop", "store"]
+        faults = ["kill", "kill", "kill newest", "stop", "hang", "store"]
         if len(self.hosts) > 1:
             faults += ["lose host", "cut all", "cut peers"]
         undos = []

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "tandem/c10d/launch/launch_record.h"
 #include "tandem/tests/harness/matchers.h"
 #include "tandem/tests/harness/process/command.h"
 #include "tandem/tests/harness/process/reserved_port.h"
@@ -251,9 +252,35 @@ TEST_F(LaunchHostsTest, StoreThatLostTheJobEndsReplacementsButNotMembers) {
   EXPECT_EQ(job.b.Finish().code, 0);
 }
 
+// A store's journal keeps the record, so every later launcher must read it.
+TEST(LaunchRecordTest, ReadsVersionOne) {
+  constexpr char kSample[] =
+      "tandem launch 1\n7a3f\n1\n1\n0\n0\n1\n"
+      "c01d\nnode7\n8\n0\n0\n0\n1\n2\n"
+      "1\nc01d\nrank 3 was killed\n137\n1\n0\nloss 2.3\\n\n0\n";
+  using c10d::launcher::LaunchRecord;
+  const LaunchRecord record = {
+      .generation = "7a3f",
+      .node_count = 1,
+      .started = true,
+      .nodes = {{.id = "c01d",
+                 .host = "node7",
+                 .ranks = 8,
+                 .state = c10d::launcher::NodeState::kWaiting,
+                 .replaced = 2}},
+      .first_failure = {{.node_id = "c01d",
+                         .description = "rank 3 was killed",
+                         .exit_code = 137,
+                         .killed = true,
+                         .last_lines = "loss 2.3\n"}}};
+  EXPECT_THAT(LaunchRecord::Parse(kSample), IsOkAndHolds(record));
+  EXPECT_EQ(record.Serialize(), kSample);
+}
+
 TEST_F(LaunchHostsTest, SilentStoreFailsOnlyTheLaunchersWithoutMembers) {
-  Job job(*this, {"--replace=5", kShortTimeout});
-  Command spare = Launcher({"--replace=5", kShortTimeout});
+  constexpr char kStoreTimeout[] = "--meeting_timeout=5s";
+  Job job(*this, {"--replace=5", kShortTimeout, kStoreTimeout});
+  Command spare = Launcher({"--replace=5", kShortTimeout, kStoreTimeout});
   const Worker waiting(spare, 0);
   server_->process().Stop();
   job.on_a.Kill();

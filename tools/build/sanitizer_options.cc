@@ -16,9 +16,12 @@ extern "C" const char* __tsan_default_options() {
 
 // LeakSanitizer can crash on its own record of the thread-local blocks of a
 // library that was loaded at run time, such as UCX. It finds those blocks
-// without it.
+// without it. The other options cut the page faults and the unwinding, which
+// otherwise take a third of the time of the tests that move large tensors.
 extern "C" const char* __asan_default_options() {
-  return "allocator_may_return_null=1:intercept_tls_get_addr=0";
+  return "allocator_may_return_null=1:intercept_tls_get_addr=0:"
+         "quarantine_size_mb=32:allocator_release_to_os_interval_ms=-1:malloc_"
+         "context_size=16";
 }
 
 extern "C" const char* __ubsan_default_options() {
