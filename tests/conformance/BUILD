@@ -94,6 +94,8 @@ tandem_test(
         "//tools/build:tsan": ["--gtest_filter=-*/Shm:*/TcpOnHostStreams:*/Ucx"],
         "//conditions:default": [],
     }),
+    # In one piece, it and gpu_test would run on alone for minutes after all other tests.
+    shard_count = 4,
     deps = [
         ":conformance",
         ":data_parallel",
@@ -144,6 +146,7 @@ tandem_test(
         "//tests/nccl_double:libnccl.so.2",
     ],
     env = {"LD_LIBRARY_PATH": "tests/cuda_double:tests/nccl_double"},
+    shard_count = 4,
     deps = [":gpu_cases"],
 )
 

@@ -40,6 +40,28 @@ TEST(NcclTest, NoGpuIsOneClearError) {
                              "nccl backend needs a GPU: CUDA cannot be used")));
 }
 
+// Has ranks 0 and 1 form an NCCL group, and admit rank 2. Returns the size of
+// the last group.
+absl::StatusOr<int> GrowOnOneGpu(const Rank& rank) {
+  c10d::InitOptions options = {.backend = NcclOnOneGpu(rank),
+                               .join = rank.index() == 2};
+  if (rank.index() < 2) {
+    options.rank = rank.index();
+    options.size = 2;
+  }
+  TANDEM_ASSIGN_OR_RETURN(ProcessGroup group, rank.Join(options));
+  while (group.size() < 3) {
+    TANDEM_ASSIGN_OR_RETURN(const auto grown, group.Grow());
+    group = grown.value_or(group);
+  }
+  TANDEM_RETURN_IF_ERROR(group.Barrier().Wait());
+  return group.size();
+}
+
+TEST(NcclTest, AGroupAdmitsAJoiner) {
+  EXPECT_THAT(RunRanks(NcclRanks(3), GrowOnOneGpu), Each(IsOkAndHolds(3)));
+}
+
 TEST(NcclTest, ADeviceThatIsNotThereIsToldToEveryRank) {
   EXPECT_THAT(
       RunRanks(NcclRanks(3), JoinOn, {0, 200, 400}),
