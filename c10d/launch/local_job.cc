@@ -214,7 +214,7 @@ bool LocalJob::ResolveExit(const Rank& rank, const PendingExit& exit) {
   if (store.ok()) return true;
   console_.Print(absl::StrCat(exit.failure.description,
                               "; cannot replace it: ", store.message()));
-  store_error_.Update(store);
+  admission_error_.Update(store);
   stopping_waiting_ = true;
   return false;
 }
@@ -260,15 +260,17 @@ void LocalJob::FailIfNobodyCanAdmit(bool about_to_start) {
   if (!about_to_start && std::ranges::none_of(ranks_, is_waiting)) return;
 
   if (const absl::Status store = CheckStore(); !store.ok()) {
-    store_error_.Update(store);
+    admission_error_.Update(store);
     stopping_waiting_ = true;
   } else if (KeysAreCurrent() && !OtherNodesHaveMembers()) {
-    job_is_lost_ = true;
+    // The other launchers are not told. One that is only cut off may still have
+    // members, which must go on.
     stopping_ = true;
-    Failure failure = CurrentRecord().first_failure.value_or(
+    const Failure failure = CurrentRecord().first_failure.value_or(
         Failure{.description = "the other launchers have ended"});
-    failure.description += "; no member of the job is left";
-    RecordFatalFailure(failure);
+    admission_error_.Update(WithExitCode(
+        Unavailable("%s; no member of the job is left", failure.description),
+        failure.exit_code));
   }
 }
 
@@ -432,14 +434,13 @@ std::string LocalJob::Summary() const {
 absl::Status LocalJob::Result() const {
   TANDEM_RETURN_IF_ERROR(start_error_);
   const std::optional<Failure> fatal = CurrentRecord().fatal_failure;
-  // The job was lost, or another launcher has stopped it.
-  if (fatal && (job_is_lost_ || fatal != report_.fatal_failure)) {
+  // Another launcher has stopped the job.
+  if (fatal && fatal != report_.fatal_failure) {
     return WithExitCode(
-        Unavailable("%s%s", fatal->description,
-                    job_is_lost_ ? "" : "; stopped the other ranks"),
+        Unavailable("%s; stopped the other ranks", fatal->description),
         fatal->exit_code);
   }
-  TANDEM_RETURN_IF_ERROR(store_error_);
+  TANDEM_RETURN_IF_ERROR(admission_error_);
   const auto was_killed = [](const Loss& loss) {
     return loss.status.signal != 0;
   };

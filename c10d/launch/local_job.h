@@ -210,13 +210,12 @@ class LocalJob {
   int joiners_started_ = 0;
   std::vector<Loss> losses_;  // In the order found.
   absl::Status start_error_;
-  absl::Status store_error_;  // Why the launcher gave up on replacements.
+  absl::Status admission_error_;  // Why the launcher gave up on replacements.
   // Whether this launcher has failed in a way that stops only its waiting
   // processes.
   bool stopping_waiting_ = false;
   // Whether a failure or an interrupt is stopping the ranks.
   bool stopping_ = false;
-  bool job_is_lost_ = false;
   int interrupted_by_ = 0;  // The signal that ended the job, or 0.
   Deadline poll_groups_at_ = Deadline::Never();
 };

@@ -146,6 +146,8 @@ def run_seed(seed: int, all_hosts: list[Host], counts: Counter[str]) -> bool:
     is_sharded = rng.random() < 0.2
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         flags = [f"--nodes={nodes}", f"--ranks={ranks}", "--replace=100"]
+        # No host is cut off for this long, so no launcher may give the job up for lost.
+        flags.append("--heartbeat_timeout=15s")
         worker = [str(BIN / "tests/healing/worker"), f"--folder={folder}", f"--shard={is_sharded}"]
         with Job(Path(folder), flags, worker) as job:
             run = Run(job, all_hosts[:nodes], rng, nodes * ranks)

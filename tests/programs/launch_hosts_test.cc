@@ -190,8 +190,10 @@ TEST_F(LaunchHostsTest, JoinerWaitsForMembersElsewhereUntilTheyAreSilent) {
               FieldsAre(128 + SIGKILL,
                         AllOf(ContainsRegex("node 1 [^\n]* stopped sending"),
                               HasSubstr("no member of the job is left"))));
+  // A host that was only cut off goes on with its members.
   job.b.process().Signal(SIGCONT);
-  EXPECT_EQ(job.b.Finish().code, 128 + SIGKILL);
+  job.on_b.Succeed();
+  EXPECT_EQ(job.b.Finish().code, 0);
 }
 
 TEST_F(LaunchHostsTest, JobWhoseLaunchersAreAllSilentGivesWayToTheNext) {
