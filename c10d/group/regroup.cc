@@ -132,7 +132,8 @@ absl::StatusOr<std::optional<ProcessGroup>> ProcessGroup::Grow(
   if (!grows.ok()) return fail(grows.status());
   if (!*grows) return std::nullopt;
   if (options.before_admitting) {
-    const absl::Status status = CatchExceptions(options.before_admitting);
+    const absl::Status status =
+        CatchExceptions([&] { return options.before_admitting(); });
     if (!status.ok()) return fail(status);
   }
 

@@ -188,9 +188,9 @@ void Rendezvous::MarkLeftOut(absl::Span<const int> survivors) {
     if (rank >= 0) keys[rank].clear();
   }
   for (const std::string& key : keys) {
-    // The launcher has deleted the key of a process that has ended.
-    if (!key.empty())
-      store_->CompareSet(key, kMemberIsIn, kMemberIsOut).IgnoreError();
+    if (key.empty()) continue;
+    // Not a Set, since the launcher deletes the key of a process that ends.
+    store_->CompareSet(key, kMemberIsIn, kMemberIsOut).IgnoreError();
   }
 }
 

@@ -4,6 +4,7 @@
 runs the store. Each host is a network namespace behind one virtual Ethernet link.
 """
 
+import contextlib
 import os
 import signal
 import socket
@@ -179,7 +180,5 @@ class Job:
 
 def send_signal(pid: int, number: signal.Signals) -> None:
     """Signals a rank, unless it has ended."""
-    try:
+    with contextlib.suppress(ProcessLookupError):
         os.kill(pid, number)
-    except ProcessLookupError:
-        pass

@@ -17,7 +17,7 @@ from cluster import BIN, CheckFailed, Host, Job, check, make_hosts, send_signal
 TRAIN = [str(BIN / "examples/resilient_train/resilient_train"), "--steps=3000", "--kill_rank=-1"]
 FULL_SIZE = "a group of 3 trains"
 
-# Sums are rounded differently while ranks are missing, which moves the accuracy by a few thousandths.
+# Sums are rounded differently while ranks are missing, which moves the accuracy a little.
 MAX_ACCURACY_DIFFERENCE = 0.01
 
 

@@ -214,8 +214,9 @@ class ElasticTrainer::Impl {
                                          .patience = options_.patience,
                                          .min_size = options_.min_size,
                                          .before_admitting = save}));
-    if (grown) group_ = *std::move(grown);
-    return grown.has_value();
+    if (!grown) return false;
+    group_ = *std::move(grown);
+    return true;
   }
 
   // Brings all ranks of `group_`, which is new, to the same state.

@@ -27,7 +27,7 @@ def use_tandems_server(program: str) -> None:
 
 
 def restart_tandems_server(program: str) -> None:
-    """Checks that one PyTorch client's writes reach another across kill -9 of a journaled server."""
+    """Checks that a PyTorch client's writes reach another across kill -9 of a journaled server."""
     port = 0
     with tempfile.TemporaryDirectory() as folder:
         for use in (make_every_call, find_earlier_writes):

@@ -1,8 +1,8 @@
 """One rank of a torchrun job that loses a rank, as //examples/resilient_train does.
 
 Rank 1 kills itself just after a checkpoint, so that the restart has no steps to make again. After
-the restart, rank 0 writes the time from the kill to the end of its first step to FOLDER/report.json.
-FOLDER is the only argument.
+the restart, rank 0 writes the time from the kill to the end of its first step to
+FOLDER/report.json. FOLDER is the only argument.
 """
 
 import json
