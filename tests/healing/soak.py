@@ -19,7 +19,7 @@ from cluster import BIN, CheckFailed, Job, check, make_hosts, send_signal
 FULL_SIZE = "a group of 3 trains"
 
 # The job must outlast the kills, and a replacement starts in the time of fewer steps than this.
-STEPS_PER_KILL = 1000
+STEPS_PER_KILL = 500
 
 # Memory is flat if the last third of the job has at most this much more than the second.
 MAX_GROWTH_KIB = 1024
@@ -62,6 +62,7 @@ def main() -> None:
                 send_signal(oldest, signal.SIGKILL)
                 seen = job.await_output(FULL_SIZE, seen)
                 samples.append(measure(job, pids))
+            job.launchers[host].wait()  # The steps that are left may take minutes.
             job.await_success()
         results = json.loads(report.read_text())
 
