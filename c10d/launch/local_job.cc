@@ -177,7 +177,10 @@ void LocalJob::KillLeftOutRanks() {
 std::vector<LocalJob::Replacement> LocalJob::ResolveExits() {
   std::vector<Replacement> replacements;
   for (Rank* rank : RanksWithPendingExit()) {
-    if (ExitAwaitsStore(*rank)) continue;
+    if (ExitAwaitsStore(*rank)) {
+      if (rank->exit->decide_at.Expired()) AnnounceWaitForStore(*rank->exit);
+      continue;
+    }
     const PendingExit exit = *std::exchange(rank->exit, std::nullopt);
     if (!ResolveExit(*rank, exit)) continue;
     replacements.push_back({rank, exit, BudgetUsedWith(*rank)});
@@ -195,6 +198,13 @@ bool LocalJob::ExitAwaitsStore(const Rank& rank) const {
   // store may come back.
   if (MayReplace(rank)) return CheckStore().ok();
   return !rank.exit->decide_at.Expired();
+}
+
+void LocalJob::AnnounceWaitForStore(PendingExit& exit) {
+  if (exit.status.ok() || std::exchange(exit.announced, true)) return;
+  console_.Print(absl::StrFormat(
+      "%s; waiting for the store at %s before replacing it",
+      exit.failure.description, HostPort(store_.host, store_.port)));
 }
 
 bool LocalJob::ResolveExit(const Rank& rank, const PendingExit& exit) {

@@ -79,6 +79,7 @@ class LocalJob {
     // When to act on it without a new reading of the member key, unless the
     // rank is to be replaced.
     Deadline decide_at;
+    bool announced = false;  // Whether AnnounceWaitForStore has printed it.
   };
 
   struct Rank {
@@ -119,6 +120,10 @@ class LocalJob {
 
   // Returns whether the pending exit of `rank` must wait for the store.
   bool ExitAwaitsStore(const Rank& rank) const;
+
+  // Prints, once, a failure whose replacement the store is holding up. An
+  // outage may last for minutes, and the user should not wait for the cause.
+  void AnnounceWaitForStore(PendingExit& exit);
 
   // Acts on `exit`, which is that of `rank`. Returns whether to replace it.
   bool ResolveExit(const Rank& rank, const PendingExit& exit);

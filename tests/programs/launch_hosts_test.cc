@@ -299,6 +299,9 @@ TEST_F(LaunchHostsTest, ReplacementStartsWhenTheStoreAnswersAgain) {
   Job job(*this, {"--replace=1", "--heartbeat_timeout=1m"});
   server_->process().Stop();
   job.on_a.Kill();
+  // The failure is named during the outage, which may last for minutes.
+  ASSERT_TRUE(job.a.ReadUntil("was killed by SIGKILL; waiting for " +
+                              StoreName() + " before replacing it\n"));
   server_->process().Signal(SIGCONT);
   EXPECT_TRUE(Worker(job.a, 1).joins());
 }
