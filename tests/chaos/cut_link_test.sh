@@ -13,7 +13,7 @@ source tests/manual/hosts/two_hosts.sh
 run_and_cut() {
   ip link set near up
   # UCX ignores an interface until it is running, which may take a second.
-  until ip link show near | grep -q 'state UP' && on_second ip link show far | grep -q 'state UP'; do
+  until [[ $(ip link show near) == *'state UP'* && $(on_second ip link show far) == *'state UP'* ]]; do
     sleep 0.05
   done
   # Cut the link once it has carried far more bytes than start-up needs, so that collectives are
