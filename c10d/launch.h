@@ -35,7 +35,8 @@ struct LaunchOptions {
   bool keep_going = false;
 
   // With keep_going, the job still succeeds if at most this many ranks are
-  // killed by a signal and no other rank fails.
+  // killed by a signal and no other rank fails. With `replace`, that excuses no
+  // rank which is killed after another has exited with code 0.
   int max_killed = 0;
 
   // How long ranks have between being told to stop and being killed.

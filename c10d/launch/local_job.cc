@@ -306,9 +306,12 @@ void LocalJob::RecordFirstFailure(const Failure& failure) {
 }
 
 void LocalJob::RecordLoss(const Rank& rank, const PendingExit& exit) {
+  // The others cannot do the last work of a member that is killed as the job
+  // finishes, which may be to write the results.
+  const bool is_too_late = options_.replace > 0 && IsFinishing();
   losses_.push_back(
       {DescribeExit(rank, exit.status, /*with_host=*/options_.nodes > 1),
-       exit.status});
+       exit.status, /*is_excusable=*/exit.status.signal != 0 && !is_too_late});
   if (options_.keep_going) return;
   if (IsSpare(rank)) {
     stopping_waiting_ = true;
@@ -451,12 +454,9 @@ absl::Status LocalJob::Result() const {
         fatal->exit_code);
   }
   TANDEM_RETURN_IF_ERROR(admission_error_);
-  const auto was_killed = [](const Loss& loss) {
-    return loss.status.signal != 0;
-  };
   if (losses_.empty() ||
       (options_.keep_going && std::ssize(losses_) <= options_.max_killed &&
-       std::ranges::all_of(losses_, was_killed))) {
+       std::ranges::all_of(losses_, &Loss::is_excusable))) {
     if (interrupted_by_ == 0) return absl::OkStatus();
     return WithExitCode(Cancelled("interrupted by %s; stopped all ranks",
                                   SignalName(interrupted_by_)),

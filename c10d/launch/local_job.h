@@ -101,6 +101,7 @@ class LocalJob {
   struct Loss {
     std::string description;  // As the launcher's error gives it.
     ExitStatus status;
+    bool is_excusable;  // By LaunchOptions::max_killed.
   };
 
   absl::Status StartRank(int local_rank, bool joins);

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "tandem/c10d/launch.h"
 #include "tandem/tests/harness/matchers.h"
 #include "tandem/tests/harness/process/command.h"
 #include "tandem/tests/programs/launch_support.h"
@@ -118,6 +119,21 @@ TEST(ReplaceTest, MemberThatIsKilledInAFinishingJobFailsIt) {
   EXPECT_THAT(launcher.Finish(),
               FieldsAre(128 + SIGKILL,
                         ContainsRegex("SIGKILL\n.*ranks replaced: 0\n")));
+}
+
+TEST(ReplaceTest, MaxKilledDoesNotExcuseAMemberOfAFinishingJob) {
+  // Rank 0 dies once the launcher has reaped rank 1, which has succeeded.
+  const Fifo pid("pid");
+  const std::string script = absl::StrFormat(
+      "[ $RANK = 0 ] || { echo $$ >%s; exit; }; read pid <%s; "
+      "while kill -0 $pid 2>/dev/null; do :; done; kill -9 $$",
+      pid.path(), pid.path());
+  EXPECT_THAT(c10d::Launch({.command = {"sh", "-c", script},
+                            .keep_going = true,
+                            .max_killed = 1,
+                            .replace = 1}),
+              FailsWith(absl::StatusCode::kUnavailable,
+                        "rank 0 .* was killed by SIGKILL"));
 }
 
 TEST(ReplaceTest, RankThatIsLeftOutIsKilledAndReplaced) {
