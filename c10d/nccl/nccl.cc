@@ -241,7 +241,8 @@ BackendFactory NcclBackend(int device, NetworkOptions network) {
                             net::ChooseAddress(context, network));
     TANDEM_ASSIGN_OR_RETURN(
         const std::shared_ptr<net::FailureDetector> detector,
-        net::FailureDetector::Connect(context, {address}));
+        net::FailureDetector::Connect(context,
+                                      {.address = address, .backend = "nccl"}));
     const auto report = [&](const absl::Status& error) {
       detector->ReportFailure(error);
       return error;

@@ -91,6 +91,28 @@ TEST(GrowTest, AJoinerComesAfterTheMembers) {
   }
 }
 
+// Has process 1 try to join with another backend than that of process 0.
+absl::StatusOr<int> JoinWithAnotherBackend(const Rank& rank) {
+  const auto backend = *c10d::BackendByName(rank.index() == 0 ? "shm" : "tcp");
+  absl::StatusOr<ProcessGroup> group =
+      FormOrJoin(rank, 1, {.backend = backend});
+  TANDEM_RETURN_IF_ERROR(group.status());
+  while (!rank.store()->Check({"refused"}).value()) {
+    TANDEM_ASSIGN_OR_RETURN(const auto grown, group->Grow());
+    if (grown) group = *grown;
+  }
+  return group->size();
+}
+
+TEST(GrowTest, AJoinerWithAnotherBackendIsToldSoAndTheJobGoesOn) {
+  Ranks ranks(2, JoinWithAnotherBackend);
+  EXPECT_THAT(ranks.outcome(1),
+              FailsWith(StatusCode::kFailedPrecondition,
+                        "rank 0 .* has shm, and rank 1 .* has tcp"));
+  ASSERT_OK(ranks.store()->Set("refused", ""));
+  EXPECT_THAT(ranks.outcome(0), IsOkAndHolds(1));
+}
+
 TEST(GrowTest, NeedsNoStoreWhileNobodyWaits) {
   auto server = c10d::TcpStoreServer::Start().value();
   ASSERT_OK_AND_ASSIGN(

@@ -206,7 +206,8 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateNetworkBackend(
       ChooseAddress(context, options.network, kBackendVariables));
   TANDEM_ASSIGN_OR_RETURN(
       std::unique_ptr<FailureDetector> detector,
-      FailureDetector::Connect(context, {address, options.uses_local_sockets}));
+      FailureDetector::Connect(
+          context, {address, options.uses_local_sockets, options.name}));
   absl::StatusOr<std::unique_ptr<Transport>> transport = options.make_transport(
       *detector, address, options.topology.NeighboursOf(context.rank()));
   if (!transport.ok()) {

@@ -55,7 +55,9 @@ absl::StatusOr<std::unique_ptr<Connector>> Connector::Create(
   TANDEM_ASSIGN_OR_RETURN(const absl::Span<const Member> members,
                           context.members());
   std::unique_ptr<Connector> connector(new Connector(context.rank(), members));
-  Listing own = {.secret = UniqueId(), .address = options.address};
+  Listing own = {.secret = UniqueId(),
+                 .address = options.address,
+                 .backend = options.backend};
   if (!options.address.empty()) {
     TANDEM_ASSIGN_OR_RETURN(TcpListener listener, ListenTcp(options.address));
     connector->tcp_listener_ = std::move(listener.socket);
@@ -88,6 +90,14 @@ absl::Status Connector::ReadListings(absl::Span<const std::string> records) {
                    {member.rank});
     }
     listings_.push_back(*std::move(listing));
+    if (listings_.back().backend != listings_[0].backend) {
+      return Blame(
+          FailedPrecondition(
+              "ranks disagree on the backend: %s has %s, and %s has %s",
+              members_[0].Describe(), listings_[0].backend, member.Describe(),
+              listings_.back().backend),
+          {member.rank});
+    }
   }
   const std::string& own = listings_[rank_].address;
   for (int peer = 0; peer < std::ssize(listings_); ++peer) {

@@ -45,6 +45,9 @@ class Connector {
     std::string address;
     // Whether ranks on one host connect by local sockets, and not by TCP.
     bool uses_local_sockets = false;
+    // The name of the backend, which must be the same on all ranks. Every
+    // backend starts with a Connector, so this is where a mixture is refused.
+    std::string backend;
     EventLoop::Options loop;
   };
 

@@ -21,16 +21,16 @@ absl::StatusOr<Listing> Listing::Parse(std::string_view text) {
     return FailedPrecondition("runs another version of Tandem");
   }
   int port = 0;
-  if (fields.size() != 5 || fields[1].size() != kSecretBytes ||
+  if (fields.size() != 6 || fields[1].size() != kSecretBytes ||
       !absl::SimpleAtoi(fields[3], &port) || port < 0 || port > UINT16_MAX) {
     return DataLoss("has a damaged address in the store");
   }
-  return Listing{fields[1], fields[2], port, fields[4]};
+  return Listing{fields[1], fields[2], port, fields[4], fields[5]};
 }
 
 std::string Listing::Serialize() const {
-  return absl::StrFormat("%d %s %s %d %s", kProtocolVersion, secret, address,
-                         port, local_name);
+  return absl::StrFormat("%d %s %s %d %s %s", kProtocolVersion, secret, address,
+                         port, local_name, backend);
 }
 
 Hello Hello::Make(std::string_view secret, Channel channel, int from, int to) {

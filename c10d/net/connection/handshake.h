@@ -18,7 +18,7 @@ namespace tandem::c10d::net {
 
 // The version of everything that ranks send each other over these connections.
 // Ranks with different versions refuse to form a group.
-inline constexpr uint8_t kProtocolVersion = 2;
+inline constexpr uint8_t kProtocolVersion = 3;
 
 // The length of a secret, which is a UniqueId.
 inline constexpr size_t kSecretBytes = 24;
@@ -33,7 +33,7 @@ enum class Channel : uint8_t {
 };
 inline constexpr size_t kNumChannels = 4;
 
-// Where a rank listens.
+// Where a rank listens, and for which backend.
 struct Listing {
   // Parses the result of Serialize. Fails if `text` is damaged or of another
   // version, with a phrase whose subject is the rank.
@@ -48,6 +48,7 @@ struct Listing {
   std::string address;  // Numeric. Empty if it does not listen on TCP.
   int port = 0;
   std::string local_name;  // Empty if it has no local socket.
+  std::string backend;     // One word. Empty for an RPC agent.
 };
 
 // The first bytes on a connection, in each direction. The caller sends its

@@ -17,7 +17,8 @@ absl::StatusOr<std::vector<Fd>> ConnectPeersLocally(BackendContext& context) {
   std::vector<Fd> sockets(context.size());
   TANDEM_ASSIGN_OR_RETURN(
       const std::unique_ptr<net::Connector> connector,
-      net::Connector::Create(context, {.uses_local_sockets = true}));
+      net::Connector::Create(context,
+                             {.uses_local_sockets = true, .backend = "shm"}));
   connector->Serve(net::Channel::kControl,
                    [&](int peer, absl::StatusOr<Fd> socket) {
                      if (socket.ok()) sockets[peer] = *std::move(socket);
