@@ -175,6 +175,7 @@ tandem_library(
         "//core",
         "//core/os",
         "//core/os:host",
+        "//core/os:keepalive",
         "@com_google_absl//absl/memory",
         "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/strings",

@@ -26,6 +26,7 @@
 #include "tandem/c10d/store/tcp_store_server.h"
 #include "tandem/core/errors/exit_code.h"
 #include "tandem/core/os/host.h"
+#include "tandem/core/os/keepalive.h"
 #include "tandem/core/os/process.h"
 #include "tandem/core/os/unique_id.h"
 #include "tandem/core/status.h"
@@ -87,12 +88,7 @@ absl::Status CheckOptions(const LaunchOptions& options) {
 // Returns 1.5 times TANDEM_HOST_TIMEOUT, so that the ranks notice a lost host
 // before the launchers do. The ranks also report a value that is not valid.
 absl::Duration DefaultHeartbeatTimeout() {
-  int seconds = 0;
-  if (!absl::SimpleAtoi(ReadVariable("TANDEM_HOST_TIMEOUT"), &seconds) ||
-      seconds < 2) {
-    seconds = 10;
-  }
-  return absl::Seconds(seconds) * 1.5;
+  return absl::Seconds(SilentSeconds()) * 1.5;
 }
 
 // Parses "HOST:PORT", where an IPv6 address is in brackets.

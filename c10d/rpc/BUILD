@@ -32,6 +32,7 @@ tandem_library(
         "//c10d/net:byte_ring",
         "//c10d/net:connection",
         "//core/os",
+        "//core/os:keepalive",
         "@com_google_absl//absl/cleanup",
         "@com_google_absl//absl/container:flat_hash_map",
         "@com_google_absl//absl/status:statusor",

@@ -28,6 +28,7 @@ tandem_library(
         "//core/os",
         "//core/os:back_off",
         "//core/os:host",
+        "//core/os:keepalive",
         "@asio//:asio_no_openssl",
         "@com_google_absl//absl/strings",
     ],
@@ -88,6 +89,7 @@ tandem_library(
         "@com_google_absl//absl/status",
         "@com_google_absl//absl/status:statusor",
         "@com_google_absl//absl/strings",
+        "@com_google_absl//absl/strings:str_format",
         "@com_google_absl//absl/time",
         "@com_google_absl//absl/types:span",
     ],
@@ -143,6 +145,7 @@ tandem_test(
         "testdata/version_1.store",
         "//tools/store_server",
     ],
+    linkopts = ["-Wl,--wrap=fdatasync"],  # See journal/journal_file_test.cc.
     deps = [
         ":store",
         ":testing",

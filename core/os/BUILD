@@ -32,6 +32,23 @@ tandem_library(
     ],
 )
 
+# Finds a host that has vanished, from the silence of a TCP connection to it.
+tandem_library(
+    name = "keepalive",
+    srcs = ["keepalive.cc"],
+    hdrs = ["keepalive.h"],
+    implementation_deps = [
+        "//core",
+        "@com_google_absl//absl/strings",
+    ],
+    visibility = ["//:internal"],
+    deps = [
+        ":os",
+        "@com_google_absl//absl/status",
+        "@com_google_absl//absl/time",
+    ],
+)
+
 # What the process's limits and its container allow it. //core itself depends on this target.
 tandem_library(
     name = "limits",

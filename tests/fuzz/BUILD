@@ -1,10 +1,15 @@
 load("//tools/build:defs.bzl", "tandem_fuzzer")
 
-# There is one fuzzer for each kind of message that Tandem reads from a socket, and one for
-# safetensors files. tools/fuzz runs them.
+# There is one fuzzer for each kind of message that Tandem reads from a socket, and one each for
+# the store's journal and safetensors files. tools/fuzz runs them.
 
 tandem_fuzzer(
     name = "store_request",
+    deps = ["//c10d/store:wire"],
+)
+
+tandem_fuzzer(
+    name = "store_journal",
     deps = ["//c10d/store:wire"],
 )
 

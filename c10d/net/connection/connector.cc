@@ -9,7 +9,7 @@
 #include <cstring>
 
 #include "absl/cleanup/cleanup.h"
-#include "tandem/c10d/net/connection/keepalive.h"
+#include "tandem/core/os/keepalive.h"
 #include "tandem/core/os/network.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/os/unique_id.h"

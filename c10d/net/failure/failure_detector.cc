@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "tandem/c10d/algorithms/topology.h"
-#include "tandem/c10d/net/connection/keepalive.h"
+#include "tandem/core/os/keepalive.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d::net {

@@ -7,9 +7,9 @@
 #include <utility>
 
 #include "tandem/allocator/caching_allocator.h"
-#include "tandem/c10d/net/connection/keepalive.h"
 #include "tandem/core/async/user_code.h"
 #include "tandem/core/fork/fork.h"
+#include "tandem/core/os/keepalive.h"
 
 namespace tandem::c10d::rpc::internal {
 namespace {
@@ -64,7 +64,7 @@ Link::Link(net::Connector& connector, int peer, const Options& options,
 absl::Status Link::Attach(Fd socket) {
   const MutexLock lock(mutex_);
   if (state_ == State::kClosed) return absl::OkStatus();
-  net::EnableKeepalive(socket);
+  EnableKeepalive(socket);
   stream_.Open(std::move(socket));
   state_ = State::kConnected;
   TANDEM_RETURN_IF_ERROR(

@@ -4,8 +4,8 @@
 
 #include <cerrno>
 
-#include "tandem/c10d/net/connection/keepalive.h"
 #include "tandem/core/deadline.h"
+#include "tandem/core/os/keepalive.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/status.h"
 
@@ -15,7 +15,7 @@ namespace {
 // Returns the error for a link whose peer's host has vanished.
 absl::Status HostIsSilent() {
   return DeadlineExceeded("its host has not answered for %d s",
-                          net::SilentSeconds());
+                          SilentSeconds());
 }
 
 }  // namespace
@@ -26,7 +26,7 @@ void LinkStream::Close() {
 }
 
 absl::Status LinkStream::CheckAcknowledged() const {
-  return net::IsUnacknowledged(socket_) ? HostIsSilent() : absl::OkStatus();
+  return IsUnacknowledged(socket_) ? HostIsSilent() : absl::OkStatus();
 }
 
 size_t LinkStream::Write(std::string_view bytes) {
@@ -107,9 +107,8 @@ absl::StatusOr<size_t> LinkStream::ReadSocket(absl::Span<char> buffer,
   if (received < 0 && (errno == EAGAIN || errno == EINTR)) return 0;
   const int cause = received < 0 ? errno : send_error_.load();
   if (cause == ENOMEM || cause == ENOBUFS) return SystemError("socket", cause);
-  return is_local_ || net::IsHangUp(cause)
-             ? absl::UnavailableError("it hung up")
-             : HostIsSilent();
+  return is_local_ || IsHangUp(cause) ? absl::UnavailableError("it hung up")
+                                      : HostIsSilent();
 }
 
 size_t LinkStream::ReadRing(absl::Span<char> buffer) const {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "absl/cleanup/cleanup.h"
-#include "tandem/c10d/net/connection/keepalive.h"
 #include "tandem/core/async/user_code.h"
+#include "tandem/core/os/keepalive.h"
 #include "tandem/core/os/limits.h"
 
 namespace tandem::c10d::rpc::internal {
@@ -140,7 +140,7 @@ void Network::OnConnected(int peer, absl::StatusOr<Fd> socket) {
     if (!status.ok()) return EndLink(peer, status);
     if (is_local) return;
     if (tcp_peers_.empty()) {
-      Post([this] { CheckAcknowledgements(); }, net::kAcknowledgementInterval);
+      Post([this] { CheckAcknowledgements(); }, kAcknowledgementInterval);
     }
     tcp_peers_.insert(peer);
   } else if (absl::IsUnavailable(error)) {
@@ -234,7 +234,7 @@ void Network::CheckAcknowledgements() {
   }
   std::erase_if(tcp_peers_, [&](int peer) -> bool { return has_ended_[peer]; });
   if (tcp_peers_.empty()) return;
-  Post([this] { CheckAcknowledgements(); }, net::kAcknowledgementInterval);
+  Post([this] { CheckAcknowledgements(); }, kAcknowledgementInterval);
 }
 
 }  // namespace tandem::c10d::rpc::internal

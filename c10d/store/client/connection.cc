@@ -85,6 +85,7 @@ StoreConnection::HandshakeAndFindJournal() {
   TANDEM_ASSIGN_OR_RETURN(const uint64_t position, Read<uint64_t>());
   session_ = WriteSession{.tag = {.session = protocol::RandomId()},
                           .server_position = position};
+  WatchForSilence();
   return store_id;
 }
 

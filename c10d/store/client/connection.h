@@ -119,6 +119,11 @@ class StoreConnection {
  protected:
   Deadline deadline() const { return deadline_; }
 
+  // Makes later calls fail with Unavailable if the server's host falls silent.
+  // It is called only for a server with a journal, to which the caller can then
+  // reconnect. With any other, riding out an outage of the network is better.
+  virtual void WatchForSilence() {}
+
   // Blocks until there are bytes to receive. Returns false if the deadline
   // passes first.
   virtual absl::StatusOr<bool> AwaitReply() = 0;

@@ -18,6 +18,7 @@
 #include "tandem/core/os/back_off.h"
 #include "tandem/core/os/busy_poller.h"
 #include "tandem/core/os/host.h"
+#include "tandem/core/os/keepalive.h"
 #include "tandem/core/os/socket.h"
 #include "tandem/core/status.h"
 
@@ -36,14 +37,29 @@ class SocketConnection final : public StoreConnection {
   void Interrupt() override { shutdown(socket_.get(), SHUT_RDWR); }
 
  private:
+  void WatchForSilence() override {
+    EnableKeepalive(socket_);
+    check_interval_ = kAcknowledgementInterval;
+  }
   absl::StatusOr<bool> AwaitReply() override {
-    return BusyPollForReply() ||
-           AwaitReady(socket_.get(), POLLIN, deadline()).ok();
+    if (BusyPollForReply()) return true;
+    while (true) {
+      const Deadline wake_at =
+          std::min(deadline(), Deadline::After(check_interval_));
+      const absl::Status ready = AwaitReady(socket_.get(), POLLIN, wake_at);
+      if (!absl::IsDeadlineExceeded(ready) || deadline().Expired()) {
+        return ready.ok();
+      }
+      if (IsUnacknowledged(socket_)) {
+        return Unavailable("its host has not answered for %d s",
+                           SilentSeconds());
+      }
+    }
   }
   absl::StatusOr<size_t> ReceiveSome(absl::Span<char> buffer) override {
     // A reply is seldom there at once, so wait before the first attempt. If
     // that times out, the attempt returns the error.
-    AwaitReply().IgnoreError();
+    TANDEM_RETURN_IF_ERROR(AwaitReply().status());
     return tandem::ReceiveSome(socket_, buffer, deadline());
   }
 
@@ -60,6 +76,8 @@ class SocketConnection final : public StoreConnection {
   }
 
   const Fd socket_;
+  // How often a wait for a reply checks that the request was acknowledged.
+  absl::Duration check_interval_ = absl::InfiniteDuration();
   BusyPoller busy_poller_{protocol::kBusyPollTime};
 };
 

@@ -5,6 +5,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <atomic>
+#include <cerrno>
 #include <csignal>
 #include <filesystem>
 #include <fstream>
@@ -17,6 +19,21 @@
 #include "tandem/c10d/store/journal/table_journal.h"
 #include "tandem/c10d/store/testing/journaled_server.h"
 #include "tandem/tests/harness/matchers.h"
+
+namespace {
+std::atomic<bool> next_sync_fails = false;
+}  // namespace
+
+// The linker sends the journal's calls of fdatasync here, so that a test can
+// make one fail as a faulty disk would.
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker fixes these names.
+extern "C" int __real_fdatasync(int fd);
+extern "C" int __wrap_fdatasync(int fd) {
+  if (!next_sync_fails.exchange(false)) return __real_fdatasync(fd);
+  errno = EIO;
+  return -1;
+}
+// NOLINTEND(bugprone-reserved-identifier)
 
 namespace tandem::c10d {
 namespace {
@@ -233,6 +250,38 @@ TEST_F(JournalFileTest, WriteThatCannotBeLoggedIsRefusedAndLeavesNoTrace) {
   EXPECT_THAT(store->Get("key"), IsOkAndHolds("kept"));
   ASSERT_OK(server_.Restart());
   EXPECT_THAT(store->Get("key"), IsOkAndHolds("kept"));
+}
+
+TEST_F(JournalFileTest, FailedSyncIsReportedAndTheFileIsWrittenAnew) {
+  server_.options().sync_journal = true;
+  ASSERT_OK(server_.Restart());
+  const auto store = server_.Connect();
+  ASSERT_OK(store->Set("key", "kept"));
+  next_sync_fails = true;
+  EXPECT_THAT(store->Set("other", "unsure"),
+              FailsWith(StatusCode::kResourceExhausted,
+                        "journal .* fdatasync: Input/output error"));
+  // The kernel may have dropped any page that it could not write.
+  std::filesystem::resize_file(path_, kFileHeaderBytes);
+  ASSERT_OK(store->Set("later", "value"));
+  ASSERT_OK(server_.Restart());
+  EXPECT_THAT(store->MultiGet({"key", "later"}, absl::ZeroDuration()),
+              IsOkAndHolds(::testing::ElementsAre("kept", "value")));
+}
+
+TEST_F(JournalFileTest, FailedCompactionIsReportedOnceAndLosesNothing) {
+  ASSERT_OK(server_.Restart());
+  const auto store = server_.Connect();
+  std::filesystem::create_directory(path_ + ".compacting");
+  ::testing::internal::CaptureStderr();
+  for (int i = 0; i < 30; ++i) {
+    EXPECT_OK(store->Set("key", std::string(100'000, 'v') + std::to_string(i)));
+  }
+  EXPECT_THAT(::testing::internal::GetCapturedStderr(),
+              ::testing::MatchesRegex("tandem: the store cannot compact its "
+                                      "journal [^\n]*File exists[^\n]*\n"));
+  ASSERT_OK(server_.Restart());
+  EXPECT_THAT(store->Get("key"), IsOkAndHolds(::testing::EndsWith("v29")));
 }
 
 // The sample has every type of record: a snapshot with values, a queue and two

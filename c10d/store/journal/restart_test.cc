@@ -2,11 +2,14 @@
 // or does not.
 
 #include <fcntl.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <array>
 #include <atomic>
 #include <csignal>
+#include <cstdlib>
 #include <future>
 #include <string>
 #include <thread>
@@ -102,6 +105,40 @@ TEST_F(RestartTest, WaitsAndBarriersContinue) {
   EXPECT_THAT(popped.get(), IsOkAndHolds("item"));
   EXPECT_OK(passed.get());
   EXPECT_THAT(store->Get("barrier"), IsOkAndHolds("2"));
+}
+
+// Makes this process's present connections to `port` drop every packet that
+// arrives, as if the server's host had lost power. New connections work.
+void SilenceConnectionsTo(int port) {
+  for (int fd = 0; fd < 1024; ++fd) {
+    sockaddr_in peer = {};
+    socklen_t length = sizeof(peer);
+    if (getpeername(fd, reinterpret_cast<sockaddr*>(&peer), &length) != 0 ||
+        peer.sin_family != AF_INET || ntohs(peer.sin_port) != port) {
+      continue;
+    }
+    const int ttl = 255;  // No packet is sent with so high a time to live.
+    ASSERT_EQ(setsockopt(fd, IPPROTO_IP, IP_MINTTL, &ttl, sizeof(ttl)), 0);
+  }
+}
+
+// A call that did not notice the silence would end at its timeout.
+TEST_F(RestartTest, CallsReconnectIfTheServersHostFallsSilent) {
+  setenv("TANDEM_HOST_TIMEOUT", "2", 1);
+  KillAndStartProgram();
+  const auto waiter = server_.Connect();
+  const auto writer = server_.Connect();
+  auto passed = std::async(std::launch::async, [&] {
+    return waiter->Barrier("barrier", 2, kRestartTimeout);
+  });
+  while (!writer->Check({"barrier"}).value()) {
+  }
+  SilenceConnectionsTo(server_.port());
+  // The barrier's connection is idle, and this one has unacknowledged data.
+  EXPECT_THAT(writer->Add("count", 1), IsOkAndHolds(1));
+  EXPECT_OK(writer->Barrier("barrier", 2, kRestartTimeout));
+  EXPECT_OK(passed.get());
+  unsetenv("TANDEM_HOST_TIMEOUT");
 }
 
 TEST_F(RestartTest, RestartWithoutTheJournalIsAnErrorAtOnce) {

@@ -1,6 +1,9 @@
 #include "tandem/c10d/store/journal/table_journal.h"
 
+#include <cstdio>
+
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_format.h"
 #include "tandem/core/status.h"
 
 namespace tandem::c10d {
@@ -189,10 +192,7 @@ absl::Status TableJournal::HandleNewWrite(const protocol::Request& request,
     return status;
   }));
   needs_rewrite_ = false;
-  // If compaction fails, the file is still good, and only larger than need be.
-  if (file_->size() > kMinBytesToCompact && IsMostlyGarbage()) {
-    Compact().IgnoreError();
-  }
+  if (file_->size() > kMinBytesToCompact && IsMostlyGarbage()) CompactOrWarn();
   return absl::OkStatus();
 }
 
@@ -261,6 +261,15 @@ absl::Status TableJournal::Compact() {
     next_compaction_ = Deadline::After(absl::Seconds(1));
   }
   return compaction_error_;
+}
+
+void TableJournal::CompactOrWarn() {
+  const bool was_failing = !compaction_error_.ok();
+  if (Compact().ok() || was_failing) return;
+  absl::FPrintF(stderr,
+                "tandem: the store cannot compact its journal %s, which will "
+                "grow meanwhile: %s\n",
+                path_, compaction_error_.message());
 }
 
 absl::Status TableJournal::Sync() {

@@ -80,6 +80,11 @@ class TableJournal {
   absl::Status Compact();
   absl::Status WriteSnapshot(RecordFile::AddRecord add) const;
 
+  // Works like Compact, for when the file is good and only larger than need be.
+  // No client is owed an error then, so the first of a run of failures is
+  // printed on stderr.
+  void CompactOrWarn();
+
   // Returns the error with which a request is refused because of `cause`.
   absl::Status CannotWrite(const absl::Status& cause) const;
 

@@ -1,4 +1,4 @@
-#include "tandem/c10d/net/connection/keepalive.h"
+#include "tandem/core/os/keepalive.h"
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -13,7 +13,7 @@
 #include "absl/strings/numbers.h"
 #include "tandem/core/status.h"
 
-namespace tandem::c10d::net {
+namespace tandem {
 
 namespace {
 
@@ -69,4 +69,4 @@ bool IsHangUp(int error_number) {
          error_number == EPIPE;
 }
 
-}  // namespace tandem::c10d::net
+}  // namespace tandem

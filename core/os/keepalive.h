@@ -2,14 +2,14 @@
 // It is the peer's kernel that answers, so a process that is stopped or does
 // not read is not taken for lost.
 
-#ifndef TANDEM_C10D_NET_CONNECTION_KEEPALIVE_H_
-#define TANDEM_C10D_NET_CONNECTION_KEEPALIVE_H_
+#ifndef TANDEM_CORE_OS_KEEPALIVE_H_
+#define TANDEM_CORE_OS_KEEPALIVE_H_
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "tandem/core/os/fd.h"
 
-namespace tandem::c10d::net {
+namespace tandem {
 
 // Returns after how many seconds with no packet from it a host is lost. That is
 // 10, unless TANDEM_HOST_TIMEOUT gives another number. CheckSilentSeconds
@@ -34,6 +34,6 @@ bool IsUnacknowledged(const Fd& socket);
 // means that the network no longer reaches the peer.
 bool IsHangUp(int error_number);
 
-}  // namespace tandem::c10d::net
+}  // namespace tandem
 
-#endif  // TANDEM_C10D_NET_CONNECTION_KEEPALIVE_H_
+#endif  // TANDEM_CORE_OS_KEEPALIVE_H_
