@@ -26,6 +26,15 @@ namespace tandem::c10d {
 // The result is empty if the error blames no rank.
 std::vector<int> RanksAtFault(const absl::Status& error);
 
+// Returns whether `error`, which `own_rank` got, means that the ranks at fault
+// are lost, so that the others should regroup. A rank is lost if it has died,
+// is silent or has aborted the group. A rank's own abort is no loss.
+bool IsLossOfARank(const absl::Status& error, int own_rank);
+
+// Does the same for an error's code and ranks at fault. It does not allocate.
+bool IsLossOfARank(absl::StatusCode code, absl::Span<const int> at_fault,
+                   int own_rank);
+
 // Returns `error` with `ranks`, in any order, as the ranks that it blames. They
 // replace any that it blamed before.
 absl::Status Blame(absl::Status error, std::vector<int> ranks);

@@ -118,7 +118,8 @@ struct GrowOptions {
   int max_size = std::numeric_limits<int>::max();
 
   // These are as in RegroupOptions, since members may be lost meanwhile.
-  // `min_size` does not count the processes that join.
+  // `min_size` does not count the processes that join, so Grow fails at once in
+  // a group that is smaller.
   absl::Duration patience = absl::Seconds(30);
   int min_size = 1;
   std::function<void(ProcessGroup)> publish;
@@ -360,6 +361,11 @@ class ProcessGroup {
 
   // Returns this rank's most recent operations, and those that are pending.
   FlightRecord flight_record() const;
+
+  // Returns an error if a peer is known to have died, or a rank to have failed
+  // the group. It neither waits nor communicates, so a program can poll it
+  // while it waits for its peers by other means.
+  absl::Status CheckPeers() const;
 
   // Fails the group with Cancelled: on this rank at once, and on the peers
   // promptly. It takes at most half a second, unless a GPU's driver blocks the

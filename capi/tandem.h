@@ -83,6 +83,11 @@ const char* tandem_error_message(const tandem_error* error);
 // `*ranks` at them, in ascending order.
 size_t tandem_error_ranks(const tandem_error* error, const int** ranks);
 
+// Returns 1 if `error`, which `own_rank` got, means that the ranks at fault are
+// lost, so that the others should regroup: they have died, are silent or have
+// aborted the group. Returns 0 for NULL, and for a rank's own abort.
+int tandem_error_is_loss(const tandem_error* error, int own_rank);
+
 // Makes an error for a store's callback to return. TANDEM_OK gives NULL.
 tandem_error* tandem_error_create(tandem_code code, const char* message);
 
@@ -350,6 +355,10 @@ tandem_error* tandem_group_store(tandem_group* group, tandem_store** store);
 tandem_error* tandem_group_set_timeout(tandem_group* group,
                                        tandem_milliseconds timeout);
 
+// Returns an error if a peer is known to have died, or a rank to have failed
+// the group. It neither waits nor communicates.
+tandem_error* tandem_group_check_peers(tandem_group* group);
+
 // Fails the group on all ranks, with TANDEM_CANCELLED and `reason`.
 tandem_error* tandem_group_abort(tandem_group* group, const char* reason);
 
@@ -395,8 +404,9 @@ tandem_error* tandem_group_regroup(tandem_group* group,
 // Otherwise it closes `group`, which the caller still releases, and
 // `*new_group` has the members in their old order and then those that joined.
 //
-// After an error `group` has failed, and the survivors may regroup. `options`
-// may be NULL.
+// After an error `group` has failed. If tandem_error_is_loss, call
+// tandem_group_regroup. That repeats the error if it came while processes were
+// being admitted, since such an error is final. `options` may be NULL.
 tandem_error* tandem_group_grow(tandem_group* group,
                                 const tandem_regroup_options* options,
                                 tandem_group** new_group);

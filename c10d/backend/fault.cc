@@ -68,6 +68,20 @@ std::vector<int> RanksAtFault(const absl::Status& error) {
   return ParseRankList(RankListOf(error)).value_or(std::vector<int>());
 }
 
+bool IsLossOfARank(const absl::Status& error, int own_rank) {
+  return IsLossOfARank(error.code(), RanksAtFault(error), own_rank);
+}
+
+bool IsLossOfARank(absl::StatusCode code, absl::Span<const int> at_fault,
+                   int own_rank) {
+  if (at_fault.empty()) return false;
+  if (code == absl::StatusCode::kCancelled) {
+    return at_fault.size() > 1 || at_fault[0] != own_rank;
+  }
+  return code == absl::StatusCode::kUnavailable ||
+         code == absl::StatusCode::kDeadlineExceeded;
+}
+
 absl::Status Blame(absl::Status error, std::vector<int> ranks) {
   std::ranges::sort(ranks);
   ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());

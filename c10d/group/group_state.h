@@ -146,7 +146,10 @@ class ProcessGroup::State {
   // Runs the callbacks and deleters that become due under the scheduler's lock.
   ThreadPool callbacks_{kMaxCallbackThreads};
   std::shared_ptr<Scheduler> scheduler_;
-  std::atomic<bool> is_being_replaced_ = false;
+  // Empty until Regroup or Grow begins to replace the group, which only one
+  // call may do. Then OK, or the error with which that call has ended.
+  Mutex replacement_mutex_;
+  std::optional<absl::Status> replacement_ ABSL_GUARDED_BY(replacement_mutex_);
   Mutex watcher_mutex_;
   std::unique_ptr<JoinerWatcher> watcher_ ABSL_GUARDED_BY(watcher_mutex_);
   std::once_flag close_once_;

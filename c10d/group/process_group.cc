@@ -43,9 +43,11 @@ absl::StatusOr<ProcessGroup> ProcessGroup::Create(const InitOptions& options) {
       .store_host = options.store_host,
       .member_key =
           is_placed_by_launcher ? ReadVariable(kMemberKeyVariable) : ""};
+  const bool is_replacement = ReadVariable(kJoinVariable) == "1";
+  const bool joins =
+      options.join.value_or(is_placed_by_launcher && is_replacement);
   const auto create = [&]() -> absl::StatusOr<ProcessGroup> {
-    if (options.join.value_or(is_placed_by_launcher &&
-                              ReadVariable(kJoinVariable) == "1")) {
+    if (joins) {
       if (!is_placed_by_launcher) {
         return InvalidArgument(
             "a process that joins gets its rank and size from the job, so the "
@@ -59,8 +61,14 @@ absl::StatusOr<ProcessGroup> ProcessGroup::Create(const InitOptions& options) {
     return State::Form(std::move(rendezvous), settings, options.publish);
   };
   absl::StatusOr<ProcessGroup> group = create();
-  TANDEM_RETURN_IF_ERROR(
-      Annotate(group.status(), "cannot create the process group"));
+  const bool may_have_meant_to_join =
+      is_replacement && !joins && absl::IsDeadlineExceeded(group.status());
+  TANDEM_RETURN_IF_ERROR(Annotate(
+      group.status(),
+      may_have_meant_to_join
+          ? "cannot create the process group (TANDEM_JOIN is 1, but its "
+            "options ask for a new group, not to join the running job)"
+          : "cannot create the process group"));
   return group;
 }
 
@@ -356,6 +364,11 @@ FlightRecord ProcessGroup::flight_record() const {
     return {.self = state_->rendezvous().self(), .failure = std::move(status)};
   }
   return state_->scheduler().flight_record();
+}
+
+absl::Status ProcessGroup::CheckPeers() const {
+  TANDEM_RETURN_IF_ERROR(state_->CheckNotInherited());
+  return state_->scheduler().CheckPeers();
 }
 
 void ProcessGroup::Abort(std::string_view reason) const {

@@ -52,10 +52,13 @@ absl::Duration ArrivalTimeout(int size) {
   return absl::Seconds(2) + size * absl::Milliseconds(2);
 }
 
-absl::Status AlreadyReplaced() {
+// Returns an error unless `earlier`, which is State::replacement_, is empty.
+absl::Status CheckIsFirstCall(const std::optional<absl::Status>& earlier) {
+  if (!earlier) return absl::OkStatus();
   return FailedPrecondition(
       "it was called on this group before, or Grow has begun to replace the "
-      "group");
+      "group%s%s",
+      earlier->ok() ? "" : "; that failed for good: ", earlier->message());
 }
 
 // Returns whether any rank of `group` has set `flag`, once all have called it.
@@ -124,6 +127,10 @@ absl::StatusOr<std::optional<ProcessGroup>> ProcessGroup::Grow(
         absl::FormatDuration(options.patience), options.min_size,
         options.max_size));
   }
+  if (size() < options.min_size) {
+    return fail(FailedPrecondition("min_size is %d, and the group has %d",
+                                   options.min_size, size()));
+  }
   const int max_size = std::min(options.max_size, kMaxRanks);
   const absl::StatusOr<bool> has_joiners =
       rank() == 0 && size() < max_size ? state_->HasJoiners() : false;
@@ -150,7 +157,10 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::ReplaceGroup(
     const EpochChange& change,
     const std::function<void(ProcessGroup)>& publish) {
   StopWatchingForJoiners();
-  if (is_being_replaced_.load()) return AlreadyReplaced();
+  {
+    const MutexLock lock(replacement_mutex_);
+    TANDEM_RETURN_IF_ERROR(CheckIsFirstCall(replacement_));
+  }
   TANDEM_ASSIGN_OR_RETURN(const std::shared_ptr<Store> store,
                           rendezvous_->whole_store());
   const JobPosition from = job_position();
@@ -166,7 +176,12 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::ReplaceGroup(
                                     "it needs a live store"));
     TANDEM_ASSIGN_OR_RETURN(members, rendezvous_->members());
   }
-  if (is_being_replaced_.exchange(true)) return AlreadyReplaced();
+  {
+    // Up to here, a call that has failed may be repeated.
+    const MutexLock lock(replacement_mutex_);
+    TANDEM_RETURN_IF_ERROR(CheckIsFirstCall(replacement_));
+    replacement_ = absl::OkStatus();
+  }
 
   // The new group keeps a copy of this function, which may outlive `this`. That
   // is safe because the group calls it only while it forms.
@@ -195,11 +210,12 @@ absl::StatusOr<ProcessGroup> ProcessGroup::State::ReplaceGroup(
             {settings_.backend, settings_.flight_record_folder, ranks, to},
             publish);
       });
-  const absl::Status status = ChangeEpoch(self, from, change);
-  // An error that blames no rank is from the store.
-  if (!status.ok()) {
-    return RanksAtFault(status).empty() ? rendezvous_->BlameStoreHost(status)
-                                        : status;
+  if (absl::Status error = ChangeEpoch(self, from, change); !error.ok()) {
+    // An error that blames no rank is from the store.
+    if (RanksAtFault(error).empty()) error = rendezvous_->BlameStoreHost(error);
+    const MutexLock lock(replacement_mutex_);
+    replacement_ = error;
+    return error;
   }
   if (self.group()->rank() == 0) {
     rendezvous_->MarkLeftOut(self.group()->parent_ranks());

@@ -74,6 +74,12 @@ size_t tandem_error_ranks(const tandem_error* error, const int** ranks) {
   return error != nullptr ? error->ranks.size() : 0;
 }
 
+int tandem_error_is_loss(const tandem_error* error, int own_rank) {
+  return error != nullptr &&
+         tandem::c10d::IsLossOfARank(static_cast<absl::StatusCode>(error->code),
+                                     error->ranks, own_rank);
+}
+
 tandem_error* tandem_error_create(tandem_code code, const char* message) {
   const bool is_known = code >= TANDEM_OK && code <= TANDEM_UNAUTHENTICATED;
   return tandem::capi::Guard([&] {

@@ -63,6 +63,21 @@ absl::StatusOr<c10d::GrowOptions> ToGrowOptions(
   return options;
 }
 
+MaybeGroup Regroup(const ProcessGroup& group,
+                   const tandem_regroup_options* options) {
+  TANDEM_ASSIGN_OR_RETURN(const c10d::GrowOptions given,
+                          ToGrowOptions(options));
+  return group.Regroup(
+      {.patience = given.patience, .min_size = given.min_size});
+}
+
+MaybeGroup Grow(const ProcessGroup& group,
+                const tandem_regroup_options* options) {
+  TANDEM_ASSIGN_OR_RETURN(const c10d::GrowOptions given,
+                          ToGrowOptions(options));
+  return group.Grow(given);
+}
+
 // Works like MakeHandle for a group. `make` returns a MaybeGroup, and the
 // result is NULL if that holds no group. `name` is the name of `result`.
 template <typename F>
@@ -89,7 +104,7 @@ tandem_error* DeriveGroup(tandem_group* parent, tandem_group** result,
 // Implements tandem_group_create and tandem_group_join. See InitOptions::join.
 tandem_error* CreateGroup(const tandem_group_options* options,
                           std::optional<bool> join, tandem_group** result) {
-  return MakeGroup(result, "result", [&]() -> MaybeGroup {
+  return MakeGroup(result, "group", [&]() -> MaybeGroup {
     TANDEM_ASSIGN_OR_RETURN(const tandem_group_options given,
                             ReadStruct(options, "tandem_group_options"));
     TANDEM_ASSIGN_OR_RETURN(c10d::InitOptions init, ToInitOptions(given));
@@ -134,12 +149,9 @@ tandem_error* tandem_group_split(tandem_group* group, int color, int key,
 tandem_error* tandem_group_regroup(tandem_group* group,
                                    const tandem_regroup_options* options,
                                    tandem_group** new_group) {
-  return DeriveGroup(group, new_group, "new_group",
-                     [&](const ProcessGroup& parent) -> MaybeGroup {
-        TANDEM_ASSIGN_OR_RETURN(const c10d::GrowOptions given, ToGrowOptions(options));
-                       return parent.Regroup({.patience = given.patience,
-                                              .min_size = given.min_size});
-                     });
+  return DeriveGroup(
+      group, new_group, "new_group",
+      [&](const ProcessGroup& old) { return Regroup(old, options); });
 }
 
 tandem_error* tandem_group_grow(tandem_group* group,
@@ -147,10 +159,7 @@ tandem_error* tandem_group_grow(tandem_group* group,
                                 tandem_group** new_group) {
   tandem_error* const error =
       DeriveGroup(group, new_group, "new_group",
-                  [&](const ProcessGroup& parent) -> MaybeGroup {
-        TANDEM_ASSIGN_OR_RETURN(const c10d::GrowOptions given, ToGrowOptions(options));
-                    return parent.Grow(given);
-                  });
+                  [&](const ProcessGroup& old) { return Grow(old, options); });
   // An argument that was refused here must fail the group too, as Grow's own
   // errors have, or the other ranks would wait for this one.
   if (error != nullptr) {
@@ -207,6 +216,13 @@ tandem_error* tandem_group_set_timeout(tandem_group* group,
   return Guard([&]() -> absl::Status {
     TANDEM_RETURN_IF_ERROR(CheckNotNull({{group, "group"}}));
     return group->group.SetTimeout(ToDuration(timeout));
+  });
+}
+
+tandem_error* tandem_group_check_peers(tandem_group* group) {
+  return Guard([&]() -> absl::Status {
+    TANDEM_RETURN_IF_ERROR(CheckNotNull({{group, "group"}}));
+    return group->group.CheckPeers();
   });
 }
 

@@ -123,6 +123,27 @@ TEST(CHealingTest, ARefusedGrowFailsTheOtherRanks) {
                   FailsWith(StatusCode::kInvalidArgument, "struct_size")));
 }
 
+// Rank 1 aborts. Returns whether this rank takes the error for a loss.
+absl::StatusOr<int> PollForAnAbort(const Rank& rank) {
+  TANDEM_ASSIGN_OR_RETURN(const auto group, JoinInC());
+  if (rank.index() == 0) {
+    EXPECT_EQ(tandem_group_check_peers(group.get()), nullptr);
+    rank.Open("checked");
+  } else {
+    TANDEM_RETURN_IF_ERROR(rank.Await("checked"));
+    EXPECT_EQ(tandem_group_abort(group.get(), "enough"), nullptr);
+  }
+  Owned<tandem_error> error;
+  while (!error) error.reset(tandem_group_check_peers(group.get()));
+  return tandem_error_is_loss(error.get(), rank.index());
+}
+
+TEST(CHealingTest, AnAbortIsALossToThePeersOnly) {
+  EXPECT_THAT(RunRanks(2, PollForAnAbort),
+              ElementsAre(IsOkAndHolds(1), IsOkAndHolds(0)));
+  EXPECT_EQ(tandem_error_is_loss(nullptr, 0), 0);
+}
+
 absl::Status HealWithBadArguments(const Rank& /*rank*/) {
   const auto expect = [](tandem_error* error, const char* words,
                          StatusCode code = StatusCode::kInvalidArgument) {

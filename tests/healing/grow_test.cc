@@ -128,6 +128,32 @@ TEST(GrowTest, NeedsNoStoreWhileNobodyWaits) {
               FailsWith(StatusCode::kInvalidArgument, "from 1 to max_size"));
 }
 
+TEST(GrowTest, AGroupBelowMinSizeFailsBeforeAnyoneJoins) {
+  ASSERT_OK_AND_ASSIGN(
+      const ProcessGroup group,
+      c10d::InitProcessGroup({.rank = 0,
+                              .size = 1,
+                              .store = std::make_shared<c10d::MemoryStore>()}));
+  EXPECT_THAT(group.Grow({.min_size = 2}),
+              FailsWith(StatusCode::kFailedPrecondition,
+                        "min_size is 2, and the group has 1"));
+  // An error of Regroup is final, and a second call repeats it.
+  EXPECT_FALSE(group.Regroup({.min_size = 2}).ok());
+  EXPECT_THAT(group.Regroup(), FailsWith(StatusCode::kFailedPrecondition,
+                                         "before.* only rank 0 can go on"));
+}
+
+TEST(GrowTest, AReplacementThatGivesItsRankIsToldWhyNobodyCame) {
+  setenv("TANDEM_JOIN", "1", 1);
+  EXPECT_THAT(
+      c10d::InitProcessGroup({.timeout = absl::Milliseconds(20),
+                              .rank = 1,
+                              .size = 2,
+                              .store = std::make_shared<c10d::MemoryStore>()}),
+      FailsWith(StatusCode::kDeadlineExceeded, "TANDEM_JOIN is 1, but"));
+  unsetenv("TANDEM_JOIN");
+}
+
 TEST(GrowTest, AProcessThatNoJobAdmitsSaysSoAndLeavesNoKey) {
   const auto store = std::make_shared<c10d::MemoryStore>();
   EXPECT_THAT(

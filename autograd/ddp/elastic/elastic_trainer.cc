@@ -29,17 +29,6 @@ namespace {
 constexpr int64_t kOffersInitialValues = -1;  // Those that it was created with.
 constexpr int64_t kOffersNothing = -2;
 
-// Returns whether `error`, which `rank` got, is due to the loss of a rank. One
-// that has aborted the group counts as lost, since it is on its way out.
-bool IsLossOfARank(const absl::Status& error, int rank) {
-  const std::vector<int> blamed = c10d::RanksAtFault(error);
-  if (absl::IsCancelled(error)) {
-    return !blamed.empty() && blamed != std::vector{rank};
-  }
-  return !blamed.empty() &&
-         (absl::IsUnavailable(error) || absl::IsDeadlineExceeded(error));
-}
-
 }  // namespace
 
 class ElasticTrainer::Impl {
@@ -126,7 +115,7 @@ class ElasticTrainer::Impl {
 
   // Returns `status`, unless it is a failure from which the job can recover.
   absl::Status CheckRecoverable(const absl::Status& status) {
-    if (!IsLossOfARank(status, group_.rank()) ||
+    if (!c10d::IsLossOfARank(status, group_.rank()) ||
         options_.max_failures_in_a_row <= 0) {
       return status;
     }
