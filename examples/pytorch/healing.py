@@ -97,7 +97,8 @@ def train(flags: argparse.Namespace) -> State:
         try:
             if train_on_group(state, flags):
                 return state
-        except dist.DistBackendError as error:
+        except RuntimeError as error:
+            # A communication hook turns the DistBackendError into this base class of it.
             lost = tandem.torch.lost_ranks(error)
             if not lost:
                 raise

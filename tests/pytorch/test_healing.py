@@ -17,6 +17,7 @@ import tandem.torch
 import torch
 import torch.distributed as dist
 from ranks import PATIENCE, Job, error_of, run_ranks
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 
 def set_launchers_variables(rank, size):
@@ -84,6 +85,51 @@ def test_survivors_regroup_and_admit_a_process(transport):
         assert job.result(0) == [[1], False, (0, 2, 2, 1, 3, [0, 2]), (0, 3, 3, 2, 3, [0, 1, -1])]
         assert job.result(2) == [[0], False, (1, 2, 2, 1, 3, [0, 2]), (1, 3, 3, 2, 3, [0, 1, -1])]
         assert job.result(3) == [(2, 3, 3, 2, 3, [])]
+
+
+def make_a_subgroup_without_the_others(rank):
+    """Rank 1 dies and rank 2 regroups, while rank 0 waits for them in new_group."""
+    init_job(rank, 3)
+    if rank.index == 1:
+        rank.wait_for("0 is ready")
+        rank.wait_for("2 is ready")
+        die()
+    rank.open(f"{rank.index} is ready")
+    lost = lost_in(dist.new_group if rank.index == 0 else dist.barrier)
+    tandem.torch.regroup()
+    return lost, position()
+
+
+def test_new_group_notices_a_lost_rank():
+    with Job(3, make_a_subgroup_without_the_others, backend=None) as job:
+        assert job.result(0) == ([1], (0, 2, 2, 1, 3, [0, 2]))
+
+
+def refuse_arguments(rank):
+    init_job(rank, 2)
+    subgroup = dist.new_group()
+    errors = [error_of(tandem.torch.regroup, min_size=0), error_of(dist.barrier, group=subgroup)]
+    errors.append(error_of(tandem.torch.grow, patience=5 if rank.index == 1 else timedelta.max))
+    if rank.index == 0:
+        rank.open("failed")
+    rank.wait_for("failed")
+    return errors
+
+
+def test_a_refused_regroup_harms_no_group_and_a_refused_grow_tells_the_peers():
+    for regroup, barrier, grow in run_ranks(2, refuse_arguments, backend=None):
+        assert "min_size must be a whole number of at least 1, not 0" in regroup
+        assert barrier is None
+        assert "patience must be a timedelta of at least a millisecond, not 5" in grow
+
+
+def join_without_init_job(rank):
+    os.environ["TANDEM_JOIN"] = "1"
+    return error_of(rank.join)
+
+
+def test_a_replacement_that_cannot_join_says_so_at_once():
+    assert "call tandem.torch.init_job()" in run_ranks(1, join_without_init_job, backend=None)[0]
 
 
 def regroup_repeatedly(rank):
@@ -251,6 +297,22 @@ def test_the_example_ends_with_equal_replicas_and_misses_no_step():
         replicas = [job.result(index) for index in (1, 2, 4)]
     assert all(torch.equal(replica, replicas[0]) for replica in replicas)
     torch.testing.assert_close(replicas[0], undisturbed)
+
+
+def train_with_a_hook(rank):
+    def wrap(*arguments, **keywords):
+        ddp = torch.nn.parallel.DistributedDataParallel(*arguments, **keywords)
+        ddp.register_comm_hook(None, allreduce_hook)
+        return ddp
+
+    set_launchers_variables(rank, 2)
+    healing.DistributedDataParallel = wrap
+    return healing.train(argparse.Namespace(steps=4, kill_at=2, wait=False)).step
+
+
+def test_the_example_heals_though_a_hook_changes_the_errors_type():
+    with Job(2, train_with_a_hook, backend=None) as job:
+        assert job.result(1) == 4
 
 
 @pytest.mark.long

@@ -62,6 +62,12 @@ void DefineJobFunctions(pybind11::module_& module) {
         return Grow(AsTandem(backend), patience, min_size, max_size);
       },
       without_gil);
+  module.def(
+      "abort",
+      [](AnyBackend backend, const std::string& reason) {
+        AsTandem(backend).group()->Abort(reason.c_str());
+      },
+      without_gil);
   module.def("group_store",
              [](AnyBackend backend,
                 std::string host) -> c10::intrusive_ptr<c10d::Store> {

@@ -56,7 +56,7 @@ class Backend final : public c10d::Backend {
   void setTimeout(std::chrono::milliseconds timeout) override;
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return collectives_; }
-  void abort() override { group_->Abort(); }
+  void abort() override { group_->Abort("the program called abort"); }
   void shutdown() override { group_->Close(); }
 
   // A job that has bound its group to a GPU makes its subgroups by splitting.

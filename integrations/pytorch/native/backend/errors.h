@@ -20,17 +20,6 @@ namespace tandem::pytorch {
   C10_THROW_ERROR(DistBackendError, "tandem: " + message);
 }
 
-// Returns whether `error`, which `rank` got, means that the ranks at fault have
-// died, are silent or have aborted. A rank's own abort is no loss.
-inline bool IsLoss(const tandem_error* error, int rank) {
-  const int* at_fault = nullptr;
-  const size_t count = tandem_error_ranks(error, &at_fault);
-  if (count == 0) return false;
-  const tandem_code code = tandem_error_code(error);
-  if (code == TANDEM_CANCELLED) return count > 1 || at_fault[0] != rank;
-  return code == TANDEM_UNAVAILABLE || code == TANDEM_DEADLINE_EXCEEDED;
-}
-
 // Returns the message of `error`, with advice where PyTorch has a remedy. For
 // an error of a subgroup, `global_ranks` has each member's rank in the whole
 // job. `rank` is this process's rank in the error's group.
@@ -53,7 +42,7 @@ inline std::string Describe(const tandem_error* error,
   }
   // tandem.torch.lost_ranks reads this sentence, because the message is all
   // that PyTorch carries from a C++ exception to a Python one.
-  if (IsLoss(error, rank)) {
+  if (tandem_error_is_loss(error, rank)) {
     message +=
         c10::str(". The group has lost ranks ", c10::IntArrayRef(global));
   }

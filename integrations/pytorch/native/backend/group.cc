@@ -49,9 +49,13 @@ std::shared_ptr<Group> Group::Join(const c10::intrusive_ptr<c10d::Store>& store,
                                         .store = adapted.get(),
                                         .store_host = HostOf(*store)};
   Owned<tandem_group> handle;
+  group->store_->SetInterruptCheck(CheckAdoptedGroups);
   Owned<tandem_error> error(tandem_group_create(&options, Out(handle)));
+  group->store_->SetInterruptCheck(nullptr);
   group->handle_ = std::move(handle);
   group->store_->RethrowInterrupt();
+  // A peer that saw the loss first has failed the creation with another error.
+  if (error) CheckAdoptedGroups();
   Check(error.release(), global_ranks, rank);
 
   // The rank that hosts the store may exit as soon as it returns, so it must
@@ -82,18 +86,39 @@ void Group::CloseAll() {
   }
 }
 
-std::shared_ptr<tandem_group> Group::handle() const {
+void Group::CheckAdoptedGroups() {
+  Registry& registry = TheRegistry();
+  std::unique_lock lock(registry.mutex);
+  const auto groups = registry.groups;
+  lock.unlock();
+  for (const std::weak_ptr<Group>& each : groups) {
+    const std::shared_ptr<Group> group = each.lock();
+    if (!group || !group->is_adopted()) continue;
+    const std::shared_ptr<tandem_group> handle = group->handle_or_null();
+    if (!handle) continue;
+    const int rank = tandem_group_rank(handle.get());
+    const Owned<tandem_error> error(tandem_group_check_peers(handle.get()));
+    if (tandem_error_is_loss(error.get(), rank)) {
+      Fail("cannot create the process group: " +
+           Describe(error.get(), {}, rank));
+    }
+  }
+}
+
+std::shared_ptr<tandem_group> Group::handle_or_null() const {
   const std::lock_guard lock(mutex_);
-  if (!handle_) Fail("the process group was destroyed");
   return handle_;
 }
 
-void Group::Abort() {
-  std::unique_lock lock(mutex_);
-  const std::shared_ptr<tandem_group> handle = handle_;
-  lock.unlock();
-  if (handle) {
-    Check(tandem_group_abort(handle.get(), "the program called abort"));
+std::shared_ptr<tandem_group> Group::handle() const {
+  std::shared_ptr<tandem_group> handle = handle_or_null();
+  if (!handle) Fail("the process group was destroyed");
+  return handle;
+}
+
+void Group::Abort(const char* reason) {
+  if (const std::shared_ptr<tandem_group> handle = handle_or_null()) {
+    Check(tandem_group_abort(handle.get(), reason));
   }
 }
 

@@ -14,14 +14,15 @@
 namespace tandem::pytorch {
 
 // The life of one of Tandem's groups inside a Python process: from its creation
-// until the first of destroy_process_group, the backend's
-// destruction and the interpreter's exit.
+// until the first of destroy_process_group, the backend's destruction and the
+// interpreter's exit.
 //
 // Thread-safe.
 class Group {
  public:
   // Creates a group on PyTorch's store. Blocks until all ranks have arrived.
-  // Ctrl-C ends the wait. See GlobalRanks for `global_ranks`.
+  // Ctrl-C ends the wait, and so does the loss of a rank of an adopted group.
+  // See GlobalRanks for `global_ranks`.
   static std::shared_ptr<Group> Join(
       const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
       std::chrono::milliseconds timeout, c10::IntArrayRef global_ranks);
@@ -42,7 +43,7 @@ class Group {
   bool is_adopted() const { return store_ == nullptr; }
 
   // Fails the group on all ranks, unless it is closed.
-  void Abort();
+  void Abort(const char* reason);
 
   // Gives pending operations a short time to finish, aborts the group if they
   // do not, and waits for its callbacks. It may be called more than once.
@@ -51,6 +52,13 @@ class Group {
  private:
   explicit Group(std::shared_ptr<StoreAdapter> store)
       : store_(std::move(store)) {}
+
+  // Throws if an open group from Adopt has lost a rank. Its survivors then
+  // regroup, and will not come to a group that is being created.
+  static void CheckAdoptedGroups();
+
+  // Works like handle(), but returns null if the group is closed.
+  std::shared_ptr<tandem_group> handle_or_null() const;
 
   const pid_t creator_ = getpid();
   const std::shared_ptr<StoreAdapter> store_;  // Null if it is adopted.

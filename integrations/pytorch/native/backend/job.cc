@@ -1,7 +1,6 @@
 #include "tandem/integrations/pytorch/native/backend/job.h"
 
 #include <future>
-#include <limits>
 #include <thread>
 #include <utility>
 
@@ -17,30 +16,9 @@ c10::intrusive_ptr<c10d::Backend> BackendOf(Owned<tandem_group> handle,
   return c10::make_intrusive<Backend>(Group::Adopt(std::move(handle)), timeout);
 }
 
-// Implements Regroup and Grow. `replace` is the function of the C ABI.
-c10::intrusive_ptr<c10d::Backend> Replace(decltype(tandem_group_grow)* replace,
-                                          const Backend& current,
-                                          std::chrono::milliseconds patience,
-                                          int min_size, int max_size) {
-  // The C ABI would take a zero for the default.
-  if (patience.count() <= 0) Fail("patience must be at least a millisecond");
-  if (min_size < 1 || max_size < min_size) {
-    Fail(c10::str("min_size must be from 1 to max_size; they are ", min_size,
-                  " and ", max_size));
-  }
-  const tandem_regroup_options options = {sizeof options, patience.count(),
-                                          min_size, max_size};
-  Owned<tandem_group> next;
-  Check(replace(current.group()->handle().get(), &options, Out(next)), {},
-        current.getRank());
-  if (!next) return nullptr;
-  return BackendOf(std::move(next), current.timeout());
-}
-
 }  // namespace
 
 c10::intrusive_ptr<c10d::Backend> CreateJob(std::chrono::milliseconds timeout) {
-  if (timeout.count() <= 0) Fail("the timeout must be at least a millisecond");
   // Creation cannot be cancelled, so it runs on a thread that Ctrl-C abandons.
   // If that thread still gets a group, it releases the group as it ends.
   std::packaged_task<Owned<tandem_group>()> create([timeout] {
@@ -62,15 +40,26 @@ c10::intrusive_ptr<c10d::Backend> CreateJob(std::chrono::milliseconds timeout) {
 c10::intrusive_ptr<c10d::Backend> Regroup(const Backend& current,
                                           std::chrono::milliseconds patience,
                                           int min_size) {
-  return Replace(tandem_group_regroup, current, patience, min_size,
-                 std::numeric_limits<int>::max());
+  const tandem_regroup_options options = {sizeof options, patience.count(),
+                                          min_size};
+  Owned<tandem_group> next;
+  Check(tandem_group_regroup(current.group()->handle().get(), &options,
+                             Out(next)),
+        {}, current.getRank());
+  return BackendOf(std::move(next), current.timeout());
 }
 
 c10::intrusive_ptr<c10d::Backend> Grow(const Backend& current,
                                        std::chrono::milliseconds patience,
                                        int min_size, int max_size) {
   CallbackOrder::AwaitEarlierCallbacks();  // Growing is a collective.
-  return Replace(tandem_group_grow, current, patience, min_size, max_size);
+  const tandem_regroup_options options = {sizeof options, patience.count(),
+                                          min_size, max_size};
+  Owned<tandem_group> next;
+  Check(tandem_group_grow(current.group()->handle().get(), &options, Out(next)),
+        {}, current.getRank());
+  if (!next) return nullptr;
+  return BackendOf(std::move(next), current.timeout());
 }
 
 }  // namespace tandem::pytorch

@@ -1,6 +1,7 @@
 // Creates the successive default groups of a job that heals, for
 // tandem/torch/_job.py. Each function returns a backend that is ready to use,
-// which that module then hands to PyTorch. Call them without the GIL.
+// which that module then hands to PyTorch. Call them without the GIL. Times and
+// sizes must be positive, since the C ABI takes a zero for the default.
 
 #ifndef TANDEM_INTEGRATIONS_PYTORCH_NATIVE_BACKEND_JOB_H_
 #define TANDEM_INTEGRATIONS_PYTORCH_NATIVE_BACKEND_JOB_H_

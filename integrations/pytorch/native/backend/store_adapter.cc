@@ -44,6 +44,7 @@ tandem_error* StoreAdapter::WithStore(void* context, F use,
   StoreAdapter& self = **static_cast<std::shared_ptr<StoreAdapter>*>(context);
   std::unique_lock lock(self.mutex_);
   const c10::intrusive_ptr<c10d::Store> store = self.store_;
+  const std::function<void()> check = self.interrupt_check_;
   bool is_interrupted = self.interrupt_ != nullptr;
   lock.unlock();
   if (!store) {
@@ -51,6 +52,7 @@ tandem_error* StoreAdapter::WithStore(void* context, F use,
   }
   try {
     CheckSignals();
+    if (check && !is_interrupted) check();
   } catch (...) {
     lock.lock();
     self.interrupt_ = std::current_exception();
@@ -60,7 +62,8 @@ tandem_error* StoreAdapter::WithStore(void* context, F use,
   // Creation ignores some errors, so each poll fails until it has ended. Other
   // calls go on working, since they tell the peers.
   if (is_interrupted && is_poll) {
-    return tandem_error_create(TANDEM_CANCELLED, "interrupted by a signal");
+    return tandem_error_create(
+        TANDEM_CANCELLED, "interrupted by a signal, or by the loss of a rank");
   }
   const auto failed = [](const std::string& reason) {
     return tandem_error_create(TANDEM_UNAVAILABLE,
@@ -137,6 +140,11 @@ void StoreAdapter::Detach() {
   c10::intrusive_ptr<c10d::Store> store;  // Released after the lock.
   const std::lock_guard lock(mutex_);
   store.swap(store_);
+}
+
+void StoreAdapter::SetInterruptCheck(std::function<void()> check) {
+  const std::lock_guard lock(mutex_);
+  interrupt_check_ = std::move(check);
 }
 
 void StoreAdapter::RethrowInterrupt() {

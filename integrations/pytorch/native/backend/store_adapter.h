@@ -2,6 +2,7 @@
 #define TANDEM_INTEGRATIONS_PYTORCH_NATIVE_BACKEND_STORE_ADAPTER_H_
 
 #include <exception>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <torch/csrc/distributed/c10d/Store.hpp>
@@ -27,13 +28,18 @@ class StoreAdapter {
   // and PyTorch prints a stack trace if the store's host has exited by then.
   void Detach();
 
-  // Throws the exception that a signal's handler raised during a callback, if
-  // one did. Tandem itself sees that only as a cancelled call.
+  // Has every later callback call `check`, unless that is empty. An exception
+  // from it interrupts the wait for the store, as one from a signal's handler
+  // does.
+  void SetInterruptCheck(std::function<void()> check);
+
+  // Throws the exception that interrupted a callback, if one did. Tandem itself
+  // sees that only as a cancelled call.
   void RethrowInterrupt();
 
  private:
   // Implements a callback: calls `use` with PyTorch's store, and turns an
-  // exception into an error. After a signal, a call that `is_poll` fails
+  // exception into an error. After an interrupt, a call that `is_poll` fails
   // instead.
   template <typename F>
   static tandem_error* WithStore(void* context, F use,
@@ -41,6 +47,7 @@ class StoreAdapter {
 
   std::mutex mutex_;
   c10::intrusive_ptr<c10d::Store> store_;  // Null once it is detached.
+  std::function<void()> interrupt_check_;
   std::exception_ptr interrupt_;
 };
 

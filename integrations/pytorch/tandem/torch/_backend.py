@@ -25,6 +25,11 @@ def create(group: "_DistributedBackendOptions", pg_options: object) -> "Backend"
     _exit.close_groups_at_exit(os.getpid())
     if isinstance(pg_options, Existing):
         return pg_options.backend
+    if os.environ.get("TANDEM_JOIN") == "1" and not dist.is_initialized():
+        raise dist.DistBackendError(
+            "tandem: this process was started to join a running job (TANDEM_JOIN=1), which "
+            "init_process_group cannot do; call tandem.torch.init_job() in its place"
+        )
     return _native.create_backend(
         group.store, group.group_rank, group.group_size, group.timeout, group.global_ranks_in_group
     )

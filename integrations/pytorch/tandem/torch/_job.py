@@ -7,6 +7,7 @@ Tandem forms each group first, and this module then makes it PyTorch's default p
 import os
 import re
 import sys
+import warnings
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
 _DEFAULT_PATIENCE = timedelta(seconds=30)
-_NO_MAX_SIZE = 2**31 - 1
+# Greater arguments are cut to these, which the extension can represent.
+_MAX_SIZE = 2**31 - 1
+_MAX_TIME = timedelta(days=36500)
 
 # The sentence that native/backend/errors.h adds to the message of a loss.
 _LOST_RANKS = re.compile(r"The group has lost ranks \[([0-9, ]+)\]")
@@ -36,7 +39,13 @@ def init_job(timeout: timedelta = _DEFAULT_TIMEOUT) -> None:
     """
     if dist.is_initialized():
         raise dist.DistBackendError("tandem: init_job: the default process group exists already")
-    _make_default(_native.create_job(timeout))
+    if dist.get_debug_level() == dist.DebugLevel.DETAIL:
+        warnings.warn(
+            "tandem: this job will not heal: TORCH_DISTRIBUTED_DEBUG=DETAIL checks each call over "
+            "Gloo, whose errors name no lost rank",
+            stacklevel=2,
+        )
+    _make_default(_native.create_job(_checked_time("timeout", timeout)))
 
 
 def regroup(*, patience: timedelta = _DEFAULT_PATIENCE, min_size: int = 1) -> None:
@@ -46,11 +55,15 @@ def regroup(*, patience: timedelta = _DEFAULT_PATIENCE, min_size: int = 1) -> No
     fails if fewer than `min_size` go on. The old group and its subgroups are destroyed.
     """
     current = _job_backend("regroup")
+    limits = _checked_time("patience", patience), _checked_size("min_size", min_size)
     # A peer that waits for this rank in a subgroup must get an error, so that it regroups too.
     for group in dist.distributed_c10d._world.pg_map:
-        if group is not dist.group.WORLD:
-            group.abort()
-    _make_default(_native.regroup(current, patience, min_size))
+        if group is dist.group.WORLD:
+            continue
+        if "cpu:tandem" in dist.get_backend_config(group):
+            _native.abort(_backend.cpu_backend(group), "it began to regroup")
+        group.abort()
+    _make_default(_native.regroup(current, *limits))
 
 
 def grow(
@@ -60,9 +73,19 @@ def grow(
 
     If none is waiting, it costs one allreduce of a byte and returns False. Otherwise it replaces
     the default process group as regroup() does, with the new ranks last, and returns True.
+    `min_size` counts only the present ranks. Any error fails the group, on the peers too.
     """
-    limit = _NO_MAX_SIZE if max_size is None else max_size
-    grown = _native.grow(_job_backend("grow"), patience, min_size, limit)
+    current = _job_backend("grow")
+    try:
+        limits = (
+            _checked_time("patience", patience),
+            _checked_size("min_size", min_size),
+            _MAX_SIZE if max_size is None else _checked_size("max_size", max_size),
+        )
+    except dist.DistBackendError as error:
+        _native.abort(current, str(error))  # The peers would wait for this rank.
+        raise
+    grown = _native.grow(current, *limits)
     if grown is not None:
         _make_default(grown)
     return grown is not None
@@ -94,6 +117,24 @@ def parent_ranks() -> list[int]:
     The list is empty in this process's first group.
     """
     return _native.parent_ranks(_backend.cpu_backend(None))
+
+
+def _checked_time(name: str, value: object) -> timedelta:
+    """Returns the argument `name`, or raises an error unless it is a positive time."""
+    if isinstance(value, timedelta) and value >= timedelta(milliseconds=1):
+        return min(value, _MAX_TIME)
+    raise dist.DistBackendError(
+        f"tandem: {name} must be a timedelta of at least a millisecond, not {value!r}"
+    )
+
+
+def _checked_size(name: str, value: object) -> int:
+    """Returns the argument `name`, or raises an error unless it is a number of ranks."""
+    if isinstance(value, int) and value >= 1:
+        return min(value, _MAX_SIZE)
+    raise dist.DistBackendError(
+        f"tandem: {name} must be a whole number of at least 1, not {value!r}"
+    )
 
 
 def _job_backend(caller: str) -> "Backend":
