@@ -331,13 +331,16 @@ absl::StatusOr<std::vector<int>> RegroupWhileOneMissesTheVerdict(
       std::make_shared<LosesAVerdict>(rank.store(), rank.index() == 2);
   TANDEM_ASSIGN_OR_RETURN(ProcessGroup group, rank.Join({.store = store}));
   TANDEM_RETURN_IF_ERROR(store->Barrier("joined", 3, kPatience));
-  TANDEM_ASSIGN_OR_RETURN(group, group.Regroup({.publish =
-                                                    [&](const ProcessGroup&) {
-                                                      store->has_published =
-                                                          true;
-                                                    }}));
+  const auto publish = [&](const ProcessGroup&) {
+    store->has_published = true;
+  };
+  const absl::StatusOr<ProcessGroup> next = group.Regroup({.publish = publish});
+  if (rank.index() == 2) rank.Open("rank 2 has its result");
+  TANDEM_ASSIGN_OR_RETURN(group, next);
   TANDEM_RETURN_IF_ERROR(
       store->Set("closed " + std::to_string(rank.index()), ""));
+  // If these two regrouped again first, rank 2 would find itself left out.
+  TANDEM_RETURN_IF_ERROR(rank.Await("rank 2 has its result"));
   if (!group.Barrier().Wait().ok()) {
     TANDEM_ASSIGN_OR_RETURN(group, group.Regroup());
   }
